@@ -1,0 +1,81 @@
+"""Talks to the daemon, in HTTP/1.0 by hand: importing http.client would double rigctl's start-up."""
+
+import json
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+from rigd import paths
+from rigd.errors import BadInput, Forbidden, NoDaemon, NotFound, RigError
+
+TIMEOUT_S = 60
+_ERRORS = {400: BadInput, 403: Forbidden, 404: NotFound, 413: BadInput}
+
+
+def find_socket(given: str | None = None) -> str:
+    if path := given or os.environ.get("RIGD_SOCKET"):
+        return path
+    own = paths.own_socket()
+    return own if os.path.exists(own) else paths.SYSTEM_SOCKET
+
+
+class Client:
+    def __init__(self, socket_path: str | None = None) -> None:
+        self.socket_path = find_socket(socket_path)
+
+    def call(self, method: str, path: str, body: object = None, **query: object) -> Any:
+        """The decoded answer. A refusal is raised as the RigError that it stands for."""
+        with self._exchange(method, path, body, query, TIMEOUT_S) as answer:
+            return json.load(answer)
+
+    def stream(self, path: str, **query: object) -> Iterator[bytes]:
+        with self._exchange("GET", path, None, query, None) as answer:
+            while chunk := answer.read1(2**16):  # type: ignore[attr-defined]
+                yield chunk
+
+    @contextmanager
+    def _exchange(
+        self, method: str, path: str, body: object, query: dict[str, object], timeout_s: float | None
+    ) -> Iterator[BinaryIO]:
+        content = b"" if body is None else json.dumps(body).encode()
+        head = f"{method} /v1/{path}{_query_string(query)} HTTP/1.0\r\nContent-Length: {len(content)}\r\n\r\n"
+        with self._connect() as connection, connection.makefile("rb") as answer:
+            try:
+                connection.settimeout(timeout_s)
+                connection.sendall(head.encode() + content)
+                code = int(answer.readline()[9:12])
+                while answer.readline().strip():
+                    pass
+                if code == 200:
+                    yield answer
+                    return
+                refusal = json.load(answer) if code != 500 or answer.peek(1)[:1] == b"{" else {}
+            except (OSError, ValueError):
+                cause = f"the daemon on {self.socket_path} stopped answering."
+                raise NoDaemon(cause, "Check that rigd is running, and read its log.") from None
+        cause = refusal.get("error", "the daemon failed on this request.")
+        raise _ERRORS.get(code, RigError)(cause, refusal.get("advice", "Its log has the details."))
+
+    def _connect(self) -> socket.socket:
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.connect(self.socket_path)
+        except OSError as error:
+            connection.close()
+            if isinstance(error, PermissionError):
+                advice = "Join the group rigd and log in again; the group has to exist when rigd starts."
+                raise Forbidden(f"you may not use {self.socket_path}.", advice) from None
+            advice = "Start one with `sudo rigd`, or `rigd --sim demo` without cards; or give --socket."
+            raise NoDaemon(f"no daemon is listening on {self.socket_path}.", advice) from None
+        return connection
+
+
+def _query_string(query: dict[str, object]) -> str:
+    given = {key: value for key, value in query.items() if value is not None}
+    if not given:
+        return ""
+    from urllib.parse import urlencode  # `status` starts faster without it
+
+    return "?" + urlencode(given, errors="replace")

@@ -1,0 +1,108 @@
+"""The owner's configuration file."""
+
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta, field
+
+from rigd.model import tomlfile
+from rigd.model.tomlfile import Table
+from rigd.model.values import CardId, LinkSpec, PowerLimit, parse_card_id
+
+Name = Annotated[str, Meta(min_length=1, max_length=64)]
+Share = Annotated[float, Meta(gt=0, le=1)]
+Watts = Annotated[float, Meta(ge=0, le=100_000)]
+
+
+class PowerSettings(Table, frozen=True):
+    limit: PowerLimit | None = None
+
+
+class Circuit(Table, frozen=True):
+    name: Name
+    volts: Annotated[float, Meta(gt=0, le=1000)]
+    amps: Annotated[float, Meta(gt=0, le=1000)]
+    gpus: tuple[CardId, ...] = ()
+    derate: Share = 0.8
+    efficiency: Share = 0.9
+    other_watts: Watts = 0
+
+    @property
+    def budget_w(self) -> float:
+        return self.volts * self.amps * self.derate
+
+    def load_w(self, cards_w: float) -> float:
+        """At the wall."""
+        return cards_w / self.efficiency + self.other_watts
+
+
+class Psu(Table, frozen=True):
+    name: Name
+    watts: Annotated[float, Meta(gt=0, le=100_000)]
+    gpus: tuple[CardId, ...] = ()
+    headroom: Annotated[float, Meta(ge=0, lt=1)] = 0.2
+    other_watts: Watts = 0
+
+    @property
+    def budget_w(self) -> float:
+        return self.watts * (1 - self.headroom) - self.other_watts
+
+    def load_w(self, cards_w: float) -> float:
+        return cards_w
+
+
+class GpuSettings(Table, frozen=True):
+    id: CardId
+    name: Name | None = None
+    limit: PowerLimit | None = None
+    expect: LinkSpec | None = None
+    schedulable: bool = True
+
+    def __post_init__(self) -> None:
+        name = self.name or ""
+        if "," in name or name.lower() == "all" or name.replace("-", "").isdigit() or parse_card_id(name):
+            raise ValueError(f'--gpus would not read {name!r} as a name; choose one like "shelf1-left"')
+
+
+class BenchSettings(Table, frozen=True):
+    auto: bool = True
+
+
+class JobSettings(Table, frozen=True):
+    cancel_grace_s: Annotated[float, Meta(ge=0, le=86_400)] = 30
+
+
+class Config(Table, frozen=True):
+    power: PowerSettings = PowerSettings()
+    circuits: tuple[Circuit, ...] = field(default=(), name="circuit")
+    psus: tuple[Psu, ...] = field(default=(), name="psu")
+    gpus: tuple[GpuSettings, ...] = field(default=(), name="gpu")
+    bench: BenchSettings = BenchSettings()
+    jobs: JobSettings = JobSettings()
+
+    def __post_init__(self) -> None:
+        require_unique("gpu.id", (gpu.id for gpu in self.gpus))
+        require_unique("gpu.name", (gpu.name.lower() for gpu in self.gpus if gpu.name))
+        for key, groups in (("circuit", self.circuits), ("psu", self.psus)):
+            require_unique(f"{key}.name", (group.name for group in groups))
+            require_unique(f"{key}.gpus", (card for group in groups for card in group.gpus))
+
+    def settings_for(self, bus_id: str, uuid: str | None) -> GpuSettings:
+        found = next((gpu for gpu in self.gpus if gpu.id in (bus_id, uuid)), None)
+        return found or GpuSettings(CardId(bus_id))
+
+    def card_ids(self) -> set[CardId]:
+        groups: tuple[Circuit | Psu, ...] = (*self.circuits, *self.psus)
+        return {gpu.id for gpu in self.gpus} | {card for group in groups for card in group.gpus}
+
+
+def require_unique(key: str, values: Iterable[str]) -> None:
+    for value, count in Counter(values).items():
+        if count > 1:
+            raise ValueError(f"{key}: {str(value)!r} is given {count} times; keep one")
+
+
+def load_config(path: Path) -> Config:
+    return tomlfile.load(path, Config)

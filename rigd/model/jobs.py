@@ -1,0 +1,112 @@
+"""Jobs: what a user asks for, and what became of it."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from rigd.costmodel import Measured, Plan, Sizing, Timing
+
+JobState = Literal["queued", "running", "succeeded", "failed", "cancelled", "lost"]
+
+
+class Caller(Struct, frozen=True):
+    uid: int
+    gid: int
+    name: str
+
+
+class Request(Struct, frozen=True, forbid_unknown_fields=True):
+    """A job to run or to plan. Its strings may hold bytes that are not UTF-8, as surrogate escapes."""
+
+    gpus: str = "1"
+    launcher: Literal["ddp", "none"] = "ddp"
+    command: tuple[str, ...] = ()
+    script: str | None = None  # an absolute path; measurements are remembered under it
+    uses_helper: bool = False  # the script was seen to import rigd.train
+    cwd: str = "/"
+    env: dict[str, str] = {}
+    umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o022
+    sizing: Sizing = Sizing()
+    params: Annotated[int, Meta(ge=1, le=10**15)] | None = None
+    micro_ms: Annotated[float, Meta(ge=0.001, le=1e9)] | None = None
+
+    def __post_init__(self) -> None:
+        if any("\0" in word for word in (*self.command, self.cwd, *self.env, *self.env.values())):
+            raise ValueError("a command, folder or variable holds a NUL character")
+
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """The command without its interpreter, which `plan` need not know."""
+        return self.command[1:]
+
+    @property
+    def fills_accum(self) -> bool:
+        return any("{accum}" in word for word in self.command)
+
+
+class Want(Struct, frozen=True):
+    """A number of cards, these cards, or with neither, all that are usable."""
+
+    count: int | None = None
+    uuids: tuple[str, ...] = ()
+
+
+class Order(Struct, frozen=True):
+    """All that it takes to start a job. Private: the environment may hold secrets."""
+
+    caller: Caller
+    request: Request
+    want: Want
+
+
+class Job(Struct, frozen=True, kw_only=True):
+    id: int
+    state: JobState = "queued"
+    name: str
+    user: str
+    uid: int
+    command: tuple[str, ...]
+    cwd: str
+    gpus: tuple[str, ...] = ()
+    gpu_indices: tuple[int, ...] = ()  # as they were when it started
+    ranks: int | None = None
+    exit_code: int | None = None
+    reason: str | None = None
+    notes: tuple[str, ...] = ()
+    cancelling: bool = False
+    plan: Plan = Plan()
+    measured: Measured | None = None
+    energy_j: float | None = None
+    submitted_unix_s: float
+    started_unix_s: float | None = None
+    ended_unix_s: float | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in ("queued", "running")
+
+
+class Profile(Struct, frozen=True):
+    """What a job measured, kept for later plans."""
+
+    job_id: int
+    measured_unix_s: float
+    script: str | None
+    arguments: tuple[str, ...]
+    gpus: tuple[str, ...]
+    link_busbw_gb_per_s: float | None  # what the link rates promised for those cards at the time
+    micro_batch: int | None
+    timing: Timing
+
+
+class Forecast(Struct, frozen=True):
+    """The answer of `rigctl plan`."""
+
+    gpus: tuple[str, ...]
+    accum: int | float | None
+    global_batch: int | None
+    efficiency: float | None
+    step_s: float | None
+    busbw_gb_per_s: float | None
+    busbw_source: Literal["link_rates", "measured"] | None
+    reasons: tuple[str, ...]

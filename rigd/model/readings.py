@@ -1,0 +1,95 @@
+"""What NVML and sysfs say, before rigd draws any conclusion. None is unknown."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+MAX_CARDS = 32  # the limit of NVIDIA's driver and of NCCL
+
+FaultKind = Literal["no_driver", "driver", "lost", "hung", "denied", "unsupported", "failed"]
+
+
+class Fault(Struct, frozen=True):
+    kind: FaultKind
+    message: str
+
+
+class Driver(Struct, frozen=True):
+    version: str | None
+    card_count: int
+
+
+class Identity(Struct, frozen=True):
+    """Read once and kept, since a lost card no longer tells who it is."""
+
+    index: int
+    uuid: str
+    bus_id: str
+    model: str | None = None
+    minor: int | None = None
+    min_limit_w: float | None = None
+    max_limit_w: float | None = None
+    default_limit_w: float | None = None
+    card_max_gen: int | None = None
+    slot_max_gen: int | None = None  # card and host together
+
+
+class CardProcess(Struct, frozen=True):
+    pid: int
+    name: str | None
+    user: str | None
+    memory_bytes: int | None
+    graphics: bool
+
+
+class Sensors(Struct, frozen=True):
+    power_w: float | None = None
+    limit_w: float | None = None
+    enforced_limit_w: float | None = None
+    persistence: bool | None = None
+    temperature_c: int | None = None
+    fan_percent: int | None = None
+    utilization_percent: int | None = None
+    sm_clock_mhz: int | None = None
+    memory_used_bytes: int | None = None
+    memory_total_bytes: int | None = None
+    link_gen: int | None = None
+    link_width: int | None = None
+    processes: tuple[CardProcess, ...] | None = None
+
+
+class Reading(Struct, frozen=True):
+    identity: Identity
+    sensors: Sensors
+
+
+class Hop(Struct, frozen=True):
+    """A device on the way from a root port to a card, with its link as trained and its own maximum."""
+
+    bus_id: str
+    gen: int | None
+    width: int | None
+    max_gen: int | None
+    max_width: int | None
+
+
+class Slot(Struct, frozen=True):
+    """An NVIDIA card as the PCI bus shows it."""
+
+    bus_id: str
+    driver: str | None
+    numa_node: int | None
+    cpus: tuple[int, ...]
+    path: tuple[Hop, ...]  # from the root port down to the card itself
+
+
+class Sighting(Struct, frozen=True):
+    """Everything known of one card after a sample."""
+
+    bus_id: str
+    index: int | None = None
+    identity: Identity | None = None
+    sensors: Sensors = Sensors()
+    age_s: float | None = None  # of the sensors
+    fault: Fault | None = None
+    slot: Slot | None = None

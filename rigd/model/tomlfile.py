@@ -1,0 +1,76 @@
+"""Reads a TOML file into a record, with errors that name the file and the key or line."""
+
+import difflib
+import re
+import typing
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import tomli
+
+from rigd.errors import BadInput
+
+T = TypeVar("T")
+
+_TYPE_WORDS = {
+    "int": "a whole number",
+    "float": "a number",
+    "str": "text in quotes",
+    "bool": "true or false",
+    "array": "a list",
+    "object": "a table",
+}
+
+
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A table in a file that people write, where an unknown key is most likely a typing error."""
+
+
+def load(path: Path, record: type[T]) -> T:
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise BadInput(f"cannot read {path}: {error.strerror}.", "Check the path.") from None
+    try:
+        document = tomli.loads(content.decode("utf-8-sig"))
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise BadInput(f"{path}: line {line} is not UTF-8.", "Save the file as UTF-8.") from None
+    except tomli.TOMLDecodeError as error:
+        last_line = f"at line {len(content.splitlines())}, the last"
+        problem = str(error).replace("at end of document", last_line)
+        raise BadInput(f"{path}: {problem}.", "Correct the TOML on that line.") from None
+    try:
+        return msgspec.convert(document, record, dec_hook=lambda kind, value: kind.parse(value))
+    except msgspec.ValidationError as error:
+        raise _explain(path, record, str(error)) from None
+
+
+def _explain(path: Path, record: type, message: str) -> BadInput:
+    problem, _, place = message.partition(" - at `$.")
+    place = place.rstrip("`")
+    # People count the tables of a file from one.
+    key = re.sub(r"\[(\d+)\]", lambda match: f" #{int(match[1]) + 1}", place)
+    where = f"{path}: {key}" if key else str(path)
+    if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+        known = _keys_at(record, place)
+        close = difflib.get_close_matches(unknown[1].lower(), known, n=1)
+        advice = f"Did you mean {close[0]!r}?" if close else f"The keys there are {', '.join(known)}."
+        return BadInput(f"{where}: unknown key {unknown[1]!r}.", advice)
+    if missing := re.fullmatch(r"Object missing required field `(.*)`", problem):
+        return BadInput(f"{where}: the key {missing[1]!r} is missing.", "Add it.")
+    if problem.startswith("Expected `array`, got `object`"):
+        return BadInput(f"{where}: there can be several of these.", f"Write [[{key}]], with double brackets.")
+    if problem.startswith("Expected"):
+        problem = re.sub(r"`(\w+)[^`]*`", lambda match: _TYPE_WORDS.get(match[1], match[1]), problem)
+        problem = "e" + problem[1:]
+    cause, _, fix = problem.partition("; ")
+    return BadInput(f"{where}: {cause}.", f"{fix[0].upper()}{fix[1:]}." if fix else "Correct that value.")
+
+
+def _keys_at(record: Any, place: str) -> list[str]:
+    for name in re.findall(r"[a-z_]+", place):
+        record = next(field.type for field in msgspec.structs.fields(record) if field.encode_name == name)
+        record = next(iter(typing.get_args(record)), record)
+    return [field.encode_name for field in msgspec.structs.fields(record)]

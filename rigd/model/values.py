@@ -1,0 +1,92 @@
+"""Addresses, power limits and links, as people and tools spell them."""
+
+import re
+
+from rigd.costmodel import LANE_GB_PER_S
+
+LINK_WIDTHS = (1, 2, 4, 8, 12, 16, 32)
+
+_BUS_ID = re.compile(r"(?:pci:)?(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}):([0-9a-f]{2})(?:\.([0-7]))?")
+_UUID = re.compile(r"gpu-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
+_LIMIT = re.compile(r"([0-9]+(?:\.[0-9]+)?)\s*(w|watts?|%)?")
+_LINK = re.compile(r"(?:pcie)?\s*(?:gen)?\s*([0-9])(?:\.0)?\s*x\s*([0-9]{1,2})")
+
+
+def parse_bus_id(spelling: str) -> str | None:
+    """The sysfs spelling of an address from NVML, lspci, sysfs or an Xid line."""
+    match = _BUS_ID.fullmatch(spelling.strip().lower())
+    if not match:
+        return None
+    domain, bus, device, function = match.groups("0")
+    return f"{int(domain, 16):04x}:{bus}:{device}.{function}"
+
+
+def parse_card_id(spelling: str) -> str | None:
+    """A bus address or a UUID, in the spelling that rigd uses."""
+    match = _UUID.fullmatch(spelling.strip().lower())
+    return f"GPU-{match[1]}" if match else parse_bus_id(spelling)
+
+
+class BusId(str):
+    @classmethod
+    def parse(cls, value: object) -> "BusId":
+        if not (bus_id := parse_bus_id(str(value))):
+            raise ValueError(f'{value!r} is no bus address; write it like "0000:01:00.0"')
+        return cls(bus_id)
+
+
+class CardId(str):
+    @classmethod
+    def parse(cls, value: object) -> "CardId":
+        if not (card_id := parse_card_id(str(value))):
+            raise ValueError(
+                f'{value!r} is no bus address or UUID; indices can change, so write it like "0000:01:00.0"'
+            )
+        return cls(card_id)
+
+
+class PowerLimit(str):
+    """'240 W', or '55%' of a card's default."""
+
+    @classmethod
+    def parse(cls, value: object) -> "PowerLimit":
+        match = _LIMIT.fullmatch(str(value).strip().lower())
+        if not match:
+            raise ValueError(f"{value!r} is no power limit; write it like 240, 240W or 55%")
+        amount = float(match[1])
+        if match[2] == "%":
+            if not 10 <= amount <= 200:
+                raise ValueError(f"no card runs at {amount:g}% of its default; give 10% to 200%")
+            return cls(f"{amount:g}%")
+        if 10_000 <= amount <= 2_000_000:
+            raise ValueError(f"no card draws {amount:.0f} W; if that is milliwatts, write {amount / 1000:g}")
+        if not 10 <= amount <= 2000:
+            raise ValueError(
+                f"no card has a limit of {amount:g} W; give 10 to 2000 watts, or a share like 55%"
+            )
+        return cls(f"{amount:g} W")
+
+    def watts(self, default_w: float | None) -> float | None:
+        """None for a share of a default that is unknown."""
+        if not self.endswith("%"):
+            return float(self.removesuffix(" W"))
+        return None if default_w is None else default_w * float(self[:-1]) / 100
+
+
+class LinkSpec(str):
+    """'gen4 x4'."""
+
+    @classmethod
+    def parse(cls, value: object) -> "LinkSpec":
+        match = _LINK.fullmatch(str(value).strip().lower())
+        if not match or int(match[1]) not in LANE_GB_PER_S or int(match[2]) not in LINK_WIDTHS:
+            raise ValueError(f'{value!r} is no PCIe link; write it like "gen4 x4"')
+        return cls(f"gen{match[1]} x{int(match[2])}")
+
+    @property
+    def gen(self) -> int:
+        return int(self[3])
+
+    @property
+    def width(self) -> int:
+        return int(self.partition("x")[2])

@@ -1,0 +1,27 @@
+"""Where the configuration, the state and the socket are by default."""
+
+import os
+
+SYSTEM_SOCKET = "/run/rigd/rigd.sock"
+
+
+def _xdg(variable: str, fallback: str) -> str:
+    folder = os.environ.get(variable, "")
+    # The XDG specification has relative values ignored.
+    return os.path.join(folder if os.path.isabs(folder) else os.path.expanduser(fallback), "rigd")
+
+
+def config_file() -> str:
+    folder = "/etc/rigd" if os.geteuid() == 0 else _xdg("XDG_CONFIG_HOME", "~/.config")
+    return os.path.join(folder, "rigd.toml")
+
+
+def state_dir() -> str:
+    return "/var/lib/rigd" if os.geteuid() == 0 else _xdg("XDG_STATE_HOME", "~/.local/state")
+
+
+def own_socket() -> str:
+    """The socket of a daemon that this user starts."""
+    if os.geteuid() == 0:
+        return SYSTEM_SOCKET
+    return os.path.join(_xdg("XDG_RUNTIME_DIR", "~/.local/state"), "rigd.sock")

@@ -1,0 +1,1 @@
+"""Pure decisions: values go in, results and their reasons come out."""

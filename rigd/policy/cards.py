@@ -1,0 +1,89 @@
+"""From what was seen of a card to its state."""
+
+from rigd import text
+from rigd.model.cards import Cap, Card, CardState
+from rigd.model.config import GpuSettings
+from rigd.model.readings import Sensors, Sighting
+from rigd.policy import links
+
+# A desktop holds a few hundred MB and leaves the card usable; a model server holds far more.
+FOREIGN_MEMORY_BYTES = 2**30
+
+
+def describe(seen: Sighting, settings: GpuSettings, cap: Cap, job_id: int | None) -> Card:
+    state, reason = _state(seen, job_id)
+    link = links.card_link(seen, settings.expect)
+    identity, sensors, slot = seen.identity, seen.sensors, seen.slot
+    return Card(
+        index=seen.index,
+        uuid=identity.uuid if identity else None,
+        bus_id=seen.bus_id,
+        model=identity.model if identity else None,
+        name=settings.name,
+        minor=identity.minor if identity else None,
+        state=state,
+        reason=reason,
+        schedulable=settings.schedulable,
+        job_id=job_id,
+        age_s=seen.age_s,
+        power_w=sensors.power_w,
+        limit_w=sensors.limit_w,
+        enforced_limit_w=sensors.enforced_limit_w,
+        min_limit_w=identity.min_limit_w if identity else None,
+        max_limit_w=identity.max_limit_w if identity else None,
+        default_limit_w=identity.default_limit_w if identity else None,
+        cap=cap,
+        persistence=sensors.persistence,
+        temperature_c=sensors.temperature_c,
+        fan_percent=sensors.fan_percent,
+        utilization_percent=sensors.utilization_percent,
+        sm_clock_mhz=sensors.sm_clock_mhz,
+        memory_used_bytes=sensors.memory_used_bytes,
+        memory_total_bytes=sensors.memory_total_bytes,
+        processes=sensors.processes,
+        numa_node=slot.numa_node if slot else None,
+        link=link,
+        path=slot.path if slot else (),
+        wires=links.wires(seen, link),
+    )
+
+
+def _state(seen: Sighting, job_id: int | None) -> tuple[CardState, str | None]:
+    if seen.fault:
+        return "lost" if seen.fault.kind in ("lost", "failed") else "unresponsive", seen.fault.message
+    if seen.index is None:
+        if seen.slot is None:
+            return "missing", "it is no longer on the PCI bus"
+        if seen.slot.driver == "nvidia":
+            return "lost", "it is on the PCI bus, but NVIDIA's driver does not list it"
+        return "unmanaged", f"its driver is {seen.slot.driver}" if seen.slot.driver else "it has no driver"
+    if job_id is not None:
+        return "busy", None
+    if use := _foreign_use(seen.sensors):
+        return "foreign", use
+    return "idle", None
+
+
+def _foreign_use(sensors: Sensors) -> str | None:
+    processes = sensors.processes or ()
+    used_bytes = sensors.memory_used_bytes or 0
+    if used_bytes < FOREIGN_MEMORY_BYTES:
+        processes = tuple(process for process in processes if not process.graphics)
+        if not processes:
+            return None
+    if not processes:
+        return f"a program that rigd cannot see holds {text.size(used_bytes)}"
+    largest = max(processes, key=lambda process: process.memory_bytes or 0)
+    owner = f", user {largest.user}" if largest.user else ""
+    return f"{largest.name or 'another program'} (pid {largest.pid}{owner}) is using it"
+
+
+def obstacle(card: Card) -> str | None:
+    """Why a card cannot take a job even after rigd's own jobs have ended."""
+    if not card.schedulable:
+        return f"{card.label} has schedulable = false"
+    if card.state not in ("idle", "busy"):
+        return f"{card.label} is {card.state}: {card.reason}"
+    if card.cap.state == "failed":
+        return f"{card.label} is not capped: {card.cap.reason}"
+    return None

@@ -1,0 +1,134 @@
+"""The plan for a job before it has run: from the link rates, or from what earlier jobs measured."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from rigd import costmodel, text
+from rigd.costmodel import Timing
+from rigd.model.cards import Card, name_cards
+from rigd.model.jobs import Forecast, Profile, Request
+from rigd.policy.placement import link_busbw_gb_per_s
+
+GRADIENT_BYTES_PER_PARAM = 4
+# Small all-reduces are bound by latency, so a measurement speaks only for gradients of about its size.
+SIMILAR_SIZE_RATIO = 4
+
+
+@dataclass(frozen=True)
+class Bandwidth:
+    gb_per_s: float
+    source: Literal["link_rates", "measured"]
+    origin: str
+
+
+def describe_rig(cards: Sequence[Card]) -> list[str]:
+    models = Counter(text.model(card.model or "unknown model") for card in cards)
+    kinds = ", ".join(f"{count} x {model}" for model, count in models.items())
+    limits_w = sorted({round(card.limit_w) for card in cards if card.limit_w is not None})
+    watts = f", limited to {' and '.join(map(str, limits_w))} W" if limits_w else ""
+    lines = [f"Cards: {kinds}{watts}: {name_cards(cards)}."]
+    if len(cards) == 1:
+        return lines
+    slowest = costmodel.bottleneck([card.wires for card in cards])
+    if slowest is None:
+        return [*lines, "Slowest link: unknown, since not every link can be read."]
+    wire = slowest.wire
+    behind = name_cards([card for card in cards if wire in card.wires])
+    where = f"the uplink to {wire.bus_id}, shared by {behind}" if slowest.cards > 1 else f"to {behind}"
+    return [*lines, f"Slowest link: {text.link(wire.gen, wire.width)} ({wire.gb_per_s:.1f} GB/s), {where}."]
+
+
+def forecast(request: Request, cards: Sequence[Card], profiles: Sequence[Profile]) -> Forecast:
+    """`profiles` are the user's own, newest first."""
+    ranks = len(cards)
+    reasons = describe_rig(cards)
+    profile = _script_profile(request, profiles)
+    work = _workload(request, profile)
+    bandwidth = _bandwidth(cards, work, profiles) if ranks > 1 else None
+    timing = work if ranks == 1 else None
+    if bandwidth:
+        reasons.append(f"All-reduce: {text.size(bandwidth.gb_per_s * 1e9)}/s, {bandwidth.origin}.")
+        if work:
+            sent_bytes = costmodel.ring_bytes(work.gradient_bytes, ranks)
+            timing = replace(work, allreduce_s=sent_bytes / (bandwidth.gb_per_s * 1e9))
+    if work:
+        origin = _workload_origin(request, profile)
+        reasons.append(f"Model, {origin}: {costmodel.describe_timing(timing or work, ranks)}.")
+
+    micro_batch = request.sizing.micro_batch
+    if micro_batch is None and profile and profile.arguments == request.arguments:
+        micro_batch = profile.micro_batch
+    choice = costmodel.choose_accum(replace(request.sizing, micro_batch=micro_batch), ranks, timing)
+    plan = costmodel.make_plan(choice, ranks, micro_batch, timing) if choice else costmodel.Plan()
+    return Forecast(
+        gpus=tuple(card.bus_id for card in cards),
+        accum=plan.accum,
+        global_batch=plan.global_batch,
+        efficiency=plan.efficiency,
+        step_s=plan.step_s,
+        busbw_gb_per_s=bandwidth.gb_per_s if bandwidth else None,
+        busbw_source=bandwidth.source if bandwidth else None,
+        reasons=(*reasons, *plan.reasons),
+    )
+
+
+def _script_profile(request: Request, profiles: Sequence[Profile]) -> Profile | None:
+    """The script's last run with these arguments, or else its last run."""
+    runs = [profile for profile in profiles if request.script and profile.script == request.script]
+    return next((run for run in runs if run.arguments == request.arguments), runs[0] if runs else None)
+
+
+def _workload(request: Request, profile: Profile | None) -> Timing | None:
+    """The model's side of the timing. What the user gives wins over what was measured."""
+    known = profile.timing if profile else None
+    gradient_bytes = request.params * GRADIENT_BYTES_PER_PARAM if request.params else None
+    micro_s = request.micro_ms / 1000 if request.micro_ms else None
+    if known:
+        gradient_bytes, micro_s = gradient_bytes or known.gradient_bytes, micro_s or known.micro_s
+    if not gradient_bytes or not micro_s:
+        return None
+    backward_share = known.backward_s / known.micro_s if known else costmodel.BACKWARD_SHARE
+    return Timing(gradient_bytes, micro_s, micro_s * backward_share, allreduce_s=0)
+
+
+def _workload_origin(request: Request, profile: Profile | None) -> str:
+    if profile is None or (request.params and request.micro_ms):
+        return "as given"
+    origin = _measured_by(profile) + " with other arguments" * (profile.arguments != request.arguments)
+    return f"partly as given and partly {origin}" if request.params or request.micro_ms else origin
+
+
+def _measured_by(profile: Profile) -> str:
+    return f"measured by job {profile.job_id} on {time.strftime('%F', time.gmtime(profile.measured_unix_s))}"
+
+
+def _bandwidth(cards: Sequence[Card], work: Timing | None, profiles: Sequence[Profile]) -> Bandwidth | None:
+    from_links = link_busbw_gb_per_s(cards)
+    bus_ids = {card.bus_id for card in cards}
+    usable = [profile for profile in profiles if work and _speaks_for(profile, work)]
+    for profile in usable:
+        if set(profile.gpus) == bus_ids and profile.link_busbw_gb_per_s == from_links:
+            return Bandwidth(_measured_gb_per_s(profile), "measured", _measured_by(profile))
+    if from_links is None:
+        return None
+    for profile in usable:
+        if profile.link_busbw_gb_per_s:
+            scaled = _measured_gb_per_s(profile) * from_links / profile.link_busbw_gb_per_s
+            return Bandwidth(
+                scaled, "measured", f"{_measured_by(profile)} on other links, and scaled to these"
+            )
+    return Bandwidth(from_links, "link_rates", "estimated from the link rates, not measured")
+
+
+def _speaks_for(profile: Profile, work: Timing) -> bool:
+    ratio = profile.timing.gradient_bytes / work.gradient_bytes
+    synced = len(profile.gpus) > 1 and profile.timing.allreduce_s > 0
+    return synced and 1 / SIMILAR_SIZE_RATIO <= ratio <= SIMILAR_SIZE_RATIO
+
+
+def _measured_gb_per_s(profile: Profile) -> float:
+    timing = profile.timing
+    return costmodel.ring_bytes(timing.gradient_bytes, len(profile.gpus)) / timing.allreduce_s / 1e9

@@ -1,0 +1,136 @@
+"""How a job is started on the cards that it was given: its k, its command and each rank's environment."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+from rigd import jobfiles
+from rigd.costmodel import Plan
+from rigd.errors import BadInput
+from rigd.model.cards import Card
+from rigd.model.jobs import Forecast, Request
+from rigd.policy.forecast import describe_rig
+
+# Left over in a caller that is itself a rank, these would tell the new job lies.
+_STALE_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "RIGD_ACCUM_STEPS")
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the daemon adds to every job."""
+
+    python_path: tuple[str, ...]
+    env: Mapping[str, str]
+    prefix: str
+    cancel_grace_s: float
+
+
+def plan_at_launch(request: Request, forecast: Forecast) -> Plan:
+    """What is settled before the job starts. rigd.train measures and reports the rest."""
+    if request.sizing.global_batch and forecast.accum is None and not request.uses_helper:
+        raise BadInput(
+            "--global-batch needs the size of one micro-batch.", "Add --micro-batch N, the samples in one."
+        )
+    if request.fills_accum:
+        if forecast.accum is None:
+            raise BadInput(
+                "{accum} cannot be sized, since this model has not been measured.",
+                "Give --accum K, or --params and --step-ms, or --global-batch and --micro-batch.",
+            )
+        return Plan(
+            forecast.accum, forecast.global_batch, forecast.efficiency, forecast.step_s, forecast.reasons
+        )
+    if request.uses_helper and request.sizing.fixed:
+        return Plan(forecast.accum, forecast.global_batch)
+    return Plan()
+
+
+def advice_on_accum(request: Request, forecast: Forecast) -> list[str]:
+    """For `rigctl plan`: where the job itself would go from here."""
+    if request.script and not (request.uses_helper or request.fills_accum):
+        return ["The script shows neither rigd.train nor {accum}, so it would keep its own accumulation."]
+    if forecast.accum is None:
+        missing = "--micro-batch" if request.sizing.global_batch else "--params and --step-ms"
+        later = "A job that uses rigd.train finds it in its first seconds"
+        return [f"Accumulation: not known yet. {later}; to see it now, add {missing}."]
+    if request.uses_helper and not request.sizing.fixed and len(forecast.gpus) > 1:
+        return ["The job measures again when it starts, and a checkpoint keeps the k that it was made with."]
+    return []
+
+
+def launch(
+    job_id: int,
+    request: Request,
+    plan: Plan,
+    cards: Sequence[Card],
+    cpus: Mapping[str, Sequence[int]],
+    ports: tuple[int, int],
+    folder: str,
+    package_dir: str,
+    site: Site,
+) -> jobfiles.Launch:
+    world_size = len(cards)
+    master_port, ras_port = ports
+    brief = jobfiles.Brief(
+        sizing={key: value for key, value in asdict(request.sizing).items() if value is not None},
+        accum_in_arguments=request.fills_accum,
+        prefix=site.prefix,
+        rig=describe_rig(cards),
+        report_file=os.path.join(folder, jobfiles.REPORT),
+    )
+    env = {
+        "PYTHONUNBUFFERED": "1",
+        "NCCL_RAS_ADDR": f"localhost:{ras_port}",  # by default every job would listen on the same port
+        **{key: value for key, value in request.env.items() if key not in _STALE_VARIABLES},
+        **site.env,
+        "PYTHONPATH": os.pathsep.join(
+            filter(None, (package_dir, *site.python_path, request.env.get("PYTHONPATH")))
+        ),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "CUDA_VISIBLE_DEVICES": ",".join(card.uuid or "" for card in cards),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(master_port),
+        "RIGD_JOB_ID": str(job_id),
+        jobfiles.BRIEF_VARIABLE: json.dumps(brief),
+    }
+    command = [word.replace("{world_size}", str(world_size)) for word in request.command]
+    if plan.accum is not None:
+        env["RIGD_ACCUM_STEPS"] = str(plan.accum)
+        command = [word.replace("{accum}", str(plan.accum)) for word in command]
+
+    near = [list(cpus.get(card.bus_id, ())) for card in cards]
+    if request.launcher == "none":
+        env["PET_MASTER_PORT"] = str(master_port)  # steers a torchrun inside the command
+        ranks = [jobfiles.Rank(env={}, cpus=sorted(set().union(*near)) if all(near) else [])]
+    else:
+        env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+        if world_size > 1:
+            env.setdefault("OMP_NUM_THREADS", "1")
+        ranks = [
+            jobfiles.Rank(env=_torchrun_variables(job_id, rank, world_size), cpus=near[rank])
+            for rank in range(world_size)
+        ]
+    return jobfiles.Launch(
+        command=command,
+        cwd=request.cwd,
+        umask=request.umask,
+        env=env,
+        ranks=ranks,
+        banner=[site.prefix + line for line in plan.reasons],
+        cancel_grace_s=site.cancel_grace_s,
+    )
+
+
+def _torchrun_variables(job_id: int, rank: int, world_size: int) -> dict[str, str]:
+    return {
+        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(world_size)),
+        "GROUP_RANK": "0",
+        "GROUP_WORLD_SIZE": "1",
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": f"rigd-{job_id}",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_USE_AGENT_STORE": "False",  # there is no agent, so rank 0 hosts the store
+    }

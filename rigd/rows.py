@@ -1,0 +1,79 @@
+"""The API's records as cells of text, for rigctl and the dashboard alike."""
+
+import time
+from typing import Any
+
+from rigd import text
+
+Record = dict[str, Any]
+
+CARD_HEADER = ("GPU", "CARD", "MODEL", "STATE", "LOAD", "MEMORY", "TEMP", "POWER", "LINK", "EXPECTED", "JOB")
+JOB_HEADER = ("ID", "NAME", "USER", "STATE", "GPUS", "TIME", "K", "REASON")
+
+
+def title(status: Record) -> str:
+    kind = "SIMULATED rig" if status["simulated"] else "Rig"
+    return (
+        f"{kind}: {text.counted(len(status['gpus']), 'card')}, driver {status['driver_version'] or 'unknown'}"
+    )
+
+
+def _gib(count_bytes: int | None) -> str:
+    return text.UNKNOWN if count_bytes is None else f"{count_bytes / 2**30:.1f}"
+
+
+def card_name(card: Record) -> tuple[str, str]:
+    return text.figure(card["index"]), card["name"] or card["bus_id"]
+
+
+def card_row(card: Record) -> tuple[str, ...]:
+    link = card["link"]
+    return (
+        *card_name(card),
+        text.model(card["model"]),
+        card["state"],
+        text.figure(card["utilization_percent"], "%"),
+        f"{_gib(card['memory_used_bytes'])}/{_gib(card['memory_total_bytes'])} GiB",
+        text.figure(card["temperature_c"], " C"),
+        f"{text.figure(card['power_w'])}/{text.figure(card['limit_w'])} W",
+        text.link(link["gen"], link["width"]),
+        text.link(link["expected_gen"], link["expected_width"]),
+        str(card["job_id"] or text.UNKNOWN),
+    )
+
+
+def remarks(status: Record) -> list[str]:
+    """Why cards are out of use, and the rig's warnings."""
+    lines = []
+    for card in status["gpus"]:
+        if card["reason"] or not card["schedulable"]:
+            line = (
+                f"{card_name(card)[1]} is {card['state']}: {card['reason'] or 'it has schedulable = false'}"
+            )
+            stale = card["state"] == "unresponsive" and card["age_s"] is not None
+            lines.append(line + (f"; its figures are {text.duration(card['age_s'])} old." if stale else "."))
+    return [*lines, *status["warnings"]]
+
+
+def job_state(job: Record) -> str:
+    return "cancelling" if job["cancelling"] else str(job["state"])
+
+
+def job_time(job: Record) -> str:
+    if job["started_unix_s"] is None:
+        return text.UNKNOWN
+    return text.duration(max(0, (job["ended_unix_s"] or time.time()) - job["started_unix_s"]))
+
+
+def job_row(job: Record) -> tuple[str, ...]:
+    accum = job["plan"]["accum"]
+    return (
+        str(job["id"]),
+        job["name"],
+        job["user"],
+        job_state(job),
+        text.ranges(job["gpu_indices"]) or text.UNKNOWN,
+        job_time(job),
+        text.UNKNOWN if accum is None else f"{accum:.4g}",
+        job["reason"] or "",
+    )

@@ -1,0 +1,73 @@
+"""Figures and other people's text, made fit to print."""
+
+from collections.abc import Iterable
+
+UNKNOWN = "-"
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a name cannot steer a terminal or forge a log line."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def unicode(text: str) -> str:
+    """Names and arguments can be any bytes, and JSON takes only Unicode."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def complaint(program: str, cause: str, advice: str) -> str:
+    """An error as both programs print it: the cause, then the next step."""
+    return "\n".join(printable(line) for line in (f"{program}: {cause}", advice) if line)
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def figure(value: float | None, unit: str = "") -> str:
+    return UNKNOWN if value is None else f"{value:,.0f}{unit}"
+
+
+def size(count_bytes: float) -> str:
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count_bytes >= scale:
+            return f"{count_bytes / scale:,.1f} {unit}"
+    return f"{count_bytes:.0f} B"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.01:
+        return f"{seconds * 1000:.2f} ms"
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 60:
+        return f"{seconds:.{2 if seconds < 10 else 0}f} s"
+    minutes, rest_s = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days} d {hours} h"
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {rest_s} s"
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """0, 1, 2, 5 becomes '0-2,5', which --gpus reads back."""
+    spans: list[list[int]] = []
+    for number in sorted(numbers):
+        if spans and spans[-1][1] == number - 1:
+            spans[-1][1] = number
+        else:
+            spans.append([number, number])
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
+
+
+def model(name: str | None) -> str:
+    return name.removeprefix("NVIDIA ").removeprefix("GeForce ") if name else UNKNOWN
+
+
+def link(gen: int | None, width: int | None) -> str:
+    if gen is None and width is None:
+        return UNKNOWN
+    return f"Gen{gen or '?'} x{width or '?'}"
