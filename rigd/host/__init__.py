@@ -1,0 +1,1 @@
+"""All I/O with the machine: NVML, sysfs and processes."""

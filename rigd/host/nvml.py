@@ -1,0 +1,165 @@
+"""The calls into NVML. Any of them may hang, so only the worker process imports this."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import pynvml
+
+from rigd import text
+from rigd.model.readings import CardProcess, Driver, Fault, FaultKind, Identity, Reading, Sensors
+from rigd.model.values import parse_bus_id
+
+_FAULTS: dict[int, tuple[FaultKind, str]] = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
+        "no_driver",
+        "NVIDIA's driver is not installed (no libnvidia-ml.so.1)",
+    ),
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: ("no_driver", "NVIDIA's driver is not loaded"),
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
+        "driver",
+        "NVIDIA's library and the loaded driver differ in version, as after an upgrade; reboot",
+    ),
+    pynvml.NVML_ERROR_UNINITIALIZED: ("driver", "NVML has lost its connection to the driver"),
+    pynvml.NVML_ERROR_GPU_IS_LOST: ("lost", "it has fallen off the bus"),
+    pynvml.NVML_ERROR_RESET_REQUIRED: ("lost", "the driver says that it needs a reset"),
+    pynvml.NVML_ERROR_INSUFFICIENT_POWER: ("lost", "a power cable is not connected"),
+    pynvml.NVML_ERROR_NO_PERMISSION: ("denied", "the driver denies permission; run rigd as root"),
+    pynvml.NVML_ERROR_NOT_SUPPORTED: ("unsupported", "the card does not support that"),
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND: ("unsupported", "the driver is too old for that"),
+}
+
+
+def fault_of(error: Any) -> Fault:
+    return Fault(*_FAULTS.get(error.value, ("failed", f"NVML answers with error {error.value} ({error})")))
+
+
+def _optional(call: Callable[..., Any], *args: object) -> Any:
+    """None for a reading that this card or driver lacks. Trouble with the whole card is raised."""
+    try:
+        return call(*args)
+    except pynvml.NVMLError as error:
+        if fault_of(error).kind in ("lost", "driver", "no_driver"):
+            raise
+        return None
+
+
+def _watts(milliwatts: int | None) -> float | None:
+    return None if milliwatts is None else milliwatts / 1000
+
+
+def start() -> Driver:
+    pynvml.nvmlInit()
+    return Driver(_optional(pynvml.nvmlSystemGetDriverVersion), pynvml.nvmlDeviceGetCount())
+
+
+class Gpu:
+    """One card, by its index in this NVML session. One call at a time."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+        self._handle: Any = None
+        self._identity: Identity | None = None
+
+    def read(self) -> Reading:
+        try:
+            if self._identity is None:
+                self._handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
+                self._identity = _identity(self._index, self._handle)
+            return Reading(self._identity, _sensors(self._handle))
+        except pynvml.NVMLError:
+            self._identity = None  # a card that comes back may need a new handle
+            raise
+
+    def set_limit(self, uuid: str, limit_w: float) -> Reading:
+        """Returns what the card says afterwards."""
+        before = self.read()
+        if before.identity.uuid != uuid:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        if not before.sensors.persistence:
+            # Without it the driver forgets the limit when its last client exits. The limit is worth
+            # setting even where this fails, and the reading shows how it went.
+            _optional(pynvml.nvmlDeviceSetPersistenceMode, self._handle, pynvml.NVML_FEATURE_ENABLED)
+        limit_mw = round(limit_w * 1000)
+        if not 0 < limit_mw < 2**32:  # the binding would wrap it silently
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+        pynvml.nvmlDeviceSetPowerManagementLimit(self._handle, limit_mw)
+        return self.read()
+
+
+def _identity(index: int, handle: Any) -> Identity:
+    pci = pynvml.nvmlDeviceGetPciInfo(handle)
+    low_mw, high_mw = _optional(pynvml.nvmlDeviceGetPowerManagementLimitConstraints, handle) or (None, None)
+    return Identity(
+        index=index,
+        uuid=pynvml.nvmlDeviceGetUUID(handle),
+        bus_id=parse_bus_id(pci.busId) or f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0",
+        model=_optional(pynvml.nvmlDeviceGetName, handle),
+        minor=_optional(pynvml.nvmlDeviceGetMinorNumber, handle),
+        min_limit_w=_watts(low_mw),
+        max_limit_w=_watts(high_mw),
+        default_limit_w=_watts(_optional(pynvml.nvmlDeviceGetPowerManagementDefaultLimit, handle)),
+        card_max_gen=_optional(pynvml.nvmlDeviceGetGpuMaxPcieLinkGeneration, handle),
+        slot_max_gen=_optional(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
+    )
+
+
+def _sensors(handle: Any) -> Sensors:
+    memory = _memory(handle)
+    utilization = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    persistence = _optional(pynvml.nvmlDeviceGetPersistenceMode, handle)
+    return Sensors(
+        power_w=_watts(_optional(pynvml.nvmlDeviceGetPowerUsage, handle)),
+        limit_w=_watts(_optional(pynvml.nvmlDeviceGetPowerManagementLimit, handle)),
+        enforced_limit_w=_watts(_optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)),
+        persistence=None if persistence is None else bool(persistence),
+        temperature_c=_temperature_c(handle),
+        fan_percent=_optional(pynvml.nvmlDeviceGetFanSpeed, handle),
+        utilization_percent=utilization.gpu if utilization else None,
+        sm_clock_mhz=_optional(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
+        memory_used_bytes=memory.used if memory else None,
+        memory_total_bytes=memory.total if memory else None,
+        link_gen=_optional(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, handle) or None,
+        link_width=_optional(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle) or None,
+        processes=_processes(handle),
+    )
+
+
+def _memory(handle: Any) -> Any:
+    # The second version leaves the driver's own reserve out of `used`, as nvidia-smi does.
+    if memory := _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
+        return memory
+    try:
+        return pynvml.nvmlDeviceGetMemoryInfo(handle)
+    except pynvml.NVMLError as error:
+        # A dead card may answer "unknown error" instead of "lost". From a fan that is one blank
+        # reading, but a card that cannot tell its memory is gone.
+        if fault_of(error).kind in ("unsupported", "denied"):
+            return None
+        raise
+
+
+def _temperature_c(handle: Any) -> int | None:
+    # NVML 13 deprecates the second call, and older bindings and drivers lack the first.
+    for name in ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"):
+        call = getattr(pynvml, name, None)
+        if call and (degrees := _optional(call, handle, pynvml.NVML_TEMPERATURE_GPU)) is not None:
+            return int(degrees)
+    return None
+
+
+def _processes(handle: Any) -> tuple[CardProcess, ...] | None:
+    compute = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
+    graphics = _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle)
+    if compute is None and graphics is None:
+        return None
+    drawing = {entry.pid for entry in graphics or ()}
+    found = []
+    for pid, entry in {entry.pid: entry for entry in (*(graphics or ()), *(compute or ()))}.items():
+        name = user = None
+        with suppress(psutil.Error):  # gone already, or outside this container
+            process = psutil.Process(pid)
+            name, user = text.unicode(process.name()), text.unicode(process.username())
+        found.append(CardProcess(pid, name, user, entry.usedGpuMemory, graphics=pid in drawing))
+    return tuple(found)

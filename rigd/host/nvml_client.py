@@ -1,0 +1,137 @@
+"""The daemon's end of the NVML worker. Nothing here waits without a deadline."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from subprocess import PIPE
+
+import msgspec
+
+from rigd.host.nvml_protocol import Answer, Hello, Question
+from rigd.model.readings import MAX_CARDS, Driver, Fault, Identity, Reading, Sensors
+
+WORKER_MODULE = "rigd.host.nvml_worker"
+RESTART_AFTER_S = 3
+_LINE_LIMIT_BYTES = 2**22
+
+
+@dataclass
+class Channel:
+    """The latest word from one card."""
+
+    asked_at: float  # when the answer in hand was asked for: a slow answer is old when it arrives
+    identity: Identity | None = None
+    sensors: Sensors | None = None
+    fault: Fault | None = None  # of the last read
+    pending: "asyncio.Future[Answer] | None" = None
+
+
+class Nvml:
+    def __init__(self, worker_command: Sequence[str]) -> None:
+        self.driver: Driver | None = None
+        self.fault: Fault | None = Fault("hung", "NVIDIA's driver has not answered yet")
+        self.channels: list[Channel] = []
+        self._command = worker_command
+        self._worker: asyncio.subprocess.Process | None = None
+        self._greeted = asyncio.Event()
+        self._keeper: asyncio.Task[None] | None = None
+
+    async def start(self, deadline_s: float) -> None:
+        self._keeper = asyncio.create_task(self._keep_worker())
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._greeted.wait(), deadline_s)
+
+    async def close(self) -> None:
+        if self._keeper:
+            self._keeper.cancel()
+        if self._worker:
+            self._kill()
+            # One that is stuck in the driver may not die; it is abandoned.
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._worker.wait(), 1)
+
+    async def sample(self, deadline_s: float) -> None:
+        """Reads every card that is not still busy with an earlier question."""
+        asked = [self._ask(Question(i)) for i, channel in enumerate(self.channels) if not channel.pending]
+        if asked:
+            await asyncio.wait(asked, timeout=deadline_s)
+
+    async def set_limit(self, index: int, uuid: str, limit_w: float, deadline_s: float) -> Reading | Fault:
+        """The card as read back after the write."""
+        silent = Fault("hung", "the card did not answer")
+        if index < len(self.channels) and (earlier := self.channels[index].pending):
+            await asyncio.wait([earlier], timeout=deadline_s)
+        if index >= len(self.channels) or self.channels[index].pending:
+            return self.fault or silent
+        future = self._ask(Question(index, (uuid, limit_w)))
+        await asyncio.wait([future], timeout=deadline_s)
+        answer = future.result() if future.done() else Answer(index)
+        return answer.reading or answer.fault or silent
+
+    def _ask(self, question: Question) -> "asyncio.Future[Answer]":
+        assert self._worker and self._worker.stdin
+        channel, asked_at = self.channels[question.index], time.monotonic()
+        future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+
+        def record(_: object) -> None:
+            answer = future.result()
+            channel.pending = None
+            if reading := answer.reading:
+                channel.identity, channel.sensors = reading.identity, reading.sensors
+                channel.asked_at, channel.fault = asked_at, None
+            elif not question.set_limit:  # a refused write says nothing about the card's health
+                channel.asked_at, channel.sensors, channel.fault = asked_at, None, answer.fault
+
+        future.add_done_callback(record)
+        channel.pending = future
+        self._worker.stdin.write(msgspec.json.encode(question) + b"\n")
+        return future
+
+    async def _keep_worker(self) -> None:
+        """One worker at a time: a second would only hang beside the first."""
+        while True:
+            try:
+                # A session of its own keeps a Ctrl-C that is meant for the daemon away from it.
+                self._worker = await asyncio.create_subprocess_exec(
+                    *self._command, stdin=PIPE, stdout=PIPE, limit=_LINE_LIMIT_BYTES, start_new_session=True
+                )
+                self.fault = await self._listen(self._worker)
+            except (OSError, ValueError, msgspec.DecodeError) as error:
+                self.fault = Fault("driver", f"the NVML worker failed: {error}")
+            for index, channel in enumerate(self.channels):
+                if channel.pending and not channel.pending.done():
+                    channel.pending.set_result(Answer(index, fault=self.fault))
+            self.channels = []
+            self._greeted.set()
+            if self._worker:
+                self._kill()
+                await self._worker.wait()
+            await asyncio.sleep(RESTART_AFTER_S)
+
+    async def _listen(self, worker: asyncio.subprocess.Process) -> Fault:
+        """Takes answers until this worker is of no more use, and says why."""
+        assert worker.stdout
+        ended = Fault("driver", "the NVML worker ended, and is being started again")
+        if not (line := await worker.stdout.readline()):
+            return ended
+        hello = msgspec.json.decode(line, type=Hello)
+        if hello.driver is None:
+            return hello.fault or ended
+        self.driver, self.fault = hello.driver, None
+        self.channels = [Channel(time.monotonic()) for _ in range(min(hello.driver.card_count, MAX_CARDS))]
+        self._greeted.set()
+        decoder = msgspec.json.Decoder(Answer)
+        async for line in worker.stdout:
+            answer = decoder.decode(line)
+            if answer.fault and answer.fault.kind in ("driver", "no_driver"):
+                return answer.fault
+            if pending := self.channels[answer.index].pending:
+                pending.set_result(answer)
+        return ended
+
+    def _kill(self) -> None:
+        if self._worker and self._worker.returncode is None:
+            with suppress(ProcessLookupError):
+                self._worker.kill()

@@ -1,0 +1,59 @@
+"""The only process that loads NVML. Each card has a thread, so that one that hangs holds up no other."""
+
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+
+import msgspec
+import pynvml
+
+from rigd.host import nvml
+from rigd.host.nvml_protocol import Answer, Hello, Question
+from rigd.model.readings import MAX_CARDS, Fault
+
+
+def _serve(index: int, questions: "queue.SimpleQueue[Question]", send: Callable[[Answer], None]) -> None:
+    gpu = nvml.Gpu(index)
+    while True:
+        limit = questions.get().set_limit
+        try:
+            answer = Answer(index, reading=gpu.set_limit(*limit) if limit else gpu.read())
+        except pynvml.NVMLError as error:
+            answer = Answer(index, fault=nvml.fault_of(error))
+        except Exception as error:  # the binding raises others too, and they must cost one row only
+            answer = Answer(index, fault=Fault("failed", f"the NVML binding raised {error!r}"))
+        send(answer)
+
+
+def main() -> None:
+    # The library prints warnings of its own to standard output, where they would pass for answers.
+    pipe = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    lock = threading.Lock()
+
+    def send(message: Hello | Answer) -> None:
+        with lock:
+            pipe.write(msgspec.json.encode(message) + b"\n")
+            pipe.flush()
+
+    try:
+        driver = nvml.start()
+    except pynvml.NVMLError as error:
+        send(Hello(fault=nvml.fault_of(error)))
+        return
+    send(Hello(driver))
+
+    queues: list[queue.SimpleQueue[Question]] = []
+    for index in range(min(driver.card_count, MAX_CARDS)):
+        queues.append(queue.SimpleQueue())
+        threading.Thread(target=_serve, args=(index, queues[index], send), daemon=True).start()
+    for line in sys.stdin.buffer:
+        question = msgspec.json.decode(line, type=Question)
+        queues[question.index].put(question)
+    os._exit(0)  # the daemon is gone, and an orderly exit would wait for any call that hangs
+
+
+if __name__ == "__main__":
+    main()

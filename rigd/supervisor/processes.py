@@ -1,0 +1,81 @@
+"""Starts ranks, and ends them with everything that they started."""
+
+import ctypes
+import os
+import signal
+import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
+
+from rigd import jobfiles, procfs
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_prctl = ctypes.CDLL(None, use_errno=True).prctl
+
+
+def adopt_orphans() -> None:
+    """Descendants whose parents end become this process's children, so none can slip away."""
+    if _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1), 0, 0, 0):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def start_rank(launch: jobfiles.Launch, rank: jobfiles.Rank) -> "subprocess.Popen[bytes]":
+    cpus = os.sched_getaffinity(0).intersection(rank["cpus"])
+
+    def prepare() -> None:
+        # Without its supervisor a rank would hold a card that the daemon takes for free.
+        _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL), 0, 0, 0)
+        # A daemon started with nohup or & ignores these, and a job should not inherit that.
+        for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+        if cpus:
+            os.sched_setaffinity(0, cpus)
+
+    return subprocess.Popen(
+        launch["command"],
+        env={**launch["env"], **rank["env"]},
+        cwd=launch["cwd"],
+        umask=launch["umask"],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+        preexec_fn=prepare,
+    )
+
+
+def reap() -> Iterator[tuple[int, int]]:
+    """The pid and return code of each child that has ended; a signal is a negative code."""
+    with suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            yield ended[0], os.waitstatus_to_exitcode(ended[1])
+
+
+def any_child() -> bool:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+class Shutdown:
+    """SIGTERM from the top down, and SIGKILL for whatever is left at the deadline.
+
+    A process gets its SIGTERM once its parent has ended: a rank that is saving a checkpoint would be
+    cut short by the death of its loader workers.
+    """
+
+    def __init__(self, deadline: float) -> None:
+        self._deadline = deadline
+        self._asked: set[procfs.Process] = set()
+
+    def advance(self, now: float) -> None:
+        for process in procfs.descendants(os.getpid()):
+            with suppress(ProcessLookupError, PermissionError):
+                if now >= self._deadline:
+                    os.kill(process.pid, signal.SIGKILL)
+                elif process.parent_pid == os.getpid() and process not in self._asked:
+                    self._asked.add(process)
+                    os.kill(process.pid, signal.SIGTERM)
