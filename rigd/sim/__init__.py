@@ -1,0 +1,1 @@
+"""A rig without hardware, placed beneath the real NVML binding, the sysfs reader and torch."""

@@ -1,0 +1,144 @@
+"""Lays a rig file out as sysfs files and cards."""
+
+import os
+import shutil
+import sys
+import uuid
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from rigd.costmodel import Wire
+from rigd.sim import sysfs
+from rigd.sim.hardware import FOLDER_VARIABLE, Board, Hardware
+from rigd.sim.rigfile import CardSpec, Device, Rig
+
+
+@dataclass(frozen=True)
+class Simulation:
+    folder: Path
+
+    @property
+    def sysfs_root(self) -> Path:
+        return self.folder / "sys"
+
+    def python_command(self, module: str) -> list[str]:
+        """Runs a module whose NVML is this rig's."""
+        return [sys.executable, "-m", "rigd.sim", str(self.folder), module]
+
+    @property
+    def job_env(self) -> dict[str, str]:
+        return {FOLDER_VARIABLE: str(self.folder)}
+
+    @property
+    def job_python_path(self) -> str:
+        return str(Path(__file__).with_name("site"))
+
+
+@dataclass(frozen=True)
+class _Place:
+    folder: Path
+    wires: tuple[Wire, ...]
+    numa_node: int | None
+
+
+def build(rig: Rig, folder: Path) -> Simulation:
+    simulation = Simulation(folder)
+    shutil.rmtree(simulation.sysfs_root, ignore_errors=True)
+    bus = _Bus(rig, simulation.sysfs_root)
+    switches: dict[str | None, _Place] = {}
+    for switch in rig.switches:
+        ends = switch.link.gen, switch.link.width
+        switches[switch.name] = bus.plug(switch, switches.get(switch.behind), ends, None, "pcieport", _BRIDGE)
+
+    managed: list[tuple[CardSpec, _Place]] = []
+    for card in sorted(rig.cards, key=lambda card: (len(card.bus_id), card.bus_id)):
+        model = card.board
+        ids = {"vendor": "0x10de", "device": f"{model.device_id:#06x}", "class": "0x030000"}
+        ends = model.max_gen, model.max_width
+        idle_gen = None if card.desktop_mib else 1
+        place = bus.plug(card, switches.get(card.behind), ends, idle_gen, card.driver, ids)
+        audio = {**ids, "device": "0x1aef", "class": "0x040300"}
+        if card.bus_id.endswith(".0"):
+            sysfs.add_device(bus.root, place.folder.with_suffix(".1"), "snd_hda_intel", {**audio})
+        if card.driver == "nvidia":
+            managed.append((card, place))
+
+    # On real rigs the minor number often differs from the index.
+    boards = [_board(index, len(managed) - 1 - index, *found) for index, found in enumerate(managed)]
+    Hardware.create(folder, rig.driver_version, boards)
+    return simulation
+
+
+def _board(index: int, minor: int, card: CardSpec, place: _Place) -> Board:
+    return Board(
+        index=index,
+        minor=minor,
+        uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, card.bus_id + card.model)}",
+        bus_id=card.bus_id,
+        model=f"NVIDIA GeForce {card.model}",
+        slot_gen=card.link.gen,
+        idle_gen=place.wires[-1].gen if card.desktop_mib else 1,
+        desktop_mib=card.desktop_mib,
+        unsupported=list(card.unsupported),
+        wires=list(place.wires),
+        **card.board._asdict(),
+    )
+
+
+_BRIDGE = {"vendor": "0x1022", "device": "0x1483", "class": "0x060400"}
+
+
+class _Bus:
+    def __init__(self, rig: Rig, root: Path) -> None:
+        self.root = root
+        devices: tuple[Device, ...] = (*rig.switches, *rig.cards)
+        self._taken = {device.bus_id[:-2] for device in devices}
+        self._nodes = 1 + max(device.numa_node or 0 for device in devices)
+
+    def plug(
+        self,
+        device: Device,
+        switch: _Place | None,
+        capability: tuple[int, int],
+        idle_gen: int | None,
+        driver: str,
+        ids: dict[str, str],
+    ) -> _Place:
+        """Adds the device and the port that it sits in."""
+        limit = device.trained or device.link
+        gen = min(capability[0], device.link.gen, limit.gen)
+        width = min(capability[1], device.link.width, limit.width)
+        node = switch.numa_node if switch else device.numa_node
+        domain = device.bus_id.partition(":")[0]
+        if switch:
+            port = switch.folder / self._port_id(domain, int(switch.folder.name.split(":")[1], 16) + 1)
+        else:
+            port = self.root / "devices" / f"pci{domain}:00" / self._port_id(domain, 0)
+        for folder, (max_gen, max_width), its_driver, its_ids in (
+            (port, (device.link.gen, device.link.width), "pcieport", _BRIDGE),
+            (port / device.bus_id, capability, driver, ids),
+        ):
+            attributes: dict[str, object] = {
+                **its_ids,
+                "current_link_speed": sysfs.speed_text(idle_gen or gen),
+                "current_link_width": width,
+                "max_link_speed": sysfs.speed_text(max_gen),
+                "max_link_width": max_width,
+                "numa_node": -1 if node is None else node,
+                "local_cpulist": ",".join(map(str, self._cpus(node))),
+            }
+            sysfs.add_device(self.root, folder, its_driver, attributes)
+        wires = (*(switch.wires if switch else ()), Wire(device.bus_id, gen, width))
+        return _Place(port / device.bus_id, wires, node)
+
+    def _port_id(self, domain: str, bus: int) -> str:
+        names = (f"{domain}:{(bus + n // 32) % 256:02x}:{n % 32:02x}" for n in count(0 if bus else 1))
+        name = next(name for name in names if name not in self._taken)
+        self._taken.add(name)
+        return f"{name}.0"
+
+    def _cpus(self, node: int | None) -> list[int]:
+        """This machine's own CPUs, dealt out to the nodes, so that jobs can really be pinned."""
+        cpus = sorted(os.sched_getaffinity(0))
+        return cpus if node is None else cpus[node :: self._nodes] or cpus

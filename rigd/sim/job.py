@@ -1,0 +1,145 @@
+"""Makes a real CPU job feel its simulated cards: slow links, and a speed that follows the cap."""
+
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
+from torch.nn.parallel import DistributedDataParallel
+
+from rigd import costmodel
+from rigd.sim.hardware import FOLDER_VARIABLE, Board, Hardware
+
+CONTEXT_MIB = 1500
+
+
+def attach() -> None:
+    if FOLDER_VARIABLE not in os.environ:
+        return
+    hardware = Hardware(os.environ[FOLDER_VARIABLE])
+    by_uuid = {board.uuid: board for board in hardware.boards}
+    boards = [
+        by_uuid[uuid] for uuid in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if uuid in by_uuid
+    ]
+    if not boards:
+        return
+    own = boards[int(os.environ.get("LOCAL_RANK", "0")) % len(boards)]
+    hardware.attach(own, os.getpid(), CONTEXT_MIB)
+
+    # The CPU at full speed stands for the job's fastest card at its default limit.
+    fastest_tflops = max(board.tflops for board in boards)
+    ranks_per_core = max(1.0, len(boards) / len(os.sched_getaffinity(os.getppid())))
+    _pace_compute(
+        lambda: own.tflops / fastest_tflops * own.speed(hardware.state(own).limit_w), ranks_per_core
+    )
+    if len(boards) > 1:
+        _slow_links(_Link(boards, fastest_tflops * 1e12 * ranks_per_core))
+
+
+def _pace_compute(speed: Callable[[], float], ranks_per_core: float) -> None:
+    """Follows each backward pass with the extra time that a slower card would have taken."""
+    backward = torch.autograd.backward
+    paced_at: float | None = None
+
+    @functools.wraps(backward)
+    def paced(*args: Any, **kwargs: Any) -> None:
+        nonlocal paced_at
+        backward(*args, **kwargs)
+        if paced_at is not None:
+            time.sleep(max(0, (time.thread_time() - paced_at) * ranks_per_core * (1 / speed() - 1)))
+        paced_at = time.thread_time()
+
+    torch.autograd.backward = paced
+
+
+class _Link:
+    """The job's slowest link, slowed by the factor by which the CPU is slower than the card."""
+
+    def __init__(self, boards: list[Board], card_flops: float) -> None:
+        slowest = costmodel.bottleneck([board.wires for board in boards])
+        assert slowest
+        self._bytes_per_s = slowest.busbw_gb_per_s * 1e9 * _core_flops() / card_flops
+        self._in_use = threading.Lock()
+
+    def carry(self, size_bytes: int, ranks: int) -> None:
+        with self._in_use:  # one bucket after another
+            time.sleep(costmodel.ring_bytes(size_bytes, ranks) / self._bytes_per_s)
+
+
+def _core_flops() -> float:
+    """By CPU time, which other ranks on the same core do not disturb. It draws no random numbers."""
+    side, threads = 256, torch.get_num_threads()
+    matrix = torch.ones(side, side)
+    torch.set_num_threads(1)
+    times_s = []
+    for _ in range(20):
+        started = time.thread_time()
+        torch.mm(matrix, matrix)
+        times_s.append(time.thread_time() - started)
+    torch.set_num_threads(threads)
+    return 2 * side**3 / max(min(times_s), 1e-5)
+
+
+class _HeldWork:
+    def __init__(self, work: Any, future: "torch.futures.Future[Any]") -> None:
+        self._work, self._future = work, future
+
+    def get_future(self) -> "torch.futures.Future[Any]":
+        return self._future
+
+    def is_completed(self) -> bool:
+        return self._future.done()
+
+    def wait(self, *args: Any, **kwargs: Any) -> bool:
+        self._work.wait(*args, **kwargs)
+        self._future.wait()
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._work, name)
+
+
+def _slow_links(link: _Link) -> None:
+    all_reduce = dist.all_reduce
+
+    @functools.wraps(all_reduce)
+    def held_all_reduce(
+        tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
+    ) -> Any:
+        work = all_reduce(tensor, op, group, async_op)
+        carry = functools.partial(
+            link.carry, tensor.numel() * tensor.element_size(), dist.get_world_size(group)
+        )
+        if work is None:
+            return carry()
+
+        def hold(done: "torch.futures.Future[Any]") -> Any:
+            value = done.value()
+            carry()
+            return value
+
+        return _HeldWork(work, work.get_future().then(hold))
+
+    def mean_hook(group: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+        share = bucket.buffer().div_(group.size())
+        future = held_all_reduce(share, group=group, async_op=True).get_future()
+        return future.then(lambda done: done.value()[0])  # type: ignore[no-any-return]
+
+    forward: Callable[..., Any] = DistributedDataParallel.forward
+
+    @functools.wraps(forward)
+    def hooked_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # DDP's own all-reduce is in C++. A script's hook is in place by now, and calls the one above.
+        if not getattr(self, "_rigd_hooked", False):
+            self._rigd_hooked = True
+            if not self._comm_hooks:
+                self.register_comm_hook(self.process_group, mean_hook)
+        return forward(self, *args, **kwargs)
+
+    dist.all_reduce = held_all_reduce
+    DistributedDataParallel.forward = hooked_forward  # type: ignore[method-assign]

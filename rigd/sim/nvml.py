@@ -1,0 +1,234 @@
+"""Stands in for libnvidia-ml.so.1, and receives the binding's own ctypes calls.
+
+A function that is not here is not found, as with an old driver.
+"""
+
+import ctypes
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import pynvml
+
+from rigd.model.values import parse_bus_id
+from rigd.sim import sysfs
+from rigd.sim.hardware import Board, Client, Hardware
+
+MIB = 2**20
+RESERVED_MIB = 354
+OK = pynvml.NVML_SUCCESS
+_FAULT_CODES = {"lost": pynvml.NVML_ERROR_GPU_IS_LOST, "unknown": pynvml.NVML_ERROR_UNKNOWN}
+
+
+class Card:
+    """One card at one moment."""
+
+    def __init__(self, hardware: Hardware, board: Board) -> None:
+        self.hardware = hardware
+        self.board = board
+        self.state = hardware.state(board)
+
+    @property
+    def clients(self) -> list[Client]:
+        return self.hardware.clients(self.board)
+
+    @property
+    def power_w(self) -> float:
+        return round(self.state.limit_w * 0.985) if self.clients else self.board.idle_w
+
+    @property
+    def temperature_c(self) -> int:
+        return round(26 + self.power_w * 45 / self.board.default_w) + self.board.index % 4
+
+    @property
+    def link_gen(self) -> int:
+        return self.board.wires[-1].gen if self.clients else self.board.idle_gen
+
+    @property
+    def used_bytes(self) -> int:
+        return (2 + self.board.desktop_mib + sum(client.memory_mib for client in self.clients)) * MIB
+
+
+# Functions that fill in numbers: the sensor that a rig file can take away, and the values.
+_NUMBERS: dict[str, tuple[str, Callable[[Card], float | tuple[float, ...]]]] = {
+    "GetIndex": ("", lambda card: card.board.index),
+    "GetMinorNumber": ("", lambda card: card.board.minor),
+    "GetPersistenceMode": ("", lambda card: card.state.persistence),
+    "GetPowerUsage": ("power", lambda card: card.power_w * 1000),
+    "GetPowerManagementLimit": ("limit", lambda card: card.state.limit_w * 1000),
+    "GetEnforcedPowerLimit": ("limit", lambda card: card.state.limit_w * 1000),
+    "GetPowerManagementDefaultLimit": ("limit", lambda card: card.board.default_w * 1000),
+    "GetPowerManagementLimitConstraints": (
+        "limit",
+        lambda card: (card.board.min_w * 1000, card.board.max_w * 1000),
+    ),
+    "GetTemperature": ("temperature", lambda card: card.temperature_c),
+    "GetFanSpeed": ("fan", lambda card: card.temperature_c if card.clients else 0),
+    "GetPerformanceState": ("", lambda card: 2 if card.clients else 8),
+    "GetClockInfo": ("", lambda card: 1900 * card.board.speed(card.state.limit_w) if card.clients else 210),
+    "GetEncoderUtilization": ("utilization", lambda card: (0, 200_000)),
+    "GetDecoderUtilization": ("utilization", lambda card: (0, 200_000)),
+    "GetCurrPcieLinkGeneration": ("", lambda card: card.link_gen),
+    "GetCurrPcieLinkWidth": ("", lambda card: card.board.wires[-1].width),
+    "GetGpuMaxPcieLinkGeneration": ("", lambda card: card.board.max_gen),
+    "GetMaxPcieLinkGeneration": ("", lambda card: min(card.board.max_gen, card.board.slot_gen)),
+    "GetMaxPcieLinkWidth": ("", lambda card: card.board.max_width),  # as on real rigs, whatever the slot
+}
+
+
+def _fill(pointer: Any, **fields: object) -> None:
+    for name, value in fields.items():
+        setattr(pointer._obj, name, value)
+
+
+def _get_uuid(card: Card, buffer: Any, _size: Any) -> None:
+    buffer.value = card.board.uuid.encode()
+
+
+def _get_name(card: Card, buffer: Any, _size: Any) -> None:
+    buffer.value = card.board.model.encode()
+
+
+def _get_pci(card: Card, info: Any) -> None:
+    domain, bus, device, function = (int(part, 16) for part in card.board.bus_id.replace(".", ":").split(":"))
+    _fill(info, domain=domain, bus=bus, device=device, pciDeviceId=card.board.device_id << 16 | 0x10DE)
+    _fill(info, busId=f"{domain:08X}:{bus:02X}:{device:02X}.{function}")
+
+
+def _get_memory(card: Card, memory: Any) -> None:
+    total, used = card.board.memory_mib * MIB, card.used_bytes + RESERVED_MIB * MIB
+    _fill(memory, total=total, used=used, free=max(0, total - used))
+
+
+def _get_memory_v2(card: Card, memory: Any) -> None:
+    _get_memory(card, memory)
+    _fill(memory, reserved=RESERVED_MIB * MIB, used=memory._obj.used - RESERVED_MIB * MIB)
+
+
+def _get_compute_processes(card: Card, count: Any, entries: Any) -> int | None:
+    clients, room = card.clients, count._obj.value
+    _fill(count, value=len(clients))
+    if len(clients) > room:
+        return int(pynvml.NVML_ERROR_INSUFFICIENT_SIZE)
+    for entry, client in zip(entries or (), clients, strict=False):
+        entry.pid, entry.usedGpuMemory = client.pid, client.memory_mib * MIB
+    return None
+
+
+def _write(card: Card, **changes: object) -> int | None:
+    if card.state.fault == "denied":
+        return int(pynvml.NVML_ERROR_NO_PERMISSION)
+    if card.state.fault != "deaf":
+        card.hardware.change(card.board, **changes)
+    return None
+
+
+def _set_limit(card: Card, limit_mw: Any) -> int | None:
+    if not card.board.min_w <= limit_mw.value / 1000 <= card.board.max_w:
+        return int(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+    return _write(card, limit_w=limit_mw.value / 1000)
+
+
+# The other functions of a card. They return an error code, or None for success.
+_CALLS: dict[str, tuple[str, Callable[..., int | None]]] = {
+    "GetUUID": ("", _get_uuid),
+    "GetName": ("", _get_name),
+    "GetPciInfo_v3": ("", _get_pci),
+    "GetMemoryInfo": ("", _get_memory),
+    "GetMemoryInfo_v2": ("", _get_memory_v2),
+    "GetTemperatureV": ("temperature", lambda card, out: _fill(out, temperature=card.temperature_c)),
+    "GetUtilizationRates": ("utilization", lambda card, out: _fill(out, gpu=97 if card.clients else 0)),
+    "GetComputeRunningProcesses_v3": ("processes", _get_compute_processes),
+    "GetGraphicsRunningProcesses_v3": ("processes", lambda card, count, _: _fill(count, value=0)),
+    "SetPersistenceMode": ("", lambda card, mode: _write(card, persistence=bool(mode.value))),
+    "SetPowerManagementLimit": ("limit", _set_limit),
+}
+
+
+def _number_call(values_of: Callable[[Card], float | tuple[float, ...]]) -> Callable[..., None]:
+    def call(card: Card, *arguments: Any) -> None:
+        found = values_of(card)
+        values = found if isinstance(found, tuple) else (found,)
+        for pointer, value in zip(arguments[-len(values) :], values, strict=True):
+            pointer._obj.value = round(value)
+
+    return call
+
+
+_CALLS.update((name, (sensor, _number_call(values_of))) for name, (sensor, values_of) in _NUMBERS.items())
+
+
+class Library:
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware = hardware
+        self._shown_gen: dict[int, int] = {}
+
+    def nvmlInitWithFlags(self, _flags: int) -> int:
+        return int(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH if self._hardware.driver_mismatched else OK)
+
+    def nvmlShutdown(self) -> int:
+        return int(OK)
+
+    def nvmlSystemGetDriverVersion(self, buffer: Any, _size: Any) -> int:
+        buffer.value = self._hardware.driver_version.encode()
+        return int(OK)
+
+    def nvmlDeviceGetCount_v2(self, count: Any) -> int:
+        _fill(count, value=len(self._hardware.boards))
+        return int(OK)
+
+    def nvmlDeviceGetHandleByIndex_v2(self, index: Any, handle: Any) -> int:
+        return self._open(
+            handle, lambda board: board.index == index.value, pynvml.NVML_ERROR_INVALID_ARGUMENT
+        )
+
+    def nvmlDeviceGetHandleByUUID(self, uuid: Any, handle: Any) -> int:
+        return self._open(
+            handle, lambda board: board.uuid == uuid.value.decode(), pynvml.NVML_ERROR_NOT_FOUND
+        )
+
+    def nvmlDeviceGetHandleByPciBusId_v2(self, address: Any, handle: Any) -> int:
+        bus_id = parse_bus_id(address.value.decode())
+        return self._open(handle, lambda board: board.bus_id == bus_id, pynvml.NVML_ERROR_NOT_FOUND)
+
+    def __getattr__(self, name: str) -> Callable[..., int]:
+        if (found := _CALLS.get(name.removeprefix("nvmlDevice"))) is None:
+            raise AttributeError(name)
+        sensor, call = found
+
+        def device_function(handle: Any, *arguments: Any) -> int:
+            card = self._reach(self._hardware.boards[ctypes.c_void_p.from_buffer(handle).value - 1])  # type: ignore[operator]
+            if card.state.fault in _FAULT_CODES:
+                return int(_FAULT_CODES[card.state.fault])
+            if sensor in card.board.unsupported:
+                return int(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            if name == "nvmlDeviceGetCurrPcieLinkGeneration":
+                self._show_link(card)
+            return call(card, *arguments) or int(OK)
+
+        return device_function
+
+    def _open(self, handle: Any, matches: Callable[[Board], bool], not_found: int) -> int:
+        if (board := next(filter(matches, self._hardware.boards), None)) is None:
+            return not_found
+        # A handle is an opaque pointer. This one holds the index, plus one to keep it from being null.
+        ctypes.c_void_p.from_buffer(handle._obj).value = board.index + 1
+        return int(_FAULT_CODES.get(self._reach(board).state.fault or "", OK))
+
+    def _reach(self, board: Board) -> Card:
+        while (card := Card(self._hardware, board)).state.fault == "hung":
+            time.sleep(0.1)
+        return card
+
+    def _show_link(self, card: Card) -> None:
+        """Keeps sysfs in step with the load, as no other process of the simulator is always there."""
+        if self._shown_gen.get(card.board.index) != (gen := card.link_gen):
+            self._shown_gen[card.board.index] = gen
+            with suppress(OSError):  # another user's tool may only read
+                sysfs.set_speed(self._hardware.folder / "sys", card.board.bus_id, gen)
+
+
+def install(folder: str) -> None:
+    """Call it before nvmlInit()."""
+    pynvml.nvmlLib = Library(Hardware(folder))

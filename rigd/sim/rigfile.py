@@ -1,0 +1,110 @@
+"""The TOML that describes a simulated rig."""
+
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, field
+
+from rigd.errors import BadInput
+from rigd.model import tomlfile
+from rigd.model.config import Circuit, require_unique
+from rigd.model.readings import MAX_CARDS
+from rigd.model.tomlfile import Table
+from rigd.model.values import BusId, LinkSpec
+
+BUILT_IN = Path(__file__).with_name("rigs")
+
+
+class Model(NamedTuple):
+    device_id: int
+    memory_mib: int
+    default_w: float
+    min_w: float
+    max_w: float
+    idle_w: float
+    tflops: float  # nominal, in fp32
+    max_gen: int
+    max_width: int
+
+
+MODELS = {
+    "RTX 3060": Model(0x2504, 12288, 170, 100, 190, 12, 12.7, 4, 16),
+    "RTX 3090": Model(0x2204, 24576, 350, 100, 350, 25, 35.6, 4, 16),
+    "RTX 4060 Ti": Model(0x2805, 16380, 165, 100, 165, 8, 22.1, 4, 8),
+    "RTX 4090": Model(0x2684, 24564, 450, 150, 450, 20, 82.6, 4, 16),
+    "RTX 5060 Ti": Model(0x2D04, 16311, 180, 150, 180, 8, 23.7, 5, 8),
+    "RTX 5090": Model(0x2B85, 32607, 575, 400, 575, 25, 104.8, 5, 16),
+}
+SENSORS = ("fan", "power", "limit", "temperature", "utilization", "processes")
+
+Watts = Annotated[float, Meta(ge=10, le=2000)]
+
+
+class Device(Table, frozen=True):
+    """Something in a slot: of a switch if `behind` names one, else of a root port of its own."""
+
+    bus_id: BusId
+    link: LinkSpec  # what the slot can do
+    trained: LinkSpec | None = None  # what it gets under load, where a bad riser makes that less
+    behind: str | None = None
+    numa_node: Annotated[int, Meta(ge=0, le=63)] | None = None
+
+
+class Switch(Device, frozen=True, kw_only=True):
+    name: str
+
+
+class CardSpec(Device, frozen=True, kw_only=True):
+    model: str
+    driver: str = "nvidia"
+    default_w: Watts | None = None
+    min_w: Watts | None = None
+    max_w: Watts | None = None
+    desktop_mib: Annotated[int, Meta(ge=0)] = 0  # a card that drives a screen keeps its link speed up
+    unsupported: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.model not in MODELS:
+            raise ValueError(f"no model is called {self.model!r}; choose from {', '.join(MODELS)}")
+        if unknown := set(self.unsupported) - set(SENSORS):
+            raise ValueError(f"no sensor is called {unknown.pop()!r}; choose from {', '.join(SENSORS)}")
+        board = self.board
+        if not board.min_w <= board.default_w <= board.max_w:
+            raise ValueError("default_w is outside min_w to max_w; correct one of the three")
+
+    @property
+    def board(self) -> Model:
+        model = MODELS[self.model]
+        return model._replace(
+            default_w=self.default_w or model.default_w,
+            min_w=self.min_w or model.min_w,
+            max_w=self.max_w or model.max_w,
+        )
+
+
+class Rig(Table, frozen=True):
+    cards: Annotated[tuple[CardSpec, ...], Meta(min_length=1, max_length=MAX_CARDS)] = field(name="card")
+    switches: tuple[Switch, ...] = field(default=(), name="switch")
+    circuits: tuple[Circuit, ...] = field(default=(), name="circuit")
+    driver_version: Annotated[str, Meta(max_length=32)] = "580.82.07"
+
+    def __post_init__(self) -> None:
+        devices: tuple[Device, ...] = (*self.switches, *self.cards)
+        require_unique("bus_id", (device.bus_id for device in devices))
+        require_unique("switch.name", (switch.name for switch in self.switches))
+        above: set[str | None] = {None}
+        for device in devices:
+            if device.behind not in above:
+                raise ValueError(f"behind: no switch is called {device.behind!r}; declare it first")
+            if isinstance(device, Switch):
+                above.add(device.name)
+
+
+def load_rig(name_or_file: str) -> Rig:
+    built_in = {path.stem: path for path in sorted(BUILT_IN.glob("*.toml"))}
+    path = built_in.get(name_or_file, Path(name_or_file))
+    if not path.exists():
+        raise BadInput(
+            f"there is no simulated rig {name_or_file!r}.", f"Give {', '.join(built_in)} or a file."
+        )
+    return tomlfile.load(path, Rig)
