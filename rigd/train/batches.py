@@ -1,0 +1,137 @@
+"""Deals a single-GPU loader out to the ranks: micro-batch i of an epoch goes to rank i mod n."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from rigd.errors import BadInput
+from rigd.train import randomness
+from rigd.train.world import World
+
+_END = object()
+
+
+def share(start: int, stop: int, world: World) -> int:
+    """How many of the micro-batches from start to stop are this rank's."""
+    return len(range(start + (world.rank - start) % world.size, stop, world.size))
+
+
+class _Dealt:
+    """This rank's items. All ranks draw the same random numbers for them, so that they shuffle alike."""
+
+    def __init__(self, source: Iterable[Any], world: World) -> None:
+        self.seed = 0
+        self.position = 0
+        self.first: Any = None  # of the whole epoch
+        self._source = source
+        self._world = world
+
+    def _everything(self) -> Iterator[Any]:
+        for number, item in enumerate(self._source):
+            if number == 0:
+                self.first = item
+            yield item
+
+    def __iter__(self) -> Iterator[Any]:
+        stream = randomness.Stream(self.seed)
+        start = self.position + (self._world.rank - self.position) % self._world.size
+        own = islice(self._everything(), start, None, self._world.size)
+        while True:
+            with stream.active():
+                item = next(own, _END)
+            if item is _END:
+                return
+            yield item
+
+
+class Feed:
+    """This rank's micro-batches, an epoch at a time, with the next one always in hand."""
+
+    def __init__(self, source: Iterable[Any], world: World, sharded: bool) -> None:
+        self.source = source
+        self._world = world
+        self._own: Iterator[Any] = iter(())
+        self._next: Any = _END
+        samplers = (
+            getattr(source, "sampler", None),
+            getattr(getattr(source, "batch_sampler", None), "sampler", None),
+        )
+        self._sampler = next((s for s in samplers if isinstance(s, DistributedSampler)), None)
+        self.generator: torch.Generator | None = next(
+            filter(None, (getattr(s, "generator", None) for s in samplers)), None
+        )
+        self._dealt: _Dealt | None = None
+        self._loader: Iterable[Any] = source
+        if sharded or self._sampler:
+            return
+        if _loads_by_index(source):
+            # Dealing out the indices spares each rank from loading the other ranks' data.
+            self._dealt = _Dealt(source.batch_sampler, world)  # type: ignore[attr-defined]
+            self._loader = _with_batch_sampler(source, self._dealt)
+        else:
+            self._dealt = self._loader = _Dealt(source, world)
+
+    @property
+    def batch_size(self) -> int | None:
+        size = getattr(getattr(self.source, "batch_sampler", None), "batch_size", None)
+        return size if isinstance(size, int) else None
+
+    def begin(self, seed: int, epoch: int, position: int) -> bool:
+        """Opens an epoch at a position, on all ranks together. False if no rank has a batch from there on."""
+        if self._dealt:
+            self._dealt.seed, self._dealt.position = zlib.crc32(b"%d/%d" % (seed, epoch)), position
+            self._own = iter(self._loader)
+        else:
+            if self._sampler:
+                self._sampler.set_epoch(epoch)
+            self._own = islice(self._loader, share(0, position, self._world), None)
+        self._next = next(self._own, _END)
+
+        indices = self._dealt.first if self._dealt and self._dealt is not self._loader else None
+        plain = isinstance(indices, list) and all(isinstance(index, int) for index in indices)
+        more, orders = self._world.gather([self.has_next, zlib.crc32(repr(indices).encode()) if plain else 0])
+        if len(set(orders)) > 1:
+            raise BadInput(
+                "the ranks' loaders shuffle differently, so samples would be repeated and missed.",
+                "Seed the sampler alike on all ranks, or pass sharded=True if each rank has data of its own.",
+            )
+        return any(more)
+
+    @property
+    def has_next(self) -> bool:
+        return self._next is not _END
+
+    def peek(self) -> Any:
+        return self._next
+
+    def take(self) -> Any:
+        batch, self._next = self._next, next(self._own, _END)
+        return batch
+
+
+def _loads_by_index(source: Iterable[Any]) -> bool:
+    # A subclass may do more in its __iter__, so it is iterated as it is.
+    if type(source) is not DataLoader:
+        return False
+    return source.batch_sampler is not None and not isinstance(source.dataset, IterableDataset)
+
+
+def _with_batch_sampler(loader: Any, batch_sampler: Iterable[Any]) -> Iterable[Any]:
+    kept = (
+        "num_workers",
+        "collate_fn",
+        "pin_memory",
+        "timeout",
+        "worker_init_fn",
+        "multiprocessing_context",
+        "generator",
+        "prefetch_factor",
+        "persistent_workers",
+    )
+    return DataLoader(
+        loader.dataset, batch_sampler=batch_sampler, **{name: getattr(loader, name) for name in kept}
+    )

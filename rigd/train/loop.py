@@ -1,0 +1,232 @@
+"""The public face of rigd.train."""
+
+import atexit
+import os
+import signal
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from rigd import costmodel
+from rigd.costmodel import Plan, Sizing
+from rigd.errors import BadInput
+from rigd.train import checkpoint, settings
+from rigd.train.batches import Feed, share
+from rigd.train.measure import measure
+from rigd.train.objective import NOTHING, LossFunction, Objective, count_samples
+from rigd.train.progress import FORMAT, Progress
+from rigd.train.reporter import Reporter
+from rigd.train.window import accumulate
+from rigd.train.world import World, failing
+
+
+@dataclass(frozen=True)
+class Step:
+    """An optimizer step whose gradients are ready. Its figures cover all ranks, and are the same on each."""
+
+    number: int  # from 1, and on through epochs and resumes
+    epoch: int  # from 0
+    loss: float  # the mean over the step's items
+    items: float
+    samples: int | None
+    ends_epoch: bool
+
+
+class Loop:
+    """Runs the forward and backward passes of a training loop, on one device or on many.
+
+    `loss_fn(batch)` calls the model and returns the batch's mean loss. Where batches differ in how much
+    they hold (tokens, say), it returns `(mean loss, items)`. The model is moved to this rank's device,
+    and so is each batch.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: LossFunction,
+        *,
+        accum: int | str = "auto",
+        global_batch: int | None = None,
+        micro_batch: int | None = None,
+        max_accum: int | None = None,
+        efficiency: float | None = None,
+        scaler: Any = None,
+        find_unused_parameters: bool = False,
+    ) -> None:
+        asked = Sizing(costmodel.parse_accum(str(accum)), global_batch, micro_batch, max_accum, efficiency)
+        self._sizing = settings.sizing(asked)
+        self._world = World()
+        self._objective = Objective(model, loss_fn, self._world, scaler, find_unused_parameters)
+        self._progress = Progress(seed=int(self._world.gather([torch.initial_seed() % 2**52])[0][0]))
+        self._feed: Feed | None = None
+        self._in_epoch = False
+        self._reporter: Reporter | None = None
+        self._items_per_batch = 1.0
+        self._on_stop: Callable[[], object] | None = None
+        self._stop_asked = False
+        atexit.register(self.close)
+
+    @property
+    def device(self) -> torch.device:
+        return self._world.device
+
+    @property
+    def rank(self) -> int:
+        return self._world.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._world.size
+
+    @property
+    def is_main(self) -> bool:
+        return self._world.rank == 0
+
+    @property
+    def step(self) -> int:
+        """The steps handed out so far."""
+        return self._progress.step
+
+    @property
+    def epoch(self) -> int:
+        """The epochs finished so far."""
+        return self._progress.epoch
+
+    @property
+    def plan(self) -> Plan | None:
+        """`accum`, `global_batch`, `efficiency`, `step_s` and `reasons`, once the first step has begun."""
+        return self._reporter.plan if self._reporter else None
+
+    @property
+    def ddp(self) -> DistributedDataParallel | None:
+        """For a communication hook, registered before the first step. None in a single process."""
+        return self._objective.ddp
+
+    def print(self, *values: object, **options: Any) -> None:
+        """print(), on rank 0 only."""
+        if self.is_main:
+            print(*values, **options)
+
+    def steps(self, batches: Iterable[Any], *, sharded: bool = False) -> Iterator[Step]:
+        """Goes through one epoch, and yields whenever the optimizer should step.
+
+        `batches` is the whole data as a single GPU would see it, unless `sharded` says that each rank was
+        given its own. After a `break` or a resume, it goes on where it stopped.
+        """
+        feed = self._open(batches, sharded)
+        progress = self._progress
+        if self._in_epoch and self._reporter is None:
+            self._reporter = self._make_plan(feed)
+        while self._in_epoch:
+            assert self._reporter and progress.window
+            own = share(progress.position, progress.position + progress.window, self._world)
+            expected_items = self._items_per_batch * progress.window
+            window = accumulate(self._objective, feed, self._world, own, expected_items, self._stop_asked)
+            if window.micro_batches == progress.window:
+                self._reporter.time_full_step(window.step_s, window.micro_s)
+            self._reporter.count(window.samples)
+
+            # Counted before the yield, so that a checkpoint taken in the loop's body is right.
+            step = Step(
+                progress.step + 1, progress.epoch, window.loss, window.items, window.samples, not window.more
+            )
+            progress.step += 1
+            progress.position += progress.window
+            if step.ends_epoch:
+                self._end_epoch(feed)
+            yield step
+            if window.stop:
+                self._stop()
+
+    def on_stop(self, callback: Callable[[], object]) -> None:
+        """On SIGTERM, finishes the step in hand, calls this on every rank and exits with code 143."""
+        self._on_stop = callback
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stop_asked", True))
+
+    def save(self, path: str | os.PathLike[str], **parts: Any) -> None:
+        """Rank 0 writes the model, this loop and anything else with a state_dict(); others do nothing."""
+        if self.is_main:
+            checkpoint.write(path, {name: part.state_dict() for name, part in self._parts(parts).items()})
+
+    def load(self, path: str | os.PathLike[str], **parts: Any) -> bool:
+        """Restores on every rank what `save` wrote. False if there is no such file yet."""
+        found = self._world.gather([os.path.exists(path)])[0]
+        if any(found):
+            checkpoint.restore(path, self._parts(parts))
+        return any(found)
+
+    def state_dict(self) -> dict[str, Any]:
+        """For checkpoints of your own: the step, the place in the data, and the batch that k gives."""
+        return {"format": FORMAT, **asdict(self._progress)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("format") != FORMAT:
+            raise BadInput("this is not the state of a Loop, or it is from a newer rigd.", "Check the file.")
+        self._progress = Progress(**{key: value for key, value in state.items() if key != "format"})
+        self._feed, self._in_epoch, self._reporter = None, False, None
+
+    def close(self) -> None:
+        """Prints measured beside predicted, and leaves the process group. It is called at exit."""
+        atexit.unregister(self.close)
+        if self._reporter and not failing():
+            self._reporter.finish()
+        self._world.leave()
+
+    def _parts(self, extra: dict[str, Any]) -> dict[str, Any]:
+        return {"model": self._objective.model, "loop": self, **extra}
+
+    def _open(self, batches: Iterable[Any], sharded: bool) -> Feed:
+        progress = self._progress
+        if self._feed is None or self._feed.source is not batches:
+            if self._feed and self._in_epoch:
+                self._end_epoch(self._feed)
+            resuming, self._feed = self._feed is None, Feed(batches, self._world, sharded)
+            if resuming:
+                progress.recount(self._stated_micro_batch(self._feed))
+                if self._feed.generator and progress.sampler_state is not None:
+                    self._feed.generator.set_state(progress.sampler_state.cpu())
+        feed = self._feed
+        if not self._in_epoch:
+            progress.sampler_state = feed.generator.get_state() if feed.generator else None
+            self._in_epoch = feed.begin(progress.seed, progress.epoch, progress.position)
+            if not self._in_epoch:
+                if progress.position == 0:
+                    raise BadInput(
+                        "there are no batches.", "Check the data; a generator lasts for one epoch only."
+                    )
+                self._end_epoch(feed)  # the data has shrunk since the checkpoint
+        return feed
+
+    def _end_epoch(self, feed: Feed) -> None:
+        self._in_epoch = False
+        self._progress.next_epoch()
+        self._progress.sampler_state = feed.generator.get_state() if feed.generator else None
+
+    def _stated_micro_batch(self, feed: Feed) -> int | None:
+        stated = self._sizing.micro_batch
+        if stated and feed.batch_size and stated != feed.batch_size:
+            raise BadInput(
+                f"the micro-batch was given as {stated}, but the loader's batch_size is {feed.batch_size}.",
+                "Make them agree; rigd.train.micro_batch() lets the loader follow --micro-batch.",
+            )
+        return stated or feed.batch_size
+
+    def _make_plan(self, feed: Feed) -> Reporter:
+        world, batch = self._world, feed.peek() if feed.has_next else NOTHING
+        timing, self._items_per_batch = measure(self._objective, batch, world)
+        counted = round(max(world.gather([count_samples(batch) or 0])[0]))
+        micro_batch = self._progress.micro_batch or counted or None
+        choice = self._progress.choose(replace(self._sizing, micro_batch=micro_batch), world.size, timing)
+        return Reporter(
+            world, timing, micro_batch, costmodel.make_plan(choice, world.size, micro_batch, timing)
+        )
+
+    def _stop(self) -> None:
+        if self._on_stop:
+            self._on_stop()
+        self._world.barrier()  # a rank that left early would get rank 0 killed while it saves
+        raise SystemExit(128 + signal.SIGTERM)

@@ -1,0 +1,116 @@
+"""One micro-batch: onto the device, through the user's loss function and back, with or without a sync."""
+
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from rigd.errors import BadInput
+from rigd.train.world import World
+
+LossFunction = Callable[[Any], Tensor | tuple[Tensor, float | Tensor]]
+
+# Stands for a batch on a rank that has none left in a short last step, and still has to join the sync.
+NOTHING = object()
+
+
+def count_samples(batch: Any) -> int | None:
+    """The leading dimension of the first tensor, or the length of a list of other things."""
+    if isinstance(batch, Tensor):
+        return len(batch) if batch.dim() else None
+    if not isinstance(batch, Mapping | tuple | list):
+        return None
+    parts = batch.values() if isinstance(batch, Mapping) else batch
+    found = next(filter(None, map(count_samples, parts)), None)
+    return len(batch) if found is None and isinstance(batch, list) else found
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    if isinstance(batch, Tensor):
+        return batch.to(device, non_blocking=device.type == "cuda")
+    if callable(getattr(batch, "to", None)):
+        return batch.to(device)
+    if isinstance(batch, Mapping):
+        return {key: to_device(value, device) for key, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        parts = [to_device(part, device) for part in batch]
+        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
+    return batch
+
+
+class _Loss(nn.Module):
+    """DDP wraps this and not the model, so the user's code goes on calling its own model as before."""
+
+    def __init__(self, model: nn.Module, loss_fn: LossFunction, touch_all: bool) -> None:
+        super().__init__()
+        self.model = model
+        self.items = 0.0  # in the last batch
+        self._loss_fn = [loss_fn]  # in a list, or a loss that is a module would become a part of this one
+        self._touch_all = touch_all
+
+    def forward(self, batch: Any) -> Tensor:
+        if batch is NOTHING:
+            return self._zero()
+        result = self._loss_fn[0](batch)
+        loss, items = (
+            result if isinstance(result, tuple) and len(result) == 2 else (result, count_samples(batch) or 1)
+        )
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise BadInput(
+                "the loss function returned no single loss.",
+                "Return the mean loss as a tensor, or (loss, items).",
+            )
+        self.items = float(items)
+        return loss.reshape(()) if self.items else self._zero()  # the mean over no items is NaN
+
+    def _zero(self) -> Tensor:
+        self.items = 0.0
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        zero = torch.zeros((), device=trained[0].device, requires_grad=True)
+        # DDP waits for a gradient of each parameter, unless it has been told to look for unused ones.
+        return sum((parameter.reshape(-1)[:0].sum() for parameter in trained if self._touch_all), zero * 0)
+
+
+@dataclass(frozen=True)
+class Pass:
+    loss: Tensor
+    items: float
+    backward_start: Any  # a World.mark()
+
+
+class Objective:
+    def __init__(
+        self, model: nn.Module, loss_fn: LossFunction, world: World, scaler: Any, find_unused_parameters: bool
+    ) -> None:
+        self.model = model.to(world.device)
+        self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if not self.parameters:
+            raise BadInput("the model has nothing to train.", "Some parameter has to have requires_grad set.")
+        if isinstance(model, DistributedDataParallel):
+            raise BadInput("the model is wrapped in DDP already.", "Pass the model itself; Loop wraps it.")
+        self._world = world
+        self._scaler = scaler
+        self._loss = _Loss(model, loss_fn, touch_all=world.size > 1 and not find_unused_parameters)
+        self.ddp: DistributedDataParallel | None = None
+        if world.size > 1:
+            self.ddp = DistributedDataParallel(self._loss, find_unused_parameters=find_unused_parameters)
+
+    def run(self, batch: Any, sync: bool, items_per_step: float | None = None) -> Pass:
+        """Adds the batch's gradients, weighted by its share of `items_per_step`."""
+        # The forward pass belongs inside no_sync too: that is where DDP decides whether to sync.
+        with self.ddp.no_sync() if self.ddp and not sync else nullcontext():
+            loss = (self.ddp or self._loss)(to_device(batch, self._world.device))
+            backward_start = self._world.mark()
+            weighted = loss * (self._loss.items / items_per_step) if items_per_step else loss
+            (self._scaler.scale(weighted) if self._scaler else weighted).backward()
+        return Pass(loss.detach(), self._loss.items, backward_start)
+
+    def scale_gradients(self, factor: float) -> None:
+        if factor != 1:
+            for parameter in self.parameters:
+                if parameter.grad is not None:
+                    parameter.grad.mul_(factor)

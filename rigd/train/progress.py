@@ -1,0 +1,53 @@
+"""Where a run stands: the part of a checkpoint that is rigd's."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from rigd import costmodel, text
+from rigd.costmodel import Choice, Sizing, Timing
+from rigd.errors import BadInput
+
+FORMAT = 1
+
+
+@dataclass
+class Progress:
+    seed: int  # of the data order
+    step: int = 0
+    epoch: int = 0
+    position: int = 0  # micro-batches of this epoch that are done, over all ranks
+    window: int | None = None  # micro-batches in a step, over all ranks; it outlasts a change of cards
+    micro_batch: int | None = None  # where the loader or the user states it
+    sampler_state: Tensor | None = None  # of a sampler's own generator, as this epoch began
+
+    def next_epoch(self) -> None:
+        self.epoch += 1
+        self.position = 0
+
+    def recount(self, micro_batch: int | None) -> None:
+        """Keeps the global batch and the place in the data when the micro-batch size has changed."""
+        before, self.micro_batch = self.micro_batch, micro_batch
+        if not (self.window and before and micro_batch) or before == micro_batch:
+            return
+        if self.window * before % micro_batch or self.position * before % micro_batch:
+            raise BadInput(
+                f"the checkpoint's global batch of {self.window * before} is no multiple of {micro_batch}.",
+                f"Use its micro-batch size of {before}, or one that divides it.",
+            )
+        self.window = self.window * before // micro_batch
+        self.position = self.position * before // micro_batch
+
+    def choose(self, sizing: Sizing, ranks: int, timing: Timing) -> Choice:
+        """A checkpoint's batch is kept, unless the user now asks for another in so many words."""
+        if self.window and not sizing.fixed:
+            whole, rest = divmod(self.window, ranks)
+            return Choice(self.window / ranks if rest else whole, "to keep the checkpoint's global batch")
+        choice = costmodel.choose_accum(sizing, ranks, timing)
+        if choice is None:
+            raise BadInput("the samples in a micro-batch cannot be counted.", "Pass micro_batch= to Loop.")
+        window, self.window = self.window, round(choice.accum * ranks)
+        if window and window != self.window:
+            before = text.counted(window, "micro-batch", "micro-batches")
+            return replace(choice, why=f"{choice.why}, which changes the checkpoint's {before} a step")
+        return choice

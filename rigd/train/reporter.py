@@ -1,0 +1,73 @@
+"""Tells the user and the daemon the plan, and how the run compares with it."""
+
+import time
+from contextlib import suppress
+from dataclasses import asdict, replace
+
+from rigd import costmodel, jobfiles, text
+from rigd.costmodel import Measured, Plan, Report, Timing
+from rigd.train import settings
+from rigd.train.world import World
+
+REPORT_EVERY_S = 5
+
+
+class Reporter:
+    """Every rank keeps the figures, and rank 0 speaks."""
+
+    def __init__(self, world: World, timing: Timing, micro_batch: int | None, plan: Plan) -> None:
+        self._speaks = world.rank == 0
+        self._brief = settings.brief()
+        rig = self._brief["rig"] if self._brief else []
+        measured = f"Measured with {world.describe()}: {costmodel.describe_timing(timing, world.size)}."
+        self.plan = replace(plan, reasons=(*rig, measured, *plan.reasons))
+        self._report = Report(world.size, timing, micro_batch, self.plan)
+        self._steps = 0
+        self._step_s = 0.0
+        self._compute_s = 0.0
+        self._samples: int | None = 0
+        self._started_at = self._stepped_at = self._written_at = time.monotonic()
+        self._say(*self.plan.reasons)
+        self._write()
+
+    def count(self, samples: int | None) -> None:
+        self._samples = None if samples is None or self._samples is None else self._samples + samples
+        self._stepped_at = time.monotonic()
+        if self._stepped_at - self._written_at > REPORT_EVERY_S:
+            self._write()
+
+    def time_full_step(self, step_s: float, micro_s: float | None) -> None:
+        """`micro_s` is from the step's own passes without a sync. At k = 1 there are none."""
+        assert self.plan.accum
+        self._steps += 1
+        self._step_s += step_s
+        self._compute_s += self.plan.accum * (micro_s or self._report.timing.micro_s)
+
+    @property
+    def measured(self) -> Measured | None:
+        if not self._steps:
+            return None
+        return Measured(
+            steps=self._steps,
+            step_s=self._step_s / self._steps,
+            efficiency=min(1, self._compute_s / self._step_s),
+            samples_per_s=self._samples / (self._stepped_at - self._started_at) if self._samples else None,
+        )
+
+    def finish(self) -> None:
+        if measured := self.measured:
+            self._say(costmodel.compare(measured, self.plan))
+            self._write()
+
+    def _say(self, *lines: str) -> None:
+        if self._speaks:
+            prefix = self._brief["prefix"] if self._brief else "rigd: "
+            print("\n".join(text.printable(prefix + line) for line in lines), flush=True)
+
+    def _write(self) -> None:
+        self._written_at = time.monotonic()
+        if self._speaks and self._brief:
+            with suppress(OSError):  # training matters more than its statistics
+                jobfiles.write_json(
+                    self._brief["report_file"], asdict(replace(self._report, measured=self.measured))
+                )
