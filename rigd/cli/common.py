@@ -1,0 +1,72 @@
+"""The options and the output that the verbs share. All text goes through `printable` here."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+
+from rigd import text
+from rigd.options import Parser
+from rigd.rows import Record
+
+
+def verb_parser(verb: str, description: str, examples: str | None = None, usage: str | None = None) -> Parser:
+    parser = Parser(f"rigctl {verb}", description, examples, usage)
+    parser.add_argument(
+        "--socket", metavar="PATH", help="the daemon's socket (default: RIGD_SOCKET, or the usual)"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def job_parser(verb: str, description: str) -> Parser:
+    parser = verb_parser(verb, description)
+    parser.add_argument("id", metavar="ID", type=whole_number)
+    return parser
+
+
+def whole_number(value: str) -> int:
+    if not (value.isdecimal() and len(value) < 18):
+        raise ValueError(value)
+    return int(value)
+
+
+whole_number.__name__ = "whole-number"  # argparse names the type in its errors
+
+
+def print_json(record: object) -> None:
+    print(json.dumps(record, indent=2))
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        print(text.printable(line))
+
+
+def note(line: str) -> None:
+    """rigctl's own remarks go to standard error, which leaves standard output to the job."""
+    print(f"rigctl: {text.printable(line)}", file=sys.stderr, flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    cells = [header, *([text.printable(cell) for cell in row] for row in rows)]
+    widths = [max(len(cell) for cell in column) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_budgets(status: Record) -> None:
+    for key, heading in (("circuits", "CIRCUIT (AT THE WALL)"), ("psus", "SUPPLY")):
+        if status[key]:
+            print()
+            watts = ("draw_w", "allocated_w", "budget_w")
+            rows = (
+                (group["name"], str(len(group["gpus"])), *(text.figure(group[name], " W") for name in watts))
+                for group in status[key]
+            )
+            print_table((heading, "CARDS", "DRAW", "LIMITS", "BUDGET"), rows)
+
+
+def ending(job: Record) -> str:
+    """One line on a job that has ended."""
+    reason = f": {job['reason']}" if job["reason"] not in (None, job["state"]) else ""
+    return f"job {job['id']} {'was ' * (job['state'] in ('cancelled', 'lost'))}{job['state']}{reason}"

@@ -1,0 +1,181 @@
+"""Turns the command line of `run` and `plan` into a request for the daemon."""
+
+import argparse
+import difflib
+import os
+import re
+import shlex
+import shutil
+from dataclasses import asdict, dataclass
+
+from rigd.cli.common import verb_parser, whole_number
+from rigd.costmodel import DEFAULT_EFFICIENCY, DEFAULT_MAX_ACCUM, Sizing, parse_accum
+from rigd.errors import BadInput
+from rigd.options import Parser
+from rigd.rows import Record
+
+_USES_HELPER = re.compile(
+    rb"^\s*(import\s+rigd\.train|from\s+rigd\.train\b|from\s+rigd\s+import\s+train)", re.M
+)
+_PARAM_SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+
+
+@dataclass(frozen=True)
+class JobArguments:
+    options: argparse.Namespace
+    request: Record
+    python: str | None  # set where rigctl starts the script with it
+
+
+def _parameter_count(value: str) -> int:
+    match = re.fullmatch(r"([0-9.]+(?:e[0-9]{1,2})?)\s*([kmbgt]?)", value.strip().lower().replace("_", ""))
+    try:
+        count = round(float(match[1]) * _PARAM_SCALES[match[2]]) if match else 0
+    except (ValueError, OverflowError):
+        count = 0
+    if not 1 <= count <= 10**15:
+        raise argparse.ArgumentTypeError(f"{value!r} is no number of parameters; write it like 350M or 1.3B")
+    return count
+
+
+def _milliseconds(value: str) -> float:
+    match = re.fullmatch(r"([0-9]{0,9}\.?[0-9]+)\s*(ms)?", value.strip().lower())
+    if not match or not 0.001 <= float(match[1]) <= 1e9:
+        raise argparse.ArgumentTypeError(f"{value!r} is no time in milliseconds; write it like 120")
+    return float(match[1])
+
+
+def _parser(verb: str, description: str, examples: str) -> Parser:
+    usage = f"rigctl {verb} SCRIPT [OPTIONS] [-- ITS ARGUMENTS]\n       rigctl {verb} [OPTIONS] -- COMMAND"
+    parser = verb_parser(verb, description, examples, usage)
+    add = parser.add_argument
+    add(
+        "--gpus",
+        metavar="CARDS",
+        default="1",
+        help="all, a count, or a list such as 0-3,6 or `2,` (default: 1)",
+    )
+    add("-d", "--detach", action="store_true", help="print the job's id and return")
+    add(
+        "--launcher",
+        choices=("ddp", "none"),
+        default="ddp",
+        help="one rank for each card, or the command once",
+    )
+    add("--python", metavar="PATH", help="the interpreter (default: python on your PATH)")
+    add(
+        "--accum",
+        metavar="auto|off|K",
+        help="micro-batches a card in each step (default: RIGD_ACCUM, or auto)",
+    )
+    add("--global-batch", metavar="N", type=whole_number, help="samples in each step, over all cards")
+    add("--micro-batch", metavar="N", type=whole_number, help="samples in one micro-batch")
+    add(
+        "--max-accum",
+        metavar="K",
+        type=whole_number,
+        help=f"the bound on auto (default: {DEFAULT_MAX_ACCUM})",
+    )
+    add(
+        "--efficiency", metavar="SHARE", type=float, help=f"what auto aims at (default: {DEFAULT_EFFICIENCY})"
+    )
+    add("--params", metavar="N", type=_parameter_count, help="the model's trainable parameters, such as 350M")
+    add("--step-ms", metavar="MS", type=_milliseconds, help="the time of one micro-batch")
+    return parser
+
+
+def parse(verb: str, description: str, examples: str, arguments: list[str]) -> JobArguments:
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    own, passed = arguments[:split], arguments[split + 1 :]
+    parser = _parser(verb, description, examples)
+    options, rest = parser.parse_known_args(own)
+    plain = [word for word in rest if not word.startswith("-")]
+    script = next(
+        (word for word in plain if word.endswith(".py")), rest[0] if rest[:1] == plain[:1] != [] else None
+    )
+    if script is not None:
+        rest.remove(script)
+    if rest:
+        raise _misplaced(parser, own, rest, passed, script)
+    if script is None and passed and passed[0].endswith(".py"):
+        script, passed = passed[0], passed[1:]
+
+    python = None
+    if script is None:
+        command = passed
+    elif _is_program(script):
+        command = [os.path.abspath(script), *passed]
+    else:
+        python = _find_python(options.python)
+        command = [python, script, *passed]
+    if options.accum is None:
+        options.accum = os.environ.get("RIGD_ACCUM") if options.global_batch is None else None
+    sizing = Sizing(
+        accum=parse_accum(options.accum or "auto"),
+        global_batch=options.global_batch,
+        micro_batch=options.micro_batch,
+        max_accum=options.max_accum,
+        efficiency=options.efficiency,
+    )
+    request = {
+        "gpus": options.gpus,
+        "launcher": options.launcher,
+        "command": command,
+        "script": script and os.path.realpath(script),
+        "uses_helper": script is not None and _uses_helper(script),
+        "sizing": asdict(sizing),
+        "params": options.params,
+        "micro_ms": options.step_ms,
+    }
+    return JobArguments(options, request, python)
+
+
+def _misplaced(
+    parser: Parser, own: list[str], rest: list[str], passed: list[str], script: str | None
+) -> BadInput:
+    """Shows the command as it was probably meant."""
+    known = re.findall(r"--[a-z-]+", parser.format_help())
+    name = rest[0].partition("=")[0]
+    if close := difflib.get_close_matches(name, known, n=1, cutoff=0.85):
+        meant = [close[0] + word[len(name) :] if word == rest[0] else word for word in own]
+        command = shlex.join([*meant, *(["--", *passed] if passed else [])])
+        return BadInput(f"unknown option {name}.", f"Did you mean: {parser.prog} {command}")
+    kept, moving = [], list(rest)
+    for word in own:
+        if moving and word == moving[0]:
+            moving.pop(0)
+        else:
+            kept.append(word)
+    problem = f"unknown option {name}" if name.startswith("-") else f"unexpected argument {name!r}"
+    whose = "The script's own arguments go" if script else "A command goes"
+    return BadInput(
+        f"{problem}.", f"{whose} after --: {parser.prog} {shlex.join([*kept, '--', *rest, *passed])}"
+    )
+
+
+def _is_program(script: str) -> bool:
+    """Whether it starts by itself instead of under Python. Refuses what is no file."""
+    if not os.path.isfile(script):
+        if os.path.isdir(script):
+            raise BadInput(f"{script} is a folder.", "Give the script inside it.")
+        advice = "Check the path; it counts from the current folder."
+        if shutil.which(script):
+            advice = f"A command goes after --: rigctl run --launcher none -- {shlex.quote(script)}"
+        raise BadInput(f"there is no script {script}.", advice)
+    return not script.endswith(".py") and os.access(script, os.X_OK)
+
+
+def _uses_helper(script: str) -> bool:
+    try:
+        with open(script, "rb") as file:
+            return bool(_USES_HELPER.search(file.read(2**22)))
+    except OSError as error:
+        raise BadInput(f"cannot read {script}: {error.strerror}.", "Check its permissions.") from None
+
+
+def _find_python(given: str | None) -> str:
+    found = shutil.which(given) if given else shutil.which("python") or shutil.which("python3")
+    if found is None:
+        cause = f"{given} is no program that can be run." if given else "there is no python on your PATH."
+        raise BadInput(cause, "Activate your environment, or give its interpreter with --python.")
+    return os.path.abspath(found)  # not resolved: a venv's python is a link out of the venv

@@ -1,0 +1,22 @@
+from rigd import rows
+from rigd.cli.common import print_json, print_table, say, verb_parser
+from rigd.client import Client
+
+LATEST_ENDED = 20
+
+
+def main(arguments: list[str]) -> int:
+    parser = verb_parser("jobs", f"The queue, running jobs and the last {LATEST_ENDED} that ended.")
+    parser.add_argument("-a", "--all", action="store_true", help="every job, as --json always gives")
+    options = parser.parse_args(arguments)
+    answer = Client(options.socket).call(
+        "GET", "jobs", ended=None if options.all or options.json else LATEST_ENDED
+    )
+    if options.json:
+        print_json(answer)
+    elif answer["jobs"]:
+        say(*["SIMULATED rig"] * answer["simulated"])
+        print_table(rows.JOB_HEADER, map(rows.job_row, answer["jobs"]))
+    else:
+        say("No jobs yet. Start one with `rigctl run train.py --gpus all`.")
+    return 0

@@ -1,0 +1,27 @@
+import io
+import sys
+
+from rigd.cli.attach import Relay
+from rigd.cli.common import job_parser, note, print_json, whole_number
+from rigd.client import Client
+
+
+def main(arguments: list[str]) -> int:
+    parser = job_parser("logs", "A job's output: that of all its ranks, or everything that one rank wrote.")
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
+    parser.add_argument("--rank", metavar="N", type=whole_number)
+    options = parser.parse_args(arguments)
+    client = Client(options.socket)
+    job = client.call("GET", f"jobs/{options.id}")
+    if job["started_unix_s"] is None:
+        note(f"job {job['id']} has no output: {job['reason']}")
+    collected = io.StringIO()
+    relay = Relay(client, options.id, collected if options.json else sys.stdout, options.rank)
+    if options.follow:
+        relay.follow()
+    else:
+        relay.copy()
+        relay.finish()
+    if options.json:
+        print_json({"id": options.id, "rank": options.rank, "text": collected.getvalue()})
+    return 0

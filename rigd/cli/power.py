@@ -1,0 +1,61 @@
+from rigd import rows, text
+from rigd.cli.common import note, print_budgets, print_json, print_table, say, verb_parser
+from rigd.client import Client
+
+EXAMPLES = """examples:
+  rigctl power set 240
+  rigctl power set 55% --gpus 0-3
+  rigctl power reset"""
+
+
+def main(arguments: list[str]) -> int:
+    usage = "rigctl power [set WATTS | reset] [--gpus CARDS] [--json]"
+    parser = verb_parser(
+        "power", "Shows the caps, sets them, or resets them to the configuration.", EXAMPLES, usage
+    )
+    parser.add_argument(
+        "words", nargs="*", metavar="set WATTS | reset", help="240, 240W, or 55%% of the default"
+    )
+    parser.add_argument(
+        "--gpus", metavar="CARDS", help="indices, ranges, names, addresses or UUIDs (default: all)"
+    )
+    options = parser.parse_intermixed_args(arguments)
+    client = Client(options.socket)
+    gpus = "all" if options.gpus is None else options.gpus
+    match options.words:
+        case []:
+            answer = client.call("GET", "power", gpus=gpus)
+        case ["set", *limit] if limit:
+            answer = client.call("PUT", "power", {"limit": " ".join(limit), "gpus": gpus})
+        case ["reset"]:
+            answer = client.call("DELETE", "power", gpus=gpus)
+        case _:
+            parser.error("write `power`, `power set WATTS` or `power reset`")
+
+    if options.json:
+        print_json(answer)
+    else:
+        say(*["SIMULATED rig"] * answer["simulated"])
+        print_table(
+            ("GPU", "CARD", "RANGE", "DEFAULT", "DRAW", "LIMIT", "CAP", "WHY"), map(_row, answer["gpus"])
+        )
+        print_budgets(answer)
+        if answer["warnings"]:
+            say("", *answer["warnings"])
+    missed = [card for card in answer["gpus"] if card["cap"]["state"] not in ("held", "none")]
+    if options.words and missed:
+        note(
+            f"the limit is saved, but not in force on {text.counted(len(missed), 'card')}; rigd keeps trying."
+        )
+        return 1
+    return 0
+
+
+def _row(card: rows.Record) -> tuple[str, ...]:
+    return (
+        *rows.card_name(card),
+        f"{text.figure(card['min_limit_w'])} to {text.figure(card['max_limit_w'])} W",
+        *(text.figure(card[key], " W") for key in ("default_limit_w", "power_w", "limit_w")),
+        card["cap"]["state"],
+        card["cap"]["reason"],
+    )

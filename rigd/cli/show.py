@@ -1,0 +1,35 @@
+import shlex
+import time
+
+from rigd import costmodel, rows
+from rigd.cli.common import job_parser, print_json, say
+from rigd.client import Client
+
+
+def main(arguments: list[str]) -> int:
+    options = job_parser("show", "One job in full, with its plan and what it measured.").parse_args(arguments)
+    job = Client(options.socket).call("GET", f"jobs/{options.id}")
+    if options.json:
+        print_json(job)
+        return 0
+    cards = (f"{index} ({bus_id})" for index, bus_id in zip(job["gpu_indices"], job["gpus"], strict=True))
+    fields = {
+        "State": rows.job_state(job),
+        "Exit code": job["exit_code"],
+        "Reason": job["reason"],
+        "User": job["user"],
+        "Command": shlex.join(job["command"]),
+        "Folder": job["cwd"],
+        "Cards": ", ".join(cards) or None,
+        "Submitted": time.strftime("%F %T", time.localtime(job["submitted_unix_s"])),
+        "Run time": rows.job_time(job) if job["started_unix_s"] else None,
+        "Energy": None if job["energy_j"] is None else f"{job['energy_j'] / 3600:,.1f} Wh",
+    }
+    say(f"Job {job['id']}: {job['name']}{', on a SIMULATED rig' * job['simulated']}")
+    say(*(f"{label + ':':11}{value}" for label, value in fields.items() if value is not None))
+    lines = [*job["notes"], *job["plan"]["reasons"]]
+    if job["measured"]:
+        lines.append(costmodel.compare(costmodel.Measured(**job["measured"]), costmodel.Plan(**job["plan"])))
+    if lines:
+        say("", *lines)
+    return 0

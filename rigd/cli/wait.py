@@ -1,0 +1,14 @@
+from rigd.cli.attach import until_ended
+from rigd.cli.common import ending, job_parser, print_json, say
+from rigd.client import Client
+
+
+def main(arguments: list[str]) -> int:
+    options = job_parser("wait", "Waits for a job to end, and exits with its code.").parse_args(arguments)
+    client = Client(options.socket)
+    job = until_ended(client, client.call("GET", f"jobs/{options.id}"))
+    if options.json:
+        print_json(job)
+    else:
+        say(ending(job))
+    return int(job["exit_code"])

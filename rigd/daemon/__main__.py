@@ -1,0 +1,4 @@
+from rigd.daemon.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""Joins what NVML and sysfs see into one sighting for each card."""
+
+import time
+
+from rigd import text
+from rigd.host.nvml_client import Channel, Nvml
+from rigd.host.sysfs import Sysfs
+from rigd.model.readings import MAX_CARDS, Fault, Identity, Sensors, Sighting, Slot
+
+UNRESPONSIVE_AFTER_S = 3
+
+
+class Inventory:
+    def __init__(self, nvml: Nvml, sysfs: Sysfs) -> None:
+        self.nvml = nvml
+        self.sightings: list[Sighting] = []
+        self.warnings: list[str] = []
+        self._sysfs = sysfs
+        self._slots: dict[str, Slot] = {}
+        self._known: dict[str, Identity] = {}  # outlasts an NVML worker, so that a row never vanishes
+
+    async def sample(self, deadline_s: float) -> None:
+        await self.nvml.sample(deadline_s)
+        self._slots = {slot.bus_id: slot for slot in self._sysfs.slots()}
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Takes in the answers that have arrived, without asking anything."""
+        channels = dict(enumerate(self.nvml.channels))
+        by_bus_id = {
+            channel.identity.bus_id: index for index, channel in channels.items() if channel.identity
+        }
+        self._known.update((c.identity.bus_id, c.identity) for c in channels.values() if c.identity)
+
+        # A card that fails from the start does not tell its address. NVML counts in bus order.
+        nameless = [index for index, channel in channels.items() if not channel.identity]
+        unclaimed = [
+            s.bus_id for s in self._slots.values() if s.driver == "nvidia" and s.bus_id not in by_bus_id
+        ]
+        if len(nameless) == len(unclaimed):
+            by_bus_id.update(zip(unclaimed, nameless, strict=True))
+            nameless = []
+
+        self.sightings = [
+            self._answered(bus_id, by_bus_id[bus_id], channels[by_bus_id[bus_id]])
+            if bus_id in by_bus_id
+            else self._unlisted(bus_id)
+            for bus_id in {*self._known, *self._slots}
+        ]
+        self.sightings.sort(key=lambda seen: (seen.index is None, seen.index, seen.bus_id))
+        self.warnings = self._warnings(nameless)
+
+    def _answered(self, bus_id: str, index: int, channel: Channel) -> Sighting:
+        age_s = time.monotonic() - channel.asked_at
+        fault = channel.fault
+        if age_s > UNRESPONSIVE_AFTER_S or not (fault or channel.sensors):
+            fault = Fault("hung", "NVML does not answer for it")
+        return Sighting(
+            bus_id=bus_id,
+            index=index,
+            identity=self._known.get(bus_id),
+            sensors=channel.sensors or Sensors(),
+            age_s=round(age_s, 1) if channel.sensors else None,
+            fault=fault,
+            slot=self._slots.get(bus_id),
+        )
+
+    def _unlisted(self, bus_id: str) -> Sighting:
+        identity, slot = self._known.get(bus_id), self._slots.get(bus_id)
+        if self.nvml.fault and (slot is None or slot.driver == "nvidia"):
+            return Sighting(
+                bus_id, identity.index if identity else None, identity, fault=self.nvml.fault, slot=slot
+            )
+        return Sighting(bus_id, identity=identity, slot=slot)
+
+    def _warnings(self, nameless: list[int]) -> list[str]:
+        if self.nvml.fault:
+            return [f"No job can start: {self.nvml.fault.message}."]
+        warnings = []
+        if nameless:
+            warnings.append(f"NVML does not identify the cards at its indices {text.ranges(nameless)}.")
+        if self.nvml.driver and self.nvml.driver.card_count > MAX_CARDS:
+            warnings.append(
+                f"NVML counts {self.nvml.driver.card_count} cards; rigd manages the first {MAX_CARDS}."
+            )
+        return warnings

@@ -1,0 +1,130 @@
+"""The `rigd` program: reads its options, chooses the machine and serves until it is told to stop."""
+
+import argparse
+import asyncio
+import fcntl
+import logging
+import os
+import signal
+import socket
+import sqlite3
+import sys
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from aiohttp import web
+from msgspec.structs import replace
+
+from rigd import paths, text
+from rigd.daemon import api
+from rigd.daemon.rig import Machine, Rig
+from rigd.errors import BadInput, RigError
+from rigd.host import sockets
+from rigd.host.nvml_client import WORKER_MODULE
+from rigd.model.config import Config, load_config
+from rigd.options import Parser
+from rigd.sim import build, rigfile
+from rigd.store.store import Store
+
+log = logging.getLogger("rigd")
+
+
+def _parser() -> Parser:
+    parser = Parser("rigd", "Manages this machine's NVIDIA cards and their jobs. It stays in the foreground.")
+    parser.add_argument("--config", metavar="FILE", type=Path, help=f"default: {paths.config_file()}")
+    parser.add_argument("--state-dir", metavar="DIR", type=Path, help=f"default: {paths.state_dir()}")
+    parser.add_argument("--socket", metavar="PATH", type=Path, help=f"default: {paths.own_socket()}")
+    parser.add_argument("--sim", metavar="NAME|FILE", help="a simulated rig: demo, mixed7, rack26 or a file")
+    parser.add_argument("--sysfs", metavar="DIR", type=Path, help="stands for /sys")
+    parser.add_argument(
+        "--kmsg", metavar="FILE", help="stands for /dev/kmsg, which this version does not read"
+    )
+    return parser
+
+
+class _OneLine(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return text.printable(super().formatMessage(record))
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_OneLine("%(asctime)s %(message)s" if sys.stderr.isatty() else "%(message)s"))
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    try:
+        _run(_parser().parse_args())
+    except RigError as error:
+        print(text.complaint("rigd", error.cause, error.advice), file=sys.stderr)
+        sys.exit(error.exit_code)
+
+
+def _run(options: argparse.Namespace) -> None:
+    config_file = options.config or Path(paths.config_file())
+    config = load_config(config_file) if options.config or os.path.lexists(config_file) else Config()
+    simulated_rig = rigfile.load_rig(options.sim) if options.sim is not None else None
+    if options.sysfs and not options.sysfs.is_dir():
+        raise BadInput(f"--sysfs: {options.sysfs} is not a folder.", "Give one that is laid out like /sys.")
+    # A simulated rig's jobs and caps stay out of the real rig's state.
+    default_state_dir = Path(paths.state_dir(), f"sim-{Path(options.sim).stem}" if simulated_rig else "")
+    state_dir = (options.state_dir or default_state_dir).absolute()
+    socket_path = options.socket or Path(paths.own_socket())
+
+    with ExitStack() as stack:
+        server = stack.enter_context(sockets.listen(socket_path))
+        stack.callback(socket_path.unlink, missing_ok=True)
+        os.umask(0o022)  # jobs run as their users, and reach their folders through the state folder
+        try:
+            _claim(state_dir, stack)
+            store = stack.enter_context(closing(Store(state_dir / "rigd.db")))
+            machine = Machine(str(options.sysfs or "/sys"), [sys.executable, "-m", WORKER_MODULE])
+            if simulated_rig:
+                simulation = build.build(simulated_rig, state_dir / "sim")
+                machine = Machine(
+                    sysfs_root=str(options.sysfs or simulation.sysfs_root),
+                    nvml_worker_command=simulation.python_command(WORKER_MODULE),
+                    simulated=True,
+                    job_python_path=(simulation.job_python_path,),
+                    job_env=simulation.job_env,
+                )
+                config = replace(config, circuits=config.circuits or simulated_rig.circuits)
+            asyncio.run(_serve(machine, config, store, state_dir, server))
+        except (OSError, sqlite3.Error) as error:
+            advice = "Check that folder and its disk, or give another --state-dir."
+            raise RigError(f"cannot use the state in {state_dir}: {error}.", advice) from None
+
+
+def _claim(state_dir: Path, stack: ExitStack) -> None:
+    state_dir.mkdir(parents=True, exist_ok=True)
+    lock = os.open(state_dir / "lock", os.O_CREAT | os.O_WRONLY, 0o600)
+    stack.callback(os.close, lock)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise RigError(
+            f"another rigd is using {state_dir}.", "Stop it, or give another --state-dir."
+        ) from None
+
+
+async def _serve(
+    machine: Machine, config: Config, store: Store, state_dir: Path, server: socket.socket
+) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    rig = Rig(machine, config, store, state_dir)
+    try:
+        await rig.start()
+        runner = web.AppRunner(
+            api.application(rig), access_log=None, handler_cancellation=True, shutdown_timeout=0.2
+        )
+        await runner.setup()
+        await web.SockSite(runner, server).start()
+        cards = text.counted(len(rig.cards()), "simulated card" if machine.simulated else "card")
+        log.info("serving %s on %s", cards, server.getsockname())
+        loop = asyncio.create_task(rig.run())
+        await stop.wait()
+        log.info("stopping; caps stay as they are and jobs run on")
+        loop.cancel()
+        await runner.cleanup()
+    finally:
+        await rig.close()

@@ -1,0 +1,1 @@
+"""The dashboard. It uses only the public API."""
