@@ -134,7 +134,7 @@ def _misplaced(
     parser: Parser, own: list[str], rest: list[str], passed: list[str], script: str | None
 ) -> BadInput:
     """Shows the command as it was probably meant."""
-    known = re.findall(r"--[a-z-]+", parser.format_help())
+    known = re.findall(r"--[a-z-]+", parser.format_help().removesuffix(f"{parser.epilog}\n"))
     name = rest[0].partition("=")[0]
     if close := difflib.get_close_matches(name, known, n=1, cutoff=0.85):
         meant = [close[0] + word[len(name) :] if word == rest[0] else word for word in own]

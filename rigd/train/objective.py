@@ -45,12 +45,12 @@ def to_device(batch: Any, device: torch.device) -> Any:
 class _Loss(nn.Module):
     """DDP wraps this and not the model, so the user's code goes on calling its own model as before."""
 
-    def __init__(self, model: nn.Module, loss_fn: LossFunction, touch_all: bool) -> None:
+    def __init__(self, model: nn.Module, loss_fn: LossFunction, touched: list[nn.Parameter]) -> None:
         super().__init__()
         self.model = model
         self.items = 0.0  # in the last batch
         self._loss_fn = [loss_fn]  # in a list, or a loss that is a module would become a part of this one
-        self._touch_all = touch_all
+        self.touched = touched  # by a loss of zero; DDP syncs once it has a gradient for each
 
     def forward(self, batch: Any) -> Tensor:
         if batch is NOTHING:
@@ -69,10 +69,7 @@ class _Loss(nn.Module):
 
     def _zero(self) -> Tensor:
         self.items = 0.0
-        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        zero = torch.zeros((), device=trained[0].device, requires_grad=True)
-        # DDP waits for a gradient of each parameter, unless it has been told to look for unused ones.
-        return sum((parameter.reshape(-1)[:0].sum() for parameter in trained if self._touch_all), zero * 0)
+        return torch.stack([parameter.reshape(-1)[:0].sum().float() for parameter in self.touched]).sum()
 
 
 @dataclass(frozen=True)
@@ -94,7 +91,8 @@ class Objective:
             raise BadInput("the model is wrapped in DDP already.", "Pass the model itself; Loop wraps it.")
         self._world = world
         self._scaler = scaler
-        self._loss = _Loss(model, loss_fn, touch_all=world.size > 1 and not find_unused_parameters)
+        self._some_unused = find_unused_parameters
+        self._loss = _Loss(model, loss_fn, self.parameters)
         self.ddp: DistributedDataParallel | None = None
         if world.size > 1:
             self.ddp = DistributedDataParallel(self._loss, find_unused_parameters=find_unused_parameters)
@@ -107,6 +105,9 @@ class Objective:
             backward_start = self._world.mark()
             weighted = loss * (self._loss.items / items_per_step) if items_per_step else loss
             (self._scaler.scale(weighted) if self._scaler else weighted).backward()
+        if sync and self._some_unused:
+            # An unused parameter has to stay without a gradient, or weight decay would reach it.
+            self._loss.touched = [p for p in self.parameters if p.grad is not None][:1] or self.parameters
         return Pass(loss.detach(), self._loss.items, backward_start)
 
     def scale_gradients(self, factor: float) -> None:

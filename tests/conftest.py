@@ -1,0 +1,45 @@
+import shutil
+import subprocess
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("harness")
+
+from harness import Rig  # noqa: E402
+
+
+@pytest.fixture
+def folder():
+    """Not tmp_path, which can be too long for a socket."""
+    path = Path(tempfile.mkdtemp(prefix="rigd-test-"))
+    yield path
+    shutil.rmtree(path)
+
+
+@pytest.fixture
+def start(folder):
+    """Starts a daemon on a built-in rig, or on the text of a rig file."""
+    with ExitStack() as stack:
+
+        def start_rig(sim="demo", config=""):
+            rig = Rig(Path(tempfile.mkdtemp(dir=folder)), sim, config).start()
+            stack.callback(rig.close)
+            return rig
+
+        yield start_rig
+
+
+@pytest.fixture
+def rig(start):
+    return start()
+
+
+@pytest.fixture
+def stranger():
+    """A process that is none of rigd's."""
+    with subprocess.Popen(["sleep", "170"]) as process:
+        yield process
+        process.kill()
