@@ -14,9 +14,7 @@ from rigd.errors import BadInput
 from rigd.options import Parser
 from rigd.rows import Record
 
-_USES_HELPER = re.compile(
-    rb"^\s*(import\s+rigd\.train|from\s+rigd\.train\b|from\s+rigd\s+import\s+train)", re.M
-)
+_USES_HELPER = re.compile(rb"^[ \t]*(import|from)\b[^#\n]*\brigd\b[^#\n]*\btrain\b", re.MULTILINE)
 _PARAM_SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
 

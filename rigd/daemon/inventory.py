@@ -16,10 +16,12 @@ class Inventory:
         self.sightings: list[Sighting] = []
         self.warnings: list[str] = []
         self._sysfs = sysfs
+        self._asked_at = 0.0
         self._slots: dict[str, Slot] = {}
         self._known: dict[str, Identity] = {}  # outlasts an NVML worker, so that a row never vanishes
 
     async def sample(self, deadline_s: float) -> None:
+        self._asked_at = time.monotonic()
         await self.nvml.sample(deadline_s)
         self._slots = {slot.bus_id: slot for slot in self._sysfs.slots()}
         self.refresh()
@@ -51,16 +53,16 @@ class Inventory:
         self.warnings = self._warnings(nameless)
 
     def _answered(self, bus_id: str, index: int, channel: Channel) -> Sighting:
-        age_s = time.monotonic() - channel.asked_at
         fault = channel.fault
-        if age_s > UNRESPONSIVE_AFTER_S or not (fault or channel.sensors):
+        # Against the last sample and not the clock: time spent waiting for one card is not the others' fault.
+        if self._asked_at - channel.asked_at > UNRESPONSIVE_AFTER_S or not (fault or channel.sensors):
             fault = Fault("hung", "NVML does not answer for it")
         return Sighting(
             bus_id=bus_id,
             index=index,
             identity=self._known.get(bus_id),
             sensors=channel.sensors or Sensors(),
-            age_s=round(age_s, 1) if channel.sensors else None,
+            age_s=round(time.monotonic() - channel.asked_at, 1) if channel.sensors else None,
             fault=fault,
             slot=self._slots.get(bus_id),
         )

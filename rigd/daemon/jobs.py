@@ -122,7 +122,7 @@ class Jobs:
             try:
                 self._start(entry, decision, cpus)
             except (RigError, OSError, subprocess.SubprocessError) as error:
-                self._end(entry, "failed", EXIT_NOT_RUN, text.printable(f"could not start: {error}"))
+                self._end(entry, "failed", EXIT_NOT_RUN, f"could not start: {error}")
                 self._wake()
 
     def exited(self) -> list[int]:
@@ -140,8 +140,8 @@ class Jobs:
         entry = self._open[job_id]
         outcome = entry.folder.read(jobfiles.OUTCOME, jobfiles.Outcome)
         if outcome is None:
-            reason = "its supervisor ended without a record, as when it is killed or the machine goes down"
-            self._end(entry, "lost", EXIT_NOT_RUN, reason)
+            why = entry.folder.last_words() or "it was killed, or the machine went down"
+            self._end(entry, "lost", EXIT_NOT_RUN, f"its supervisor left no record: {why}")
             return
         code = outcome["exit_code"]
         state: JobState = "cancelled" if outcome["cancelled"] else "failed" if code else "succeeded"
@@ -246,7 +246,7 @@ class Jobs:
         reason: str | None,
         at_unix_s: float | None = None,
     ) -> None:
-        ended_unix_s = at_unix_s or time.time()
+        ended_unix_s, reason = at_unix_s or time.time(), reason and text.printable(reason)
         self._save(
             entry,
             state=state,

@@ -28,6 +28,18 @@ class _Failure:
     at: float
 
 
+@dataclass(frozen=True)
+class _Write:
+    seen: Sighting
+    index: int
+    uuid: str
+    limit_w: float
+
+    @property
+    def rises(self) -> bool:
+        return self.seen.sensors.limit_w is not None and self.limit_w > self.seen.sensors.limit_w
+
+
 class Power:
     def __init__(self, config: Config, store: Store, inventory: Inventory) -> None:
         self._config = config
@@ -35,6 +47,7 @@ class Power:
         self._inventory = inventory
         self._overrides = store.limits()
         self._failures: dict[str, _Failure] = {}  # of each card's last write, by UUID
+        self._written: set[str] = set()
         self._restoring: set[str] = set()  # cards that get their default once and are then left alone
 
     def cap(self, seen: Sighting) -> Cap:
@@ -67,37 +80,47 @@ class Power:
         self._failures.clear()
 
     async def reconcile(self) -> None:
-        lowering: list[tuple[Sighting, int, str, float]] = []
-        raising: list[tuple[Sighting, int, str, float]] = []
-        for seen in self._inventory.sightings:
-            if seen.identity is None or seen.fault or seen.index is None:
-                continue
-            uuid, cap = seen.identity.uuid, self.cap(seen)
-            if cap.state in ("held", "unenforced"):
-                self._restoring.discard(uuid)
-            failure = self._failures.get(uuid)
-            if cap.state == "held" or cap.wanted_w is None:
-                self._failures.pop(uuid, None)
-            elif failure is None or time.monotonic() - failure.at > RETRY_AFTER_S:
-                rises = seen.sensors.limit_w is not None and cap.wanted_w > seen.sensors.limit_w
-                (raising if rises else lowering).append((seen, seen.index, uuid, cap.wanted_w))
+        writes = [write for seen in self._inventory.sightings if (write := self._due(seen))]
         # Lower first, so that the total never passes both where it was and where it is going.
-        for writes in (lowering, raising):
-            if writes:
-                await asyncio.gather(*(self._write(*write) for write in writes))
+        for rising in (False, True):
+            if batch := [self._write(write) for write in writes if write.rises == rising]:
+                await asyncio.gather(*batch)
                 self._inventory.refresh()
 
-    async def _write(self, seen: Sighting, index: int, uuid: str, wanted_w: float) -> None:
-        answer = await self._inventory.nvml.set_limit(index, uuid, wanted_w, WRITE_DEADLINE_S)
-        before = self._failures.pop(uuid, None)
+    def _due(self, seen: Sighting) -> _Write | None:
+        if seen.identity is None or seen.fault or seen.index is None:
+            return None
+        uuid, cap = seen.identity.uuid, self.cap(seen)
+        if uuid in self._restoring and cap.state in ("held", "unenforced"):
+            self._restoring.remove(uuid)
+            return None
+        if cap.wanted_w is None:
+            return None
+        failure = self._failures.get(uuid)
+        if cap.state == "held":
+            self._failures.pop(uuid, None)
+            # A limit that was right already still needs persistence mode, which comes with a write.
+            due = seen.sensors.persistence is False and uuid not in self._written
+        else:
+            due = failure is None or time.monotonic() - failure.at > RETRY_AFTER_S
+        return _Write(seen, seen.index, uuid, cap.wanted_w) if due else None
+
+    async def _write(self, write: _Write) -> None:
+        seen = write.seen
+        self._written.add(write.uuid)
+        answer = await self._inventory.nvml.set_limit(
+            write.index, write.uuid, write.limit_w, WRITE_DEADLINE_S
+        )
+        before = self._failures.pop(write.uuid, None)
         if not isinstance(answer, Fault):
-            if power.matches(answer.sensors.limit_w, wanted_w):
+            now = text.figure(answer.sensors.limit_w, " W")
+            if power.matches(answer.sensors.limit_w, write.limit_w):
                 was = text.figure(seen.sensors.limit_w, " W")
                 log.info(
-                    "%s: limit %s -> %g W, read back: %s", seen.bus_id, was, wanted_w, self.cap(seen).reason
+                    "%s: limit was %s and reads back %s: %s", seen.bus_id, was, now, self.cap(seen).reason
                 )
                 return
-            answer = Fault("failed", f"the card reads back {text.figure(answer.sensors.limit_w, ' W')}")
-        self._failures[uuid] = _Failure(answer, time.monotonic())
+            answer = Fault("failed", f"the card reads back {now}")
+        self._failures[write.uuid] = _Failure(answer, time.monotonic())
         if before is None or before.fault != answer:
-            log.warning("%s: not capped: %s", seen.bus_id, self.cap(seen).reason)
+            log.warning("%s: setting %g W failed: %s", seen.bus_id, write.limit_w, answer.message)

@@ -86,6 +86,14 @@ class JobFolder:
             return msgspec.json.decode(file.read(_RECORD_LIMIT_BYTES), type=record)
         return None
 
+    def last_words(self) -> str | None:
+        """The last line from a supervisor that crashed."""
+        if not (file := self.open_file(jobfiles.SUPERVISOR_LOG)):
+            return None
+        with file:
+            lines = file.read(_RECORD_LIMIT_BYTES).decode(errors="replace").strip().splitlines()
+        return lines[-1][:300] if lines else None
+
     def _open(self, name: str, access: int, is_kind: Callable[[int], bool]) -> int | None:
         try:
             descriptor = os.open(self.path / name, access | os.O_NOFOLLOW | os.O_NONBLOCK)

@@ -93,9 +93,13 @@ class Nvml:
         """One worker at a time: a second would only hang beside the first."""
         while True:
             try:
-                # A session of its own keeps a Ctrl-C that is meant for the daemon away from it.
                 self._worker = await asyncio.create_subprocess_exec(
-                    *self._command, stdin=PIPE, stdout=PIPE, limit=_LINE_LIMIT_BYTES, start_new_session=True
+                    *self._command,
+                    stdin=PIPE,
+                    stdout=PIPE,
+                    limit=_LINE_LIMIT_BYTES,
+                    cwd="/",  # `python -m` imports from its folder, which root may not have chosen with care
+                    start_new_session=True,  # away from a Ctrl-C that is meant for the daemon
                 )
                 self.fault = await self._listen(self._worker)
             except (OSError, ValueError, msgspec.DecodeError) as error:

@@ -72,5 +72,6 @@ def _explain(path: Path, record: type, message: str) -> BadInput:
 def _keys_at(record: Any, place: str) -> list[str]:
     for name in re.findall(r"[a-z_]+", place):
         record = next(field.type for field in msgspec.structs.fields(record) if field.encode_name == name)
-        record = next(iter(typing.get_args(record)), record)
+        while inner := typing.get_args(record):
+            record = inner[0]
     return [field.encode_name for field in msgspec.structs.fields(record)]

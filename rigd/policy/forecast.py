@@ -8,6 +8,7 @@ from typing import Literal
 
 from rigd import costmodel, text
 from rigd.costmodel import Timing
+from rigd.errors import BadInput
 from rigd.model.cards import Card, name_cards
 from rigd.model.jobs import Forecast, Profile, Request
 from rigd.policy.placement import link_busbw_gb_per_s
@@ -61,6 +62,9 @@ def forecast(request: Request, cards: Sequence[Card], profiles: Sequence[Profile
     micro_batch = request.sizing.micro_batch
     if micro_batch is None and profile and profile.arguments == request.arguments:
         micro_batch = profile.micro_batch
+    # rigd.train counts the samples itself.
+    if request.sizing.global_batch and micro_batch is None and not request.uses_helper:
+        raise BadInput("--global-batch needs the size of a micro-batch.", "Add --micro-batch N, in samples.")
     choice = costmodel.choose_accum(replace(request.sizing, micro_batch=micro_batch), ranks, timing)
     plan = costmodel.make_plan(choice, ranks, micro_batch, timing) if choice else costmodel.Plan()
     return Forecast(

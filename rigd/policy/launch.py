@@ -28,10 +28,6 @@ class Site:
 
 def plan_at_launch(request: Request, forecast: Forecast) -> Plan:
     """What is settled before the job starts. rigd.train measures and reports the rest."""
-    if request.sizing.global_batch and forecast.accum is None and not request.uses_helper:
-        raise BadInput(
-            "--global-batch needs the size of one micro-batch.", "Add --micro-batch N, the samples in one."
-        )
     if request.fills_accum:
         if forecast.accum is None:
             raise BadInput(

@@ -125,7 +125,9 @@ class Loop:
             assert self._reporter and progress.window
             own = share(progress.position, progress.position + progress.window, self._world)
             expected_items = self._items_per_batch * progress.window
-            window = accumulate(self._objective, feed, self._world, own, expected_items, self._stop_asked)
+            window = accumulate(
+                self._objective, feed, self._world, own, expected_items, lambda: self._stop_asked
+            )
             if window.micro_batches == progress.window:
                 self._reporter.time_full_step(window.step_s, window.micro_s)
             self._reporter.count(window.samples)
@@ -170,11 +172,10 @@ class Loop:
         self._feed, self._in_epoch, self._reporter = None, False, None
 
     def close(self) -> None:
-        """Prints measured beside predicted, and leaves the process group. It is called at exit."""
+        """Prints measured beside predicted, and lets go of the model. It is called at exit."""
         atexit.unregister(self.close)
         if self._reporter and not failing():
             self._reporter.finish()
-        self._world.leave()
 
     def _parts(self, extra: dict[str, Any]) -> dict[str, Any]:
         return {"model": self._objective.model, "loop": self, **extra}

@@ -1,5 +1,6 @@
 """One micro-batch: onto the device, through the user's loss function and back, with or without a sync."""
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -29,15 +30,15 @@ def count_samples(batch: Any) -> int | None:
     return len(batch) if found is None and isinstance(batch, list) else found
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
+def to_device(batch: Any, device: torch.device, always_copy: bool = False) -> Any:
     if isinstance(batch, Tensor):
-        return batch.to(device, non_blocking=device.type == "cuda")
+        return batch.to(device, non_blocking=device.type == "cuda", copy=always_copy)
     if callable(getattr(batch, "to", None)):
-        return batch.to(device)
+        return (copy.copy(batch) if always_copy else batch).to(device)
     if isinstance(batch, Mapping):
-        return {key: to_device(value, device) for key, value in batch.items()}
+        return {key: to_device(value, device, always_copy) for key, value in batch.items()}
     if isinstance(batch, tuple | list):
-        parts = [to_device(part, device) for part in batch]
+        parts = [to_device(part, device, always_copy) for part in batch]
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
     return batch
 

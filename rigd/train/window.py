@@ -1,5 +1,6 @@
 """One optimizer step's worth of micro-batches, with one gradient sync at the end."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -24,7 +25,12 @@ class Window:
 
 
 def accumulate(
-    objective: Objective, feed: Feed, world: World, share: int, expected_items: float, stop: bool
+    objective: Objective,
+    feed: Feed,
+    world: World,
+    share: int,
+    expected_items: float,
+    stop_asked: Callable[[], bool],
 ) -> Window:
     """Leaves on the parameters the gradient of the mean loss over all the window's items.
 
@@ -55,7 +61,7 @@ def accumulate(
             -1 if None in samples else sum(filter(None, samples)),
             sum(loss * done.items for loss, done in zip(losses, passes, strict=True)),
             feed.has_next,
-            stop,
+            stop_asked(),
             world.seconds(start, end),
             world.seconds(start, last_start) / (len(passes) - 1) if len(passes) > 1 else 0,
         ]

@@ -1,8 +1,8 @@
 """This rank's device, and its place among the others."""
 
+import atexit
 import os
 import sys
-import threading
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +11,6 @@ import torch
 import torch.distributed as dist
 
 from rigd.errors import RigError
-
-LEAVE_DEADLINE_S = 10
 
 
 def device() -> torch.device:
@@ -35,12 +33,13 @@ class World:
     def __init__(self) -> None:
         self.device = device()
         self._on_cuda = self.device.type == "cuda"
-        self._owns_group = not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1
-        if self._owns_group:
-            # Binding the group to the card makes NCCL connect now, where a failure is easy to place.
-            dist.init_process_group(
-                "nccl" if self._on_cuda else "gloo", device_id=self.device if self._on_cuda else None
-            )
+        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+            if self._on_cuda:
+                # Binding the group to the card makes NCCL connect now, where a failure is easy to place.
+                dist.init_process_group("nccl", device_id=self.device)
+            else:
+                dist.init_process_group("gloo")
+            atexit.register(_leave)
         self.size: int = dist.get_world_size() if dist.is_initialized() else 1
         self.rank: int = dist.get_rank() if dist.is_initialized() else 0
 
@@ -78,16 +77,11 @@ class World:
         end.synchronize()
         return float(start.elapsed_time(end)) / 1000
 
-    def leave(self) -> None:
-        """Closes the group that this opened, under a deadline: the peers may never join in."""
-        if self._owns_group and dist.is_initialized() and not failing():
-            self._owns_group = False
-            closer = threading.Thread(target=dist.destroy_process_group, daemon=True)
-            try:
-                closer.start()
-            except RuntimeError:  # Python 3.12 starts no threads at exit
-                return
-            closer.join(LEAVE_DEADLINE_S)
+
+def _leave() -> None:
+    # After a failure the peers may be stuck in a collective, and closing the group would wait for them.
+    if dist.is_initialized() and not failing():
+        dist.destroy_process_group()
 
 
 def failing() -> bool:
