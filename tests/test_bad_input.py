@@ -76,6 +76,7 @@ def test_mistakes_in_other_verbs(rig):
     assert_refused(rig.ctl("logs", 1, "--rank", 5), 2, "no rank 5")
     assert_refused(rig.ctl("stauts"), 2, "Did you mean status?")
     assert_refused(rig.ctl("plan", "--params", "big", "--step-ms", 1), 2, "350M")
+    assert_refused(rig.ctl("plan", "--global-batch", 64), 2, "--micro-batch")
     assert_refused(rig.ctl("plan", "--params", "1M"), 2, "--step-ms")
 
 

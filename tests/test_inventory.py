@@ -156,7 +156,7 @@ def test_cards_that_fail_from_the_start_keep_their_rows(rig):
     rig.change(0, fault="lost")
     rig.change(2, fault="hung")
     rig.start()
-    eventually(lambda: rig.column("state") == ["lost", "idle", "unresponsive", "idle"])
+    assert rig.column("state") == ["lost", "idle", "unresponsive", "idle"]
     assert rig.column("bus_id") == [f"0000:0{n}:00.0" for n in (1, 2, 3, 4)]
     assert rig.column("power_w") == [None, 25, None, 25]
 

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from harness import assert_refused, eventually
@@ -78,6 +80,15 @@ def test_where_a_cap_cannot_be_set_jobs_run_and_are_told(start, why):
     assert result.returncode == 0
     assert "Not capped" in result.stderr
     assert why in result.stderr
+
+
+def test_a_card_that_hangs_during_a_write_holds_up_no_other(rig):
+    rig.change(1, fault="hung")
+    answer = json.loads(rig.ctl("power", "set", "240", "--gpus", "0,1", "--json").stdout)
+    assert [card["cap"]["state"] == "held" for card in answer["gpus"]] == [True, False]
+    assert [rig.column("state")[index] for index in (0, 2, 3)] == ["idle"] * 3
+    rig.change(1, fault=None)
+    eventually(lambda: rig.true_limits_w() == [240, 240, 350, 350])
 
 
 def test_limits_over_a_budget_are_reported_with_one_that_fits(start):

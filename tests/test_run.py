@@ -59,7 +59,10 @@ def test_each_rank_gets_torchruns_variables_and_the_callers_world(rig):
 def test_no_variable_of_torchruns_is_missing(rig):
     rig.write(
         "names.py",
-        "import os; open(os.environ['OUT'] + os.environ['RANK'], 'w').write('\\n'.join(os.environ))",
+        """
+        import os
+        print(*os.environ, file=open(os.environ["OUT"] + os.environ["RANK"], "w"), flush=True)
+        """,
     )
     theirs = run(
         "torchrun", "--standalone", "--nproc-per-node=2", "names.py", cwd=rig.folder, env=rig.env(OUT="a")
@@ -67,7 +70,7 @@ def test_no_variable_of_torchruns_is_missing(rig):
     assert theirs.returncode == rig.ctl("run", "names.py", "--gpus", 2, env={"OUT": "b"}).returncode == 0
     under_torchrun, under_rigd = (set((rig.folder / name).read_text().split()) for name in ("a1", "b1"))
     assert "GROUP_RANK" in under_torchrun
-    # The one is for torchrun's agent, and the other is left over from its own import of torch.
+    # These two are for torchrun's own agent.
     assert under_torchrun - under_rigd <= {"TORCHELASTIC_ERROR_FILE", "TORCHELASTIC_SIGNALS_TO_HANDLE"}
 
 

@@ -1,4 +1,4 @@
-"""Trains small models through rigd.train in many ways, and saves what each rank saw for the tests to judge."""
+"""Trains small models through rigd.train in many ways, and saves what each rank saw."""
 
 import os
 import random

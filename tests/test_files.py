@@ -1,0 +1,88 @@
+"""Configuration and rig files."""
+
+import json
+
+import pytest
+
+from harness import BIN, ROOT, assert_refused, run
+from rigd.errors import BadInput
+from rigd.model.config import load_config
+from rigd.sim.rigfile import load_rig
+
+CIRCUIT = '[[circuit]]\nname = "{}"\nvolts = 120\namps = 20\ngpus = ["{}"]\n'
+CARD = '[[card]]\nbus_id = "01:00.0"\nmodel = "RTX 3090"\nlink = "gen4 x4"\n'
+
+
+def test_config_check_prints_the_settings_as_understood(tmp_path):
+    file = tmp_path / "rigd.toml"
+    content = '[power]\nlimit = "240w"\n[[gpu]]\nid = "00000000:C1:00.0"\nexpect = "PCIe 4.0 x4"\n'
+    file.write_bytes(
+        b"\xef\xbb\xbf" + (content + CIRCUIT.format("a", "c1:00.0")).replace("\n", "\r\n").encode()
+    )
+    settings = json.loads(run(BIN / "rigctl", "config", "check", file, "--json").stdout)
+    assert settings["power"] == {"limit": "240 W"}
+    assert (settings["gpu"][0]["id"], settings["gpu"][0]["expect"]) == ("0000:c1:00.0", "gen4 x4")
+    assert settings["circuit"][0]["gpus"] == ["0000:c1:00.0"]
+
+    file.write_text("[power]\nlimt = 240\n")
+    assert_refused(
+        run(BIN / "rigctl", "config", "check", file), 2, str(file), "'limt'", "Did you mean 'limit'?"
+    )
+
+
+def test_the_example_configuration_fits_its_budgets():
+    config = load_config(ROOT / "examples/rigd.toml")
+    assert [circuit.budget_w for circuit in config.circuits] == [1920]
+    assert [psu.budget_w for psu in config.psus] == [1280]
+    for group in (*config.circuits, *config.psus):
+        assert group.load_w(len(group.gpus) * config.power.limit.watts(None)) <= group.budget_w
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("[power]\nlimit = 240000", "power.limit: no card draws 240000 W. If that is milliwatts, write 240."),
+        ("[power]\nlimit = nan", "power.limit: nan is no power limit"),
+        ("[power]\nlimit = true", "power.limit: True is no power limit"),
+        ('[power]\nlimit = "240', "line 2"),
+        ("[powers]", "unknown key 'powers'. Did you mean 'power'?"),
+        ("[[gpu]]\nid = 0", "gpu #1.id: 0 is no bus address or UUID"),
+        ('[[gpu]]\nid = "01:00.0"\nname = "3"', "would not read '3' as a name"),
+        ('[[gpu]]\nid = "01:00.0"\nexpect = "gen4 x5"', "gpu #1.expect"),
+        ('[[gpu]]\nid = "01:00.0"\nschedulable = "no"', "expected true or false, got text in quotes"),
+        ('[circuit]\nname = "a"', "Write [[circuit]]"),
+        ('[[circuit]]\nname = "a"\nvolts = 120', "circuit #1: the key 'amps' is missing"),
+        (CIRCUIT.format("a", "01:00.0") + "derate = 80", "circuit #1.derate"),
+        (CIRCUIT.format("a", "01:00.0") + "derat = 1", "Did you mean 'derate'?"),
+        (
+            CIRCUIT.format("a", "01:00.0") + CIRCUIT.format("b", "0000:01:00.0"),
+            "'0000:01:00.0' is given 2 times",
+        ),
+    ],
+)
+def test_an_error_in_the_configuration_names_the_file_and_the_key(tmp_path, content, expected):
+    file = tmp_path / "rigd.toml"
+    file.write_text(content)
+    with pytest.raises(BadInput) as error:
+        load_config(file)
+    assert str(error.value).startswith(f"{file}: ")
+    assert expected in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("", "the key 'card' is missing"),
+        (CARD.replace("3090", "9999"), "Choose from RTX 3060"),
+        (CARD + 'behind = "hub"', "no switch is called 'hub'"),
+        (CARD + "min_w = 400", "default_w is outside"),
+        (CARD + 'traind = "gen1 x1"', "Did you mean 'trained'?"),
+        (CARD * 2, "is given 2 times"),
+        ("".join(CARD.replace("01:", f"{n + 1:02x}:") for n in range(33)), "<= 32"),
+    ],
+)
+def test_an_error_in_a_rig_file_is_explained(tmp_path, content, expected):
+    (tmp_path / "rig.toml").write_text(content)
+    with pytest.raises(BadInput) as error:
+        load_rig(str(tmp_path / "rig.toml"))
+    assert expected in str(error.value)
