@@ -81,7 +81,8 @@ def test_the_job_runs_in_the_python_on_the_callers_path_with_rigd_alone_added(ri
         "where.py",
         """
         import importlib.util, sys
-        print(sys.executable, *(bool(importlib.util.find_spec(name)) for name in ("rigd", "torch", "aiohttp")))
+        found = [bool(importlib.util.find_spec(name)) for name in ("rigd", "torch", "aiohttp")]
+        print(sys.executable, *found)
         """,
     )
     result = rig.ctl("run", "--launcher", "none", "where.py", env={"PATH": str(python.parent)})
