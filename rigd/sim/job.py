@@ -1,5 +1,6 @@
 """Makes a real CPU job feel its simulated cards: slow links, and a speed that follows the cap."""
 
+import atexit
 import functools
 import os
 import threading
@@ -141,5 +142,7 @@ def _slow_links(link: _Link) -> None:
                 self.register_comm_hook(self.process_group, mean_hook)
         return forward(self, *args, **kwargs)
 
+    # gloo's threads free these callbacks after the script has moved on, and abort if Python is ending.
+    atexit.register(time.sleep, 0.25)
     dist.all_reduce = held_all_reduce
     DistributedDataParallel.forward = hooked_forward  # type: ignore[method-assign]

@@ -12,6 +12,8 @@ import torch.distributed as dist
 
 from rigd.errors import RigError
 
+SETTLE_S = 0.25
+
 
 def device() -> torch.device:
     """This rank's card, or the CPU where torch sees none."""
@@ -82,6 +84,9 @@ def _leave() -> None:
     # After a failure the peers may be stuck in a collective, and closing the group would wait for them.
     if dist.is_initialized() and not failing():
         dist.destroy_process_group()
+        # gloo's threads outlive the group, and free their last tensors a moment after a collective has
+        # returned. If Python is shutting down by then, that aborts the process.
+        time.sleep(SETTLE_S)
 
 
 def failing() -> bool:
