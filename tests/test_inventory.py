@@ -161,6 +161,21 @@ def test_cards_that_fail_from_the_start_keep_their_rows(rig):
     assert rig.column("power_w") == [None, 25, None, 25]
 
 
+def test_an_older_driver_costs_only_the_readings_that_it_lacks(start):
+    newer = (
+        "GetComputeRunningProcesses_v3",
+        "GetGraphicsRunningProcesses_v3",
+        "GetMemoryInfo_v2",
+        "GetTemperatureV",
+    )
+    rig = start(
+        f"missing_functions = {json.dumps(['nvmlDevice' + name for name in newer])}\n" + cards_toml(1)
+    )
+    (card,) = rig.status()["gpus"]
+    assert (card["state"], card["processes"], card["temperature_c"]) == ("idle", None, 29)
+    assert card["memory_used_bytes"] == (2 + 354) * 2**20  # the older call counts the driver's reserve
+
+
 def test_a_hung_card_shows_its_age_and_keeps_its_job(rig):
     job = rig.hold("go", gpus="1,")
     rig.change(1, fault="hung")

@@ -91,6 +91,15 @@ def test_a_card_that_hangs_during_a_write_holds_up_no_other(rig):
     eventually(lambda: rig.true_limits_w() == [240, 240, 350, 350])
 
 
+def test_a_cap_that_reaches_no_card_is_no_success(rig):
+    rig.stop()
+    rig.write("state/sim/mismatch", "")
+    rig.start()
+    assert rig.ctl("power", "set", "240").returncode == 1
+    (rig.state / "sim/mismatch").unlink()
+    eventually(lambda: rig.true_limits_w() == [240] * 4)
+
+
 def test_limits_over_a_budget_are_reported_with_one_that_fits(start):
     rig = start("rack26", "[power]\nlimit = 240")
     warnings = rig.status()["warnings"]

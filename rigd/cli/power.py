@@ -42,13 +42,18 @@ def main(arguments: list[str]) -> int:
         print_budgets(answer)
         if answer["warnings"]:
             say("", *answer["warnings"])
-    missed = [card for card in answer["gpus"] if card["cap"]["state"] not in ("held", "none")]
-    if options.words and missed:
-        note(
-            f"the limit is saved, but not in force on {text.counted(len(missed), 'card')}; rigd keeps trying."
-        )
+    missed = [card for card in answer["gpus"] if _missed(card)]
+    if options.words and (missed or not answer["gpus"]):
+        where = text.counted(len(missed), "card") if missed else "any card"
+        note(f"the change is saved, but not in force on {where}; rigd keeps trying.")
         return 1
     return 0
+
+
+def _missed(card: rows.Record) -> bool:
+    if card["uuid"] is None:  # rigd has never reached it
+        return bool(card["state"] != "unmanaged")
+    return card["cap"]["state"] not in ("held", "none")
 
 
 def _row(card: rows.Record) -> tuple[str, ...]:

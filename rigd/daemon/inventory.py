@@ -2,12 +2,12 @@
 
 import time
 
-from rigd import text
 from rigd.host.nvml_client import Channel, Nvml
 from rigd.host.sysfs import Sysfs
 from rigd.model.readings import MAX_CARDS, Fault, Identity, Sensors, Sighting, Slot
 
 UNRESPONSIVE_AFTER_S = 3
+_SILENT = Fault("hung", "NVML does not answer for it")
 
 
 class Inventory:
@@ -56,7 +56,7 @@ class Inventory:
         fault = channel.fault
         # Against the last sample and not the clock: time spent waiting for one card is not the others' fault.
         if self._asked_at - channel.asked_at > UNRESPONSIVE_AFTER_S or not (fault or channel.sensors):
-            fault = Fault("hung", "NVML does not answer for it")
+            fault = _SILENT
         return Sighting(
             bus_id=bus_id,
             index=index,
@@ -78,9 +78,10 @@ class Inventory:
     def _warnings(self, nameless: list[int]) -> list[str]:
         if self.nvml.fault:
             return [f"No job can start: {self.nvml.fault.message}."]
-        warnings = []
-        if nameless:
-            warnings.append(f"NVML does not identify the cards at its indices {text.ranges(nameless)}.")
+        faults = ((index, self.nvml.channels[index].fault or _SILENT) for index in nameless)
+        warnings = [
+            f"Card {index} has no row, as it cannot be identified: {f.message}." for index, f in faults
+        ]
         if self.nvml.driver and self.nvml.driver.card_count > MAX_CARDS:
             warnings.append(
                 f"NVML counts {self.nvml.driver.card_count} cards; rigd manages the first {MAX_CARDS}."

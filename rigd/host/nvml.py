@@ -150,8 +150,9 @@ def _temperature_c(handle: Any) -> int | None:
 
 
 def _processes(handle: Any) -> tuple[CardProcess, ...] | None:
-    compute = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses, handle)
-    graphics = _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses, handle)
+    # By their versioned names: on an older driver the plain ones raise something that is no NVMLError.
+    compute = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses_v3, handle)
+    graphics = _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3, handle)
     if compute is None and graphics is None:
         return None
     drawing = {entry.pid for entry in graphics or ()}

@@ -66,7 +66,7 @@ def build(rig: Rig, folder: Path) -> Simulation:
 
     # On real rigs the minor number often differs from the index.
     boards = [_board(index, len(managed) - 1 - index, *found) for index, found in enumerate(managed)]
-    Hardware.create(folder, rig.driver_version, boards)
+    Hardware.create(folder, rig.driver_version, rig.missing_functions, boards)
     return simulation
 
 

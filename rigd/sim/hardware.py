@@ -6,6 +6,7 @@ dependencies, so this uses the standard library only.
 
 import json
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import pairwise
@@ -87,6 +88,7 @@ class Hardware:
         self.folder = Path(folder)
         description = json.loads((self.folder / "rig.json").read_text())
         self.driver_version: str = description["driver_version"]
+        self.missing_functions: list[str] = description["missing_functions"]
         self.boards = [
             Board(**{**board, "wires": [Wire(**wire) for wire in board["wires"]]})
             for board in description["boards"]
@@ -94,12 +96,18 @@ class Hardware:
         self._states: dict[int, tuple[tuple[int, int], CardState]] = {}
 
     @classmethod
-    def create(cls, folder: Path, driver_version: str, boards: list[Board]) -> "Hardware":
+    def create(
+        cls, folder: Path, driver_version: str, missing_functions: Sequence[str], boards: list[Board]
+    ) -> "Hardware":
         """Cards that were here before keep their state."""
         for name, mode in (("", 0o755), ("cards", 0o755), ("clients", 0o1777)):
             (folder / name).mkdir(exist_ok=True)
             (folder / name).chmod(mode)
-        description = {"driver_version": driver_version, "boards": [asdict(board) for board in boards]}
+        description = {
+            "driver_version": driver_version,
+            "missing_functions": missing_functions,
+            "boards": [asdict(board) for board in boards],
+        }
         jobfiles.write_json(folder / "rig.json", description)
         return cls(folder)
 

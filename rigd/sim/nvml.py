@@ -193,7 +193,8 @@ class Library:
         return self._open(handle, lambda board: board.bus_id == bus_id, pynvml.NVML_ERROR_NOT_FOUND)
 
     def __getattr__(self, name: str) -> Callable[..., int]:
-        if (found := _CALLS.get(name.removeprefix("nvmlDevice"))) is None:
+        found = _CALLS.get(name.removeprefix("nvmlDevice"))
+        if found is None or name in self._hardware.missing_functions:
             raise AttributeError(name)
         sensor, call = found
 

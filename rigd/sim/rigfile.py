@@ -86,6 +86,7 @@ class Rig(Table, frozen=True):
     cards: Annotated[tuple[CardSpec, ...], Meta(min_length=1, max_length=MAX_CARDS)] = field(name="card")
     switches: tuple[Switch, ...] = field(default=(), name="switch")
     circuits: tuple[Circuit, ...] = field(default=(), name="circuit")
+    missing_functions: tuple[str, ...] = ()  # of a card, as in an older driver
     driver_version: Annotated[str, Meta(max_length=32)] = "580.82.07"
 
     def __post_init__(self) -> None:
