@@ -209,6 +209,20 @@ def test_all_leaves_out_foreign_and_unschedulable_cards(start, stranger):
     assert alive(stranger.pid)
 
 
+def test_a_slow_card_is_not_taken_for_foreign_after_its_job(rig):
+    job = rig.shell("echo $$; while [ ! -e go ]; do sleep 0.05; done", gpus="all")
+    rig.occupy(1, int(eventually(lambda: rig.output(job))))
+    eventually(lambda: rig.column("processes")[1])
+    everything = rig.shell("true", gpus="all")
+    rig.change(1, fault="hung")
+    rig.write("go", "")
+    # The last reading of card 1 still shows the job's process, for longer than a sample waits.
+    rig.client.call("GET", f"jobs/{job}/wait", timeout_s=1.5)
+    rig.change(1, fault=None)
+    assert rig.ctl("wait", everything).returncode == 0
+    assert "foreign" not in " ".join(rig.job(everything)["notes"])
+
+
 def test_jobs_outlive_the_daemon(rig):
     ends_meanwhile = rig.shell("while [ ! -e one ]; do sleep 0.05; done; exit 7")
     script = "echo before; while [ ! -e two ]; do sleep 0.05; done; echo after"

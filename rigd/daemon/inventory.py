@@ -1,6 +1,7 @@
 """Joins what NVML and sysfs see into one sighting for each card."""
 
 import time
+from collections.abc import Sequence
 
 from rigd.host.nvml_client import Channel, Nvml
 from rigd.host.sysfs import Sysfs
@@ -52,6 +53,14 @@ class Inventory:
         self.sightings.sort(key=lambda seen: (seen.index is None, seen.index, seen.bus_id))
         self.warnings = self._warnings(nameless)
 
+    def read_since(self, bus_ids: Sequence[str], moment: float) -> bool:
+        """Whether each of these cards that answers at all has been read after a moment."""
+        return all(
+            seen.asked_at >= moment
+            for seen in self.sightings
+            if seen.bus_id in bus_ids and seen.asked_at is not None and not seen.fault
+        )
+
     def _answered(self, bus_id: str, index: int, channel: Channel) -> Sighting:
         fault = channel.fault
         # Against the last sample and not the clock: time spent waiting for one card is not the others' fault.
@@ -63,6 +72,7 @@ class Inventory:
             identity=self._known.get(bus_id),
             sensors=channel.sensors or Sensors(),
             age_s=round(time.monotonic() - channel.asked_at, 1) if channel.sensors else None,
+            asked_at=channel.asked_at,
             fault=fault,
             slot=self._slots.get(bus_id),
         )

@@ -37,6 +37,7 @@ class _Open:
     started: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     control: int | None = None  # open while its supervisor is known to live
+    exited_at: float | None = None
     ports: tuple[int, ...] = ()
     metered_at: float | None = None  # None once some of its energy has gone uncounted
 
@@ -125,19 +126,17 @@ class Jobs:
                 self._end(entry, "failed", EXIT_NOT_RUN, f"could not start: {error}")
                 self._wake()
 
-    def exited(self) -> list[int]:
-        """Running jobs whose supervisor has ended. They keep their cards until `finish`."""
+    def observe(self, cards: Sequence[Card], read_since: Callable[[Sequence[str], float], bool]) -> None:
         self._children = [child for child in self._children if child.poll() is None]
-        return [entry.job.id for entry in self._running() if entry.control is None]
-
-    def observe(self, cards: Sequence[Card]) -> None:
         for entry in self._running():
             own = [card for card in cards if card.bus_id in entry.job.gpus]
             self._meter(entry, own)
             self._take_report(entry, own)
+            # On an older reading, the job's own last processes would pass for foreign use.
+            if entry.exited_at is not None and read_since(entry.job.gpus, entry.exited_at):
+                self._finish(entry)
 
-    def finish(self, job_id: int) -> None:
-        entry = self._open[job_id]
+    def _finish(self, entry: _Open) -> None:
         outcome = entry.folder.read(jobfiles.OUTCOME, jobfiles.Outcome)
         if outcome is None:
             why = entry.folder.last_words() or "it was killed, or the machine went down"
@@ -188,6 +187,7 @@ class Jobs:
         entry.started.set()
         entry.control = control = entry.folder.open_control()
         if control is None:
+            entry.exited_at = time.monotonic()
             self._wake()
             return
         loop = asyncio.get_running_loop()
@@ -195,7 +195,7 @@ class Jobs:
         def on_exit() -> None:
             loop.remove_reader(control)
             os.close(control)
-            entry.control = None
+            entry.control, entry.exited_at = None, time.monotonic()
             self._wake()
 
         # The writing end of a FIFO reports an error to poll once the reader has gone.

@@ -83,14 +83,10 @@ class Rig:
 
     async def _tick(self, deadline_s: float) -> None:
         async with self._turn:
-            # Taken before the sample, or a job's own last processes would pass for foreign use.
-            exited = self.jobs.exited()
             await self._inventory.sample(deadline_s)
             await self._power.reconcile()
             cards = self.cards()
-            self.jobs.observe(cards)
-            for job_id in exited:
-                self.jobs.finish(job_id)
+            self.jobs.observe(cards, self._inventory.read_since)
             self._schedule()
             self._log_changes(cards)
 

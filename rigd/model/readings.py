@@ -91,5 +91,6 @@ class Sighting(Struct, frozen=True):
     identity: Identity | None = None
     sensors: Sensors = Sensors()
     age_s: float | None = None  # of the sensors
+    asked_at: float | None = None  # on the monotonic clock
     fault: Fault | None = None
     slot: Slot | None = None
