@@ -9,11 +9,18 @@ from rigd.options import Parser
 from rigd.rows import Record
 
 
-def verb_parser(verb: str, description: str, examples: str | None = None, usage: str | None = None) -> Parser:
+def socket_parser(
+    verb: str, description: str, examples: str | None = None, usage: str | None = None
+) -> Parser:
     parser = Parser(f"rigctl {verb}", description, examples, usage)
     parser.add_argument(
         "--socket", metavar="PATH", help="the daemon's socket (default: RIGD_SOCKET, or the usual)"
     )
+    return parser
+
+
+def verb_parser(verb: str, description: str, examples: str | None = None, usage: str | None = None) -> Parser:
+    parser = socket_parser(verb, description, examples, usage)
     parser.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
@@ -40,6 +47,11 @@ def print_json(record: object) -> None:
 def say(*lines: str) -> None:
     for line in lines:
         print(text.printable(line))
+
+
+def label_simulated(answer: Record) -> None:
+    if answer["simulated"]:
+        say("SIMULATED rig")
 
 
 def note(line: str) -> None:

@@ -87,10 +87,7 @@ def parse(verb: str, description: str, examples: str, arguments: list[str]) -> J
     own, passed = arguments[:split], arguments[split + 1 :]
     parser = _parser(verb, description, examples)
     options, rest = parser.parse_known_args(own)
-    plain = [word for word in rest if not word.startswith("-")]
-    script = next(
-        (word for word in plain if word.endswith(".py")), rest[0] if rest[:1] == plain[:1] != [] else None
-    )
+    script = _script_among(rest)
     if script is not None:
         rest.remove(script)
     if rest:
@@ -126,6 +123,14 @@ def parse(verb: str, description: str, examples: str, arguments: list[str]) -> J
         "micro_ms": options.step_ms,
     }
     return JobArguments(options, request, python)
+
+
+def _script_among(words: list[str]) -> str | None:
+    """A Python file wherever it stands, as an unknown option may come first; else the first word."""
+    for word in words:
+        if word.endswith(".py") and not word.startswith("-"):
+            return word
+    return words[0] if words and not words[0].startswith("-") else None
 
 
 def _misplaced(

@@ -1,5 +1,5 @@
 from rigd import rows
-from rigd.cli.common import print_json, print_table, say, verb_parser
+from rigd.cli.common import label_simulated, print_json, print_table, say, verb_parser
 from rigd.client import Client
 
 LATEST_ENDED = 20
@@ -15,7 +15,7 @@ def main(arguments: list[str]) -> int:
     if options.json:
         print_json(answer)
     elif answer["jobs"]:
-        say(*["SIMULATED rig"] * answer["simulated"])
+        label_simulated(answer)
         print_table(rows.JOB_HEADER, map(rows.job_row, answer["jobs"]))
     else:
         say("No jobs yet. Start one with `rigctl run train.py --gpus all`.")

@@ -1,5 +1,5 @@
 from rigd.cli import jobargs
-from rigd.cli.common import print_json, say
+from rigd.cli.common import label_simulated, print_json, say
 from rigd.client import Client
 from rigd.errors import BadInput
 
@@ -17,5 +17,6 @@ def main(arguments: list[str]) -> int:
     if job.options.json:
         print_json(forecast)
     else:
-        say(*["SIMULATED rig"] * forecast["simulated"], *forecast["reasons"])
+        label_simulated(forecast)
+        say(*forecast["reasons"])
     return 0

@@ -1,5 +1,5 @@
 from rigd import rows, text
-from rigd.cli.common import note, print_budgets, print_json, print_table, say, verb_parser
+from rigd.cli.common import label_simulated, note, print_budgets, print_json, print_table, say, verb_parser
 from rigd.client import Client
 
 EXAMPLES = """examples:
@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> int:
     if options.json:
         print_json(answer)
     else:
-        say(*["SIMULATED rig"] * answer["simulated"])
+        label_simulated(answer)
         print_table(
             ("GPU", "CARD", "RANGE", "DEFAULT", "DRAW", "LIMIT", "CAP", "WHY"), map(_row, answer["gpus"])
         )

@@ -1,13 +1,12 @@
 import sys
 
+from rigd.cli.common import socket_parser
 from rigd.client import Client
 from rigd.errors import BadInput
-from rigd.options import Parser
 
 
 def main(arguments: list[str]) -> int:
-    parser = Parser("rigctl top", "The cards and running jobs, live. q quits.")
-    parser.add_argument("--socket", metavar="PATH", help="the daemon's socket")
+    parser = socket_parser("top", "The cards and running jobs, live. q quits.")
     client = Client(parser.parse_args(arguments).socket)
     client.call("GET", "status")  # without a daemon, fail as the other verbs do
     if not sys.stdout.isatty():

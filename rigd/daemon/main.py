@@ -83,6 +83,7 @@ def _run(options: argparse.Namespace) -> None:
                     sysfs_root=str(options.sysfs or simulation.sysfs_root),
                     nvml_worker_command=simulation.python_command(WORKER_MODULE),
                     simulated=True,
+                    job_prefix="rigd (simulated): ",
                     job_python_path=(simulation.job_python_path,),
                     job_env=simulation.job_env,
                 )

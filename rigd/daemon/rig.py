@@ -39,6 +39,7 @@ class Machine:
     sysfs_root: str
     nvml_worker_command: list[str]
     simulated: bool = False  # only ever used to label
+    job_prefix: str = "rigd: "  # of the lines that rigd prints into a job's output
     job_python_path: tuple[str, ...] = ()
     job_env: dict[str, str] = field(default_factory=dict)
 
@@ -52,8 +53,9 @@ class Rig:
         self._turn = asyncio.Lock()
         self._inventory = Inventory(Nvml(machine.nvml_worker_command), Sysfs(machine.sysfs_root))
         self._power = Power(config, store, self._inventory)
-        prefix = "rigd (simulated): " if machine.simulated else "rigd: "
-        site = launch.Site(machine.job_python_path, machine.job_env, prefix, config.jobs.cancel_grace_s)
+        site = launch.Site(
+            machine.job_python_path, machine.job_env, machine.job_prefix, config.jobs.cancel_grace_s
+        )
         self.jobs = Jobs(store, state_dir, site, self._woken.set)
         self._logged: set[str] = set()
 

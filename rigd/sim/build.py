@@ -60,7 +60,7 @@ def build(rig: Rig, folder: Path) -> Simulation:
         place = bus.plug(card, switches.get(card.behind), ends, idle_gen, card.driver, ids)
         audio = {**ids, "device": "0x1aef", "class": "0x040300"}
         if card.bus_id.endswith(".0"):
-            sysfs.add_device(bus.root, place.folder.with_suffix(".1"), "snd_hda_intel", {**audio})
+            sysfs.add_device(bus.root, place.folder.with_suffix(".1"), "snd_hda_intel", audio)
         if card.driver == "nvidia":
             managed.append((card, place))
 

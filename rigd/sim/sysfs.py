@@ -1,6 +1,7 @@
 """Writes the sysfs files of simulated devices, as the kernel spells them."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 _SPEEDS = {1: "2.5", 2: "5.0", 3: "8.0", 4: "16.0", 5: "32.0", 6: "64.0"}
@@ -10,7 +11,7 @@ def speed_text(gen: int) -> str:
     return f"{_SPEEDS[gen]} GT/s PCIe"
 
 
-def add_device(root: Path, folder: Path, driver: str, attributes: dict[str, object]) -> None:
+def add_device(root: Path, folder: Path, driver: str, attributes: Mapping[str, object]) -> None:
     folder.mkdir(parents=True)
     for name, value in attributes.items():
         (folder / name).write_text(f"{value}\n")

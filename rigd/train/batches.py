@@ -15,9 +15,13 @@ from rigd.train.world import World
 _END = object()
 
 
+def _first_own(position: int, world: World) -> int:
+    return position + (world.rank - position) % world.size
+
+
 def share(start: int, stop: int, world: World) -> int:
     """How many of the micro-batches from start to stop are this rank's."""
-    return len(range(start + (world.rank - start) % world.size, stop, world.size))
+    return len(range(_first_own(start, world), stop, world.size))
 
 
 class _Dealt:
@@ -38,8 +42,7 @@ class _Dealt:
 
     def __iter__(self) -> Iterator[Any]:
         stream = randomness.Stream(self.seed)
-        start = self.position + (self._world.rank - self.position) % self._world.size
-        own = islice(self._everything(), start, None, self._world.size)
+        own = islice(self._everything(), _first_own(self.position, self._world), None, self._world.size)
         while True:
             with stream.active():
                 item = next(own, _END)
@@ -79,6 +82,9 @@ class Feed:
     def batch_size(self) -> int | None:
         size = getattr(getattr(self.source, "batch_sampler", None), "batch_size", None)
         return size if isinstance(size, int) else None
+
+    def sampler_state(self) -> torch.Tensor | None:
+        return self.generator.get_state() if self.generator else None
 
     def begin(self, seed: int, epoch: int, position: int) -> bool:
         """Opens an epoch at a position, on all ranks together. False if no rank has a batch from there on."""

@@ -192,7 +192,7 @@ class Loop:
                     self._feed.generator.set_state(progress.sampler_state.cpu())
         feed = self._feed
         if not self._in_epoch:
-            progress.sampler_state = feed.generator.get_state() if feed.generator else None
+            progress.sampler_state = feed.sampler_state()
             self._in_epoch = feed.begin(progress.seed, progress.epoch, progress.position)
             if not self._in_epoch:
                 if progress.position == 0:
@@ -205,7 +205,7 @@ class Loop:
     def _end_epoch(self, feed: Feed) -> None:
         self._in_epoch = False
         self._progress.next_epoch()
-        self._progress.sampler_state = feed.generator.get_state() if feed.generator else None
+        self._progress.sampler_state = feed.sampler_state()
 
     def _stated_micro_batch(self, feed: Feed) -> int | None:
         stated = self._sizing.micro_batch
