@@ -83,10 +83,10 @@ class World:
 def _leave() -> None:
     # After a failure the peers may be stuck in a collective, and closing the group would wait for them.
     if dist.is_initialized() and not failing():
-        dist.destroy_process_group()
-        # gloo's threads outlive the group, and free their last tensors a moment after a collective has
-        # returned. If Python is shutting down by then, that aborts the process.
+        # gloo's threads need the GIL to free a collective's tensors, a moment after it has returned. Until
+        # they have, closing the group can deadlock with them, and Python's shutdown can abort the process.
         time.sleep(SETTLE_S)
+        dist.destroy_process_group()
 
 
 def failing() -> bool:
