@@ -10,7 +10,7 @@ from rigd import text
 from rigd.daemon.inventory import Inventory
 from rigd.model.cards import Cap
 from rigd.model.config import Config
-from rigd.model.readings import Fault, Sighting
+from rigd.model.readings import Fault, SetLimit, Sighting
 from rigd.model.values import PowerLimit
 from rigd.policy import power
 from rigd.store.store import Store
@@ -108,8 +108,8 @@ class Power:
     async def _write(self, write: _Write) -> None:
         seen = write.seen
         self._written.add(write.uuid)
-        answer = await self._inventory.nvml.set_limit(
-            write.index, write.uuid, write.limit_w, WRITE_DEADLINE_S
+        answer = await self._inventory.nvml.change(
+            write.index, write.uuid, SetLimit(write.limit_w), WRITE_DEADLINE_S
         )
         before = self._failures.pop(write.uuid, None)
         if not isinstance(answer, Fault):

@@ -8,7 +8,17 @@ import psutil
 import pynvml
 
 from rigd import text
-from rigd.model.readings import CardProcess, Driver, Fault, FaultKind, Identity, Reading, Sensors
+from rigd.model.readings import (
+    CardProcess,
+    Change,
+    Driver,
+    Fault,
+    FaultKind,
+    Identity,
+    Reading,
+    Sensors,
+    SetLimit,
+)
 from rigd.model.values import parse_bus_id
 
 _FAULTS: dict[int, tuple[FaultKind, str]] = {
@@ -72,20 +82,29 @@ class Gpu:
             self._identity = None  # a card that comes back may need a new handle
             raise
 
-    def set_limit(self, uuid: str, limit_w: float) -> Reading:
+    def change(self, uuid: str, change: Change) -> Reading:
         """Returns what the card says afterwards."""
         before = self.read()
         if before.identity.uuid != uuid:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
         if not before.sensors.persistence:
-            # Without it the driver forgets the limit when its last client exits. The limit is worth
-            # setting even where this fails, and the reading shows how it went.
+            # Without it the driver forgets the setting when its last client exits. The change is worth
+            # making even where this fails, and the reading shows how it went.
             _optional(pynvml.nvmlDeviceSetPersistenceMode, self._handle, pynvml.NVML_FEATURE_ENABLED)
-        limit_mw = round(limit_w * 1000)
-        if not 0 < limit_mw < 2**32:  # the binding would wrap it silently
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_INVALID_ARGUMENT)
-        pynvml.nvmlDeviceSetPowerManagementLimit(self._handle, limit_mw)
+        if isinstance(change, SetLimit):
+            pynvml.nvmlDeviceSetPowerManagementLimit(self._handle, _unsigned(round(change.limit_w * 1000)))
+        elif change.clock_mhz is None:
+            pynvml.nvmlDeviceResetGpuLockedClocks(self._handle)
+        else:
+            # From 0, so that the card may still clock down when it rests or is hot.
+            pynvml.nvmlDeviceSetGpuLockedClocks(self._handle, 0, _unsigned(change.clock_mhz))
         return self.read()
+
+
+def _unsigned(value: int) -> int:
+    if not 0 < value < 2**32:  # the binding would wrap it silently
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+    return value
 
 
 def _identity(index: int, handle: Any) -> Identity:
@@ -100,6 +119,7 @@ def _identity(index: int, handle: Any) -> Identity:
         min_limit_w=_watts(low_mw),
         max_limit_w=_watts(high_mw),
         default_limit_w=_watts(_optional(pynvml.nvmlDeviceGetPowerManagementDefaultLimit, handle)),
+        max_clock_mhz=_optional(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
         card_max_gen=_optional(pynvml.nvmlDeviceGetGpuMaxPcieLinkGeneration, handle),
         slot_max_gen=_optional(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
     )
@@ -109,8 +129,10 @@ def _sensors(handle: Any) -> Sensors:
     memory = _memory(handle)
     utilization = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
     persistence = _optional(pynvml.nvmlDeviceGetPersistenceMode, handle)
+    energy_mj = _optional(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
     return Sensors(
         power_w=_watts(_optional(pynvml.nvmlDeviceGetPowerUsage, handle)),
+        energy_j=energy_mj / 1000 if energy_mj else None,
         limit_w=_watts(_optional(pynvml.nvmlDeviceGetPowerManagementLimit, handle)),
         enforced_limit_w=_watts(_optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)),
         persistence=None if persistence is None else bool(persistence),

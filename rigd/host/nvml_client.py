@@ -10,7 +10,7 @@ from subprocess import PIPE
 import msgspec
 
 from rigd.host.nvml_protocol import Answer, Hello, Question
-from rigd.model.readings import MAX_CARDS, Driver, Fault, Identity, Reading, Sensors
+from rigd.model.readings import MAX_CARDS, Change, Driver, Fault, Identity, Reading, Sensors
 
 WORKER_MODULE = "rigd.host.nvml_worker"
 RESTART_AFTER_S = 3
@@ -26,6 +26,7 @@ class Channel:
     sensors: Sensors | None = None
     fault: Fault | None = None  # of the last read
     pending: "asyncio.Future[Answer] | None" = None
+    change_waiting: bool = False  # for the open question, and no read may pass it
 
 
 class Nvml:
@@ -54,18 +55,22 @@ class Nvml:
 
     async def sample(self, deadline_s: float) -> None:
         """Reads every card that is not still busy with an earlier question."""
-        asked = [self._ask(Question(i)) for i, channel in enumerate(self.channels) if not channel.pending]
-        if asked:
+        ready = (
+            i for i, channel in enumerate(self.channels) if not (channel.pending or channel.change_waiting)
+        )
+        if asked := [self._ask(Question(index)) for index in ready]:
             await asyncio.wait(asked, timeout=deadline_s)
 
-    async def set_limit(self, index: int, uuid: str, limit_w: float, deadline_s: float) -> Reading | Fault:
+    async def change(self, index: int, uuid: str, change: Change, deadline_s: float) -> Reading | Fault:
         """The card as read back after the write."""
         silent = Fault("hung", "the card did not answer")
-        if index < len(self.channels) and (earlier := self.channels[index].pending):
+        if index < len(self.channels) and (earlier := (channel := self.channels[index]).pending):
+            channel.change_waiting = True
             await asyncio.wait([earlier], timeout=deadline_s)
+            channel.change_waiting = False
         if index >= len(self.channels) or self.channels[index].pending:
             return self.fault or silent
-        future = self._ask(Question(index, (uuid, limit_w)))
+        future = self._ask(Question(index, change, uuid))
         await asyncio.wait([future], timeout=deadline_s)
         answer = future.result() if future.done() else Answer(index)
         return answer.reading or answer.fault or silent
@@ -81,7 +86,7 @@ class Nvml:
             if reading := answer.reading:
                 channel.identity, channel.sensors = reading.identity, reading.sensors
                 channel.asked_at, channel.fault = asked_at, None
-            elif not question.set_limit:  # a refused write says nothing about the card's health
+            elif not question.change:  # a refused write says nothing about the card's health
                 channel.asked_at, channel.sensors, channel.fault = asked_at, None, answer.fault
 
         future.add_done_callback(record)

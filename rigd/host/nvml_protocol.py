@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from rigd.model.readings import Driver, Fault, Reading
+from rigd.model.readings import Change, Driver, Fault, Reading
 
 
 class Hello(Struct, frozen=True):
@@ -13,10 +13,11 @@ class Hello(Struct, frozen=True):
 
 
 class Question(Struct, frozen=True):
-    """Read this card, after setting its limit if one is given. A card has one open question at a time."""
+    """Read this card, after making the change if one is given. A card has one open question at a time."""
 
     index: int
-    set_limit: tuple[str, float] | None = None  # the card's UUID, as a guard, and watts
+    change: Change | None = None
+    uuid: str = ""  # a change is made only if the card at that index is still this one
 
 
 class Answer(Struct, frozen=True):

@@ -17,9 +17,10 @@ from rigd.model.readings import MAX_CARDS, Fault
 def _serve(index: int, questions: "queue.SimpleQueue[Question]", send: Callable[[Answer], None]) -> None:
     gpu = nvml.Gpu(index)
     while True:
-        limit = questions.get().set_limit
+        question = questions.get()
         try:
-            answer = Answer(index, reading=gpu.set_limit(*limit) if limit else gpu.read())
+            reading = gpu.change(question.uuid, question.change) if question.change else gpu.read()
+            answer = Answer(index, reading)
         except pynvml.NVMLError as error:
             answer = Answer(index, fault=nvml.fault_of(error))
         except Exception as error:  # the binding raises others too, and they must cost one row only

@@ -13,6 +13,11 @@ class Fault(Struct, frozen=True):
     kind: FaultKind
     message: str
 
+    @property
+    def lasting(self) -> bool:
+        """Whether trying again is no use."""
+        return self.kind in ("denied", "unsupported")
+
 
 class Driver(Struct, frozen=True):
     version: str | None
@@ -30,6 +35,7 @@ class Identity(Struct, frozen=True):
     min_limit_w: float | None = None
     max_limit_w: float | None = None
     default_limit_w: float | None = None
+    max_clock_mhz: int | None = None
     card_max_gen: int | None = None
     slot_max_gen: int | None = None  # card and host together
 
@@ -44,6 +50,7 @@ class CardProcess(Struct, frozen=True):
 
 class Sensors(Struct, frozen=True):
     power_w: float | None = None
+    energy_j: float | None = None  # since the driver was loaded
     limit_w: float | None = None
     enforced_limit_w: float | None = None
     persistence: bool | None = None
@@ -61,6 +68,17 @@ class Sensors(Struct, frozen=True):
 class Reading(Struct, frozen=True):
     identity: Identity
     sensors: Sensors
+
+
+class SetLimit(Struct, frozen=True, tag=True):
+    limit_w: float
+
+
+class LockClocks(Struct, frozen=True, tag=True):
+    clock_mhz: int | None  # None unlocks them
+
+
+Change = SetLimit | LockClocks
 
 
 class Hop(Struct, frozen=True):

@@ -22,6 +22,10 @@ class Simulation:
     def sysfs_root(self) -> Path:
         return self.folder / "sys"
 
+    @property
+    def boot_id(self) -> str:
+        return Hardware(self.folder).boot_id
+
     def python_command(self, module: str) -> list[str]:
         """Runs a module whose NVML is this rig's."""
         return [sys.executable, "-m", "rigd.sim", str(self.folder), module]
@@ -80,6 +84,8 @@ def _board(index: int, minor: int, card: CardSpec, place: _Place) -> Board:
         slot_gen=card.link.gen,
         idle_gen=place.wires[-1].gen if card.desktop_mib else 1,
         desktop_mib=card.desktop_mib,
+        curve=card.curve,
+        noise=card.noise,
         unsupported=list(card.unsupported),
         wires=list(place.wires),
         **card.board._asdict(),

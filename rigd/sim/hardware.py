@@ -6,33 +6,21 @@ dependencies, so this uses the standard library only.
 
 import json
 import os
+import time
+import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from rigd import jobfiles, procfs
 from rigd.costmodel import Wire
+from rigd.sim import curves
 
 FOLDER_VARIABLE = "RIGD_SIM_DIR"
 
-# The speed of an RTX 3090 in mixed-precision training, by limit, both as shares of their value at
-# the default limit. Figures from qwertyforce/optimal_power_limit_for_dl.
-SPEED_BY_LIMIT = (
-    (0.0, 0.0),
-    (0.429, 0.220),
-    (0.514, 0.446),
-    (0.571, 0.590),
-    (0.629, 0.728),
-    (0.686, 0.819),
-    (0.743, 0.874),
-    (0.800, 0.921),
-    (0.886, 0.963),
-    (1.0, 1.0),
-    (1.371, 1.046),
-)
+BUSY_CLOCK_MHZ = 1900  # at the default limit
 
 
 @dataclass(frozen=True)
@@ -53,24 +41,35 @@ class Board:
     tflops: float
     max_gen: int
     max_width: int
+    max_clock_mhz: int
+    curve: str
+    noise: float
     slot_gen: int
     idle_gen: int
     desktop_mib: int
     unsupported: list[str]
     wires: list[Wire]  # as trained under load; the card's own is the last
 
-    def speed(self, limit_w: float) -> float:
-        share = limit_w / self.default_w
-        for (low, slow), (high, fast) in pairwise(SPEED_BY_LIMIT):
-            if share <= high:
-                return slow + (fast - slow) * (share - low) / (high - low)
-        return SPEED_BY_LIMIT[-1][1]
+    def speed(self, state: "CardState") -> float:
+        """As a share of that at the default limit."""
+        by_limit = curves.speed(self.curve, state.limit_w / self.default_w)
+        return min(by_limit, state.clock_mhz / BUSY_CLOCK_MHZ) if state.clock_mhz else by_limit
+
+    def draw_w(self, state: "CardState", busy: bool) -> float:
+        if not busy:
+            return self.idle_w * (2 if state.clock_mhz else 1)
+        draw_w = state.limit_w * 0.985
+        if state.clock_mhz:  # a plausible shape, not a measured one
+            draw_w = min(draw_w, self.default_w * (0.2 + 0.8 * (state.clock_mhz / BUSY_CLOCK_MHZ) ** 3))
+        return draw_w
 
 
 @dataclass(frozen=True)
 class CardState:
     limit_w: float
     persistence: bool = False
+    clock_mhz: int | None = None  # locked
+    extra_heat_c: int = 0  # as from a blocked fan
     # lost, unknown (every call gives error 999), hung, denied (writes need root) or deaf (writes do nothing)
     fault: str | None = None
 
@@ -109,7 +108,23 @@ class Hardware:
             "boards": [asdict(board) for board in boards],
         }
         jobfiles.write_json(folder / "rig.json", description)
-        return cls(folder)
+        hardware = cls(folder)
+        if not (folder / "boot").exists():
+            hardware.power_cycle()
+        return hardware
+
+    @property
+    def boot_id(self) -> str:
+        return (self.folder / "boot").read_text()
+
+    def power_cycle(self) -> None:
+        self.reload_driver()
+        (self.folder / "boot").write_text(str(uuid.uuid4()))
+
+    def reload_driver(self) -> None:
+        """The cards forget their settings, and their energy counters start again."""
+        for path in (self.folder / "cards").glob("*.json"):
+            path.unlink()
 
     def state(self, board: Board) -> CardState:
         path = self._state_file(board)
@@ -125,6 +140,28 @@ class Hardware:
 
     def change(self, board: Board, **changes: Any) -> None:
         jobfiles.write_json(self._state_file(board), asdict(replace(self.state(board), **changes)))
+
+    def record_write(self, board: Board, limit_w: float) -> None:
+        """Whoever creates the file `writes` finds every limit in it, in the order of writing."""
+        with (
+            suppress(FileNotFoundError),
+            open(os.open(self.folder / "writes", os.O_WRONLY | os.O_APPEND), "w") as file,
+        ):
+            file.write(f"{board.index} {limit_w}\n")
+
+    def energy_j(self, board: Board, draw_w: float) -> float:
+        """The counter. Nothing runs between readings, so each draw counts until a reading finds another."""
+        path, now = f"{self.folder}/cards/{board.uuid}.energy.json", time.time()
+        try:
+            with open(path) as file:
+                energy_j, since_unix_s, earlier_w = json.load(file)
+        except FileNotFoundError:
+            energy_j, since_unix_s, earlier_w = 1.0, now, 0.0
+        energy_j += earlier_w * (now - since_unix_s)
+        if draw_w != earlier_w:
+            with suppress(OSError):  # another user's tool may only read
+                jobfiles.write_json(path, [energy_j, now, draw_w])
+        return float(energy_j)
 
     def _state_file(self, board: Board) -> str:
         return f"{self.folder}/cards/{board.uuid}.json"

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+import random
 import threading
 import time
 from collections.abc import Callable
@@ -35,9 +36,12 @@ def attach() -> None:
     # The CPU at full speed stands for the job's fastest card at its default limit.
     fastest_tflops = max(board.tflops for board in boards)
     ranks_per_core = max(1.0, len(boards) / len(os.sched_getaffinity(os.getppid())))
-    _pace_compute(
-        lambda: own.tflops / fastest_tflops * own.speed(hardware.state(own).limit_w), ranks_per_core
-    )
+    jitter = random.Random()  # its own, which leaves the script's random numbers alone
+
+    def speed() -> float:
+        return own.tflops / fastest_tflops * own.speed(hardware.state(own)) / jitter.gauss(1, own.noise)
+
+    _pace_compute(speed, ranks_per_core)
     if len(boards) > 1:
         _slow_links(_Link(boards, fastest_tflops * 1e12 * ranks_per_core))
 

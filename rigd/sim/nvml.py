@@ -4,6 +4,7 @@ A function that is not here is not found, as with an old driver.
 """
 
 import ctypes
+import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,7 +14,7 @@ import pynvml
 
 from rigd.model.values import parse_bus_id
 from rigd.sim import sysfs
-from rigd.sim.hardware import Board, Client, Hardware
+from rigd.sim.hardware import BUSY_CLOCK_MHZ, Board, Client, Hardware
 
 MIB = 2**20
 RESERVED_MIB = 354
@@ -35,11 +36,15 @@ class Card:
 
     @property
     def power_w(self) -> float:
-        return round(self.state.limit_w * 0.985) if self.clients else self.board.idle_w
+        draw_w = self.board.draw_w(self.state, busy=bool(self.clients))
+        if self.board.noise:  # anew each second, and the same for every reader
+            draw_w *= random.Random(int(time.time()) * 64 + self.board.index).gauss(1, self.board.noise)
+        return round(draw_w)
 
     @property
     def temperature_c(self) -> int:
-        return round(26 + self.power_w * 45 / self.board.default_w) + self.board.index % 4
+        by_draw_c = round(26 + self.power_w * 45 / self.board.default_w)
+        return by_draw_c + self.board.index % 4 + self.state.extra_heat_c
 
     @property
     def link_gen(self) -> int:
@@ -56,6 +61,10 @@ _NUMBERS: dict[str, tuple[str, Callable[[Card], float | tuple[float, ...]]]] = {
     "GetMinorNumber": ("", lambda card: card.board.minor),
     "GetPersistenceMode": ("", lambda card: card.state.persistence),
     "GetPowerUsage": ("power", lambda card: card.power_w * 1000),
+    "GetTotalEnergyConsumption": (
+        "energy",
+        lambda card: card.hardware.energy_j(card.board, card.power_w) * 1000,
+    ),
     "GetPowerManagementLimit": ("limit", lambda card: card.state.limit_w * 1000),
     "GetEnforcedPowerLimit": ("limit", lambda card: card.state.limit_w * 1000),
     "GetPowerManagementDefaultLimit": ("limit", lambda card: card.board.default_w * 1000),
@@ -66,7 +75,8 @@ _NUMBERS: dict[str, tuple[str, Callable[[Card], float | tuple[float, ...]]]] = {
     "GetTemperature": ("temperature", lambda card: card.temperature_c),
     "GetFanSpeed": ("fan", lambda card: card.temperature_c if card.clients else 0),
     "GetPerformanceState": ("", lambda card: 2 if card.clients else 8),
-    "GetClockInfo": ("", lambda card: 1900 * card.board.speed(card.state.limit_w) if card.clients else 210),
+    "GetClockInfo": ("", lambda card: BUSY_CLOCK_MHZ * card.board.speed(card.state) if card.clients else 210),
+    "GetMaxClockInfo": ("", lambda card: card.board.max_clock_mhz),
     "GetEncoderUtilization": ("utilization", lambda card: (0, 200_000)),
     "GetDecoderUtilization": ("utilization", lambda card: (0, 200_000)),
     "GetCurrPcieLinkGeneration": ("", lambda card: card.link_gen),
@@ -127,7 +137,15 @@ def _write(card: Card, **changes: object) -> int | None:
 def _set_limit(card: Card, limit_mw: Any) -> int | None:
     if not card.board.min_w <= limit_mw.value / 1000 <= card.board.max_w:
         return int(pynvml.NVML_ERROR_INVALID_ARGUMENT)
-    return _write(card, limit_w=limit_mw.value / 1000)
+    error = _write(card, limit_w=limit_mw.value / 1000)
+    card.hardware.record_write(card.board, card.hardware.state(card.board).limit_w)
+    return error
+
+
+def _lock_clocks(card: Card, low_mhz: Any, high_mhz: Any) -> int | None:
+    if low_mhz.value > high_mhz.value:
+        return int(pynvml.NVML_ERROR_INVALID_ARGUMENT)
+    return _write(card, clock_mhz=high_mhz.value)
 
 
 # The other functions of a card. They return an error code, or None for success.
@@ -143,6 +161,8 @@ _CALLS: dict[str, tuple[str, Callable[..., int | None]]] = {
     "GetGraphicsRunningProcesses_v3": ("processes", lambda card, count, _: _fill(count, value=0)),
     "SetPersistenceMode": ("", lambda card, mode: _write(card, persistence=bool(mode.value))),
     "SetPowerManagementLimit": ("limit", _set_limit),
+    "SetGpuLockedClocks": ("clocks", _lock_clocks),
+    "ResetGpuLockedClocks": ("clocks", lambda card: _write(card, clock_mhz=None)),
 }
 
 

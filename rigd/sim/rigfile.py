@@ -1,7 +1,7 @@
 """The TOML that describes a simulated rig."""
 
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, field
 
@@ -25,17 +25,18 @@ class Model(NamedTuple):
     tflops: float  # nominal, in fp32
     max_gen: int
     max_width: int
+    max_clock_mhz: int
 
 
 MODELS = {
-    "RTX 3060": Model(0x2504, 12288, 170, 100, 190, 12, 12.7, 4, 16),
-    "RTX 3090": Model(0x2204, 24576, 350, 100, 350, 25, 35.6, 4, 16),
-    "RTX 4060 Ti": Model(0x2805, 16380, 165, 100, 165, 8, 22.1, 4, 8),
-    "RTX 4090": Model(0x2684, 24564, 450, 150, 450, 20, 82.6, 4, 16),
-    "RTX 5060 Ti": Model(0x2D04, 16311, 180, 150, 180, 8, 23.7, 5, 8),
-    "RTX 5090": Model(0x2B85, 32607, 575, 400, 575, 25, 104.8, 5, 16),
+    "RTX 3060": Model(0x2504, 12288, 170, 100, 190, 12, 12.7, 4, 16, 2100),
+    "RTX 3090": Model(0x2204, 24576, 350, 100, 350, 25, 35.6, 4, 16, 2100),
+    "RTX 4060 Ti": Model(0x2805, 16380, 165, 100, 165, 8, 22.1, 4, 8, 3105),
+    "RTX 4090": Model(0x2684, 24564, 450, 150, 450, 20, 82.6, 4, 16, 3105),
+    "RTX 5060 Ti": Model(0x2D04, 16311, 180, 150, 180, 8, 23.7, 5, 8, 3090),
+    "RTX 5090": Model(0x2B85, 32607, 575, 400, 575, 25, 104.8, 5, 16, 3090),
 }
-SENSORS = ("fan", "power", "limit", "temperature", "utilization", "processes")
+SENSORS = ("fan", "power", "energy", "limit", "clocks", "temperature", "utilization", "processes")
 
 Watts = Annotated[float, Meta(ge=10, le=2000)]
 
@@ -62,6 +63,8 @@ class CardSpec(Device, frozen=True, kw_only=True):
     max_w: Watts | None = None
     desktop_mib: Annotated[int, Meta(ge=0)] = 0  # a card that drives a screen keeps its link speed up
     unsupported: tuple[str, ...] = ()
+    curve: Literal["amp", "fp32"] = "amp"
+    noise: Annotated[float, Meta(ge=0, le=0.2)] = 0  # of each step's time and each second's draw
 
     def __post_init__(self) -> None:
         if self.model not in MODELS:
