@@ -9,10 +9,12 @@ LAUNCH = "launch.json"  # from the daemon to the supervisor
 CONTROL = "control"  # a FIFO: it has a reader while the supervisor lives, and any byte cancels the job
 OUTCOME = "outcome.json"  # the supervisor's last act; a job that ended without one is lost
 REPORT = "report.json"  # from rigd.train in rank 0
+STEPS = "steps"  # from a job that is being tuned: lines of its optimizer steps so far and the monotonic time
 JOB_LOG = "job.log"
 SUPERVISOR_LOG = "supervisor.log"
 
 BRIEF_VARIABLE = "RIGD_BRIEF"
+STEPS_VARIABLE = "RIGD_STEPS_FILE"
 
 
 def rank_log(rank: int) -> str:

@@ -37,6 +37,26 @@ def size(count_bytes: float) -> str:
     return f"{count_bytes:.0f} B"
 
 
+def energy(joules: float) -> str:
+    watt_hours = joules / 3600
+    metric = (
+        f"{joules:,.0f} J"
+        if joules < 1e4
+        else f"{joules / 1e3:,.0f} kJ"
+        if joules < 1e7
+        else f"{joules / 1e6:,.0f} MJ"
+    )
+    return (
+        f"{metric} ({watt_hours:,.1f} Wh)"
+        if watt_hours < 1000
+        else f"{metric} ({watt_hours / 1000:,.2f} kWh)"
+    )
+
+
+def money(amount: float | None, currency: str) -> str:
+    return UNKNOWN if amount is None else f"{amount:,.{4 if 0 < amount < 0.1 else 2}f} {currency}".strip()
+
+
 def duration(seconds: float) -> str:
     if seconds < 0.01:
         return f"{seconds * 1000:.2f} ms"

@@ -57,6 +57,11 @@ def assert_refused(result, code, *words):
         assert word in result.stderr
 
 
+def cards_toml(count, model="RTX 3090", extra=""):
+    card = '[[card]]\nbus_id = "0{}:00.0"\nmodel = "{}"\nlink = "gen4 x4"\n{}\n'
+    return "".join(card.format(index + 1, model, extra) for index in range(count))
+
+
 def pair_toml(link, trained=None):
     riser = f', trained = "{trained}"' if trained else ""
     return f"""card = [
@@ -146,13 +151,17 @@ class Rig:
         assert result.returncode == 0, result.stderr
         return json.loads(result.stdout)
 
-    def shell(self, script, gpus=1):
+    def shell(self, script, gpus=1, *options):
         """Submits a shell command, and returns the job's id."""
-        return self.json("run", "-d", "--gpus", gpus, "--launcher", "none", "--", "sh", "-c", script)["id"]
+        return self.json(
+            "run", "-d", "--gpus", gpus, *options, "--launcher", "none", "--", "sh", "-c", script
+        )["id"]
 
-    def hold(self, name, gpus=1):
+    def hold(self, name, gpus=1, *options):
         """A job that lasts until a file of this name appears."""
-        return self.shell(f"echo waiting; while [ ! -e {name} ]; do sleep 0.05; done; echo released", gpus)
+        return self.shell(
+            f"echo waiting; while [ ! -e {name} ]; do sleep 0.05; done; echo released", gpus, *options
+        )
 
     def status(self):
         return self.client.call("GET", "status")
@@ -162,6 +171,14 @@ class Rig:
 
     def job(self, job_id):
         return self.client.call("GET", f"jobs/{job_id}")
+
+    def events(self, kind):
+        return [event for event in self.client.call("GET", "events")["events"] if event["kind"] == kind]
+
+    def release(self, name, job_id):
+        """Ends a job from `hold`."""
+        self.write(name, "")
+        assert self.ctl("wait", job_id).returncode == 0
 
     def output(self, job_id):
         return b"".join(self.client.stream(f"jobs/{job_id}/log")).decode()
@@ -180,6 +197,15 @@ class Rig:
 
     def true_limits_w(self):
         return [self.hardware.state(board).limit_w for board in self.hardware.boards]
+
+    def true_clocks_mhz(self):
+        return [self.hardware.state(board).clock_mhz for board in self.hardware.boards]
+
+    def supervisors(self):
+        children = psutil.Process(self.process.pid).children()
+        return [
+            child for child in children if child.status() != "zombie" and "rigd.supervisor" in child.cmdline()
+        ]
 
     def occupy(self, index, pid, memory_mib=8000):
         self.hardware.attach(self.hardware.boards[index], pid, memory_mib)

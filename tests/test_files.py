@@ -20,7 +20,7 @@ def test_config_check_prints_the_settings_as_understood(tmp_path):
         b"\xef\xbb\xbf" + (content + CIRCUIT.format("a", "c1:00.0")).replace("\n", "\r\n").encode()
     )
     settings = json.loads(run(BIN / "rigctl", "config", "check", file, "--json").stdout)
-    assert settings["power"] == {"limit": "240 W"}
+    assert settings["power"] == {"limit": "240 W", "job_limit": None, "max_temperature_c": None}
     assert (settings["gpu"][0]["id"], settings["gpu"][0]["expect"]) == ("0000:c1:00.0", "gen4 x4")
     assert settings["circuit"][0]["gpus"] == ["0000:c1:00.0"]
 
@@ -45,6 +45,10 @@ def test_the_example_configuration_fits_its_budgets():
         ("[power]\nlimit = nan", "power.limit: nan is no power limit"),
         ("[power]\nlimit = true", "power.limit: True is no power limit"),
         ('[power]\nlimit = "240', "line 2"),
+        ("[power]\nmax_temperature_c = 185", "power.max_temperature_c"),
+        ("[energy]\nprice_per_kwh = -1", "energy.price_per_kwh"),
+        ("[energy]\nprice_per_kwh = nan", "energy.price_per_kwh"),
+        (CIRCUIT.format("a", "01:00.0") + "other_watts = 2000", "leaves nothing of circuit a"),
         ("[powers]", "unknown key 'powers'. Did you mean 'power'?"),
         ("[[gpu]]\nid = 0", "gpu #1.id: 0 is no bus address or UUID"),
         ('[[gpu]]\nid = "01:00.0"\nname = "3"', "would not read '3' as a name"),

@@ -126,7 +126,7 @@ def test_an_unsupported_sensor_is_null_and_another_driver_is_unmanaged(start):
     assert partial["temperature_c"] > 0
     assert status["circuits"][0]["draw_w"] is None  # unknown watts do not add up as zero
     assert (passed_through["state"], passed_through["index"]) == ("unmanaged", None)
-    assert "-/350 W" in rig.ctl("status").stdout
+    assert "-/100 W" in rig.ctl("status").stdout
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,16 @@ import pytest
 
 from rigd import costmodel, text
 from rigd.costmodel import Sizing, Timing
-from rigd.model.cards import Cap
 from rigd.model.config import GpuSettings
 from rigd.model.jobs import Want
+from rigd.model.power import Cap
 from rigd.model.readings import Fault, Identity, Sensors, Sighting
 from rigd.policy import cardlist, queue
 from rigd.policy.cards import describe
 from rigd.policy.placement import place
+from rigd.policy.power.admission import Watts
+
+NO_BUDGETS = Watts({}, [])
 
 
 def card(index, job_id=None, fault=None, model="A", name=None, cap="none"):
@@ -59,8 +62,8 @@ def test_card_lists_in_every_spelling():
 
 def test_like_cards_are_preferred():
     cards = [card(index, model=model) for index, model in enumerate("ABBAB")]
-    assert [found.index for found in place(3, cards)] == [1, 2, 4]
-    assert len(place(4, cards)) == 4
+    assert [found.index for found in place(3, cards, NO_BUDGETS.now)] == [1, 2, 4]
+    assert len(place(4, cards, NO_BUDGETS.now)) == 4
 
 
 def test_no_card_is_given_twice_or_while_unfit_and_no_job_is_passed_over():
@@ -68,7 +71,7 @@ def test_no_card_is_given_twice_or_while_unfit_and_no_job_is_passed_over():
     starts = 0
     for _ in range(500):
         kinds = generator.choices(
-            [{}, {"job_id": 1}, {"fault": Fault("lost", "")}, {"cap": "pending"}], [8, 2, 1, 1], k=8
+            [{}, {"job_id": 1}, {"fault": Fault("lost", "")}, {"cap": "failed"}], [8, 2, 1, 1], k=8
         )
         cards = [card(index, **kind) for index, kind in enumerate(kinds)]
         uuids = [found.uuid for found in cards]
@@ -79,23 +82,23 @@ def test_no_card_is_given_twice_or_while_unfit_and_no_job_is_passed_over():
         ]
         wants = dict(enumerate(generator.choices(choices, k=6), 2))
         free = {found.uuid for found, kind in zip(cards, kinds, strict=True) if not kind}
-        for job_id, decision in queue.schedule(wants.items(), cards):
+        for job_id, decision in queue.schedule(wants.items(), cards, NO_BUDGETS):
             want = wants[job_id]
             if isinstance(decision, queue.Start):
                 given = {found.uuid for found in decision.cards}
                 assert given <= free
                 assert len(given) == (
-                    want.count or len(want.uuids) or sum("fault" not in kind for kind in kinds)
+                    want.count or len(want.uuids) or sum(not kind or "job_id" in kind for kind in kinds)
                 )
                 free -= given
                 starts += 1
-            elif "usable" not in decision.reason and "lost" not in decision.reason:
+            elif "behind" in decision.reason:
                 free -= set(want.uuids or uuids)  # those behind it may not take what it waits for
     assert starts > 300
 
 
 def test_a_job_that_waits_for_a_sick_card_holds_nobody_up():
     cards = [card(0), card(1, fault=Fault("hung", "no answer"))]
-    decisions = dict(queue.schedule([(1, Want(count=2)), (2, Want(count=1))], cards))
+    decisions = dict(queue.schedule([(1, Want(count=2)), (2, Want(count=1))], cards, NO_BUDGETS))
     assert "card 1 (0000:0b:00.0) is unresponsive" in decisions[1].reason
     assert decisions[2].cards == (cards[0],)

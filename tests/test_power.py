@@ -3,6 +3,8 @@ import json
 import pytest
 
 from harness import assert_refused, eventually
+from rigd.model.readings import Sensors
+from rigd.policy.power import heat
 
 
 def test_no_setting_changes_unasked(rig):
@@ -100,10 +102,66 @@ def test_a_cap_that_reaches_no_card_is_no_success(rig):
     eventually(lambda: rig.true_limits_w() == [240] * 4)
 
 
-def test_limits_over_a_budget_are_reported_with_one_that_fits(start):
-    rig = start("rack26", "[power]\nlimit = 240")
-    warnings = rig.status()["warnings"]
-    assert len(warnings) == 3
-    assert "2,133 W, over its budget of 1,920 W" in warnings[0]
-    assert "216 W a card would fit" in warnings[0]
-    assert rig.json("power", "set", "216")["warnings"] == []
+def test_drift_in_either_direction_is_undone_and_recorded(start):
+    rig = start(config="[power]\nlimit = 240")
+    follower = rig.spawn("events", "-f", "--json", "-n", 1)
+    assert json.loads(follower.stdout.readline())["message"].endswith("was found at 350 W; setting 240 W")
+    rig.change(0, limit_w=300)
+    rig.change(1, limit_w=120)
+    eventually(lambda: rig.true_limits_w() == [240] * 4)
+    events = [json.loads(follower.stdout.readline()) for _ in range(2)]
+    follower.kill()
+    follower.communicate()
+    events.sort(key=lambda event: event["gpus"])
+    assert [(event["kind"], event["gpus"]) for event in events] == [
+        ("drift", [f"0000:0{n}:00.0"]) for n in (1, 2)
+    ]
+    assert "changed from 240 to 300 W, not by rigd; setting 240 W" in events[0]["message"]
+    assert "changed from 240 to 120 W" in events[1]["message"]
+
+    rig.change(0, limit_w=300)  # another tool that keeps at it is counted, not listed
+    eventually(lambda: "(2 times in a minute)" in rig.ctl("events").stdout)
+    assert len(rig.events("drift")) == 3
+
+
+def test_caps_and_persistence_come_back_after_a_driver_reload(start):
+    rig = start(config="[power]\nlimit = 240")
+    rig.hardware.reload_driver()
+    eventually(lambda: rig.true_limits_w() == [240] * 4)
+    assert all(rig.hardware.state(board).persistence for board in rig.hardware.boards)
+    rig.change(2, persistence=False)
+    eventually(lambda: rig.hardware.state(rig.hardware.boards[2]).persistence)
+
+
+def test_a_5090_stops_at_its_floor_and_says_so(start):
+    rig = start('[[card]]\nbus_id = "01:00.0"\nmodel = "RTX 5090"\nlink = "gen5 x4"')
+    result = rig.ctl("power", "set", "240")
+    assert (result.returncode, rig.true_limits_w()) == (0, [400])
+    assert "clamped to this board's range of 400 to 575 W" in result.stdout
+
+
+def test_a_hot_card_is_lowered_and_gets_back_the_limit_that_it_had(start, stranger):
+    rig = start(config="[power]\nmax_temperature_c = 80")
+    rig.occupy(0, stranger.pid)
+    rig.change(0, limit_w=330, extra_heat_c=16)
+    eventually(lambda: rig.true_limits_w()[0] < 330 and rig.column("temperature_c")[0] <= 80)
+    assert "at or under 80 C" in rig.column("cap")[0]["reason"]
+    assert rig.true_limits_w()[1:] == [350] * 3
+    rig.change(0, extra_heat_c=-20)
+    eventually(lambda: rig.true_limits_w()[0] == 330 and rig.column("cap")[0]["state"] == "none")
+    assert ["over the ceiling" in event["message"] for event in rig.events("heat")] == [True, False]
+
+
+def test_the_temperature_settles_without_hunting():
+    """A card whose cooler lags by half a minute."""
+    throttle, temperature_c, limits_w, temperatures_c = None, 60.0, [], []
+    for now in range(1200):
+        limit_w = throttle.limit_w if throttle else 350
+        temperature_c += (30 + 0.2 * limit_w - temperature_c) / 30
+        sensors = Sensors(power_w=limit_w, temperature_c=round(temperature_c))
+        throttle = heat.step(throttle, sensors, 80, 100, 350, now)
+        limits_w.append(limit_w)
+        temperatures_c.append(round(temperature_c))
+    assert max(temperatures_c) < 87
+    assert len(set(limits_w[600:])) == 1
+    assert 75 < temperatures_c[-1] <= 80

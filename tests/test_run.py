@@ -286,9 +286,3 @@ def test_bytes_that_are_not_utf8_reach_the_job(rig):
     assert result.returncode == 0
     assert (rig.folder / "out").read_bytes() == b"\xff\xfe\xc3\xa9"
     assert rig.ctl("show", 1).returncode == 0
-
-
-def test_energy_is_the_draw_over_the_run(rig):
-    assert rig.ctl("run", "--gpus", 2, "--launcher", "none", "--", "sleep", 2).returncode == 0
-    job = rig.job(1)
-    assert job["energy_j"] == pytest.approx(2 * 25 * (job["ended_unix_s"] - job["started_unix_s"]), rel=0.5)

@@ -55,11 +55,13 @@ def until_ended(client: Client, job: Record) -> Record:
 class Relay:
     """Copies a job's log to a terminal or a pipe, and knows how far it has got."""
 
-    def __init__(self, client: Client, job_id: int, out: TextIO, rank: int | None = None) -> None:
+    def __init__(
+        self, client: Client, job_id: int, out: TextIO, rank: int | None = None, attempt: int | None = None
+    ) -> None:
         self._client = client
         self._job_id = job_id
         self._out = out
-        self._rank = rank
+        self._which = {"rank": rank, "attempt": attempt}
         self._offset = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         self._held = ""
@@ -67,7 +69,7 @@ class Relay:
 
     def copy(self, follow: bool = False) -> None:
         path = f"jobs/{self._job_id}/log"
-        for chunk in self._client.stream(path, rank=self._rank, offset=self._offset, follow=int(follow)):
+        for chunk in self._client.stream(path, **self._which, offset=self._offset, follow=int(follow)):
             self._offset += len(chunk)
             piece = self._held + self._decoder.decode(chunk)
             unfinished = _UNFINISHED_ESCAPE.search(piece, max(0, len(piece) - 64))
@@ -75,11 +77,11 @@ class Relay:
             self._write(piece[: len(piece) - len(self._held)])
 
     def follow(self) -> Record:
-        """Returns the job once it has ended and all of its output is out."""
+        """Returns the job once it has ended or is held, and all of its output is out."""
         while True:
             job = wait_for(self._client, self._job_id, "ended", timeout_s=0)
             persist(lambda: self.copy(follow=True))
-            if has_ended(job):
+            if has_ended(job) or job["state"] == "held":
                 self.finish()
                 return job
 

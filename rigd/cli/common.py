@@ -1,5 +1,6 @@
 """The options and the output that the verbs share. All text goes through `printable` here."""
 
+import argparse
 import json
 import sys
 from collections.abc import Iterable, Sequence
@@ -40,6 +41,22 @@ def whole_number(value: str) -> int:
 whole_number.__name__ = "whole-number"  # argparse names the type in its errors
 
 
+def add_power_options(
+    parser: Parser, power_help: str = "this job's cap: 200, 55%%, or auto after `power tune`"
+) -> None:
+    parser.add_argument("--power", metavar="WATTS", help=power_help)
+    parser.add_argument(
+        "--clock", metavar="MHZ", type=_megahertz, help="lock the cards' clocks while it runs"
+    )
+
+
+def _megahertz(value: str) -> int:
+    digits = value.strip().lower().removesuffix("mhz").strip()
+    if not (digits.isdecimal() and len(digits) < 9 and 300 <= int(digits) <= 4000):
+        raise argparse.ArgumentTypeError(f"{value!r} is no clock speed; give 300 to 4000 MHz, such as 1500")
+    return int(digits)
+
+
 def print_json(record: object) -> None:
     print(json.dumps(record, indent=2))
 
@@ -70,15 +87,20 @@ def print_budgets(status: Record) -> None:
     for key, heading in (("circuits", "CIRCUIT (AT THE WALL)"), ("psus", "SUPPLY")):
         if status[key]:
             print()
-            watts = ("draw_w", "allocated_w", "budget_w")
-            rows = (
-                (group["name"], str(len(group["gpus"])), *(text.figure(group[name], " W") for name in watts))
-                for group in status[key]
+            print_table(
+                (heading, "CARDS", "DRAW", "LIMITS", "BUDGET", "IN USE"), map(_budget_row, status[key])
             )
-            print_table((heading, "CARDS", "DRAW", "LIMITS", "BUDGET"), rows)
+
+
+def _budget_row(group: Record) -> tuple[str, ...]:
+    watts = (text.figure(group[key], " W") for key in ("draw_w", "allocated_w", "budget_w"))
+    known = group["draw_w"] is not None and group["budget_w"] > 0
+    share = f"{group['draw_w'] / group['budget_w']:.0%}" if known else text.UNKNOWN
+    return group["name"], str(len(group["gpus"])), *watts, share
 
 
 def ending(job: Record) -> str:
     """One line on a job that has ended."""
+    verb = {"cancelled": "was ", "lost": "was ", "held": "is "}.get(job["state"], "")
     reason = f": {job['reason']}" if job["reason"] not in (None, job["state"]) else ""
-    return f"job {job['id']} {'was ' * (job['state'] in ('cancelled', 'lost'))}{job['state']}{reason}"
+    return f"job {job['id']} {verb}{job['state']}{reason}"

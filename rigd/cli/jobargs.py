@@ -8,7 +8,7 @@ import shlex
 import shutil
 from dataclasses import asdict, dataclass
 
-from rigd.cli.common import verb_parser, whole_number
+from rigd.cli.common import add_power_options, verb_parser, whole_number
 from rigd.costmodel import DEFAULT_EFFICIENCY, DEFAULT_MAX_ACCUM, Sizing, parse_accum
 from rigd.errors import BadInput
 from rigd.options import Parser
@@ -43,7 +43,7 @@ def _milliseconds(value: str) -> float:
     return float(match[1])
 
 
-def _parser(verb: str, description: str, examples: str) -> Parser:
+def parser_for(verb: str, description: str, examples: str, *power_help: str) -> Parser:
     usage = f"rigctl {verb} SCRIPT [OPTIONS] [-- ITS ARGUMENTS]\n       rigctl {verb} [OPTIONS] -- COMMAND"
     parser = verb_parser(verb, description, examples, usage)
     add = parser.add_argument
@@ -79,13 +79,13 @@ def _parser(verb: str, description: str, examples: str) -> Parser:
     )
     add("--params", metavar="N", type=_parameter_count, help="the model's trainable parameters, such as 350M")
     add("--step-ms", metavar="MS", type=_milliseconds, help="the time of one micro-batch")
+    add_power_options(parser, *power_help)
     return parser
 
 
-def parse(verb: str, description: str, examples: str, arguments: list[str]) -> JobArguments:
+def parse(parser: Parser, arguments: list[str]) -> JobArguments:
     split = arguments.index("--") if "--" in arguments else len(arguments)
     own, passed = arguments[:split], arguments[split + 1 :]
-    parser = _parser(verb, description, examples)
     options, rest = parser.parse_known_args(own)
     script = _script_among(rest)
     if script is not None:
@@ -121,6 +121,8 @@ def parse(verb: str, description: str, examples: str, arguments: list[str]) -> J
         "sizing": asdict(sizing),
         "params": options.params,
         "micro_ms": options.step_ms,
+        "power": options.power,
+        "clock_mhz": options.clock,
     }
     return JobArguments(options, request, python)
 

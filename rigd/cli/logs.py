@@ -10,14 +10,19 @@ def main(arguments: list[str]) -> int:
     parser = job_parser("logs", "A job's output: that of all its ranks, or everything that one rank wrote.")
     parser.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
     parser.add_argument("--rank", metavar="N", type=whole_number)
+    parser.add_argument(
+        "--attempt", metavar="N", type=whole_number, help="of a job that was retried (default: the latest)"
+    )
     options = parser.parse_args(arguments)
     client = Client(options.socket)
     job = client.call("GET", f"jobs/{options.id}")
-    if job["started_unix_s"] is None:
+    if job["started_unix_s"] is None and options.attempt in (None, job["attempt"]):
         note(f"job {job['id']} has no output: {job['reason']}")
     collected = io.StringIO()
-    relay = Relay(client, options.id, collected if options.json else sys.stdout, options.rank)
-    if options.follow:
+    relay = Relay(
+        client, options.id, collected if options.json else sys.stdout, options.rank, options.attempt
+    )
+    if options.follow and options.attempt in (None, job["attempt"]):
         relay.follow()
     else:
         relay.copy()

@@ -10,7 +10,7 @@ from rigd.errors import EXIT_CANCELLED, BadInput, RigError
 VERBS = {
     "status": "one row for each card, then circuits and running jobs",
     "top": "the same, live",
-    "power": "show, set or reset the power caps",
+    "power": "show, set, reset or tune the power caps; energy by day",
     "run": "run a job",
     "plan": "show what run would choose and why, starting nothing",
     "jobs": "list the queue and the latest jobs",
@@ -18,6 +18,8 @@ VERBS = {
     "logs": "a job's output",
     "wait": "wait for a job, and exit with its code",
     "cancel": "stop a job",
+    "retry": "run a held job again",
+    "events": "what happened, and why",
     "config": "check a configuration file",
     "demo": "cap and train on a throw-away simulated rig",
 }

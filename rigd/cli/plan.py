@@ -10,7 +10,7 @@ EXAMPLES = """examples:
 
 
 def main(arguments: list[str]) -> int:
-    job = jobargs.parse("plan", DESCRIPTION, EXAMPLES, arguments)
+    job = jobargs.parse(jobargs.parser_for("plan", DESCRIPTION, EXAMPLES), arguments)
     if job.request["script"] is None and (job.options.params is None) != (job.options.step_ms is None):
         raise BadInput("without a script, --params and --step-ms are needed together.", "Give both.")
     forecast = Client(job.options.socket).call("POST", "plan", job.request)

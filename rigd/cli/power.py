@@ -1,3 +1,5 @@
+import importlib
+
 from rigd import rows, text
 from rigd.cli.common import label_simulated, note, print_budgets, print_json, print_table, say, verb_parser
 from rigd.client import Client
@@ -5,13 +7,21 @@ from rigd.client import Client
 EXAMPLES = """examples:
   rigctl power set 240
   rigctl power set 55% --gpus 0-3
-  rigctl power reset"""
+  rigctl power reset
+  rigctl power tune train.py    # finds the best cap for a script; it has its own --help
+  rigctl power energy           # kWh and cost by day"""
+USAGE = """rigctl power [set WATTS | reset] [--gpus CARDS] [--json]
+       rigctl power tune SCRIPT [OPTIONS] [-- ITS ARGUMENTS]
+       rigctl power energy [--days N] [--json]"""
 
 
 def main(arguments: list[str]) -> int:
-    usage = "rigctl power [set WATTS | reset] [--gpus CARDS] [--json]"
+    for place, word in enumerate(arguments):
+        if word in ("tune", "energy") and (place == 0 or arguments[place - 1] not in ("--gpus", "--socket")):
+            rest = arguments[:place] + arguments[place + 1 :]
+            return int(importlib.import_module(f"rigd.cli.{word}").main(rest))
     parser = verb_parser(
-        "power", "Shows the caps, sets them, or resets them to the configuration.", EXAMPLES, usage
+        "power", "Shows the caps, sets them, or resets them to the configuration.", EXAMPLES, USAGE
     )
     parser.add_argument(
         "words", nargs="*", metavar="set WATTS | reset", help="240, 240W, or 55%% of the default"
@@ -30,7 +40,9 @@ def main(arguments: list[str]) -> int:
         case ["reset"]:
             answer = client.call("DELETE", "power", gpus=gpus)
         case _:
-            parser.error("write `power`, `power set WATTS` or `power reset`")
+            parser.error(
+                "write `power`, `power set WATTS`, `power reset`, `power tune SCRIPT` or `power energy`"
+            )
 
     if options.json:
         print_json(answer)

@@ -1,8 +1,9 @@
 import shlex
 import time
 
-from rigd import costmodel, rows
+from rigd import costmodel, rows, text
 from rigd.cli.common import job_parser, print_json, say
+from rigd.cli.tuning import print_tuning
 from rigd.client import Client
 
 
@@ -21,9 +22,12 @@ def main(arguments: list[str]) -> int:
         "Command": shlex.join(job["command"]),
         "Folder": job["cwd"],
         "Cards": ", ".join(cards) or None,
+        "Power": job["power"],
+        "Clock": job["clock_mhz"] and f"{job['clock_mhz']} MHz",
+        "Attempt": job["attempt"] if job["attempt"] > 1 else None,
         "Submitted": time.strftime("%F %T", time.localtime(job["submitted_unix_s"])),
         "Run time": rows.job_time(job) if job["started_unix_s"] else None,
-        "Energy": None if job["energy_j"] is None else f"{job['energy_j'] / 3600:,.1f} Wh",
+        "Energy": _energy(job),
     }
     say(f"Job {job['id']}: {job['name']}{', on a SIMULATED rig' * job['simulated']}")
     say(*(f"{label + ':':11}{value}" for label, value in fields.items() if value is not None))
@@ -32,4 +36,16 @@ def main(arguments: list[str]) -> int:
         lines.append(costmodel.compare(costmodel.Measured(**job["measured"]), costmodel.Plan(**job["plan"])))
     if lines:
         say("", *lines)
+    if job["tuning"] and job["tuning"]["points"]:
+        print()
+        print_tuning(job)
     return 0
+
+
+def _energy(job: rows.Record) -> str | None:
+    if job["energy_j"] is None:
+        return None
+    amount = f"{'at least ' * (not job['energy_complete'])}{text.energy(job['energy_j'])}"
+    return (
+        amount if job["cost"] is None else f"{amount}, which costs {text.money(job['cost'], job['currency'])}"
+    )

@@ -18,6 +18,11 @@ def main(arguments: list[str]) -> int:
         print_table(rows.JOB_HEADER[:-1], (rows.job_row(job)[:-1] for job in status["running_jobs"]))
     if status["queued_jobs"]:
         say("", f"{text.counted(status['queued_jobs'], 'job')} queued; `rigctl jobs` says why.")
+    if status["held_jobs"]:
+        say(
+            "",
+            f"{text.counted(status['held_jobs'], 'job')} held until `rigctl retry ID` or `rigctl cancel ID`.",
+        )
     if remarks := rows.remarks(status):
         say("", *remarks)
     return 0

@@ -18,7 +18,7 @@ from rigd import jobfiles, text
 from rigd.daemon.rig import Rig
 from rigd.errors import BadInput, Forbidden, NotFound, RigError
 from rigd.host import sockets
-from rigd.model.jobs import Caller, Job, Request
+from rigd.model.jobs import Caller, ClockMhz, Job, Request
 from rigd.model.values import PowerLimit
 from rigd.policy import cardlist
 
@@ -80,6 +80,22 @@ class _Log(_Fields):
     rank: Count | None = None
     offset: Count = 0
     follow: bool = False
+    attempt: Annotated[int, Meta(ge=1, le=2**62)] | None = None
+
+
+class _Retry(_Fields):
+    power: str | float | None = None
+    clock_mhz: ClockMhz | None = None
+
+
+class _Days(_Fields):
+    days: Annotated[int, Meta(ge=1, le=100_000)] = 14
+
+
+class _Events(_Fields):
+    after: Count | None = None
+    most: Count = 50
+    timeout_s: Annotated[float, Meta(ge=0, le=1e9)] = 0
 
 
 async def status(call: Call) -> object:
@@ -96,12 +112,12 @@ async def set_power(call: Call) -> object:
         limit = PowerLimit.parse(asked.limit)
     except ValueError as error:
         raise BadInput(f"{error}.", "No cap was changed.") from None
-    await call.rig.change_limit(asked.gpus, limit)
+    await call.rig.change_limit(call.caller, asked.gpus, limit)
     return _power_report(call.rig, asked.gpus)
 
 
 async def reset_power(call: Call) -> object:
-    await call.rig.change_limit(call.query(_Cards).gpus, None)
+    await call.rig.change_limit(call.caller, call.query(_Cards).gpus, None)
     return await power(call)
 
 
@@ -117,12 +133,23 @@ def _power_report(rig: Rig, gpus: str) -> object:
     }
 
 
+async def energy(call: Call) -> object:
+    prices = msgspec.structs.asdict(call.rig.config.energy)
+    return {"simulated": call.rig.simulated, **prices, "days": call.rig.meter.days(call.query(_Days).days)}
+
+
+async def events(call: Call) -> object:
+    asked = call.query(_Events)
+    found = await call.rig.events.after(asked.after, asked.most, asked.timeout_s)
+    return {"simulated": call.rig.simulated, "events": found}
+
+
 async def plan(call: Call) -> object:
     return call.labelled(call.rig.plan(call.caller, await call.body(Request)))
 
 
 async def submit(call: Call) -> object:
-    return call.labelled(call.rig.submit(call.caller, await call.body(Request)))
+    return call.labelled(await call.rig.submit(call.caller, await call.body(Request)))
 
 
 async def jobs(call: Call) -> object:
@@ -144,9 +171,18 @@ async def cancel(call: Call) -> object:
     return call.labelled(call.job)
 
 
+async def retry(call: Call) -> object:
+    asked = await call.body(_Retry) if call.http.body_exists else _Retry()
+    return call.labelled(await call.rig.retry(call.job.id, asked.power, asked.clock_mhz))
+
+
 async def job_log(call: Call) -> object:
     asked, job = call.query(_Log), call.job
-    if asked.rank is not None and job.ranks is not None and asked.rank >= job.ranks:
+    attempt = asked.attempt or job.attempt
+    if attempt > job.attempt:
+        raise BadInput(f"job {job.id} has no attempt {attempt}.", f"Its latest is {job.attempt}.")
+    earlier = attempt < job.attempt
+    if not earlier and asked.rank is not None and job.ranks is not None and asked.rank >= job.ranks:
         raise BadInput(
             f"job {job.id} has no rank {asked.rank}.", f"Its ranks are {text.ranges(range(job.ranks))}."
         )
@@ -154,14 +190,14 @@ async def job_log(call: Call) -> object:
     response = web.StreamResponse(headers={"Content-Type": "application/octet-stream"})
     await response.prepare(call.http)
     with ExitStack() as stack:
-        file = None
+        file, folder = None, call.rig.jobs.folder(job, attempt)
         while True:
-            if file is None and job.ranks and (file := call.rig.jobs.folder(job).open_file(name)):
+            if file is None and (earlier or job.ranks) and (file := folder.open_file(name)):
                 stack.enter_context(file).seek(min(asked.offset, os.fstat(file.fileno()).st_size))
             while file and (chunk := file.read(2**16)):
                 await response.write(chunk)
                 await asyncio.sleep(0)  # a fast reader of a long log must not starve the loop
-            if job.ended or not asked.follow:
+            if earlier or job.ended or job.state == "held" or not asked.follow:
                 return response
             job = await call.rig.jobs.wait(job.id, True, FOLLOW_POLL_S)
 
@@ -176,6 +212,8 @@ ROUTES: tuple[tuple[str, str, Access, Handler], ...] = (
     ("GET", "/v1/power", "user", power),
     ("PUT", "/v1/power", "admin", set_power),
     ("DELETE", "/v1/power", "admin", reset_power),
+    ("GET", "/v1/energy", "user", energy),
+    ("GET", "/v1/events", "user", events),
     ("POST", "/v1/plan", "user", plan),
     ("POST", "/v1/jobs", "user", submit),
     ("GET", "/v1/jobs", "user", jobs),
@@ -183,6 +221,7 @@ ROUTES: tuple[tuple[str, str, Access, Handler], ...] = (
     ("GET", _JOB + "/wait", "user", wait),
     ("GET", _JOB + "/log", "owner", job_log),
     ("POST", _JOB + "/cancel", "owner", cancel),
+    ("POST", _JOB + "/retry", "owner", retry),
 )
 
 

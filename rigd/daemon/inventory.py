@@ -1,7 +1,7 @@
 """Joins what NVML and sysfs see into one sighting for each card."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from rigd.host.nvml_client import Channel, Nvml
 from rigd.host.sysfs import Sysfs
@@ -11,17 +11,24 @@ UNRESPONSIVE_AFTER_S = 3
 _SILENT = Fault("hung", "NVML does not answer for it")
 
 
+def _suspended_s() -> float:
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - time.monotonic()
+
+
 class Inventory:
-    def __init__(self, nvml: Nvml, sysfs: Sysfs) -> None:
+    def __init__(self, nvml: Nvml, sysfs: Sysfs, on_resume: Callable[[float], None]) -> None:
         self.nvml = nvml
         self.sightings: list[Sighting] = []
         self.warnings: list[str] = []
         self._sysfs = sysfs
+        self._on_resume = on_resume  # takes the seconds that the machine slept
         self._asked_at = 0.0
+        self._suspended_s = _suspended_s()
         self._slots: dict[str, Slot] = {}
         self._known: dict[str, Identity] = {}  # outlasts an NVML worker, so that a row never vanishes
 
     async def sample(self, deadline_s: float) -> None:
+        self._forget_if_suspended()
         self._asked_at = time.monotonic()
         await self.nvml.sample(deadline_s)
         self._slots = {slot.bus_id: slot for slot in self._sysfs.slots()}
@@ -29,6 +36,7 @@ class Inventory:
 
     def refresh(self) -> None:
         """Takes in the answers that have arrived, without asking anything."""
+        self._forget_if_suspended()
         channels = dict(enumerate(self.nvml.channels))
         by_bus_id = {
             channel.identity.bus_id: index for index, channel in channels.items() if channel.identity
@@ -60,6 +68,14 @@ class Inventory:
             for seen in self.sightings
             if seen.bus_id in bus_ids and seen.asked_at is not None and not seen.fault
         )
+
+    def _forget_if_suspended(self) -> None:
+        """The monotonic clock stands still during a suspend, so the old readings would pass for fresh."""
+        before_s, self._suspended_s = self._suspended_s, _suspended_s()
+        if self._suspended_s - before_s > 1:
+            for channel in self.nvml.channels:
+                channel.sensors = None
+            self._on_resume(self._suspended_s - before_s)
 
     def _answered(self, bus_id: str, index: int, channel: Channel) -> Sighting:
         fault = channel.fault

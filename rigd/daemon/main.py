@@ -13,7 +13,6 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from aiohttp import web
-from msgspec.structs import replace
 
 from rigd import paths, text
 from rigd.daemon import api
@@ -27,6 +26,8 @@ from rigd.sim import build, rigfile
 from rigd.store.store import Store
 
 log = logging.getLogger("rigd")
+
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def _parser() -> Parser:
@@ -76,18 +77,20 @@ def _run(options: argparse.Namespace) -> None:
         try:
             _claim(state_dir, stack)
             store = stack.enter_context(closing(Store(state_dir / "rigd.db")))
-            machine = Machine(str(options.sysfs or "/sys"), [sys.executable, "-m", WORKER_MODULE])
+            boot_id = BOOT_ID.read_text().strip()
+            machine = Machine(str(options.sysfs or "/sys"), [sys.executable, "-m", WORKER_MODULE], boot_id)
             if simulated_rig:
                 simulation = build.build(simulated_rig, state_dir / "sim")
                 machine = Machine(
                     sysfs_root=str(options.sysfs or simulation.sysfs_root),
                     nvml_worker_command=simulation.python_command(WORKER_MODULE),
+                    boot_id=f"{boot_id} {simulation.boot_id}",
+                    circuits=simulated_rig.circuits,
                     simulated=True,
                     job_prefix="rigd (simulated): ",
                     job_python_path=(simulation.job_python_path,),
                     job_env=simulation.job_env,
                 )
-                config = replace(config, circuits=config.circuits or simulated_rig.circuits)
             asyncio.run(_serve(machine, config, store, state_dir, server))
         except (OSError, sqlite3.Error) as error:
             advice = "Check that folder and its disk, or give another --state-dir."
@@ -124,8 +127,9 @@ async def _serve(
         log.info("serving %s on %s", cards, server.getsockname())
         loop = asyncio.create_task(rig.run())
         await stop.wait()
-        log.info("stopping; caps stay as they are and jobs run on")
+        log.info("stopping; the cards stay capped and jobs run on")
         loop.cancel()
         await runner.cleanup()
+        await rig.stop()
     finally:
         await rig.close()

@@ -1,126 +1,233 @@
-"""Keeps each card at its cap: write where it differs, and read back."""
+"""Keeps each card at its cap: makes the writes that the governor allows, and reads them back."""
 
 import asyncio
-import logging
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 
 from rigd import text
+from rigd.daemon.events import Events
 from rigd.daemon.inventory import Inventory
-from rigd.model.cards import Cap
-from rigd.model.config import Config
-from rigd.model.readings import Fault, SetLimit, Sighting
+from rigd.daemon.limits import Limits
+from rigd.model.cards import Card
+from rigd.model.config import Circuit, Config, Psu
+from rigd.model.power import Budget, Cap
+from rigd.model.readings import Fault, LockClocks, SetLimit, Sighting
 from rigd.model.values import PowerLimit
-from rigd.policy import power
-from rigd.store.store import Store
-
-log = logging.getLogger("rigd")
+from rigd.policy.cards import foreign_use
+from rigd.policy.power import budgets, clocks, report
+from rigd.policy.power.admission import Watts
+from rigd.policy.power.asks import Use
+from rigd.policy.power.governor import Demand, Drift, Governor, Write
 
 WRITE_DEADLINE_S = 5  # the first write also turns persistence on, which takes a while
-RETRY_AFTER_S = 5
-_DEFAULT = PowerLimit("100%"), "the card's default, after `rigctl power reset`"
+ROUND_S = 0.4  # after this, the cards that have answered go on without the rest
 
-
-@dataclass(frozen=True)
-class _Failure:
-    fault: Fault
-    at: float
-
-
-@dataclass(frozen=True)
-class _Write:
-    seen: Sighting
-    index: int
-    uuid: str
-    limit_w: float
-
-    @property
-    def rises(self) -> bool:
-        return self.seen.sensors.limit_w is not None and self.limit_w > self.seen.sensors.limit_w
+Uses = Mapping[str, Use]  # by bus address
 
 
 class Power:
-    def __init__(self, config: Config, store: Store, inventory: Inventory) -> None:
+    def __init__(
+        self,
+        config: Config,
+        known_circuits: Sequence[Circuit],
+        limits: Limits,
+        inventory: Inventory,
+        events: Events,
+        uses: Callable[[], Uses],
+    ) -> None:
         self._config = config
-        self._store = store
+        self._groups: tuple[Circuit | Psu, ...] = (*(config.circuits or known_circuits), *config.psus)
+        self._budgeted = {card for group in self._groups for card in group.gpus}
+        self._limits = limits
         self._inventory = inventory
-        self._overrides = store.limits()
-        self._failures: dict[str, _Failure] = {}  # of each card's last write, by UUID
-        self._written: set[str] = set()
-        self._restoring: set[str] = set()  # cards that get their default once and are then left alone
+        self._events = events
+        self._uses = uses
+        self._governor = Governor()
+        self._clocks = clocks.Clocks(limits.saved.locked)
+        self._seen: dict[str, Sighting] = {}
+        self._clocks_mhz: dict[str, int | None] = {}  # wanted
+        self._writing: dict[str, asyncio.Task[None]] = {}
+        self._stopping = False
+
+    @property
+    def enforced(self) -> bool:
+        """Circuits that the owner did not write down change no limit until they set one."""
+        return bool(self._config.circuits or self._config.psus or self._limits.any_set)
+
+    def set_limit(self, limit: PowerLimit, uuids: Sequence[str] | None) -> None:
+        self._limits.set(limit, uuids)
+        self._governor.retry_now()
+
+    def reset_limit(self, uuids: Sequence[str] | None) -> None:
+        known = [(seen.identity, self._is_budgeted(seen)) for seen in self._seen.values() if seen.identity]
+        self._limits.reset(uuids, [identity.uuid for identity, _ in known])
+        self._limits.return_to_default(
+            identity
+            for identity, was_budgeted in known
+            if uuids is None or identity.uuid in uuids or (was_budgeted and not self.enforced)
+        )
+        self._governor.retry_now()
+
+    def after_sample(self) -> None:
+        uses, now = self._uses(), time.monotonic()
+        self._limits.repay(self._seen.values(), self._governor.caps, "unenforced")  # reported, and given up
+        for seen in self._inventory.sightings:
+            self._limits.check_heat(
+                seen, self._label(seen), uses.get(seen.bus_id), self._is_budgeted(seen), now
+            )
+
+    def look(self) -> None:
+        """Plans again from the latest answers and the jobs as they are now."""
+        self._inventory.refresh()
+        self._seen = {seen.bus_id: seen for seen in self._inventory.sightings}
+        uses = self._uses()
+        for bus_id, seen in self._seen.items():
+            use = uses.get(bus_id)
+            self._limits.borrow(seen, use, self._is_budgeted(seen))
+            self._clocks_mhz[bus_id] = clocks.within_range(seen, use.clock_mhz) if use else None
+            if lost_mhz := self._clocks.slipped(seen):
+                message = f"{self._label(seen)} lost its clock lock of {lost_mhz} MHz; locking it again"
+                self._events.record("drift", message, [bus_id])
+        drifts = self._governor.look(self._demands(uses), self._groups * self.enforced, time.monotonic())
+        self._record(drifts)
+        for seen in self._seen.values():
+            if seen.fault or any(drift.bus_id == seen.bus_id for drift in drifts):
+                self._clocks.doubt(seen)
+        self._limits.repay(self._seen.values(), self._governor.caps, "held")
+
+    async def reconcile(self, deadline_s: float) -> None:
+        """Writes until nothing is due. A write that outlasts the deadline goes on by itself."""
+        until, begun = time.monotonic() + deadline_s, set[asyncio.Task[None]]()
+        while True:
+            self.look()
+            if (left_s := until - time.monotonic()) > 0:
+                begun = {task for task in begun if not task.done()} | self._begin_round()
+            # The tasks have not run yet, so what undoes their writes is on disk first.
+            self._limits.save(self._clocks.locked)
+            if not begun or left_s <= 0:
+                return
+            await asyncio.wait(begun, timeout=min(ROUND_S, left_s))
+
+    async def even_out(self) -> None:
+        """With no daemon, nobody would raise an idle card from its floor."""
+        self._stopping = True
+        await self.reconcile(WRITE_DEADLINE_S)
 
     def cap(self, seen: Sighting) -> Cap:
-        if seen.identity is None:
-            return Cap()
-        uuid = seen.identity.uuid
-        asked = power.asked_limit(seen.identity, self._config, self._overrides)
-        failure = self._failures.get(uuid)
-        return power.cap(
-            seen, asked or (_DEFAULT if uuid in self._restoring else None), failure.fault if failure else None
-        )
+        cap = self._governor.caps.get(seen.bus_id, Cap())
+        return self._clocks.add_to(cap, seen.uuid or "", self._clocks_mhz.get(seen.bus_id))
 
-    def set(self, limit: PowerLimit, uuids: Sequence[str] | None) -> None:
-        """None is the whole rig, with any card that joins it later."""
-        self._save(
-            {power.ALL_CARDS: limit} if uuids is None else self._overrides | dict.fromkeys(uuids, limit)
-        )
+    def caps_with(self, more: Uses) -> dict[str, Cap]:
+        """What the cards would get, if they were used so."""
+        return self._governor.plan(self._demands({**self._uses(), **more}))[1]
 
-    def reset(self, uuids: Sequence[str] | None) -> None:
-        everyone = [seen.identity.uuid for seen in self._inventory.sightings if seen.identity]
-        overrides = {} if uuids is None else dict(self._overrides)
-        if rig_wide := overrides.pop(power.ALL_CARDS, None):
-            overrides = dict.fromkeys(everyone, rig_wide) | overrides
-        self._save({uuid: limit for uuid, limit in overrides.items() if uuid not in (uuids or ())})
-        self._restoring.update(everyone if uuids is None else uuids)
+    def watts(self) -> Watts:
+        return Watts(self._governor.seats, self._governor.pools)
 
-    def _save(self, overrides: dict[str, PowerLimit]) -> None:
-        self._store.replace_limits(overrides)
-        self._overrides = overrides
-        self._failures.clear()
+    def ready(self, cards: Sequence[Card]) -> bool:
+        """Whether a job may start on these cards."""
+        read_back = all(card.cap.state in ("none", "held", "unenforced") for card in cards)
+        return read_back and self._governor.room_made([card.bus_id for card in cards])
 
-    async def reconcile(self) -> None:
-        writes = [write for seen in self._inventory.sightings if (write := self._due(seen))]
-        # Lower first, so that the total never passes both where it was and where it is going.
-        for rising in (False, True):
-            if batch := [self._write(write) for write in writes if write.rises == rising]:
-                await asyncio.gather(*batch)
-                self._inventory.refresh()
+    def budget_use(self, cards: Sequence[Card]) -> tuple[list[Budget], list[Budget]]:
+        """The circuits, and the supplies."""
+        circuits: list[Budget] = []
+        psus: list[Budget] = []
+        for pool in self._pools():
+            use = report.budget(pool, self._governor.seats, cards, self.enforced)
+            (circuits if isinstance(pool.group, Circuit) else psus).append(use)
+        return circuits, psus
 
-    def _due(self, seen: Sighting) -> _Write | None:
-        if seen.identity is None or seen.fault or seen.index is None:
-            return None
-        uuid, cap = seen.identity.uuid, self.cap(seen)
-        if uuid in self._restoring and cap.state in ("held", "unenforced"):
-            self._restoring.remove(uuid)
-            return None
-        if cap.wanted_w is None:
-            return None
-        failure = self._failures.get(uuid)
-        if cap.state == "held":
-            self._failures.pop(uuid, None)
-            # A limit that was right already still needs persistence mode, which comes with a write.
-            due = seen.sensors.persistence is False and uuid not in self._written
-        else:
-            due = failure is None or time.monotonic() - failure.at > RETRY_AFTER_S
-        return _Write(seen, seen.index, uuid, cap.wanted_w) if due else None
+    def warnings(self, cards: Sequence[Card]) -> list[str]:
+        asked = ((b, self._limits.of_owner(seen.identity)) for b, seen in self._seen.items() if seen.identity)
+        owner_w = {bus_id: ask.limit_w for bus_id, ask in asked if ask and ask.limit_w}
+        found, seats = report.uncapped(cards), self._governor.seats
+        for pool in self._pools():
+            found += (
+                report.on_enforced(pool, seats, owner_w, cards)
+                if self.enforced
+                else report.on_dormant(pool, seats)
+            )
+        return found
 
-    async def _write(self, write: _Write) -> None:
-        seen = write.seen
-        self._written.add(write.uuid)
-        answer = await self._inventory.nvml.change(
-            write.index, write.uuid, SetLimit(write.limit_w), WRITE_DEADLINE_S
-        )
-        before = self._failures.pop(write.uuid, None)
-        if not isinstance(answer, Fault):
-            now = text.figure(answer.sensors.limit_w, " W")
-            if power.matches(answer.sensors.limit_w, write.limit_w):
-                was = text.figure(seen.sensors.limit_w, " W")
-                log.info(
-                    "%s: limit was %s and reads back %s: %s", seen.bus_id, was, now, self.cap(seen).reason
-                )
+    def _pools(self) -> list[budgets.Pool]:
+        return self._governor.pools or budgets.find_pools(self._groups, list(self._seen.values()))
+
+    def _is_budgeted(self, seen: Sighting) -> bool:
+        return not self._budgeted.isdisjoint((seen.bus_id, seen.uuid)) and self.enforced
+
+    def _demands(self, uses: Uses) -> list[Demand]:
+        demands = []
+        for bus_id, seen in self._seen.items():
+            use = uses.get(bus_id)
+            activity: budgets.Activity = "other" if self._stopping or foreign_use(seen.sensors) else "idle"
+            if use:
+                activity = "job" if use.started else "starting"
+            ask = self._limits.ask(seen.identity, use, self._is_budgeted(seen)) if seen.identity else None
+            demands.append(Demand(seen, ask, activity))
+        return demands
+
+    def _begin_round(self) -> set[asyncio.Task[None]]:
+        now, earlier = time.monotonic(), set(self._writing.values())
+        for bus_id, seen in self._seen.items():
+            free = seen.index is not None and not seen.fault and bus_id not in self._writing
+            if free and seen.uuid and self._clocks.due(seen.uuid, self._clocks_mhz[bus_id], now):
+                self._clocks.began(seen.uuid)
+                self._begin(bus_id, self._lock_clocks(seen, self._clocks_mhz[bus_id]))
+        for write in self._governor.writes(now):
+            if write.bus_id not in self._writing:
+                self._governor.began(write, now)
+                self._begin(write.bus_id, self._set_limit(self._seen[write.bus_id], write))
+        return set(self._writing.values()) - earlier
+
+    def _begin(self, bus_id: str, write: Coroutine[None, None, None]) -> None:
+        self._writing[bus_id] = task = asyncio.create_task(write)
+        task.add_done_callback(lambda _: self._writing.pop(bus_id))
+
+    async def _set_limit(self, seen: Sighting, write: Write) -> None:
+        assert seen.index is not None and seen.uuid
+        nvml = self._inventory.nvml
+        if await nvml.wait_for_turn(seen.index, WRITE_DEADLINE_S):
+            self.look()  # much may have changed while a slow card answered
+            if not self._governor.confirm(write):
                 return
-            answer = Fault("failed", f"the card reads back {now}")
-        self._failures[write.uuid] = _Failure(answer, time.monotonic())
-        if before is None or before.fault != answer:
-            log.warning("%s: setting %g W failed: %s", seen.bus_id, write.limit_w, answer.message)
+        answer = await nvml.change(seen.index, seen.uuid, SetLimit(write.limit_w), WRITE_DEADLINE_S)
+        if fault := self._governor.finished(write, answer, time.monotonic()):
+            self._failed(seen, f"setting {write.limit_w:g} W", fault)
+
+    async def _lock_clocks(self, seen: Sighting, clock_mhz: int | None) -> None:
+        assert seen.index is not None and seen.uuid
+        await self._inventory.nvml.wait_for_turn(seen.index, WRITE_DEADLINE_S)
+        answer = await self._inventory.nvml.change(
+            seen.index, seen.uuid, LockClocks(clock_mhz), WRITE_DEADLINE_S
+        )
+        fault = answer if isinstance(answer, Fault) else None
+        if fault := self._clocks.finished(seen.uuid, clock_mhz, fault, time.monotonic()):
+            self._failed(
+                seen, f"locking clocks at {clock_mhz} MHz" if clock_mhz else "unlocking clocks", fault
+            )
+
+    def _failed(self, seen: Sighting, what: str, fault: Fault) -> None:
+        self._events.record(
+            "cap_failed", f"{self._label(seen)}: {what} failed: {fault.message}", [seen.bus_id]
+        )
+
+    def _record(self, drifts: Sequence[Drift]) -> None:
+        """A driver reload changes every card at once, which is one event."""
+        alike: dict[str, list[Sighting]] = {}
+        for drift in drifts:
+            what = f"was found at {drift.to_w:g} W"
+            if drift.from_w is not None:
+                what = f"was changed from {drift.from_w:g} to {drift.to_w:g} W, not by rigd"
+            wanted = text.figure(self._governor.caps[drift.bus_id].wanted_w, " W")
+            alike.setdefault(f"{what}; setting {wanted}", []).append(self._seen[drift.bus_id])
+        for what, group in alike.items():
+            who = (
+                self._label(group[0])
+                if len(group) == 1
+                else f"cards {text.ranges(s.index or 0 for s in group)}"
+            )
+            self._events.record("drift", f"{who}: the limit {what}", [seen.bus_id for seen in group])
+
+    def _label(self, seen: Sighting) -> str:
+        return f"card {seen.index} ({self._config.settings_for(seen.bus_id, seen.uuid).name or seen.bus_id})"

@@ -38,8 +38,8 @@ def publish_package(folder: Path) -> str:
 
 
 class JobFolder:
-    def __init__(self, jobs_dir: Path, job_id: int, uid: int) -> None:
-        self.path = jobs_dir / str(job_id)
+    def __init__(self, jobs_dir: Path, job_id: int, attempt: int, uid: int) -> None:
+        self.path = jobs_dir / (str(job_id) if attempt == 1 else f"{job_id}.{attempt}")
         self._uid = uid
 
     def start(self, launch: jobfiles.Launch, caller: Caller, package_dir: str) -> "subprocess.Popen[bytes]":

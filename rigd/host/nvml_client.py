@@ -61,13 +61,18 @@ class Nvml:
         if asked := [self._ask(Question(index)) for index in ready]:
             await asyncio.wait(asked, timeout=deadline_s)
 
+    async def wait_for_turn(self, index: int, deadline_s: float) -> bool:
+        """Waits out the card's open question. Returns whether there was one."""
+        if index >= len(self.channels) or not (earlier := (channel := self.channels[index]).pending):
+            return False
+        channel.change_waiting = True
+        await asyncio.wait([earlier], timeout=deadline_s)
+        channel.change_waiting = False
+        return True
+
     async def change(self, index: int, uuid: str, change: Change, deadline_s: float) -> Reading | Fault:
         """The card as read back after the write."""
         silent = Fault("hung", "the card did not answer")
-        if index < len(self.channels) and (earlier := (channel := self.channels[index]).pending):
-            channel.change_waiting = True
-            await asyncio.wait([earlier], timeout=deadline_s)
-            channel.change_waiting = False
         if index >= len(self.channels) or self.channels[index].pending:
             return self.fault or silent
         future = self._ask(Question(index, change, uuid))

@@ -1,4 +1,4 @@
-"""Cards and budgets as the API reports them."""
+"""Cards and the rig as the API reports them."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -7,11 +7,12 @@ from msgspec import Struct
 
 from rigd import text
 from rigd.costmodel import Wire
+from rigd.model.energy import Outage
 from rigd.model.jobs import Job
+from rigd.model.power import Budget, Cap
 from rigd.model.readings import CardProcess, Hop
 
 CardState = Literal["idle", "busy", "foreign", "unresponsive", "lost", "missing", "unmanaged"]
-CapState = Literal["none", "held", "pending", "failed", "unenforced"]
 
 
 class Link(Struct, frozen=True):
@@ -19,14 +20,6 @@ class Link(Struct, frozen=True):
     width: int | None
     expected_gen: int | None
     expected_width: int | None
-
-
-class Cap(Struct, frozen=True):
-    """The limit that rigd wants on a card, and whether the card has it."""
-
-    state: CapState = "none"
-    wanted_w: float | None = None
-    reason: str = "no cap is set"
 
 
 class Card(Struct, frozen=True):
@@ -74,16 +67,6 @@ def name_cards(cards: Sequence[Card]) -> str:
     return ", ".join(card.label for card in cards)
 
 
-class Budget(Struct, frozen=True):
-    """A circuit, in watts at the wall, or a power supply, in watts at the cards."""
-
-    name: str
-    gpus: tuple[str, ...]
-    budget_w: float
-    allocated_w: float | None
-    draw_w: float | None
-
-
 class Status(Struct, frozen=True):
     simulated: bool
     driver_version: str | None
@@ -92,4 +75,6 @@ class Status(Struct, frozen=True):
     psus: Sequence[Budget]
     running_jobs: Sequence[Job]
     queued_jobs: int
+    held_jobs: int
+    last_outage: Outage | None
     warnings: Sequence[str]

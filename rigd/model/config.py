@@ -3,13 +3,16 @@
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from msgspec import Meta, field
 
 from rigd.model import tomlfile
 from rigd.model.tomlfile import Table
 from rigd.model.values import CardId, LinkSpec, PowerLimit, parse_card_id
+
+J_PER_KWH = 3.6e6
+DEFAULT_EFFICIENCY = 0.9
 
 Name = Annotated[str, Meta(min_length=1, max_length=64)]
 Share = Annotated[float, Meta(gt=0, le=1)]
@@ -18,6 +21,16 @@ Watts = Annotated[float, Meta(ge=0, le=100_000)]
 
 class PowerSettings(Table, frozen=True):
     limit: PowerLimit | None = None
+    job_limit: PowerLimit | None = None  # how far --power may go, in place of `limit`
+    max_temperature_c: Annotated[int, Meta(ge=40, le=110)] | None = None
+
+
+class EnergySettings(Table, frozen=True):
+    price_per_kwh: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    currency: Annotated[str, Meta(max_length=16)] = ""
+
+    def cost(self, energy_j: float) -> float | None:
+        return None if self.price_per_kwh is None else round(energy_j / J_PER_KWH * self.price_per_kwh, 6)
 
 
 class Circuit(Table, frozen=True):
@@ -26,8 +39,21 @@ class Circuit(Table, frozen=True):
     amps: Annotated[float, Meta(gt=0, le=1000)]
     gpus: tuple[CardId, ...] = ()
     derate: Share = 0.8
-    efficiency: Share = 0.9
+    efficiency: Share = DEFAULT_EFFICIENCY
     other_watts: Watts = 0
+    where: ClassVar[str] = " at the wall"
+
+    def __post_init__(self) -> None:
+        _require_room(self)
+
+    @property
+    def label(self) -> str:
+        return f"circuit {self.name}"
+
+    @property
+    def room_w(self) -> float:
+        """What the cards may draw, at the cards."""
+        return (self.budget_w - self.other_watts) * self.efficiency
 
     @property
     def budget_w(self) -> float:
@@ -44,6 +70,18 @@ class Psu(Table, frozen=True):
     gpus: tuple[CardId, ...] = ()
     headroom: Annotated[float, Meta(ge=0, lt=1)] = 0.2
     other_watts: Watts = 0
+    where: ClassVar[str] = ""
+
+    def __post_init__(self) -> None:
+        _require_room(self)
+
+    @property
+    def label(self) -> str:
+        return f"supply {self.name}"
+
+    @property
+    def room_w(self) -> float:
+        return self.budget_w
 
     @property
     def budget_w(self) -> float:
@@ -51,6 +89,11 @@ class Psu(Table, frozen=True):
 
     def load_w(self, cards_w: float) -> float:
         return cards_w
+
+
+def _require_room(group: Circuit | Psu) -> None:
+    if group.gpus and group.room_w <= 0:
+        raise ValueError(f"other_watts leaves nothing of {group.label} for its cards; check its figures")
 
 
 class GpuSettings(Table, frozen=True):
@@ -76,6 +119,7 @@ class JobSettings(Table, frozen=True):
 
 class Config(Table, frozen=True):
     power: PowerSettings = PowerSettings()
+    energy: EnergySettings = EnergySettings()
     circuits: tuple[Circuit, ...] = field(default=(), name="circuit")
     psus: tuple[Psu, ...] = field(default=(), name="psu")
     gpus: tuple[GpuSettings, ...] = field(default=(), name="gpu")

@@ -5,8 +5,13 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from rigd.costmodel import Measured, Plan, Sizing, Timing
+from rigd.model.tuning import Setpoint, TuneSettings, Tuning
+from rigd.model.values import PowerLimit
 
-JobState = Literal["queued", "running", "succeeded", "failed", "cancelled", "lost"]
+JobState = Literal["queued", "held", "running", "succeeded", "failed", "cancelled", "lost"]
+
+
+ClockMhz = Annotated[int, Meta(ge=300, le=4000)]
 
 
 class Caller(Struct, frozen=True):
@@ -29,6 +34,9 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     sizing: Sizing = Sizing()
     params: Annotated[int, Meta(ge=1, le=10**15)] | None = None
     micro_ms: Annotated[float, Meta(ge=0.001, le=1e9)] | None = None
+    power: str | float | None = None  # a limit, or "auto"
+    clock_mhz: ClockMhz | None = None
+    tune: TuneSettings | None = None  # step the cap while it runs, then stop it
 
     def __post_init__(self) -> None:
         if any("\0" in word for word in (*self.command, self.cwd, *self.env, *self.env.values())):
@@ -38,6 +46,11 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     def arguments(self) -> tuple[str, ...]:
         """The command without its interpreter, which `plan` need not know."""
         return self.command[1:]
+
+    @property
+    def subject(self) -> tuple[str, ...]:
+        """What a tuned cap is kept under."""
+        return (self.script,) if self.script else (self.cwd, *self.command)
 
     @property
     def fills_accum(self) -> bool:
@@ -57,6 +70,14 @@ class Order(Struct, frozen=True):
     caller: Caller
     request: Request
     want: Want
+    tuned: Setpoint | None = None  # what `--power auto` stood for at submission
+
+    @property
+    def limit(self) -> tuple[PowerLimit | Setpoint | None, str]:
+        """The job's own cap, and where it comes from."""
+        if self.tuned:
+            return self.tuned, "--power auto"
+        return PowerLimit(self.request.power) if self.request.power else None, "--power"
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -74,16 +95,24 @@ class Job(Struct, frozen=True, kw_only=True):
     reason: str | None = None
     notes: tuple[str, ...] = ()
     cancelling: bool = False
+    attempt: int = 1
+    power: str | None = None
+    clock_mhz: int | None = None
+    tuning: Tuning | None = None
     plan: Plan = Plan()
     measured: Measured | None = None
     energy_j: float | None = None
+    energy_complete: bool = True  # else some of it went unmeasured
+    metered_unix_s: float | None = None
+    cost: float | None = None
+    currency: str = ""
     submitted_unix_s: float
     started_unix_s: float | None = None
     ended_unix_s: float | None = None
 
     @property
     def ended(self) -> bool:
-        return self.state not in ("queued", "running")
+        return self.state not in ("queued", "held", "running")
 
 
 class Profile(Struct, frozen=True):

@@ -112,3 +112,7 @@ class Sighting(Struct, frozen=True):
     asked_at: float | None = None  # on the monotonic clock
     fault: Fault | None = None
     slot: Slot | None = None
+
+    @property
+    def uuid(self) -> str | None:
+        return self.identity.uuid if self.identity else None

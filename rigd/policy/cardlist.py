@@ -48,7 +48,7 @@ def _find(item: str, cards: Sequence[Card]) -> list[Card]:
 
 def want(spec: str, cards: Sequence[Card]) -> Want:
     """What a job asks for; a bare number is a count. Refuses what waiting would not bring."""
-    possible = [card for card in cards if _may_serve(card)]
+    possible = [card for card in cards if may_serve(card)]
     if not possible:
         raise BadInput("no card of this rig can take a job.", "`rigctl status` says why.")
     if is_all(spec):
@@ -66,12 +66,12 @@ def want(spec: str, cards: Sequence[Card]) -> Want:
         return Want(count=count)
     chosen = select(spec, cards)
     for card in chosen:
-        if not _may_serve(card):
+        if not may_serve(card):
             why = f"is {card.state}: {card.reason}" if card.schedulable else "has schedulable = false"
             raise BadInput(f"{card.label} {why}.", "Choose other cards; `rigctl status` lists them.")
     return Want(uuids=tuple(card.uuid for card in chosen if card.uuid))
 
 
-def _may_serve(card: Card) -> bool:
+def may_serve(card: Card) -> bool:
     passing = card.state in ("idle", "busy", "foreign", "unresponsive")
     return passing and card.schedulable and card.uuid is not None

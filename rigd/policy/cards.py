@@ -1,8 +1,9 @@
 """From what was seen of a card to its state."""
 
 from rigd import text
-from rigd.model.cards import Cap, Card, CardState
+from rigd.model.cards import Card, CardState
 from rigd.model.config import GpuSettings
+from rigd.model.power import Cap
 from rigd.model.readings import Sensors, Sighting
 from rigd.policy import links
 
@@ -59,12 +60,12 @@ def _state(seen: Sighting, job_id: int | None) -> tuple[CardState, str | None]:
         return "unmanaged", f"its driver is {seen.slot.driver}" if seen.slot.driver else "it has no driver"
     if job_id is not None:
         return "busy", None
-    if use := _foreign_use(seen.sensors):
+    if use := foreign_use(seen.sensors):
         return "foreign", use
     return "idle", None
 
 
-def _foreign_use(sensors: Sensors) -> str | None:
+def foreign_use(sensors: Sensors) -> str | None:
     processes = sensors.processes or ()
     used_bytes = sensors.memory_used_bytes or 0
     if used_bytes < FOREIGN_MEMORY_BYTES:

@@ -13,7 +13,14 @@ from rigd.model.jobs import Forecast, Request
 from rigd.policy.forecast import describe_rig
 
 # Left over in a caller that is itself a rank, these would tell the new job lies.
-_STALE_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "RIGD_ACCUM_STEPS")
+_STALE_VARIABLES = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "RIGD_ACCUM_STEPS",
+    jobfiles.STEPS_VARIABLE,
+)
 
 
 @dataclass(frozen=True)
@@ -75,13 +82,14 @@ def launch(
         rig=describe_rig(cards),
         report_file=os.path.join(folder, jobfiles.REPORT),
     )
+    observer = os.path.join(package_dir, "rigd", "observe", "site") if request.tune else None
     env = {
         "PYTHONUNBUFFERED": "1",
         "NCCL_RAS_ADDR": f"localhost:{ras_port}",  # by default every job would listen on the same port
         **{key: value for key, value in request.env.items() if key not in _STALE_VARIABLES},
         **site.env,
         "PYTHONPATH": os.pathsep.join(
-            filter(None, (package_dir, *site.python_path, request.env.get("PYTHONPATH")))
+            filter(None, (package_dir, observer, *site.python_path, request.env.get("PYTHONPATH")))
         ),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         "CUDA_VISIBLE_DEVICES": ",".join(card.uuid or "" for card in cards),
@@ -90,6 +98,8 @@ def launch(
         "RIGD_JOB_ID": str(job_id),
         jobfiles.BRIEF_VARIABLE: json.dumps(brief),
     }
+    if observer:
+        env[jobfiles.STEPS_VARIABLE] = os.path.join(folder, jobfiles.STEPS)
     command = [word.replace("{world_size}", str(world_size)) for word in request.command]
     if plan.accum is not None:
         env["RIGD_ACCUM_STEPS"] = str(plan.accum)

@@ -26,6 +26,27 @@ MIGRATIONS = (
         power_limit TEXT NOT NULL              -- '240 W' or '55%'
     );
     """,
+    """
+    CREATE TABLE events (
+        id INTEGER PRIMARY KEY AUTOINCREMENT,
+        event TEXT NOT NULL                    -- model.events.Event
+    );
+    CREATE TABLE energy (
+        day TEXT PRIMARY KEY,                  -- in local time, as 2026-12-31
+        cards_j REAL NOT NULL,
+        wall_j REAL NOT NULL
+    );
+    CREATE TABLE setpoints (
+        uid INTEGER NOT NULL,
+        subject TEXT NOT NULL,                 -- model.jobs.Request.subject
+        setpoint TEXT NOT NULL,                -- model.tuning.Setpoint
+        PRIMARY KEY (uid, subject)
+    );
+    CREATE TABLE records (                     -- of which there is one each
+        name TEXT PRIMARY KEY,
+        record TEXT NOT NULL
+    );
+    """,
 )
 
 

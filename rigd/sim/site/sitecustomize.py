@@ -1,8 +1,9 @@
-"""On the path of a simulated rig's jobs only, where Python imports it at start-up."""
+"""On the path of a simulated rig's jobs only. A process is on its card once it imports torch."""
 
 import sys
 
 if sys.version_info >= (3, 10):  # noqa: UP036 (a job may start any Python)
-    from rigd.sim import boot
+    from rigd import startup
 
-    boot.install(__file__)
+    startup.after_torch("rigd.sim.job")
+    startup.run_next(__file__)

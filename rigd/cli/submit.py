@@ -1,0 +1,95 @@
+"""Checks and queues a job, for the verbs that start one."""
+
+import os
+import shutil
+import signal
+
+from rigd import text
+from rigd.cli import attach, jobargs
+from rigd.cli.common import ending, note, print_json
+from rigd.cli.preflight import check_torch
+from rigd.client import Client
+from rigd.errors import EXIT_NOT_RUN, BadInput, NoDaemon, RigError
+from rigd.rows import Record
+
+
+def submit(client: Client, asked: jobargs.JobArguments, interrupts: set[signal.Signals]) -> Record:
+    """These signals become KeyboardInterrupt, and wait until `until_started` has an id to cancel."""
+    warnings = _check(asked)
+    for number in interrupts:
+        signal.signal(number, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_BLOCK, interrupts)
+    job = _send(client, asked.request)
+    for warning in warnings:
+        note(f"warning: {warning}")
+    return job
+
+
+def detach(job: Record, as_json: bool) -> int:
+    announce(job, None)
+    if job["exit_code"] == EXIT_NOT_RUN:
+        note(ending(job))
+    if as_json:
+        print_json(job)
+    else:
+        print(job["id"])
+    return EXIT_NOT_RUN if job["exit_code"] == EXIT_NOT_RUN else 0
+
+
+def until_started(client: Client, job: Record, interrupts: set[signal.Signals]) -> Record:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, interrupts)
+    announce(job, None)
+    while job["state"] == "queued":
+        before, job = job, attach.wait_for(client, job["id"], "started", timeout_s=2)
+        announce(job, before)
+    return job
+
+
+def _check(asked: jobargs.JobArguments) -> list[str]:
+    request, options = asked.request, asked.options
+    command = request["command"]
+    if not command:
+        raise BadInput("there is nothing to run.", "Give a script, as in: rigctl run train.py --gpus all")
+    if not shutil.which(command[0]):
+        raise BadInput(f"there is no command {command[0]}.", "Check its spelling and your PATH.")
+    warnings = []
+    if asked.python and options.launcher == "ddp":
+        warnings.append(check_torch(asked.python, os.path.dirname(request["script"])))
+    wants_accum = options.accum is not None and request["sizing"]["accum"] != 1
+    sized = request["uses_helper"] or any("{accum}" in word for word in command)
+    if (wants_accum or options.global_batch) and not sized:
+        warnings.append(
+            "accumulation is applied through rigd.train or {accum}, and this job shows neither. "
+            "Unless it imports rigd.train elsewhere, it keeps its own batch."
+        )
+    return [warning for warning in warnings if warning]
+
+
+def _send(client: Client, request: Record) -> Record:
+    umask = os.umask(0)
+    os.umask(umask)
+    try:
+        cwd = os.getcwd()
+    except FileNotFoundError:
+        raise BadInput("the current folder no longer exists.", "Change to one that does.") from None
+    try:
+        job: Record = client.call(
+            "POST", "jobs", {**request, "cwd": cwd, "env": dict(os.environ), "umask": umask}
+        )
+    except RigError as error:
+        if not isinstance(error, BadInput | NoDaemon):
+            error.exit_code = EXIT_NOT_RUN
+        raise
+    return job
+
+
+def announce(job: Record, before: Record | None) -> None:
+    if job["state"] == "queued":
+        if before is None or before["reason"] != job["reason"]:
+            note(f"job {job['id']} is {job['reason']}")
+    elif job["gpus"]:
+        kind = "simulated card" if job["simulated"] else "card"
+        plural = "s" * (len(job["gpus"]) > 1)
+        note(f"job {job['id']} started on {kind}{plural} {text.ranges(job['gpu_indices'])}")
+        for line in job["notes"]:
+            note(line)

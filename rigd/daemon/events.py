@@ -1,0 +1,52 @@
+"""Records what happened, in the log and in the database."""
+
+import asyncio
+import logging
+import sqlite3
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from rigd import text
+from rigd.model.events import Event, EventKind
+from rigd.store.store import Store
+
+log = logging.getLogger("rigd")
+
+REPEAT_WITHIN_S = 60
+
+
+class Events:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._recent: dict[str, Event] = {}  # by message
+        self._recorded = asyncio.Event()
+
+    def record(
+        self, kind: EventKind, message: str, gpus: Sequence[str] = (), job_id: int | None = None
+    ) -> None:
+        now, message = time.time(), text.printable(message)
+        self._recent = {m: e for m, e in self._recent.items() if 0 <= now - e.at_unix_s < REPEAT_WITHIN_S}
+        # Another tool that fights over a limit each second must not flush the history.
+        if kind in ("drift", "cap_failed") and (earlier := self._recent.get(message)):
+            event = replace(earlier, last_unix_s=now, count=earlier.count + 1)
+        else:
+            event = Event(0, kind, message, tuple(gpus), job_id, now, now)
+            log.info("%s", message)
+        try:
+            event = self._store.save_event(event)
+        except sqlite3.Error as error:  # caps have to hold even while the disk is full
+            log.warning("that event could not be stored: %s", error)
+        if kind in ("drift", "cap_failed"):
+            self._recent[message] = event
+        self._recorded.set()
+        self._recorded = asyncio.Event()
+
+    async def after(self, event_id: int | None, most: int, timeout_s: float) -> list[Event]:
+        """Without an id, the latest. It waits if there are none yet."""
+        if timeout_s and not self._store.events(event_id, 1):
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._recorded.wait(), timeout_s)
+        return self._store.events(event_id, most)

@@ -1,0 +1,124 @@
+"""What the owner, jobs and heat ask of each card, and what a card gets back afterwards."""
+
+import logging
+import sqlite3
+from collections.abc import Iterable, Mapping, Sequence
+
+from rigd.daemon.events import Events
+from rigd.model.config import Config
+from rigd.model.power import Cap, Loan, Loans
+from rigd.model.readings import Identity, Sighting
+from rigd.model.values import PowerLimit
+from rigd.policy.power import asks, heat
+from rigd.policy.power.asks import Ask, Use
+from rigd.policy.power.governor import read_limit_w
+from rigd.store.store import Store
+
+log = logging.getLogger("rigd")
+
+
+class Limits:
+    def __init__(self, config: Config, store: Store, events: Events, boot_id: str) -> None:
+        self._config = config
+        self._store = store
+        self._events = events
+        self._overrides = store.limits()
+        saved = store.record(Loans)
+        self.saved = saved if saved and saved.boot_id == boot_id else Loans(boot_id)
+        self._loans = dict(self.saved.limits)
+        self._borrowed: set[str] = set()  # cards whose loan a job or the heat still needs
+        self._throttles: dict[str, heat.Throttle] = {}
+
+    @property
+    def any_set(self) -> bool:
+        return bool(
+            self._overrides or self._config.power.limit or any(gpu.limit for gpu in self._config.gpus)
+        )
+
+    def set(self, limit: PowerLimit, uuids: Sequence[str] | None) -> None:
+        """None is the whole rig, with any card that joins it later."""
+        self._override(
+            {asks.ALL_CARDS: limit} if uuids is None else self._overrides | dict.fromkeys(uuids, limit)
+        )
+
+    def reset(self, uuids: Sequence[str] | None, everyone: Sequence[str]) -> None:
+        overrides = {} if uuids is None else dict(self._overrides)
+        if rig_wide := overrides.pop(asks.ALL_CARDS, None):
+            overrides = dict.fromkeys(everyone, rig_wide) | overrides
+        self._override({uuid: limit for uuid, limit in overrides.items() if uuid not in (uuids or ())})
+
+    def return_to_default(self, identities: Iterable[Identity]) -> None:
+        """Once; after that the card is left alone."""
+        for identity in identities:
+            if identity.default_limit_w:
+                reason = "the card's default, after `rigctl power reset`"
+                self._loans[identity.uuid] = Loan(identity.default_limit_w, reason)
+
+    def of_owner(self, identity: Identity) -> Ask | None:
+        return asks.of_owner(identity, self._config, self._overrides)
+
+    def ask(self, identity: Identity, use: Use | None, budgeted: bool) -> Ask | None:
+        ask = self._when_cool(identity, use, budgeted)
+        throttle = self._throttles.get(identity.uuid)
+        if throttle is None or (ask and (ask.limit_w or 0) <= throttle.limit_w):
+            return ask
+        lowered = f"lowered to keep it at or under {self._config.power.max_temperature_c} C"
+        return asks.fit(identity, throttle.limit_w, f"{lowered}, from {ask.reason}" if ask else lowered)
+
+    def borrow(self, seen: Sighting, use: Use | None, budgeted: bool) -> None:
+        """Notes the limit of a card that gets a passing cap, and has no lasting one to return to."""
+        if seen.identity is None:
+            return
+        uuid = seen.identity.uuid
+        self._borrowed.discard(uuid)
+        if budgeted or self.of_owner(seen.identity):
+            self._loans.pop(uuid, None)
+        elif (use and use.limit) or uuid in self._throttles:
+            self._borrowed.add(uuid)
+            if uuid not in self._loans and (found_w := read_limit_w(seen)):
+                self._loans[uuid] = Loan(found_w, f"the {found_w:g} W that it had")
+
+    def repay(self, sightings: Iterable[Sighting], caps: Mapping[str, Cap], state: str) -> None:
+        for seen in sightings:
+            if seen.uuid and seen.uuid not in self._borrowed and caps.get(seen.bus_id, Cap()).state == state:
+                self._loans.pop(seen.uuid, None)
+
+    def save(self, locked: frozenset[str]) -> None:
+        """Call it before writing to a card, so that a later daemon can undo the write."""
+        loans = Loans(self.saved.boot_id, dict(self._loans), locked)
+        if loans != self.saved:
+            try:
+                self._store.save_record(loans)
+                self.saved = loans
+            except sqlite3.Error as error:  # a hot card has to be lowered even while the disk is full
+                log.warning("cannot store the limits that cards get back: %s", error)
+
+    def check_heat(self, seen: Sighting, label: str, use: Use | None, budgeted: bool, now: float) -> None:
+        ceiling_c, identity, limit_w = self._config.power.max_temperature_c, seen.identity, read_limit_w(seen)
+        if not (ceiling_c and identity and identity.min_limit_w and limit_w):
+            return
+        cool = self._when_cool(identity, use, budgeted)
+        top_w = (cool and cool.limit_w) or limit_w
+        before = self._throttles.pop(identity.uuid, None)
+        if after := heat.step(before, seen.sensors, ceiling_c, identity.min_limit_w, top_w, now):
+            self._throttles[identity.uuid] = after
+        at = f"{label} is at {seen.sensors.temperature_c} C"
+        if after and not before:
+            message = f"{at}, over the ceiling of {ceiling_c} C; lowering its cap to {after.limit_w:g} W"
+            self._events.record("heat", message, [seen.bus_id])
+        elif before and not after:
+            self._events.record("heat", f"{at}; its cap is no longer lowered", [seen.bus_id])
+
+    def _when_cool(self, identity: Identity, use: Use | None, budgeted: bool) -> Ask | None:
+        if ask := (use and asks.of_job(identity, use, self._config, self._overrides)) or self.of_owner(
+            identity
+        ):
+            return ask
+        if budgeted:
+            return asks.of_default(identity)
+        loan = self._loans.get(identity.uuid)
+        return asks.fit(identity, loan.limit_w, loan.reason) if loan else None
+
+    def _override(self, overrides: dict[str, PowerLimit]) -> None:
+        self._store.replace_limits(overrides)
+        self._overrides = overrides

@@ -1,0 +1,18 @@
+"""What happened, and why."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+EventKind = Literal["limit", "drift", "cap_failed", "heat", "resume", "outage", "job"]
+
+
+class Event(Struct, frozen=True):
+    id: int
+    kind: EventKind
+    message: str
+    gpus: tuple[str, ...]
+    job_id: int | None
+    at_unix_s: float
+    last_unix_s: float  # the same event within a minute is counted, not listed again
+    count: int = 1

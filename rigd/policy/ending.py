@@ -1,0 +1,41 @@
+"""From what a job's supervisor left behind to how the job ended."""
+
+from dataclasses import dataclass, replace
+
+from rigd import text
+from rigd.errors import EXIT_NOT_RUN
+from rigd.jobfiles import Outcome
+from rigd.model.jobs import JobState
+from rigd.model.tuning import Tuning
+from rigd.policy.tune.picks import FEWEST_CAPS
+
+
+@dataclass(frozen=True)
+class Ending:
+    state: JobState
+    exit_code: int
+    reason: str | None
+    at_unix_s: float | None = None
+
+
+def ending(outcome: Outcome | None, last_words: str | None, tuning: Tuning | None) -> Ending:
+    if outcome is None:
+        return Ending("lost", EXIT_NOT_RUN, f"its supervisor left no record: {last_words or 'it was killed'}")
+    code = outcome["exit_code"]
+    state: JobState = "cancelled" if outcome["cancelled"] else "failed" if code else "succeeded"
+    end = Ending(state, code, outcome["reason"] or None, outcome["ended_unix_s"])
+    if tuning and tuning.refusal:
+        return replace(end, state="failed", exit_code=EXIT_NOT_RUN, reason=tuning.refusal)
+    if tuning is None or not (tuning.complete or state == "succeeded"):
+        return end
+    # rigd itself stops the script once the sweep is complete.
+    if tuning.auto_w:
+        return replace(end, state="succeeded", exit_code=0, reason=None)
+    if tuning.complete:
+        why = "its cards cannot be given caps that differ enough; `rigctl power` shows what holds them"
+    else:
+        why = (
+            f"the script ended after {text.counted(len(tuning.points), 'cap')}, and it takes {FEWEST_CAPS}; "
+            "let it make more steps of a torch optimizer, or give a shorter --seconds"
+        )
+    return replace(end, state="failed", exit_code=1, reason=f"nothing to recommend: {why}")

@@ -1,0 +1,82 @@
+"""The limit that is asked of a card, before any budget."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rigd.model.config import Config
+from rigd.model.readings import Identity
+from rigd.model.tuning import Setpoint
+from rigd.model.values import PowerLimit
+
+ALL_CARDS = "all"  # the key of a `power set` for the whole rig; the other keys are UUIDs
+
+
+@dataclass(frozen=True)
+class Ask:
+    limit_w: float | None  # within the board's range; None if it has no adjustable limit
+    reason: str
+
+
+@dataclass(frozen=True)
+class Use:
+    """What a job wants of one of its cards."""
+
+    job_id: int | None  # None in a plan
+    started: bool
+    limit: PowerLimit | Setpoint | None = None
+    source: str = "--power"
+    clock_mhz: int | None = None
+
+
+def fit(identity: Identity, asked_w: float | None, reason: str) -> Ask:
+    low_w, high_w = identity.min_limit_w, identity.max_limit_w
+    if asked_w is None or low_w is None or high_w is None:
+        return Ask(None, f"{reason}, but this card has no adjustable limit")
+    limit_w = float(min(max(round(asked_w), low_w), high_w))
+    if limit_w != round(asked_w):
+        reason += f", clamped to this board's range of {low_w:g} to {high_w:g} W"
+    return Ask(limit_w, reason)
+
+
+def _from(identity: Identity, limit: PowerLimit | None, source: str) -> Ask | None:
+    return fit(identity, limit.watts(identity.default_limit_w), f"{limit} from {source}") if limit else None
+
+
+def _explicit(identity: Identity, config: Config, overrides: Mapping[str, PowerLimit]) -> Ask | None:
+    typed = overrides.get(identity.uuid) or overrides.get(ALL_CARDS)
+    own = config.settings_for(identity.bus_id, identity.uuid).limit
+    return _from(identity, typed, "`rigctl power set`") or _from(identity, own, "[[gpu]] limit")
+
+
+def of_owner(identity: Identity, config: Config, overrides: Mapping[str, PowerLimit]) -> Ask | None:
+    return _explicit(identity, config, overrides) or _from(identity, config.power.limit, "[power] limit")
+
+
+def of_default(identity: Identity) -> Ask:
+    return fit(identity, identity.default_limit_w, "the card's default")
+
+
+def of_job(identity: Identity, use: Use, config: Config, overrides: Mapping[str, PowerLimit]) -> Ask | None:
+    if use.limit is None:
+        return None
+    if isinstance(use.limit, PowerLimit):
+        asked_w, amount = use.limit.watts(identity.default_limit_w), str(use.limit)
+    else:
+        asked_w = _scaled_w(use.limit, identity)
+        amount = "a cap" if asked_w is None else f"{asked_w:.0f} W"
+    source = f"{use.source} of job {use.job_id}" if use.job_id else use.source
+    ask = fit(identity, asked_w, f"{amount} from {source}")
+    bound = (
+        _explicit(identity, config, overrides)
+        or _from(identity, config.power.job_limit, "[power] job_limit")
+        or _from(identity, config.power.limit, "[power] limit")
+    )
+    if bound and bound.limit_w and ask.limit_w and bound.limit_w < ask.limit_w:
+        return Ask(bound.limit_w, f"{bound.reason}, which {source} cannot pass")
+    return ask
+
+
+def _scaled_w(setpoint: Setpoint, identity: Identity) -> float | None:
+    if identity.model == setpoint.model:
+        return setpoint.limit_w
+    return identity.default_limit_w and identity.default_limit_w * setpoint.limit_w / setpoint.default_w

@@ -1,0 +1,111 @@
+"""Shares the watts of circuits and power supplies out among their cards."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from rigd.model.config import Circuit, Psu
+from rigd.model.readings import Sighting
+
+EPSILON_W = 1e-6  # 1,920 W x 0.9 has to be 8 x 216 W
+_LEVELS = range(4001)  # in thousandths of a card's default limit, which is finer than a watt
+
+# starting: a job is waiting for its caps. other: in foreign use, or there is no telling.
+Activity = Literal["idle", "starting", "job", "other"]
+
+
+@dataclass(frozen=True)
+class Seat:
+    """How one card stands in its budgets."""
+
+    activity: Activity
+    floor_w: float  # the lowest limit that the board has
+    least_w: float  # the lowest that rigd can bring it to now
+    ceiling_w: float
+    default_w: float
+    counted_w: float  # the highest limit that it may hold now
+    idle_w: float  # its draw at rest
+
+
+Seats = Mapping[str, Seat]  # by bus address
+
+
+@dataclass(frozen=True)
+class Pool:
+    """A circuit or a supply, with the cards that are on it."""
+
+    group: Circuit | Psu
+    members: tuple[str, ...]
+
+    def floors_w(self, seats: Seats) -> float:
+        return sum(seats[member].floor_w for member in self.members)
+
+    def floors_fit(self, seats: Seats) -> bool:
+        return self.floors_w(seats) <= self.group.room_w + EPSILON_W
+
+    def terms(self, seats: Seats) -> tuple[Sequence[str], float]:
+        """The cards that count at their limits, and the watts that those may add up to."""
+        if self.floors_fit(seats):
+            return self.members, self.group.room_w
+        resting = [member for member in self.members if seats[member].activity == "idle"]
+        working = [member for member in self.members if member not in resting]
+        return working, self.group.room_w - sum(seats[member].idle_w for member in resting)
+
+    def spare_w(self, seats: Seats, limits_w: Mapping[str, float]) -> float:
+        members, room_w = self.terms(seats)
+        return room_w + EPSILON_W - sum(limits_w[member] for member in members)
+
+
+@dataclass(frozen=True)
+class Share:
+    limit_w: float
+    bound_by: Pool | None = None
+
+
+def find_pools(groups: Iterable[Circuit | Psu], sightings: Sequence[Sighting]) -> list[Pool]:
+    present = [seen for seen in sightings if seen.index is not None or seen.slot or seen.fault]
+    known = {name for seen in sightings for name in (seen.bus_id, seen.uuid)}
+    pools = []
+    for group in groups:
+        names: set[str | None] = {*group.gpus}
+        # A card that has never answered has no UUID, and may be any that the group names by one.
+        if any(name.startswith("GPU-") and name not in known for name in group.gpus):
+            names.add(None)
+        pools.append(Pool(group, tuple(seen.bus_id for seen in present if names & {seen.bus_id, seen.uuid})))
+    return pools
+
+
+def allot(seats: Seats, pools: Sequence[Pool]) -> dict[str, Share]:
+    """Idle cards get their floor. Busy ones rise together, by share of their default, until a budget is full.
+
+    The cards of that budget stay there, and the others rise on. Equal limits suit DDP, which waits for
+    its slowest rank.
+    """
+    shares: dict[str, Share] = {}
+    terms = {pool: pool.terms(seats) for pool in pools}
+    for pool in pools:
+        for member in pool.members:
+            if seats[member].activity == "idle":
+                shares.setdefault(member, Share(seats[member].least_w, pool))
+
+    def limit_w(bus_id: str, level: int) -> float:
+        if bus_id in shares:
+            return shares[bus_id].limit_w
+        seat = seats[bus_id]
+        return max(seat.least_w, min(seat.ceiling_w, int(seat.default_w * level / 1000 + EPSILON_W)))
+
+    def highest_level(pool: Pool) -> int:
+        members, room_w = terms[pool]
+        over = bisect_left(
+            _LEVELS, True, key=lambda level: sum(limit_w(m, level) for m in members) > room_w + EPSILON_W
+        )
+        return max(over - 1, 0)
+
+    while rising := [pool for pool in pools if any(member not in shares for member in pool.members)]:
+        level, pool = min(((highest_level(pool), pool) for pool in rising), key=lambda pair: pair[0])
+        for member in pool.members:
+            if member not in shares:
+                share_w = float(limit_w(member, level))
+                shares[member] = Share(share_w, pool if share_w < seats[member].ceiling_w else None)
+    return shares

@@ -1,0 +1,87 @@
+"""How the budgets stand, in figures and in warnings."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from rigd import text
+from rigd.model.cards import Card, name_cards
+from rigd.model.power import Budget
+from rigd.policy.power.budgets import EPSILON_W, Pool, Seats, allot
+
+
+def budget(pool: Pool, seats: Seats, cards: Sequence[Card], enforced: bool) -> Budget:
+    group = pool.group
+    draws_w = [card.power_w for card in cards if card.bus_id in pool.members]
+    counted_w = {member: seats[member].counted_w for member in pool.members}
+    allocated_w = group.room_w - pool.spare_w(seats, counted_w) if enforced else sum(counted_w.values())
+    return Budget(
+        name=group.name,
+        gpus=pool.members,
+        budget_w=round(group.budget_w, 1),
+        allocated_w=round(group.load_w(max(allocated_w, 0)), 1),
+        draw_w=None if None in draws_w else round(group.load_w(sum(filter(None, draws_w))), 1),
+        floors_fit=pool.floors_fit(seats),
+        enforced=enforced,
+    )
+
+
+def uncapped(cards: Sequence[Card]) -> list[str]:
+    by_reason: dict[str, list[Card]] = {}
+    for card in cards:
+        if card.cap.state in ("failed", "unenforced"):
+            by_reason.setdefault(card.cap.reason, []).append(card)
+    return [f"Not capped: {name_cards(group)}: {reason}." for reason, group in by_reason.items()]
+
+
+def on_enforced(
+    pool: Pool, seats: Seats, owner_w: Mapping[str, float], cards: Sequence[Card]
+) -> Iterator[str]:
+    """`owner_w` has the cards that the owner has given a limit."""
+    group, count = pool.group, text.counted(len(pool.members), "card")
+    if not pool.floors_fit(seats):
+        yield (
+            f"Even at their floors, {_need(pool, count, pool.floors_w(seats))}. "
+            "Idle cards count at their idle draw, and jobs wait for watts."
+        )
+    elif owner_w.keys() & set(pool.members):
+        limits_w = {member: owner_w.get(member, seats[member].default_w) for member in pool.members}
+        if (total_w := sum(limits_w.values())) > group.room_w + EPSILON_W:
+            asked = f"{count} at {_span(list(limits_w.values()))}"
+            yield (
+                f"The limit cannot be met: {_need(pool, asked, total_w)}. "
+                f"With all of them busy, each gets {_even_split(pool, seats, limits_w)}."
+            )
+    least_w = {member: seats[member].least_w for member in pool.members}
+    if pool.spare_w(seats, least_w) < 0:
+        fixed = [c for c in cards if c.bus_id in least_w and least_w[c.bus_id] > seats[c.bus_id].floor_w]
+        why = f"rigd cannot lower {name_cards(fixed)}" if fixed else "too many of its cards are in use"
+        yield f"The limits on {group.label} are over its budget of {group.budget_w:,.0f} W: {why}."
+
+
+def on_dormant(pool: Pool, seats: Seats) -> Iterator[str]:
+    limits_w = {member: seats[member].counted_w for member in pool.members}
+    if (total_w := sum(limits_w.values())) > pool.group.room_w + EPSILON_W:
+        asked = f"{text.counted(len(limits_w), 'card')} at {_span(list(limits_w.values()))}"
+        yield f"{_need(pool, asked, total_w)}. rigd holds this budget once a limit is set."
+
+
+def _need(pool: Pool, subject: str, cards_w: float) -> str:
+    group = pool.group
+    verb = "needs" if len(pool.members) == 1 else "need"
+    return (
+        f"{subject} {verb} {group.load_w(cards_w):,.0f} W{group.where}, "
+        f"and {group.label} gives {group.budget_w:,.0f} W"
+    )
+
+
+def _even_split(pool: Pool, seats: Seats, limits_w: Mapping[str, float]) -> str:
+    busy = {
+        m: replace(seats[m], activity="job", least_w=seats[m].floor_w, ceiling_w=w)
+        for m, w in limits_w.items()
+    }
+    return _span([share.limit_w for share in allot(busy, [pool]).values()])
+
+
+def _span(limits_w: Sequence[float]) -> str:
+    low_w, high_w = min(limits_w), max(limits_w)
+    return f"{low_w:g} W" if low_w == high_w else f"{low_w:g} to {high_w:g} W"
