@@ -21,6 +21,7 @@ from pathlib import Path
 
 import msgspec
 
+from rigd.daemon import intake
 from rigd.errors import RigError
 from rigd.model.config import Config
 from rigd.model.jobs import Request
@@ -174,7 +175,7 @@ class Trial(World, logging.Handler):
         )
         self.asked_w[next_id] = power_w or math.inf
         with suppress(RigError):
-            await self.rig.submit(OWNER, request)
+            await intake.submit(self.rig, OWNER, request)
 
     async def restart(self, how: str) -> None:
         self.counts[how] += 1
@@ -187,7 +188,7 @@ class Trial(World, logging.Handler):
         self.told = {}
         await self.start_daemon()
         for job in self.rig.jobs.open_jobs("held"):
-            await self.rig.retry(job.id, None, None)
+            await intake.retry(self.rig, job.id, None, None)
 
     async def act(self) -> None:
         pick = self.generator

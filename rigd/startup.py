@@ -18,7 +18,8 @@ class _AfterTorch:
     ) -> importlib.machinery.ModuleSpec | None:
         if name != "torch":
             return None
-        others = (finder.find_spec(name, path, target) for finder in sys.meta_path if finder is not self)
+        finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
+        others = (finder.find_spec(name, path, target) for finder in finders)
         spec = next(filter(None, others), None)
         if spec is None or spec.loader is None:
             return spec
@@ -27,8 +28,8 @@ class _AfterTorch:
 
         def load_and_attach(module: ModuleType) -> None:
             load(module)
-            for waiting in _modules:
-                importlib.import_module(waiting).attach()
+            while _modules:
+                importlib.import_module(_modules.pop(0)).attach()
 
         loader.exec_module = load_and_attach
         return spec

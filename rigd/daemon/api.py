@@ -15,6 +15,7 @@ from aiohttp import web
 from msgspec import Meta, Struct
 
 from rigd import jobfiles, text
+from rigd.daemon import intake
 from rigd.daemon.rig import Rig
 from rigd.errors import BadInput, Forbidden, NotFound, RigError
 from rigd.host import sockets
@@ -145,11 +146,11 @@ async def events(call: Call) -> object:
 
 
 async def plan(call: Call) -> object:
-    return call.labelled(call.rig.plan(call.caller, await call.body(Request)))
+    return call.labelled(intake.plan(call.rig, call.caller, await call.body(Request)))
 
 
 async def submit(call: Call) -> object:
-    return call.labelled(await call.rig.submit(call.caller, await call.body(Request)))
+    return call.labelled(await intake.submit(call.rig, call.caller, await call.body(Request)))
 
 
 async def jobs(call: Call) -> object:
@@ -173,7 +174,7 @@ async def cancel(call: Call) -> object:
 
 async def retry(call: Call) -> object:
     asked = await call.body(_Retry) if call.http.body_exists else _Retry()
-    return call.labelled(await call.rig.retry(call.job.id, asked.power, asked.clock_mhz))
+    return call.labelled(await intake.retry(call.rig, call.job.id, asked.power, asked.clock_mhz))
 
 
 async def job_log(call: Call) -> object:
