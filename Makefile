@@ -9,7 +9,8 @@ demo: $(READY)
 	$(BIN)/rigctl demo
 
 test: $(READY)
-	$(BIN)/pytest -n 2
+	$(BIN)/python -m compileall -q rigd tui # the tests start these thousands of times
+	$(BIN)/pytest -n 3
 
 lint: $(READY)
 	$(BIN)/ruff check .

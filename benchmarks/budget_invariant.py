@@ -21,12 +21,12 @@ from pathlib import Path
 
 import msgspec
 
-from rigd.daemon import intake
+from rigd.daemon import intake, tending
 from rigd.errors import RigError
 from rigd.model.config import Config
 from rigd.model.jobs import Request
 from rigd.model.values import PowerLimit
-from virtual_rig import OWNER, Card, Clock, World, run
+from virtual_rig import OWNER, PROBE, Card, Clock, World, run
 
 ACTIONS = 20
 BOARDS = (
@@ -67,7 +67,7 @@ def random_rig(generator: random.Random) -> tuple[list[Card], list[Group], Confi
         limit_w = generator.choice((default_w, default_w, floor_w, max_w))
         cards.append(Card(index, floor_w, default_w, max_w, generator.randint(6, 40), limit_w))
     groups = []
-    document: dict[str, object] = {}
+    document: dict[str, object] = {"bench": {"auto": False}}
     for kind in ("circuit", "psu"):
         homes = [generator.randrange(2 + count // 4) for _ in cards]  # 0 is none
         tables: list[dict[str, object]] = []
@@ -138,7 +138,7 @@ class Trial(World, logging.Handler):
                 self.require(load_w <= group.room_w + SLACK_W, what)
 
     def on_job_start(self, job_id: int, cards: list[Card]) -> None:
-        self.counts["job starts"] += 1
+        self.counts["probe starts" if job_id == PROBE else "job starts"] += 1
         for card in cards:
             self.require(card.job_id is None, f"card {card.index} was given out twice")
             card.job_id = job_id
@@ -203,7 +203,7 @@ class Trial(World, logging.Handler):
             "set": 1,
             "kills": 2,
         }
-        weights |= {"clean stops": 1, "power cuts": 1, "suspends": 1, "worker deaths": 1}
+        weights |= {"clean stops": 1, "power cuts": 1, "suspends": 1, "worker deaths": 1, "probes": 1}
         match action := pick.choices(list(weights), list(weights.values()))[0]:
             case "submit":
                 await self.submit()
@@ -226,6 +226,10 @@ class Trial(World, logging.Handler):
                 self.config = Config()  # while the change is under way, either limit is right
                 await self.rig.change_limit(OWNER, "all", limit)
                 self.typed, self.config = limit, was
+            case "probes":
+                with suppress(RigError):
+                    probe = tending.probe(self.rig, OWNER, True, "links", "all")
+                    asyncio.get_running_loop().call_later(5, self.rig.prober.cancel, probe.id)
             case "suspends":
                 self.counts[action] += 1
                 Clock.suspended_s += 100
@@ -247,7 +251,11 @@ class Trial(World, logging.Handler):
             await asyncio.sleep(self.generator.choice((0.02, 0.05, 0.1, 1.5, 6)) * self.generator.random())
         for card in self.cards:
             card.fault, self.faulty_at[card] = None, Clock.now
-        await asyncio.sleep(14)
+        await asyncio.sleep(6)
+        tending.undrain(self.rig, OWNER, "all")
+        await asyncio.sleep(8)
+        while self.rig.prober.claims:
+            await asyncio.sleep(1.5)
         self.check_settled()
         await self.check_drift()
         for job in self.rig.jobs.open_jobs("queued"):

@@ -15,7 +15,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rigd.daemon import intake
-from rigd.model.config import Config, GpuSettings, PowerSettings
+from rigd.model.config import BenchSettings, Config, GpuSettings, PowerSettings
 from rigd.model.jobs import Request
 from rigd.model.values import CardId, PowerLimit
 from rigd.sim import curves
@@ -84,7 +84,12 @@ def main() -> None:
         results: dict[str, Result] = {}
         for name, config in SETUPS.items():
             with tempfile.TemporaryDirectory() as folder:
-                world = World(make_cards(), config, Path(folder), random.Random(1))
+                world = World(
+                    make_cards(),
+                    replace(config, bench=BenchSettings(auto=False)),
+                    Path(folder),
+                    random.Random(1),
+                )
                 results[name] = result = run(measure(world, jobs, cards_each))
             gain = result.work_card_s / results["fixed even split"].work_card_s
             print(

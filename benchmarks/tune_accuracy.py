@@ -35,7 +35,7 @@ def train() -> None:
 
 def tune(curve: str, folder: Path) -> str:
     (folder / "rig.toml").write_text(CARD.format(curve))
-    (folder / "rigd.toml").touch()
+    (folder / "rigd.toml").write_text("[bench]\nauto = false\n")
     socket = ["--socket", str(folder / "socket")]
     options = ["--sim", "rig.toml", "--config", "rigd.toml", "--state-dir", "state", *socket]
     with subprocess.Popen([BIN / "rigd", *options], cwd=folder, stderr=subprocess.PIPE) as daemon:

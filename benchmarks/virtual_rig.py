@@ -1,6 +1,6 @@
 """The real daemon, less its HTTP, on a virtual clock: a day of a rig takes seconds.
 
-Three things are stood in for: the NVML worker's process, sysfs, and the jobs' supervisors. `run` replaces
+Stand-ins take the place of the NVML worker's process, sysfs, the probes and the supervisors. `run` replaces
 the process's clocks, so it is for programs of their own.
 """
 
@@ -19,14 +19,28 @@ from unittest.mock import patch
 import msgspec
 
 from rigd import jobfiles
-from rigd.daemon.rig import Machine, Rig
+from rigd.daemon.machine import Machine
+from rigd.daemon.rig import Rig
 from rigd.host.nvml_protocol import Answer, Hello, Question
+from rigd.host.probe import Failed
 from rigd.model.config import Config
+from rigd.model.health import HostFacts
 from rigd.model.jobs import Caller
-from rigd.model.readings import CardProcess, Driver, Fault, Identity, Reading, Sensors, SetLimit, Slot
+from rigd.model.readings import (
+    CardProcess,
+    Driver,
+    Fault,
+    Identity,
+    LockClocks,
+    Reading,
+    Sensors,
+    SetLimit,
+    Slot,
+)
 from rigd.store.store import Store
 
 T = TypeVar("T")
+PROBE = -1  # in place of a job's id
 OWNER = Caller(os.geteuid(), os.getegid(), "owner")
 
 
@@ -143,6 +157,8 @@ class World:
         slots = [Slot(card.bus_id, "nvidia", None, (), ()) for card in self.cards]
         stand_ins: dict[str, object] = {
             "asyncio.create_subprocess_exec": spawn,
+            "rigd.host.probe.Runner.run": lambda _, __, uuids, *rest: self._probe(uuids),
+            "rigd.pcifiles.aer_errors": lambda *_: None,
             "rigd.host.sysfs.Sysfs.slots": lambda _: slots,
             "rigd.host.jobfolder.JobFolder.start": lambda folder, launch, *_: self._launch(
                 folder.path, launch
@@ -158,7 +174,12 @@ class World:
             each.start()
         self._others = asyncio.all_tasks()
         self._store = Store(self._folder / "rigd.db")
-        self.rig = Rig(Machine("/", [], str(self._boots)), self.config, self._store, self._folder)
+        self.rig = Rig(
+            Machine("/nowhere", "/nowhere", [], str(self._boots), HostFacts),
+            self.config,
+            self._store,
+            self._folder,
+        )
         await self.rig.start()
         self._loop = asyncio.create_task(self.rig.run())
 
@@ -168,13 +189,14 @@ class World:
             await self.rig.stop()
         self.worker.kill()
         own = asyncio.all_tasks() - self._others - self._calls
-        for task in own:
-            task.cancel()
         for control in self._controls:
             if asyncio.get_running_loop().remove_reader(control):
                 os.close(control)
         self._controls = []
-        await asyncio.gather(*own, return_exceptions=True)
+        while own := {task for task in own if not task.done()}:  # again, for those that would tidy up
+            for task in own:
+                task.cancel()
+            await asyncio.sleep(0)
         self._store.close()
         for each in self._patches:
             each.stop()
@@ -234,7 +256,7 @@ class World:
             if isinstance(question.change, SetLimit):
                 before_w, card.limit_w = card.limit_w, question.change.limit_w
                 self.on_write(card, before_w, token)
-            elif question.change:
+            elif isinstance(question.change, LockClocks):
                 card.clock_mhz = question.change.clock_mhz
         return Fault("failed", "unknown error") if card.fault == "unsure" else None
 
@@ -246,6 +268,19 @@ class World:
         for card in cards:
             card.job_id = job_id
         return Process()
+
+    async def _probe(self, uuids: list[str]) -> Failed:
+        """It loads its cards like a job, and measures nothing."""
+        cards = [card for card in self.cards if card.uuid in uuids]
+        try:
+            self.on_job_start(PROBE, cards)
+            for card in cards:
+                card.job_id = PROBE
+            await asyncio.sleep(0.5)
+        finally:
+            for card in cards:
+                card.job_id = None
+        return Failed(None, "virtual", False)
 
     def _control(self, path: Path) -> int | None:
         if path not in self._supervisors:
@@ -263,6 +298,7 @@ class Worker:
     """As much of asyncio's Process as the daemon uses."""
 
     def __init__(self, world: World) -> None:
+        self.pid = 0
         self.returncode: int | None = None
         self.stdin, self.stdout = self, asyncio.StreamReader()
         self._call: Callable[[Question, Worker], None] = world.call

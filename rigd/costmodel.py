@@ -19,6 +19,7 @@ BACKWARD_SHARE = 2 / 3  # of a micro-batch, where it was not measured
 LANE_GB_PER_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
 # Published all-reduce runs through host memory reach 44% to 55% of a card's share of its link.
 ALLREDUCE_SHARE_OF_LINK = 0.5
+COPY_SHARE_OF_LINK = 0.8  # published copies reach 77% to 84%
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,16 @@ class Wire:
     """One PCIe link, named by the device at its lower end."""
 
     bus_id: str
-    gen: int
-    width: int
+    gen: int | None  # None for a bottleneck that only a measurement has shown
+    width: int | None
+    measured_gb_per_s: float | None = None  # by copying
 
     @property
     def gb_per_s(self) -> float:
-        return LANE_GB_PER_S[self.gen] * self.width
+        """Its rate in theory, or that of a sound link which measures the same."""
+        if self.measured_gb_per_s:
+            return self.measured_gb_per_s / COPY_SHARE_OF_LINK
+        return LANE_GB_PER_S[self.gen or 1] * (self.width or 1)
 
 
 @dataclass(frozen=True)

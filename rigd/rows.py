@@ -38,7 +38,7 @@ def card_row(card: Record) -> tuple[str, ...]:
         f"{text.figure(card['power_w'])}/{text.figure(card['limit_w'])} W",
         text.link(link["gen"], link["width"]),
         text.link(link["expected_gen"], link["expected_width"]),
-        str(card["job_id"] or text.UNKNOWN),
+        str(card["job_id"] or ("probe" if card["probe"] == "running" else text.UNKNOWN)),
     )
 
 
@@ -52,10 +52,22 @@ def remarks(status: Record) -> list[str]:
             )
             stale = card["state"] == "unresponsive" and card["age_s"] is not None
             lines.append(line + (f"; its figures are {text.duration(card['age_s'])} old." if stale else "."))
+    if status["health"] != "ok":
+        lines.append(f"Health: {status['health']}. `rigctl health` has the findings.")
     return [*lines, *status["warnings"]]
 
 
+def sharing(group: Record, cards: str) -> str:
+    what = f"the uplink to {group['uplink']}" if group["uplink"] else "a bottleneck that sysfs does not show"
+    return (
+        f"{cards.capitalize()} share {what}: {group['gb_per_s']:.1f} GB/s together, of "
+        f"{group['alone_gb_per_s']:.1f} one at a time."
+    )
+
+
 def job_state(job: Record) -> str:
+    if job["state"] == "running" and job["fault"]:
+        return "stopping"
     return "cancelling" if job["cancelling"] else str(job["state"])
 
 

@@ -1,6 +1,6 @@
 """Figures and other people's text, made fit to print."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 UNKNOWN = "-"
 
@@ -81,6 +81,10 @@ def ranges(numbers: Iterable[int]) -> str:
         else:
             spans.append([number, number])
     return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
+
+
+def variables(env: Mapping[str, str]) -> str:
+    return " ".join(f"{name}={value}" for name, value in env.items())
 
 
 def model(name: str | None) -> str:

@@ -77,8 +77,13 @@ class Rig:
         self.state = folder / "state"
         self.client = Client(str(self.socket))
         self.process = None
+        self.options = []
         self._sim = self.write("rig.toml", sim) if "\n" in sim else sim
-        self.write("rigd.toml", config)
+        self.configure(config)
+
+    def configure(self, config):
+        """Without probes that come unasked, unless the test is about them."""
+        self.write("rigd.toml", config if "[bench]" in config else f"{config}\n[bench]\nauto = false\n")
 
     def start(self):
         options = [
@@ -90,6 +95,7 @@ class Rig:
             self.state,
             "--socket",
             self.socket,
+            *self.options,
         ]
         with open(self.folder / "rigd.log", "ab") as log:
             self.process = subprocess.Popen(
@@ -174,6 +180,24 @@ class Rig:
 
     def events(self, kind):
         return [event for event in self.client.call("GET", "events")["events"] if event["kind"] == kind]
+
+    def sim(self, *words):
+        result = self.ctl("sim", *words)
+        assert result.returncode == 0, result.stderr
+
+    def findings(self, *severities):
+        found = self.client.call("GET", "health")["findings"]
+        return [finding for finding in found if finding["severity"] in (severities or ("warn", "fail"))]
+
+    def blamed(self, check, within_s=30):
+        """The one finding of that check, once it is a warning or worse."""
+        (finding,) = eventually(lambda: [f for f in self.findings() if f["check"] == check], within_s)
+        return finding
+
+    def reboot(self):
+        self.stop()
+        self.hardware.power_cycle()
+        return self.start()
 
     def release(self, name, job_id):
         """Ends a job from `hold`."""

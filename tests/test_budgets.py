@@ -128,7 +128,9 @@ def test_a_card_named_by_uuid_stays_in_its_budget_when_it_never_answers(start):
     uuids = json.dumps(rig.column("uuid")[:2])
     rig.stop()
     rig.change(1, fault="lost")
-    rig.write("rigd.toml", f'[[psu]]\nname = "left"\nwatts = 1000\ngpus = {uuids}')
+    rig.configure(f'[[psu]]\nname = "left"\nwatts = 1000\ngpus = {uuids}')
+    for file in rig.state.glob("rigd.db*"):  # so it has never seen the card
+        file.unlink()
     rig.start().hold("go", "0,")
     assert rig.true_limits_w()[0] == 200
 
@@ -138,7 +140,7 @@ def test_without_the_privilege_the_rig_is_watched_and_jobs_keep_within_the_budge
     rig.stop()
     for index in range(4):
         rig.change(index, fault="denied")
-    rig.write("rigd.toml", circuit(800, 0, 1, 2, 3))
+    rig.configure(circuit(800, 0, 1, 2, 3))
     rig.start()
     warnings = " ".join(rig.status()["warnings"])
     assert "run rigd as root" in warnings

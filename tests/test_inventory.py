@@ -136,6 +136,7 @@ def test_a_failing_card_costs_its_own_row_only(rig, fault, state):
     uuids = rig.column("uuid")
     rig.change(1, fault=fault)
     eventually(lambda: rig.column("state") == ["idle", state, "idle", "idle"])
+    eventually(lambda: fault == "hung" or rig.events("probe"))  # the check of NCCL
     threads = rig.worker().num_threads()
     assert rig.column("uuid") == uuids
 
@@ -148,7 +149,9 @@ def test_a_failing_card_costs_its_own_row_only(rig, fault, state):
     assert rig.worker().num_threads() == threads  # no pile of stuck calls
 
     rig.change(1, fault=None)
-    eventually(lambda: rig.column("state") == ["idle"] * 4)
+    eventually(
+        lambda: rig.column("state") == ["idle", "idle" if fault == "hung" else "quarantined", "idle", "idle"]
+    )
 
 
 def test_cards_that_fail_from_the_start_keep_their_rows(rig):
@@ -156,7 +159,8 @@ def test_cards_that_fail_from_the_start_keep_their_rows(rig):
     rig.change(0, fault="lost")
     rig.change(2, fault="hung")
     rig.start()
-    assert rig.column("state") == ["lost", "idle", "unresponsive", "idle"]
+    eventually(lambda: rig.events("probe"))  # the check of NCCL
+    eventually(lambda: rig.column("state") == ["lost", "idle", "unresponsive", "idle"])
     assert rig.column("bus_id") == [f"0000:0{n}:00.0" for n in (1, 2, 3, 4)]
     assert rig.column("power_w") == [None, 25, None, 25]
 

@@ -11,7 +11,7 @@ from rigd.model.jobs import Want
 from rigd.model.power import Cap
 from rigd.model.readings import Fault, Identity, Sensors, Sighting
 from rigd.policy import cardlist, queue
-from rigd.policy.cards import describe
+from rigd.policy.cards import Standing, describe
 from rigd.policy.placement import place
 from rigd.policy.power.admission import Watts
 
@@ -22,7 +22,7 @@ def card(index, job_id=None, fault=None, model="A", name=None, cap="none"):
     bus_id = f"0000:{index + 10:02x}:00.0"
     identity = Identity(index, f"GPU-{index:08x}-0000-0000-0000-00000000000a", bus_id, model, slot_max_gen=4)
     seen = Sighting(bus_id, index, identity, Sensors(link_width=4), fault=fault)
-    return describe(seen, GpuSettings(bus_id, name), Cap(cap), job_id)
+    return describe(seen, GpuSettings(bus_id, name), Cap(cap), job_id, Standing())
 
 
 def test_the_exposed_time_by_hand():
@@ -82,7 +82,7 @@ def test_no_card_is_given_twice_or_while_unfit_and_no_job_is_passed_over():
         ]
         wants = dict(enumerate(generator.choices(choices, k=6), 2))
         free = {found.uuid for found, kind in zip(cards, kinds, strict=True) if not kind}
-        for job_id, decision in queue.schedule(wants.items(), cards, NO_BUDGETS):
+        for job_id, decision in queue.schedule(wants.items(), cards, NO_BUDGETS, queue.Stops()):
             want = wants[job_id]
             if isinstance(decision, queue.Start):
                 given = {found.uuid for found in decision.cards}
@@ -99,6 +99,8 @@ def test_no_card_is_given_twice_or_while_unfit_and_no_job_is_passed_over():
 
 def test_a_job_that_waits_for_a_sick_card_holds_nobody_up():
     cards = [card(0), card(1, fault=Fault("hung", "no answer"))]
-    decisions = dict(queue.schedule([(1, Want(count=2)), (2, Want(count=1))], cards, NO_BUDGETS))
+    decisions = dict(
+        queue.schedule([(1, Want(count=2)), (2, Want(count=1))], cards, NO_BUDGETS, queue.Stops())
+    )
     assert "card 1 (0000:0b:00.0) is unresponsive" in decisions[1].reason
     assert decisions[2].cards == (cards[0],)

@@ -4,9 +4,10 @@ import pytest
 
 from harness import SHARED
 from rigd.costmodel import Wire
-from rigd.host.sysfs import Sysfs, parse_cpus, parse_gen, parse_width
+from rigd.host.sysfs import Sysfs, parse_cpus
 from rigd.model.cards import Link
 from rigd.model.readings import Hop, Identity, Sensors, Sighting, Slot
+from rigd.pcifiles import parse_gen, parse_width
 from rigd.policy import links
 from rigd.sim.sysfs import add_device
 
@@ -51,8 +52,7 @@ def test_the_path_through_a_switch_in_a_real_kernels_tree(tmp_path):
 def test_without_a_port_in_sight_the_link_comes_from_nvml():
     identity = Identity(0, "GPU-0", "0000:00:05.0", card_max_gen=4, slot_max_gen=3)
     seen = Sighting("0000:00:05.0", 0, identity, Sensors(link_gen=1, link_width=8))
-    link = links.card_link(seen, None)
-    assert link == Link(gen=1, width=8, expected_gen=3, expected_width=None)
-    assert links.wires(seen, link) == (Wire("0000:00:05.0", 3, 8),)
-    unread = Sighting("0000:00:05.0")
-    assert links.wires(unread, links.card_link(unread, None)) == ()
+    path = links.segments(seen, None, {})
+    assert links.card_link(seen, path) == Link(gen=1, width=8, expected_gen=3, expected_width=None)
+    assert links.wires(path) == (Wire("0000:00:05.0", 3, 8),)
+    assert links.wires(links.segments(Sighting("0000:00:05.0"), None, {})) == ()

@@ -60,7 +60,7 @@ def main(arguments: list[str]) -> int:
 @contextmanager
 def _daemon(folder: Path) -> Iterator[str]:
     socket, log_file, config_file = str(folder / "rigd.sock"), folder / "rigd.log", folder / "rigd.toml"
-    config_file.write_text("[jobs]\ncancel_grace_s = 5\n")
+    config_file.write_text("[jobs]\ncancel_grace_s = 5\n[bench]\nauto = false\n")
     options = [
         "--sim",
         "demo",

@@ -11,6 +11,10 @@ VERBS = {
     "status": "one row for each card, then circuits and running jobs",
     "top": "the same, live",
     "power": "show, set, reset or tune the power caps; energy by day",
+    "health": "findings, with advice",
+    "topo": "the PCIe tree: expected, trained and measured links",
+    "bench": "measure the links and all-reduce",
+    "gpu": "drain, undrain, accept or identify a card",
     "run": "run a job",
     "plan": "show what run would choose and why, starting nothing",
     "jobs": "list the queue and the latest jobs",
@@ -21,13 +25,15 @@ VERBS = {
     "retry": "run a held job again",
     "events": "what happened, and why",
     "config": "check a configuration file",
+    "capture": "write this rig as a file for `rigd --sim`",
+    "sim": "put a fault into a simulated rig, or clear it",
     "demo": "cap and train on a throw-away simulated rig",
 }
 EXIT_BROKEN_PIPE = 141
 
 
 def _help() -> str:
-    verbs = "".join(f"  {verb:8}{summary}\n" for verb, summary in VERBS.items())
+    verbs = "".join(f"  {verb:9}{summary}\n" for verb, summary in VERBS.items())
     return f"usage: rigctl [--socket PATH] VERB ...\n\n{verbs}\n`rigctl VERB --help` shows a verb's options."
 
 

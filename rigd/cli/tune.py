@@ -5,12 +5,10 @@ import signal
 import sys
 from contextlib import suppress
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
 from rigd import text
 from rigd.cli import attach, jobargs, submit
 from rigd.cli.common import ending, note, print_json
+from rigd.cli.progress import progress
 from rigd.cli.tuning import print_tuning
 from rigd.client import Client
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN
@@ -83,26 +81,12 @@ def main(arguments: list[str]) -> int:
 
 
 def _watch(client: Client, job: Record) -> Record:
-    """A bar on a terminal, and elsewhere a line for each cap."""
-    console, said = Console(stderr=True), None
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-    )
     if job["state"] == "running":
         note(f"`rigctl logs {job['id']} -f` shows the script's output.")
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("", total=None)
+    with progress() as show:
         while job["state"] == "running":
             tuning = job["tuning"]
-            doing = _doing(tuning)
-            bar.update(
-                task, description=doing, completed=len(tuning["points"]), total=tuning["points_expected"]
-            )
-            if doing != said and not console.is_terminal:
-                note(said := doing)
+            show(_doing(tuning), len(tuning["points"]), tuning["points_expected"])
             job = attach.wait_for(client, job["id"], "ended", timeout_s=0.5)
     return job
 

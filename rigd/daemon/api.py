@@ -1,66 +1,35 @@
 """The HTTP API: one table of routes, each with who may call it."""
 
 import asyncio
-import json
 import logging
 import os
 import sqlite3
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 import msgspec
 from aiohttp import web
-from msgspec import Meta, Struct
+from msgspec import Meta
 
 from rigd import jobfiles, text
-from rigd.daemon import intake
+from rigd.daemon import health_api, intake
+from rigd.daemon.call import Call, Fields, Seconds
 from rigd.daemon.rig import Rig
 from rigd.errors import BadInput, Forbidden, NotFound, RigError
 from rigd.host import sockets
-from rigd.model.jobs import Caller, ClockMhz, Job, Request
+from rigd.model.jobs import ClockMhz, Request
 from rigd.model.values import PowerLimit
 from rigd.policy import cardlist
 
 log = logging.getLogger("rigd")
-T = TypeVar("T")
 
 BODY_LIMIT_BYTES = 16 * 2**20  # several times what the kernel allows for arguments and environment
 FOLLOW_POLL_S = 0.05
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 
 
-@dataclass(frozen=True)
-class Call:
-    rig: Rig
-    caller: Caller
-    http: web.Request
-
-    @property
-    def job(self) -> Job:
-        return self.rig.jobs.get(int(self.http.match_info["id"]))
-
-    def query(self, record: type[T]) -> T:
-        return msgspec.convert(dict(self.http.query), record, strict=False)
-
-    async def body(self, record: type[T]) -> T:
-        try:
-            # Unlike msgspec's, this parser takes the escapes that stand for bytes which are not UTF-8.
-            document = json.loads(await self.http.read())
-        except (ValueError, RecursionError) as error:
-            raise msgspec.ValidationError(f"it is not JSON ({error})") from None
-        return msgspec.convert(document, record)
-
-    def labelled(self, record: Struct) -> dict[str, object]:
-        return {"simulated": self.rig.simulated, **msgspec.structs.asdict(record)}
-
-
-class _Fields(Struct, forbid_unknown_fields=True):
-    pass
-
-
-class _Cards(_Fields):
+class _Cards(Fields):
     gpus: str = "all"
 
 
@@ -68,35 +37,35 @@ class _Limit(_Cards, kw_only=True):
     limit: str | float
 
 
-class _History(_Fields):
+class _History(Fields):
     ended: Count | None = None
 
 
-class _Wait(_Fields):
+class _Wait(Fields):
     until: Literal["started", "ended"] = "ended"
-    timeout_s: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    timeout_s: Seconds | None = None
 
 
-class _Log(_Fields):
+class _Log(Fields):
     rank: Count | None = None
     offset: Count = 0
     follow: bool = False
     attempt: Annotated[int, Meta(ge=1, le=2**62)] | None = None
 
 
-class _Retry(_Fields):
+class _Retry(Fields):
     power: str | float | None = None
     clock_mhz: ClockMhz | None = None
 
 
-class _Days(_Fields):
+class _Days(Fields):
     days: Annotated[int, Meta(ge=1, le=100_000)] = 14
 
 
-class _Events(_Fields):
+class _Events(Fields):
     after: Count | None = None
     most: Count = 50
-    timeout_s: Annotated[float, Meta(ge=0, le=1e9)] = 0
+    timeout_s: Seconds = 0
 
 
 async def status(call: Call) -> object:
@@ -207,6 +176,7 @@ async def job_log(call: Call) -> object:
 Access = Literal["user", "owner", "admin"]
 Handler = Callable[[Call], Awaitable[object]]
 _JOB = "/v1/jobs/{id:[0-9]{1,18}}"
+_PROBE = "/v1/probes/{probe:[0-9]{1,18}}"
 
 ROUTES: tuple[tuple[str, str, Access, Handler], ...] = (
     ("GET", "/v1/status", "user", status),
@@ -215,6 +185,18 @@ ROUTES: tuple[tuple[str, str, Access, Handler], ...] = (
     ("DELETE", "/v1/power", "admin", reset_power),
     ("GET", "/v1/energy", "user", energy),
     ("GET", "/v1/events", "user", events),
+    ("GET", "/v1/health", "user", health_api.health),
+    ("GET", "/v1/topo", "user", health_api.topo),
+    ("GET", "/v1/bench", "user", health_api.results),
+    ("POST", "/v1/probes", "user", health_api.start_probe),
+    ("GET", _PROBE, "user", health_api.probe),
+    ("POST", _PROBE + "/cancel", "user", health_api.cancel_probe),
+    ("POST", "/v1/gpus/drain", "admin", health_api.drain),
+    ("POST", "/v1/gpus/undrain", "admin", health_api.undrain),
+    ("POST", "/v1/gpus/accept", "admin", health_api.accept),
+    ("POST", "/v1/gpus/identify", "admin", health_api.identify),
+    ("GET", "/v1/capture", "user", health_api.capture),
+    ("POST", "/v1/sim", "admin", health_api.inject),
     ("POST", "/v1/plan", "user", plan),
     ("POST", "/v1/jobs", "user", submit),
     ("GET", "/v1/jobs", "user", jobs),
@@ -227,7 +209,7 @@ ROUTES: tuple[tuple[str, str, Access, Handler], ...] = (
 
 
 def _authorize(call: Call, access: Access) -> None:
-    if access == "user" or call.caller.uid in (0, os.geteuid()):
+    if access == "user" or call.admin:
         return
     if access == "admin":
         raise Forbidden("only root may change the rig's settings.", "Run the command with sudo.")

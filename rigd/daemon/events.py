@@ -4,13 +4,14 @@ import asyncio
 import logging
 import sqlite3
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from rigd import text
 from rigd.model.events import Event, EventKind
+from rigd.model.health import Finding
 from rigd.store.store import Store
 
 log = logging.getLogger("rigd")
@@ -19,13 +20,19 @@ REPEAT_WITHIN_S = 60
 
 
 class Events:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, on_new: Callable[[Event], None]) -> None:
         self._store = store
+        self._on_new = on_new
         self._recent: dict[str, Event] = {}  # by message
         self._recorded = asyncio.Event()
 
     def record(
-        self, kind: EventKind, message: str, gpus: Sequence[str] = (), job_id: int | None = None
+        self,
+        kind: EventKind,
+        message: str,
+        gpus: Sequence[str] = (),
+        job_id: int | None = None,
+        finding: Finding | None = None,
     ) -> None:
         now, message = time.time(), text.printable(message)
         self._recent = {m: e for m, e in self._recent.items() if 0 <= now - e.at_unix_s < REPEAT_WITHIN_S}
@@ -33,7 +40,7 @@ class Events:
         if kind in ("drift", "cap_failed") and (earlier := self._recent.get(message)):
             event = replace(earlier, last_unix_s=now, count=earlier.count + 1)
         else:
-            event = Event(0, kind, message, tuple(gpus), job_id, now, now)
+            event = Event(0, kind, message, tuple(gpus), job_id, now, now, finding=finding)
             log.info("%s", message)
         try:
             event = self._store.save_event(event)
@@ -41,6 +48,8 @@ class Events:
             log.warning("that event could not be stored: %s", error)
         if kind in ("drift", "cap_failed"):
             self._recent[message] = event
+        if event.count == 1:
+            self._on_new(event)
         self._recorded.set()
         self._recorded = asyncio.Event()
 

@@ -23,7 +23,7 @@ def plan(rig: Rig, caller: Caller, request: Request) -> Forecast:
         raise RigError(f"the job would be {choice.reason}.", "`rigctl status` shows the cards.")
     caps = rig.power.caps_with({card.bus_id: Use(None, False, *order.limit) for card in choice.cards})
     cards = [_under(card, caps[card.bus_id]) for card in choice.cards]
-    result = forecast(request, cards, rig.store.profiles(caller.uid))
+    result = forecast(request, cards, rig.store.profiles(caller.uid), rig.links.benches(rig.cards()))
     notes = (*choice.notes, *job_power.notes(replace(request, clock_mhz=None), cards))
     return replace(result, reasons=(*notes, *result.reasons, *launch.advice_on_accum(request, result)))
 
@@ -35,7 +35,9 @@ async def submit(rig: Rig, caller: Caller, request: Request) -> Job:
         raise BadInput("the job has no command.", "Give a script, or a command after --.")
     order, choice = _consider(rig, caller, request)
     if isinstance(choice, queue.Start):
-        rig.jobs.plan(order, choice.cards)  # refuses now what would only fail at the start
+        rig.jobs.plan(
+            order, choice.cards, rig.links.benches(rig.cards())
+        )  # refuses now what would only fail at the start
     return await _queued(rig, rig.jobs.add(order))
 
 
@@ -50,6 +52,8 @@ async def retry(rig: Rig, job_id: int, power: str | float | None, clock_mhz: int
 
 
 async def _queued(rig: Rig, job_id: int) -> Job:
+    if rig.prober.claims:
+        rig.wake()  # a probe that nobody asked for gives way
     if rig.schedule():
         rig.wake()
         if any(entry.job.id == job_id for entry in rig.jobs.starting()):

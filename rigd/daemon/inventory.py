@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from rigd.host.nvml_client import Channel, Nvml
 from rigd.host.sysfs import Sysfs
-from rigd.model.readings import MAX_CARDS, Fault, Identity, Sensors, Sighting, Slot
+from rigd.model.readings import MAX_CARDS, Driver, Fault, Identity, Sensors, Sighting, Slot
 
 UNRESPONSIVE_AFTER_S = 3
 _SILENT = Fault("hung", "NVML does not answer for it")
@@ -20,18 +20,31 @@ class Inventory:
         self.nvml = nvml
         self.sightings: list[Sighting] = []
         self.warnings: list[str] = []
-        self._sysfs = sysfs
+        self.sysfs = sysfs
         self._on_resume = on_resume  # takes the seconds that the machine slept
         self._asked_at = 0.0
         self._suspended_s = _suspended_s()
         self._slots: dict[str, Slot] = {}
-        self._known: dict[str, Identity] = {}  # outlasts an NVML worker, so that a row never vanishes
+        self._known: dict[
+            str, Identity
+        ] = {}  # by UUID; outlasts NVML workers and boots, so that no row vanishes
+        self._at: dict[str, Identity] = {}
+        self._driver: Driver | None = None
+
+    def remember(self, identity: Identity) -> None:
+        self._known.setdefault(identity.uuid, identity)
+
+    def forget(self, uuid: str) -> None:
+        self._known.pop(uuid, None)
 
     async def sample(self, deadline_s: float) -> None:
         self._forget_if_suspended()
         self._asked_at = time.monotonic()
         await self.nvml.sample(deadline_s)
-        self._slots = {slot.bus_id: slot for slot in self._sysfs.slots()}
+        if self._driver is not self.nvml.driver:  # it has started afresh, and may have taken or left cards
+            self._driver = self.nvml.driver
+            self.sysfs.rescan()
+        self._slots = {slot.bus_id: slot for slot in self.sysfs.slots()}
         self.refresh()
 
     def refresh(self) -> None:
@@ -41,7 +54,13 @@ class Inventory:
         by_bus_id = {
             channel.identity.bus_id: index for index, channel in channels.items() if channel.identity
         }
-        self._known.update((c.identity.bus_id, c.identity) for c in channels.values() if c.identity)
+        live = {channel.identity.uuid: channel.identity for channel in channels.values() if channel.identity}
+        self._known |= live
+        self._at = {identity.bus_id: identity for identity in live.values()}
+        for uuid, identity in self._known.items():
+            if uuid not in live:  # without it, the buses may have been numbered anew
+                taken = identity.bus_id in self._at
+                self._at[f"{identity.bus_id}-was-{uuid[4:12]}" if taken else identity.bus_id] = identity
 
         # A card that fails from the start does not tell its address. NVML counts in bus order.
         nameless = [index for index, channel in channels.items() if not channel.identity]
@@ -55,8 +74,8 @@ class Inventory:
         self.sightings = [
             self._answered(bus_id, by_bus_id[bus_id], channels[by_bus_id[bus_id]])
             if bus_id in by_bus_id
-            else self._unlisted(bus_id)
-            for bus_id in {*self._known, *self._slots}
+            else self._unlisted(bus_id, self.nvml.fault or (_SILENT if nameless else None))
+            for bus_id in {*self._at, *self._slots}
         ]
         self.sightings.sort(key=lambda seen: (seen.index is None, seen.index, seen.bus_id))
         self.warnings = self._warnings(nameless)
@@ -85,7 +104,7 @@ class Inventory:
         return Sighting(
             bus_id=bus_id,
             index=index,
-            identity=self._known.get(bus_id),
+            identity=self._at.get(bus_id),
             sensors=channel.sensors or Sensors(),
             age_s=round(time.monotonic() - channel.asked_at, 1) if channel.sensors else None,
             asked_at=channel.asked_at,
@@ -93,12 +112,11 @@ class Inventory:
             slot=self._slots.get(bus_id),
         )
 
-    def _unlisted(self, bus_id: str) -> Sighting:
-        identity, slot = self._known.get(bus_id), self._slots.get(bus_id)
-        if self.nvml.fault and (slot is None or slot.driver == "nvidia"):
-            return Sighting(
-                bus_id, identity.index if identity else None, identity, fault=self.nvml.fault, slot=slot
-            )
+    def _unlisted(self, bus_id: str, doubt: Fault | None) -> Sighting:
+        """`doubt` is why NVML might have the card all the same."""
+        identity, slot = self._at.get(bus_id), self._slots.get(bus_id)
+        if doubt and (slot.driver == "nvidia" if slot else not self._slots):
+            return Sighting(bus_id, identity.index if identity else None, identity, fault=doubt, slot=slot)
         return Sighting(bus_id, identity=identity, slot=slot)
 
     def _warnings(self, nameless: list[int]) -> list[str]:

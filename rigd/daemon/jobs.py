@@ -24,7 +24,7 @@ from rigd.model.tuning import Tuning
 from rigd.policy import launch, queue
 from rigd.policy.ending import Ending, ending
 from rigd.policy.energy import Span
-from rigd.policy.forecast import forecast
+from rigd.policy.forecast import Bench, forecast
 from rigd.policy.placement import link_busbw_gb_per_s
 from rigd.policy.power.admission import Watts
 from rigd.policy.power.asks import Use
@@ -43,7 +43,7 @@ class Jobs:
         self._jobs_dir = state_dir / "jobs"
         self._jobs_dir.mkdir(exist_ok=True)
         self._jobs_dir.chmod(0o711)
-        self._package_dir = publish_package(state_dir / "lib")
+        self.package_dir = publish_package(state_dir / "lib")
         self._children: list[subprocess.Popen[bytes]] = []
         self._open = {job.id: OpenJob(job, order, self._jobs_dir) for job, order in store.open_jobs()}
         for entry in self._in("running"):
@@ -74,10 +74,10 @@ class Jobs:
                 await asyncio.wait_for((entry.ended if until_ended else entry.started).wait(), timeout_s)
         return self.get(job_id)
 
-    def plan(self, order: Order, cards: Sequence[Card]) -> Plan:
+    def plan(self, order: Order, cards: Sequence[Card], benches: Sequence[Bench]) -> Plan:
         # Only {accum} is sized from earlier runs; rigd.train measures afresh.
         profiles = self._store.profiles(order.caller.uid) if order.request.fills_accum else []
-        return launch.plan_at_launch(order.request, forecast(order.request, cards, profiles))
+        return launch.plan_at_launch(order.request, forecast(order.request, cards, profiles, benches))
 
     def add(self, order: Order) -> int:
         request = order.request
@@ -104,6 +104,13 @@ class Jobs:
             self._wake()
         elif entry.stop():
             self._save(entry, cancelling=True)
+
+    def stop_for(self, job_id: int, fault: str) -> None:
+        """The whole job, since its other ranks would only wait for the one whose card has failed."""
+        entry = self._open[job_id]
+        entry.stop()
+        if entry.job.fault is None:
+            self._save(entry, fault=fault)
 
     def interrupted(self) -> list[int]:
         """The jobs that were running and have left no outcome. Ask it after a reboot."""
@@ -146,10 +153,10 @@ class Jobs:
         entry.ended = held.ended  # for those who are waiting already
         self._events.record("job", f"job {job_id}: queued again, as attempt {job.attempt}", job_id=job_id)
 
-    def schedule(self, cards: Sequence[Card], watts: Watts) -> None:
+    def schedule(self, cards: Sequence[Card], watts: Watts, stops: queue.Stops) -> None:
         """Decided afresh each time, so a card that falls sick before the start is simply not chosen again."""
         waiting = [(entry.job.id, entry.order.want) for entry in self._in("queued")]
-        for job_id, decision in queue.schedule(waiting, cards, watts):
+        for job_id, decision in queue.schedule(waiting, cards, watts, stops):
             entry = self._open[job_id]
             entry.starting = decision if isinstance(decision, queue.Start) else None
             reason = (
@@ -163,9 +170,11 @@ class Jobs:
     def starting(self) -> Iterator[OpenJob]:
         return (entry for entry in self._in("queued") if entry.starting)
 
-    def start(self, entry: OpenJob, decision: queue.Start, cpus: Mapping[str, tuple[int, ...]]) -> None:
+    def start(
+        self, entry: OpenJob, decision: queue.Start, setting: launch.Setting, benches: Sequence[Bench]
+    ) -> None:
         try:
-            self._start(entry, decision, cpus)
+            self._start(entry, decision, setting, self.plan(entry.order, decision.cards, benches))
         except (RigError, OSError, subprocess.SubprocessError) as error:
             self.refuse(entry, str(error))
 
@@ -190,7 +199,9 @@ class Jobs:
 
     def _finish(self, entry: OpenJob) -> None:
         tuning = entry.tuner.conclude() if entry.tuner else None
-        end = ending(entry.outcome, None if entry.outcome else entry.folder.last_words(), tuning)
+        end = ending(
+            entry.outcome, None if entry.outcome else entry.folder.last_words(), tuning, entry.job.fault
+        )
         if (
             entry.tuner
             and tuning
@@ -204,9 +215,8 @@ class Jobs:
     def _in(self, state: JobState) -> list[OpenJob]:
         return [entry for entry in self._open.values() if entry.job.state == state]
 
-    def _start(self, entry: OpenJob, decision: queue.Start, cpus: Mapping[str, tuple[int, ...]]) -> None:
+    def _start(self, entry: OpenJob, decision: queue.Start, setting: launch.Setting, plan: Plan) -> None:
         request, cards = entry.order.request, decision.cards
-        plan = self.plan(entry.order, cards)
         taken = [port for other in self._open.values() for port in other.ports]
         master_port = sockets.free_port(taken)
         entry.ports = ports = master_port, sockets.free_port([*taken, master_port])
@@ -215,10 +225,10 @@ class Jobs:
             request,
             plan,
             cards,
-            cpus,
+            setting,
             ports,
             str(entry.folder.path),
-            self._package_dir,
+            self.package_dir,
             self._site,
         )
         # On disk first: after a crash the job may be found lost, but it is never started twice.
@@ -234,7 +244,7 @@ class Jobs:
             started_unix_s=time.time(),
         )
         entry.starting = None
-        self._children.append(entry.folder.start(spec, entry.order.caller, self._package_dir))
+        self._children.append(entry.folder.start(spec, entry.order.caller, self.package_dir))
         entry.watch(self._wake)
         job = entry.job
         self._events.record(

@@ -10,19 +10,21 @@ import socket
 import sqlite3
 import sys
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 from aiohttp import web
 
 from rigd import paths, text
 from rigd.daemon import api
-from rigd.daemon.rig import Machine, Rig
+from rigd.daemon.machine import Machine
+from rigd.daemon.rig import Rig
 from rigd.errors import BadInput, RigError
 from rigd.host import sockets
 from rigd.host.nvml_client import WORKER_MODULE
 from rigd.model.config import Config, load_config
 from rigd.options import Parser
-from rigd.sim import build, rigfile
+from rigd.sim import build, faults, rigfile
 from rigd.store.store import Store
 
 log = logging.getLogger("rigd")
@@ -38,7 +40,7 @@ def _parser() -> Parser:
     parser.add_argument("--sim", metavar="NAME|FILE", help="a simulated rig: demo, mixed7, rack26 or a file")
     parser.add_argument("--sysfs", metavar="DIR", type=Path, help="stands for /sys")
     parser.add_argument(
-        "--kmsg", metavar="FILE", help="stands for /dev/kmsg, which this version does not read"
+        "--kmsg", metavar="FILE", type=Path, help="stands for /dev/kmsg; a plain file is followed"
     )
     return parser
 
@@ -65,6 +67,10 @@ def _run(options: argparse.Namespace) -> None:
     simulated_rig = rigfile.load_rig(options.sim) if options.sim is not None else None
     if options.sysfs and not options.sysfs.is_dir():
         raise BadInput(f"--sysfs: {options.sysfs} is not a folder.", "Give one that is laid out like /sys.")
+    if options.kmsg and (options.kmsg.is_dir() or not options.kmsg.parent.is_dir()):
+        raise BadInput(
+            f"--kmsg: {options.kmsg} is no file.", "Give one that holds the kernel's log, or will."
+        )
     # A simulated rig's jobs and caps stay out of the real rig's state.
     default_state_dir = Path(paths.state_dir(), f"sim-{Path(options.sim).stem}" if simulated_rig else "")
     state_dir = (options.state_dir or default_state_dir).absolute()
@@ -78,23 +84,38 @@ def _run(options: argparse.Namespace) -> None:
             _claim(state_dir, stack)
             store = stack.enter_context(closing(Store(state_dir / "rigd.db")))
             boot_id = BOOT_ID.read_text().strip()
-            machine = Machine(str(options.sysfs or "/sys"), [sys.executable, "-m", WORKER_MODULE], boot_id)
+            machine = Machine("/sys", "/dev/kmsg", [sys.executable, "-m", WORKER_MODULE], boot_id)
             if simulated_rig:
-                simulation = build.build(simulated_rig, state_dir / "sim")
-                machine = Machine(
-                    sysfs_root=str(options.sysfs or simulation.sysfs_root),
-                    nvml_worker_command=simulation.python_command(WORKER_MODULE),
-                    boot_id=f"{boot_id} {simulation.boot_id}",
-                    circuits=simulated_rig.circuits,
-                    simulated=True,
-                    job_prefix="rigd (simulated): ",
-                    job_python_path=(simulation.job_python_path,),
-                    job_env=simulation.job_env,
-                )
+                machine = _simulated(simulated_rig, state_dir / "sim", boot_id, stack)
+            if options.sysfs:
+                machine = replace(machine, sysfs_root=str(options.sysfs.absolute()))
+            if options.kmsg:
+                machine = replace(machine, kernel_log=str(options.kmsg))
             asyncio.run(_serve(machine, config, store, state_dir, server))
         except (OSError, sqlite3.Error) as error:
             advice = "Check that folder and its disk, or give another --state-dir."
             raise RigError(f"cannot use the state in {state_dir}: {error}.", advice) from None
+
+
+def _simulated(rig: rigfile.Rig, folder: Path, boot_id: str, stack: ExitStack) -> Machine:
+    simulation = build.build(rig, folder)
+    injector = stack.enter_context(closing(faults.Injector(folder)))
+    if simulation.new:
+        injector.start_with(rig)
+    return Machine(
+        sysfs_root=str(simulation.sysfs_root),
+        kernel_log=str(folder / "kmsg"),
+        nvml_worker_command=simulation.python_command(WORKER_MODULE),
+        boot_id=f"{boot_id} {simulation.boot_id}",
+        read_host=injector.host_facts,
+        circuits=rig.circuits,
+        simulated=True,
+        job_prefix="rigd (simulated): ",
+        job_python_path=(simulation.job_python_path,),
+        job_env=simulation.job_env,
+        probe_env=simulation.probe_env,
+        inject=injector.inject,
+    )
 
 
 def _claim(state_dir: Path, stack: ExitStack) -> None:

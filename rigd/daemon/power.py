@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 
 from rigd import text
@@ -20,6 +21,7 @@ from rigd.policy.power.asks import Use
 from rigd.policy.power.governor import Demand, Drift, Governor, Write
 
 WRITE_DEADLINE_S = 5  # the first write also turns persistence on, which takes a while
+DRIFTS_WITHIN_S = 600
 ROUND_S = 0.4  # after this, the cards that have answered go on without the rest
 
 Uses = Mapping[str, Use]  # by bus address
@@ -48,6 +50,7 @@ class Power:
         self._clocks_mhz: dict[str, int | None] = {}  # wanted
         self._writing: dict[str, asyncio.Task[None]] = {}
         self._stopping = False
+        self._drifted_at: dict[str, deque[float]] = {}
 
     @property
     def enforced(self) -> bool:
@@ -121,6 +124,10 @@ class Power:
         """What the cards would get, if they were used so."""
         return self._governor.plan(self._demands({**self._uses(), **more}))[1]
 
+    def recent_drifts(self) -> dict[str, int]:
+        since = time.monotonic() - DRIFTS_WITHIN_S
+        return {bus_id: sum(at > since for at in times) for bus_id, times in self._drifted_at.items()}
+
     def watts(self) -> Watts:
         return Watts(self._governor.seats, self._governor.pools)
 
@@ -163,7 +170,8 @@ class Power:
             activity: budgets.Activity = "other" if self._stopping or foreign_use(seen.sensors) else "idle"
             if use:
                 activity = "job" if use.started else "starting"
-            ask = self._limits.ask(seen.identity, use, self._is_budgeted(seen)) if seen.identity else None
+            listed = seen.identity if seen.index is not None or seen.fault else None
+            ask = self._limits.ask(listed, use, self._is_budgeted(seen)) if listed else None
             demands.append(Demand(seen, ask, activity))
         return demands
 
@@ -216,6 +224,7 @@ class Power:
         """A driver reload changes every card at once, which is one event."""
         alike: dict[str, list[Sighting]] = {}
         for drift in drifts:
+            self._drifted_at.setdefault(drift.bus_id, deque(maxlen=16)).append(time.monotonic())
             what = f"was found at {drift.to_w:g} W"
             if drift.from_w is not None:
                 what = f"was changed from {drift.from_w:g} to {drift.to_w:g} W, not by rigd"

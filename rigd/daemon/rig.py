@@ -5,27 +5,38 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from rigd import text
 from rigd.daemon.energy import Meter
 from rigd.daemon.events import Events
+from rigd.daemon.fans import Fans
+from rigd.daemon.health import Health
 from rigd.daemon.inventory import Inventory
 from rigd.daemon.jobs import Jobs
 from rigd.daemon.limits import Limits
+from rigd.daemon.links import Links
+from rigd.daemon.machine import Machine
+from rigd.daemon.notify import Notifier
 from rigd.daemon.openjob import OpenJob
 from rigd.daemon.power import Power
+from rigd.daemon.prober import Prober
+from rigd.daemon.roster import Roster
 from rigd.errors import BadInput, RigError
+from rigd.host.kernellog import KernelLog
 from rigd.host.nvml_client import Nvml
+from rigd.host.probe import Runner
 from rigd.host.sysfs import Sysfs
 from rigd.model.cards import Card, Status, name_cards
-from rigd.model.config import Circuit, Config
+from rigd.model.config import Config
 from rigd.model.energy import Draw, Outage
+from rigd.model.health import verdict
 from rigd.model.jobs import Caller
+from rigd.model.readings import Sighting
 from rigd.model.values import PowerLimit
 from rigd.policy import cardlist, energy, launch, queue
-from rigd.policy.cards import describe, obstacle
+from rigd.policy.cards import Standing, describe, obstacle
+from rigd.policy.health.host_rules import shared_memory
 from rigd.policy.power import jobs as job_power
 from rigd.store.store import Store
 
@@ -37,38 +48,40 @@ START_DEADLINE_S = 5  # cards without persistence mode take seconds to wake
 OUTAGE_SHOWN_S = 86_400
 
 
-@dataclass(frozen=True)
-class Machine:
-    """Where the hardware is found. The entry point chooses it."""
-
-    sysfs_root: str
-    nvml_worker_command: list[str]
-    boot_id: str
-    circuits: tuple[Circuit, ...] = ()  # known of the machine; the configuration's take their place
-    simulated: bool = False  # only ever used to label
-    job_prefix: str = "rigd: "  # of the lines that rigd prints into a job's output
-    job_python_path: tuple[str, ...] = ()
-    job_env: dict[str, str] = field(default_factory=dict)
-
-
 class Rig:
     def __init__(self, machine: Machine, config: Config, store: Store, state_dir: Path) -> None:
         self.simulated = machine.simulated
         self.store = store
         self.config = config
-        self.events = Events(store)
-        self.meter = Meter(config.energy, config.circuits or machine.circuits, store, machine.boot_id)
+        self.machine = machine
+        self.turn = asyncio.Lock()  # of the loop, and of whatever else writes to cards
         self._woken = asyncio.Event()
-        self._turn = asyncio.Lock()
+        self._notifier = Notifier(config.notify, machine.simulated)
+        self.events = events = Events(store, self._notifier.offer)
         self.inventory = Inventory(
             Nvml(machine.nvml_worker_command), Sysfs(machine.sysfs_root), self._resumed
         )
+        self.meter = Meter(config.energy, config.circuits or machine.circuits, store, machine.boot_id)
         site = launch.Site(
             machine.job_python_path, machine.job_env, machine.job_prefix, config.jobs.cancel_grace_s
         )
-        self.jobs = Jobs(store, self.events, state_dir, site, self.wake)
-        limits = Limits(config, store, self.events, machine.boot_id)
-        self.power = Power(config, machine.circuits, limits, self.inventory, self.events, self.jobs.uses)
+        self.jobs = Jobs(store, events, state_dir, site, self.wake)
+        limits = Limits(config, store, events, machine.boot_id)
+        self.power = Power(
+            config,
+            machine.circuits,
+            limits,
+            self.inventory,
+            events,
+            lambda: self.jobs.uses() | self.prober.uses(),
+        )
+        self.roster = Roster(store, self.inventory, machine.boot_id)
+        self.links = Links(config, store, self.roster.ledger.slots, machine.boot_id)
+        self._log = KernelLog(machine.kernel_log, machine.boot_id)
+        self.health = Health(self.inventory, self.roster, self.links, events, self._log, machine.read_host)
+        self.fans = Fans(self.inventory, self.roster, store)
+        runner = Runner(config.bench, (self.jobs.package_dir, *machine.job_python_path), machine.probe_env)
+        self.prober: Prober = Prober(self, runner, config.bench.auto)
         self._outage = self._notice_outage()
         self._logged: set[str] = set()
 
@@ -78,9 +91,8 @@ class Rig:
         job_ids = self.jobs.interrupted() if before else []
         if before is None or (before.stopped and not job_ids):
             return outage
-        if (
-            outage is None or outage.last_draw != before.draw
-        ):  # else an earlier daemon of this boot noticed it
+        noticed = outage and outage.last_draw == before.draw  # by an earlier daemon of this boot
+        if not noticed:
             outage = Outage(time.time(), tuple(job_ids), before.draw)
             self.store.save_record(outage)
             self.events.record("outage", energy.describe_outage(outage))
@@ -109,7 +121,10 @@ class Rig:
         await self._tick(START_DEADLINE_S)
 
     async def run(self) -> None:
-        while True:
+        await asyncio.gather(self._loop(), self.health.follow_log(), self._notifier.run())
+
+    async def _loop(self) -> None:
+        while not self.jobs.stopping:  # before Python 3.12, wait_for can swallow a cancellation
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._woken.wait(), TICK_S - time.monotonic() % TICK_S)
             self._woken.clear()
@@ -122,36 +137,60 @@ class Rig:
     async def stop(self) -> None:
         """Leaves the cards as they should be while there is no daemon."""
         self.jobs.stopping = True
-        async with self._turn:
+        await self.prober.close()
+        self.fans.stop()
+        async with self.turn:
             await self.inventory.sample(SAMPLE_DEADLINE_S)
+            await self.fans.restore()
+            self.roster.save()
             await self.power.even_out()
             self._save_vitals(self.cards(), stopped=True)
 
     async def close(self) -> None:
+        await self.prober.close()
+        self._log.close()
         await self.inventory.nvml.close()
 
     async def _tick(self, deadline_s: float) -> None:
-        async with self._turn:
+        async with self.turn:
             await self.inventory.sample(SAMPLE_DEADLINE_S)
             self.power.after_sample()
             # Caps come first: what follows writes to the disk, and may fail.
             await self.power.reconcile(deadline_s)
-            cards = self.cards()
+            self.health.observe()
+            await self.fans.restore()
+            cards = self.review()
+            for card in cards:
+                if card.job_id and (why := self.roster.failures.get(card.uuid or "")):
+                    self.jobs.stop_for(card.job_id, f"{card.label} failed: {why}")
             spans = self.meter.take(self.inventory.sightings)
             self.jobs.observe(cards, spans, self.config.energy)
             self.jobs.finish(cards, self.inventory.read_since)
             if self.schedule():
                 await self.power.reconcile(deadline_s)
                 self.schedule()
+            self.prober.advance(self.cards(), bool(self.jobs.open_jobs("queued")))
             self._save_vitals(cards)
             self._log_changes(cards)
+
+    def review(self) -> list[Card]:
+        """Brings the findings up to date."""
+        return self.health.review(self.cards, self.power.recent_drifts(), self.prober.runner.note)
 
     def schedule(self) -> bool:
         """Starts what can start. Returns whether a job is waiting for its caps."""
         if not self.jobs.open_jobs("queued"):
             return False
         self.power.look()
-        self.jobs.schedule(self.cards(), self.power.watts())
+        broken = "reboot needed, since NCCL no longer starts after a card was lost"
+        stops = queue.Stops(
+            self.health.mismatch.message if self.health.mismatch else None,
+            broken if self.links.results.nccl_broken else None,
+            "a card was lost, and rigd first checks that NCCL still starts"
+            if self.prober.nccl_in_doubt
+            else None,
+        )
+        self.jobs.schedule(self.cards(), self.power.watts(), stops)
         self.power.look()
         if starting := list(self.jobs.starting()):
             cards = {card.bus_id: card for card in self.cards()}
@@ -165,9 +204,28 @@ class Rig:
         if why := job_power.refusal(request, own):
             self.jobs.refuse(entry, why)
         elif self.power.ready(own) and not any(map(obstacle, own)):
-            notes = (*entry.starting.notes, *job_power.notes(request, own))
+            works = self.links.results.workaround
+            nccl_env = (
+                {k: v for k, v in works.env.items() if k not in request.env} if works and len(own) > 1 else {}
+            )
+            notes = (
+                *entry.starting.notes,
+                *job_power.notes(request, own),
+                *[f"NCCL gets {text.variables(nccl_env)}, without which `rigctl bench` failed."]
+                * bool(nccl_env),
+                *(
+                    f"{f.message} {f.advice}"
+                    for f in shared_memory(self.health.host)
+                    if request.script or len(own) > 1
+                ),
+            )
             cpus = {seen.bus_id: seen.slot.cpus for seen in self.inventory.sightings if seen.slot}
-            self.jobs.start(entry, queue.Start(own, notes), cpus)
+            self.jobs.start(
+                entry,
+                queue.Start(own, notes),
+                launch.Setting(cpus, nccl_env),
+                self.links.benches(list(cards.values())),
+            )
 
     def _save_vitals(self, cards: Sequence[Card], stopped: bool = False) -> None:
         circuits, psus = self.power.budget_use(cards)
@@ -176,8 +234,8 @@ class Rig:
         self.meter.save(draw, self.jobs.open_jobs("running"), stopped)
 
     def _log_changes(self, cards: list[Card]) -> None:
-        sick = (f"{card.label} is {card.state}: {card.reason}" for card in cards if card.reason)
-        lines = dict.fromkeys((*sick, *self._warnings(cards)))
+        foreign = (f"{card.label} is foreign: {card.reason}" for card in cards if card.state == "foreign")
+        lines = dict.fromkeys((*foreign, *self._warnings(cards)))
         for line in lines:
             if line not in self._logged:
                 log.warning("%s", line)
@@ -191,9 +249,20 @@ class Rig:
                 self.config.settings_for(seen.bus_id, seen.uuid),
                 self.power.cap(seen),
                 holders.get(seen.bus_id),
+                self._standing(seen),
             )
             for seen in self.inventory.sightings
         ]
+
+    def _standing(self, seen: Sighting) -> Standing:
+        known = self.roster.of(seen)
+        return Standing(
+            self.links.paths.get(seen.bus_id, ()),
+            self.links.wires.get(seen.bus_id, ()),
+            (known.quarantine or known.drain) if known else None,
+            seen.slot.name if seen.slot else known.slot if known else None,
+            self.prober.claims.get(seen.bus_id),
+        )
 
     def status(self) -> Status:
         cards, driver = self.cards(), self.inventory.nvml.driver
@@ -213,6 +282,7 @@ class Rig:
             running_jobs=self.jobs.open_jobs("running"),
             queued_jobs=len(self.jobs.open_jobs("queued")),
             held_jobs=len(held),
+            health=verdict(self.health.findings),
             last_outage=self._outage,
             warnings=warnings,
         )
@@ -226,7 +296,7 @@ class Rig:
 
     async def change_limit(self, caller: Caller, gpus: str, limit: PowerLimit | None) -> None:
         """Sets a cap, or with None resets it. Returns once the cards have been read back."""
-        async with self._turn:
+        async with self.turn:
             chosen = cardlist.select(gpus, self.cards())
             uuids = None if cardlist.is_all(gpus) else [self._uuid(card) for card in chosen]
             if limit:

@@ -60,7 +60,7 @@ class JobFolder:
                     os.chown(path, caller.uid, caller.gid)
             return subprocess.Popen(
                 [sys.executable, "-S", "-m", "rigd.supervisor", str(self.path), str(control.fileno())],
-                env={"PYTHONPATH": package_dir, "PYTHONUTF8": "1", **_loader_variables()},
+                env={"PYTHONPATH": package_dir, "PYTHONUTF8": "1", **loader_variables()},
                 cwd="/",
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -113,6 +113,6 @@ def _groups(caller: Caller) -> list[int]:
         return [caller.gid]
 
 
-def _loader_variables() -> dict[str, str]:
+def loader_variables() -> dict[str, str]:
     """What some builds of Python need in order to start at all."""
     return {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}

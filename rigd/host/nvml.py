@@ -17,6 +17,7 @@ from rigd.model.readings import (
     Identity,
     Reading,
     Sensors,
+    SetFans,
     SetLimit,
 )
 from rigd.model.values import parse_bus_id
@@ -28,7 +29,7 @@ _FAULTS: dict[int, tuple[FaultKind, str]] = {
     ),
     pynvml.NVML_ERROR_DRIVER_NOT_LOADED: ("no_driver", "NVIDIA's driver is not loaded"),
     pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
-        "driver",
+        "mismatch",
         "NVIDIA's library and the loaded driver differ in version, as after an upgrade; reboot",
     ),
     pynvml.NVML_ERROR_UNINITIALIZED: ("driver", "NVML has lost its connection to the driver"),
@@ -50,7 +51,7 @@ def _optional(call: Callable[..., Any], *args: object) -> Any:
     try:
         return call(*args)
     except pynvml.NVMLError as error:
-        if fault_of(error).kind in ("lost", "driver", "no_driver"):
+        if fault_of(error).kind in ("lost", "driver", "mismatch", "no_driver"):
             raise
         return None
 
@@ -71,13 +72,15 @@ class Gpu:
         self._index = index
         self._handle: Any = None
         self._identity: Identity | None = None
+        self._tells_memory_heat = False  # GeForce cards do not, and asking each second would cost
 
     def read(self) -> Reading:
         try:
             if self._identity is None:
                 self._handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
                 self._identity = _identity(self._index, self._handle)
-            return Reading(self._identity, _sensors(self._handle))
+                self._tells_memory_heat = _memory_temperature_c(self._handle) is not None
+            return Reading(self._identity, _sensors(self._handle, self._tells_memory_heat))
         except pynvml.NVMLError:
             self._identity = None  # a card that comes back may need a new handle
             raise
@@ -87,6 +90,9 @@ class Gpu:
         before = self.read()
         if before.identity.uuid != uuid:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        if isinstance(change, SetFans):
+            _set_fans(self._handle, change.percent)
+            return self.read()
         if not before.sensors.persistence:
             # Without it the driver forgets the setting when its last client exits. The change is worth
             # making even where this fails, and the reading shows how it went.
@@ -99,6 +105,16 @@ class Gpu:
             # From 0, so that the card may still clock down when it rests or is hot.
             pynvml.nvmlDeviceSetGpuLockedClocks(self._handle, 0, _unsigned(change.clock_mhz))
         return self.read()
+
+
+def _set_fans(handle: Any, percent: int | None) -> None:
+    if not (count := pynvml.nvmlDeviceGetNumFans(handle)):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    for fan in range(count):
+        if percent is None:
+            pynvml.nvmlDeviceSetDefaultFanSpeed_v2(handle, fan)
+        else:
+            pynvml.nvmlDeviceSetFanSpeed_v2(handle, fan, _unsigned(percent))
 
 
 def _unsigned(value: int) -> int:
@@ -122,13 +138,38 @@ def _identity(index: int, handle: Any) -> Identity:
         max_clock_mhz=_optional(pynvml.nvmlDeviceGetMaxClockInfo, handle, pynvml.NVML_CLOCK_SM),
         card_max_gen=_optional(pynvml.nvmlDeviceGetGpuMaxPcieLinkGeneration, handle),
         slot_max_gen=_optional(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle),
+        nvlink_peers=_nvlink_peers(handle),
     )
 
 
-def _sensors(handle: Any) -> Sensors:
+def _nvlink_peers(handle: Any) -> tuple[str, ...]:
+    peers = []
+    for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
+        if (active := _optional(pynvml.nvmlDeviceGetNvLinkState, handle, link)) is None:
+            break
+        if active and (remote := _optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)):
+            peers.append(parse_bus_id(remote.busId))
+    return tuple(filter(None, peers))
+
+
+def _memory_temperature_c(handle: Any) -> int | None:
+    fields = _optional(pynvml.nvmlDeviceGetFieldValues, handle, [pynvml.NVML_FI_DEV_MEMORY_TEMP])
+    # The call succeeds even where its one field fails.
+    return fields[0].value.uiVal or None if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS else None
+
+
+def _slowdown_reasons(handle: Any) -> int | None:
+    reasons: int | None = _optional(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
+    if reasons is None:  # its name before driver 535
+        reasons = _optional(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)
+    return reasons
+
+
+def _sensors(handle: Any, with_memory_heat: bool) -> Sensors:
     memory = _memory(handle)
     utilization = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
     persistence = _optional(pynvml.nvmlDeviceGetPersistenceMode, handle)
+    pstate = _optional(pynvml.nvmlDeviceGetPerformanceState, handle)
     energy_mj = _optional(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
     return Sensors(
         power_w=_watts(_optional(pynvml.nvmlDeviceGetPowerUsage, handle)),
@@ -137,6 +178,10 @@ def _sensors(handle: Any) -> Sensors:
         enforced_limit_w=_watts(_optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)),
         persistence=None if persistence is None else bool(persistence),
         temperature_c=_temperature_c(handle),
+        memory_temperature_c=_memory_temperature_c(handle) if with_memory_heat else None,
+        pstate=None if pstate == pynvml.NVML_PSTATE_UNKNOWN else pstate,
+        slowdown_reasons=_slowdown_reasons(handle),
+        replays=_optional(pynvml.nvmlDeviceGetPcieReplayCounter, handle),
         fan_percent=_optional(pynvml.nvmlDeviceGetFanSpeed, handle),
         utilization_percent=utilization.gpu if utilization else None,
         sm_clock_mhz=_optional(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),

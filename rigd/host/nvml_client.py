@@ -1,7 +1,10 @@
 """The daemon's end of the NVML worker. Nothing here waits without a deadline."""
 
 import asyncio
+import os
+import re
 import time
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,7 +12,7 @@ from subprocess import PIPE
 
 import msgspec
 
-from rigd.host.nvml_protocol import Answer, Hello, Question
+from rigd.host.nvml_protocol import Answer, Hello, Notice, Peers, Question, Watching
 from rigd.model.readings import MAX_CARDS, Change, Driver, Fault, Identity, Reading, Sensors
 
 WORKER_MODULE = "rigd.host.nvml_worker"
@@ -29,11 +32,22 @@ class Channel:
     change_waiting: bool = False  # for the open question, and no read may pass it
 
 
+def _mapped_library(pid: int) -> str | None:
+    with suppress(OSError), open(f"/proc/{pid}/maps", errors="replace") as maps:
+        if found := re.search(r"/\S*/libnvidia-ml\.so\S*", maps.read()):
+            return found[0]
+    return None
+
+
 class Nvml:
     def __init__(self, worker_command: Sequence[str]) -> None:
         self.driver: Driver | None = None
         self.fault: Fault | None = Fault("hung", "NVIDIA's driver has not answered yet")
         self.channels: list[Channel] = []
+        self.xids: deque[tuple[str, int]] = deque(maxlen=256)  # bus addresses and codes, for the taking
+        self.watched: tuple[int, ...] | None = None
+        self.peers: tuple[tuple[int, int], ...] | None = None
+        self._library: str | None = None
         self._command = worker_command
         self._worker: asyncio.subprocess.Process | None = None
         self._greeted = asyncio.Event()
@@ -60,6 +74,24 @@ class Nvml:
         )
         if asked := [self._ask(Question(index)) for index in ready]:
             await asyncio.wait(asked, timeout=deadline_s)
+
+    @property
+    def library_removed(self) -> bool:
+        """Its file has its version in the name, so an upgrade takes it away."""
+        return self._library is not None and not os.path.exists(self._library)
+
+    async def try_afresh(self, deadline_s: float) -> Fault | None:
+        """What a new process gets from NVML. After an upgrade that fails, while the worker goes on."""
+        with suppress(OSError, asyncio.TimeoutError, msgspec.DecodeError):
+            check = await asyncio.create_subprocess_exec(*self._command, "--check", stdout=PIPE, cwd="/")
+            assert check.stdout
+            try:
+                line = await asyncio.wait_for(check.stdout.readline(), deadline_s)
+                return msgspec.json.decode(line, type=Hello).fault
+            finally:
+                with suppress(ProcessLookupError):
+                    check.kill()
+        return None
 
     async def wait_for_turn(self, index: int, deadline_s: float) -> bool:
         """Waits out the card's open question. Returns whether there was one."""
@@ -135,15 +167,28 @@ class Nvml:
             return hello.fault or ended
         self.driver, self.fault = hello.driver, None
         self.channels = [Channel(time.monotonic()) for _ in range(min(hello.driver.card_count, MAX_CARDS))]
+        self.watched = self.peers = None
+        self._library = _mapped_library(worker.pid)
         self._greeted.set()
-        decoder = msgspec.json.Decoder(Answer)
+        decoder = msgspec.json.Decoder(Answer | Notice)
         async for line in worker.stdout:
             answer = decoder.decode(line)
-            if answer.fault and answer.fault.kind in ("driver", "no_driver"):
+            if not isinstance(answer, Answer):
+                self._note(answer)
+                continue
+            if answer.fault and answer.fault.kind in ("driver", "mismatch", "no_driver"):
                 return answer.fault
             if pending := self.channels[answer.index].pending:
                 pending.set_result(answer)
         return ended
+
+    def _note(self, notice: Notice) -> None:
+        if isinstance(notice, Watching):
+            self.watched = notice.indices
+        elif isinstance(notice, Peers):
+            self.peers = notice.pairs
+        elif identity := self.channels[notice.index].identity:
+            self.xids.append((identity.bus_id, notice.code))
 
     def _kill(self) -> None:
         if self._worker and self._worker.returncode is None:

@@ -20,7 +20,27 @@ class Question(Struct, frozen=True):
     uuid: str = ""  # a change is made only if the card at that index is still this one
 
 
-class Answer(Struct, frozen=True):
+class Answer(Struct, frozen=True, tag=True):
     index: int
     reading: Reading | None = None
     fault: Fault | None = None
+
+
+class Watching(Struct, frozen=True, tag=True):
+    """The cards for which NVML will report Xids."""
+
+    indices: tuple[int, ...]
+
+
+class Xid(Struct, frozen=True, tag=True):
+    index: int
+    code: int
+
+
+class Peers(Struct, frozen=True, tag=True):
+    """The pairs of cards that can read and write each other's memory."""
+
+    pairs: tuple[tuple[int, int], ...]
+
+
+Notice = Watching | Xid | Peers  # sent unasked

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import msgspec
 import pynvml
 
-from rigd.host import nvml
-from rigd.host.nvml_protocol import Answer, Hello, Question
+from rigd.host import nvml, nvml_watch
+from rigd.host.nvml_protocol import Answer, Hello, Notice, Question
 from rigd.model.readings import MAX_CARDS, Fault
 
 
@@ -34,7 +34,7 @@ def main() -> None:
     os.dup2(2, 1)
     lock = threading.Lock()
 
-    def send(message: Hello | Answer) -> None:
+    def send(message: Hello | Answer | Notice) -> None:
         with lock:
             pipe.write(msgspec.json.encode(message) + b"\n")
             pipe.flush()
@@ -45,7 +45,11 @@ def main() -> None:
         send(Hello(fault=nvml.fault_of(error)))
         return
     send(Hello(driver))
+    if sys.argv[1:] == ["--check"]:
+        return
 
+    for task in (nvml_watch.watch_xids, nvml_watch.survey_peers):
+        threading.Thread(target=task, args=(min(driver.card_count, MAX_CARDS), send), daemon=True).start()
     queues: list[queue.SimpleQueue[Question]] = []
     for index in range(min(driver.card_count, MAX_CARDS)):
         queues.append(queue.SimpleQueue())

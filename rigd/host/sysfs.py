@@ -3,29 +3,20 @@
 import os
 import re
 import time
+from contextlib import suppress
 
 from msgspec.structs import replace
 
+from rigd import pcifiles, text
 from rigd.model.readings import Hop, Slot
-from rigd.model.values import LINK_WIDTHS
+from rigd.pcifiles import parse_gen, parse_width
 
 NVIDIA_VENDOR = "0x10de"
 DISPLAY_CLASSES = ("0x0300", "0x0302")  # the same vendor also makes the audio function and bridges
 RESCAN_S = 10
 
-_GEN_BY_GT_PER_S = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}
+_ACS_CAPABILITY, _ACS_REDIRECTS = 0x0D, 0x4 | 0x8
 _DEVICE = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
-
-
-def parse_gen(speed: str) -> int | None:
-    """From '16.0 GT/s PCIe', an older kernel's '8 GT/s', or 'Unknown'."""
-    match = re.match(r"[0-9]+(\.[0-9]+)?", speed)
-    return _GEN_BY_GT_PER_S.get(float(match[0])) if match else None
-
-
-def parse_width(width: str) -> int | None:
-    """0 is no link, 63 a device that does not answer and 255 unknown."""
-    return int(width) if width.isdecimal() and int(width) in LINK_WIDTHS else None
 
 
 def parse_cpus(cpulist: str) -> tuple[int, ...]:
@@ -34,11 +25,35 @@ def parse_cpus(cpulist: str) -> tuple[int, ...]:
     return tuple(cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1))
 
 
+def parse_bar1_bytes(resource: str) -> int | None:
+    found = re.findall(r"^0x([0-9a-f]+) 0x([0-9a-f]+) 0x", resource, re.MULTILINE)
+    if len(found) < 2:
+        return None
+    start, end = (int(address, 16) for address in found[1])
+    return max(0, end - start + 1) if start else 0
+
+
+def parse_acs(config: bytes) -> bool | None:
+    """Whether a port sends peer traffic up to the root. Only root can read that far."""
+    if len(config) < 256:
+        return None
+    offset, visited = 0x100, set()
+    while 0x100 <= offset <= len(config) - 8 and offset not in visited:
+        visited.add(offset)
+        header = int.from_bytes(config[offset : offset + 4], "little")
+        if header & 0xFFFF == _ACS_CAPABILITY:
+            return bool(config[offset + 6] & _ACS_REDIRECTS)
+        offset = header >> 20 & 0xFFC
+    return False
+
+
 class Sysfs:
     """Reads the trained links on every call, and what changes rarely only now and then."""
 
     def __init__(self, root: str) -> None:
         self._devices = os.path.join(root, "bus/pci/devices")
+        self.root = root
+        self._acs: dict[str, bool | None] = {}
         self._names: list[str] = []
         self._slots: list[Slot] = []
         self._scanned_at = -float("inf")
@@ -49,26 +64,42 @@ class Sysfs:
         except OSError:
             names = []
         if names != self._names or time.monotonic() - self._scanned_at > RESCAN_S:
+            self._acs = self._acs if names == self._names else {}  # reading it wakes a sleeping port
             self._names, self._scanned_at = names, time.monotonic()
-            self._slots = [self._slot(name) for name in names if self._is_card(name)]
+            slot_names = self._slot_names()
+            self._slots = [self._slot(name, slot_names) for name in names if self._is_card(name)]
         hops = {hop.bus_id: hop for slot in self._slots for hop in slot.path}
         trained = {bus_id: self._trained(hop) for bus_id, hop in hops.items()}
         return [replace(slot, path=tuple(trained[hop.bus_id] for hop in slot.path)) for slot in self._slots]
 
+    def rescan(self) -> None:
+        self._scanned_at = -float("inf")
+
+    def _slot_names(self) -> dict[str, str]:
+        """By address, which lacks the function and sometimes the device."""
+        names, folder = {}, os.path.join(self.root, "bus/pci/slots")
+        with suppress(OSError):
+            for name in sorted(os.listdir(folder)):
+                with suppress(OSError), open(f"{folder}/{name}/address", errors="replace") as file:
+                    names[file.read(64).strip()] = text.unicode(name)
+        return names
+
+    def _redirects(self, port: str) -> bool | None:
+        if port not in self._acs:
+            self._acs[port] = None
+            with suppress(OSError), open(f"{self._devices}/{port}/config", "rb") as file:
+                self._acs[port] = parse_acs(file.read(4096))
+        return self._acs[port]
+
     def _read(self, bus_id: str, attribute: str) -> str:
-        """Empty where the file is absent or the device refuses to say."""
-        try:
-            with open(f"{self._devices}/{bus_id}/{attribute}", "rb", buffering=0) as file:
-                return file.read(4096).decode(errors="replace").strip()
-        except OSError:
-            return ""
+        return pcifiles.read(self.root, bus_id, attribute)
 
     def _is_card(self, bus_id: str) -> bool:
         if self._read(bus_id, "vendor") != NVIDIA_VENDOR:
             return False
         return self._read(bus_id, "class").startswith(DISPLAY_CLASSES)
 
-    def _slot(self, bus_id: str) -> Slot:
+    def _slot(self, bus_id: str, slot_names: dict[str, str]) -> Slot:
         folder = os.path.realpath(f"{self._devices}/{bus_id}")
         path: list[Hop] = []
         # Up to the nearest host bridge, such as pci0000:00. Intel VMD puts a second one below the first.
@@ -83,11 +114,20 @@ class Sysfs:
             driver = None
         node = self._read(bus_id, "numa_node")
         cpus = parse_cpus(self._read(bus_id, "local_cpulist"))
-        return Slot(bus_id, driver, int(node) if node.isdecimal() else None, cpus, tuple(path))
+        addresses = (address for hop in reversed(path) for address in (hop.bus_id[:-2], hop.bus_id[:-5]))
+        redirects = {hop.bus_id: self._redirects(hop.bus_id) for hop in path[:-1]}
+        known = redirects and None not in redirects.values()
+        return Slot(
+            bus_id,
+            driver,
+            int(node) if node.isdecimal() else None,
+            cpus,
+            tuple(path),
+            next((slot_names[address] for address in addresses if address in slot_names), None),
+            parse_bar1_bytes(self._read(bus_id, "resource")),
+            tuple(port for port, does in redirects.items() if does) if known else None,
+        )
 
     def _trained(self, hop: Hop) -> Hop:
-        return replace(
-            hop,
-            gen=parse_gen(self._read(hop.bus_id, "current_link_speed")),
-            width=parse_width(self._read(hop.bus_id, "current_link_width")),
-        )
+        gen, width = pcifiles.trained_link(self.root, hop.bus_id)
+        return replace(hop, gen=gen, width=width)

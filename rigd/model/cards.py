@@ -8,11 +8,15 @@ from msgspec import Struct
 from rigd import text
 from rigd.costmodel import Wire
 from rigd.model.energy import Outage
+from rigd.model.health import Hold, Verdict
 from rigd.model.jobs import Job
 from rigd.model.power import Budget, Cap
 from rigd.model.readings import CardProcess, Hop
 
-CardState = Literal["idle", "busy", "foreign", "unresponsive", "lost", "missing", "unmanaged"]
+CardState = Literal[
+    "idle", "busy", "foreign", "drained", "quarantined", "unresponsive", "lost", "missing", "unmanaged"
+]
+ProbeUse = Literal["reserved", "running"]
 
 
 class Link(Struct, frozen=True):
@@ -33,6 +37,9 @@ class Card(Struct, frozen=True):
     reason: str | None
     schedulable: bool
     job_id: int | None
+    hold: Hold | None
+    probe: ProbeUse | None
+    slot: str | None
     age_s: float | None
     power_w: float | None
     limit_w: float | None
@@ -43,6 +50,8 @@ class Card(Struct, frozen=True):
     cap: Cap
     persistence: bool | None
     temperature_c: int | None
+    memory_temperature_c: int | None
+    slowdown_reasons: int | None
     fan_percent: int | None
     utilization_percent: int | None
     sm_clock_mhz: int | None
@@ -50,6 +59,7 @@ class Card(Struct, frozen=True):
     memory_total_bytes: int | None
     processes: tuple[CardProcess, ...] | None
     numa_node: int | None
+    nvlink_peers: tuple[str, ...]
     link: Link
     path: tuple[Hop, ...]
     wires: tuple[Wire, ...]  # the links on that path as they run under load; empty if any is unknown
@@ -58,6 +68,13 @@ class Card(Struct, frozen=True):
     def label(self) -> str:
         number = "" if self.index is None else f" {self.index}"
         return f"card{number} ({self.name or self.bus_id})"
+
+    @property
+    def where(self) -> str:
+        """All that helps to find it on the frame."""
+        port = self.path[-2].bus_id if len(self.path) > 1 else None
+        parts = (self.name, self.bus_id, self.slot and f"slot {self.slot}", port and f"port {port}")
+        return f"card{'' if self.index is None else f' {self.index}'} ({', '.join(filter(None, parts))})"
 
 
 def name_cards(cards: Sequence[Card]) -> str:
@@ -76,5 +93,6 @@ class Status(Struct, frozen=True):
     running_jobs: Sequence[Job]
     queued_jobs: int
     held_jobs: int
+    health: Verdict
     last_outage: Outage | None
     warnings: Sequence[str]

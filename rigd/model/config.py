@@ -8,6 +8,7 @@ from typing import Annotated, ClassVar
 from msgspec import Meta, field
 
 from rigd.model import tomlfile
+from rigd.model.events import EventKind
 from rigd.model.tomlfile import Table
 from rigd.model.values import CardId, LinkSpec, PowerLimit, parse_card_id
 
@@ -111,6 +112,15 @@ class GpuSettings(Table, frozen=True):
 
 class BenchSettings(Table, frozen=True):
     auto: bool = True
+    python: Annotated[str, Meta(pattern="^/[^\0]*$")] | None = None  # one whose torch suits the cards
+    user: Name = "nobody"
+    timeout_s: Annotated[float, Meta(ge=1, le=3600)] = 30  # without progress
+
+
+class Notify(Table, frozen=True):
+    command: Annotated[tuple[str, ...], Meta(min_length=1)]
+    on: tuple[EventKind, ...] = ("health", "outage")
+    user: Name = "nobody"
 
 
 class JobSettings(Table, frozen=True):
@@ -125,6 +135,7 @@ class Config(Table, frozen=True):
     gpus: tuple[GpuSettings, ...] = field(default=(), name="gpu")
     bench: BenchSettings = BenchSettings()
     jobs: JobSettings = JobSettings()
+    notify: tuple[Notify, ...] = ()
 
     def __post_init__(self) -> None:
         require_unique("gpu.id", (gpu.id for gpu in self.gpus))

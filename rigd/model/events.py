@@ -4,7 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-EventKind = Literal["limit", "drift", "cap_failed", "heat", "resume", "outage", "job"]
+from rigd.model.health import Finding
+
+EventKind = Literal[
+    "limit", "drift", "cap_failed", "heat", "resume", "outage", "job", "health", "recovered", "card", "probe"
+]
 
 
 class Event(Struct, frozen=True):
@@ -16,3 +20,4 @@ class Event(Struct, frozen=True):
     at_unix_s: float
     last_unix_s: float  # the same event within a minute is counted, not listed again
     count: int = 1
+    finding: Finding | None = None  # of a health event

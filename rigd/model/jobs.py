@@ -95,6 +95,7 @@ class Job(Struct, frozen=True, kw_only=True):
     reason: str | None = None
     notes: tuple[str, ...] = ()
     cancelling: bool = False
+    fault: str | None = None  # of a card, for which rigd stops the job
     attempt: int = 1
     power: str | None = None
     clock_mhz: int | None = None

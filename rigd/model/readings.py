@@ -6,7 +6,7 @@ from msgspec import Struct
 
 MAX_CARDS = 32  # the limit of NVIDIA's driver and of NCCL
 
-FaultKind = Literal["no_driver", "driver", "lost", "hung", "denied", "unsupported", "failed"]
+FaultKind = Literal["no_driver", "mismatch", "driver", "lost", "hung", "denied", "unsupported", "failed"]
 
 
 class Fault(Struct, frozen=True):
@@ -38,6 +38,7 @@ class Identity(Struct, frozen=True):
     max_clock_mhz: int | None = None
     card_max_gen: int | None = None
     slot_max_gen: int | None = None  # card and host together
+    nvlink_peers: tuple[str, ...] = ()  # an address for each active link
 
 
 class CardProcess(Struct, frozen=True):
@@ -55,7 +56,11 @@ class Sensors(Struct, frozen=True):
     enforced_limit_w: float | None = None
     persistence: bool | None = None
     temperature_c: int | None = None
+    memory_temperature_c: int | None = None
     fan_percent: int | None = None
+    pstate: int | None = None
+    slowdown_reasons: int | None = None  # NVML's bits
+    replays: int | None = None
     utilization_percent: int | None = None
     sm_clock_mhz: int | None = None
     memory_used_bytes: int | None = None
@@ -78,7 +83,11 @@ class LockClocks(Struct, frozen=True, tag=True):
     clock_mhz: int | None  # None unlocks them
 
 
-Change = SetLimit | LockClocks
+class SetFans(Struct, frozen=True, tag=True):
+    percent: int | None  # None returns them to the card's own control
+
+
+Change = SetLimit | LockClocks | SetFans
 
 
 class Hop(Struct, frozen=True):
@@ -99,6 +108,9 @@ class Slot(Struct, frozen=True):
     numa_node: int | None
     cpus: tuple[int, ...]
     path: tuple[Hop, ...]  # from the root port down to the card itself
+    name: str | None = None  # the firmware's, for the physical slot
+    bar1_bytes: int | None = None  # 0 if it was given no address
+    acs_ports: tuple[str, ...] | None = None  # those on its path that send peer traffic up to the root
 
 
 class Sighting(Struct, frozen=True):
@@ -116,3 +128,7 @@ class Sighting(Struct, frozen=True):
     @property
     def uuid(self) -> str | None:
         return self.identity.uuid if self.identity else None
+
+    @property
+    def answers(self) -> bool:
+        return self.index is not None and self.fault is None

@@ -3,8 +3,7 @@
 import re
 
 from rigd.costmodel import LANE_GB_PER_S
-
-LINK_WIDTHS = (1, 2, 4, 8, 12, 16, 32)
+from rigd.pcifiles import LINK_WIDTHS
 
 _BUS_ID = re.compile(r"(?:pci:)?(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}):([0-9a-f]{2})(?:\.([0-7]))?")
 _UUID = re.compile(r"gpu-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")

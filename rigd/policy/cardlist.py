@@ -9,6 +9,7 @@ from rigd.errors import BadInput
 from rigd.model.cards import Card
 from rigd.model.jobs import Want
 from rigd.model.values import parse_card_id
+from rigd.policy.cards import obstacle
 
 _SPAN = re.compile(r"([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?")
 
@@ -67,11 +68,10 @@ def want(spec: str, cards: Sequence[Card]) -> Want:
     chosen = select(spec, cards)
     for card in chosen:
         if not may_serve(card):
-            why = f"is {card.state}: {card.reason}" if card.schedulable else "has schedulable = false"
-            raise BadInput(f"{card.label} {why}.", "Choose other cards; `rigctl status` lists them.")
+            raise BadInput(f"{obstacle(card)}.", "Choose other cards; `rigctl status` lists them.")
     return Want(uuids=tuple(card.uuid for card in chosen if card.uuid))
 
 
 def may_serve(card: Card) -> bool:
     passing = card.state in ("idle", "busy", "foreign", "unresponsive")
-    return passing and card.schedulable and card.uuid is not None
+    return passing and card.schedulable and card.uuid is not None and card.hold is None

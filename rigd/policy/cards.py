@@ -1,8 +1,13 @@
 """From what was seen of a card to its state."""
 
+from dataclasses import dataclass
+
 from rigd import text
-from rigd.model.cards import Card, CardState
+from rigd.costmodel import Wire
+from rigd.model.cards import Card, CardState, ProbeUse
 from rigd.model.config import GpuSettings
+from rigd.model.health import Hold
+from rigd.model.links import Segment
 from rigd.model.power import Cap
 from rigd.model.readings import Sensors, Sighting
 from rigd.policy import links
@@ -11,9 +16,20 @@ from rigd.policy import links
 FOREIGN_MEMORY_BYTES = 2**30
 
 
-def describe(seen: Sighting, settings: GpuSettings, cap: Cap, job_id: int | None) -> Card:
-    state, reason = _state(seen, job_id)
-    link = links.card_link(seen, settings.expect)
+@dataclass(frozen=True)
+class Standing:
+    """What the daemon knows of a card beyond its latest reading."""
+
+    path: tuple[Segment, ...] = ()
+    wires: tuple[Wire, ...] = ()
+    hold: Hold | None = None
+    slot: str | None = None
+    probe: ProbeUse | None = None
+
+
+def describe(seen: Sighting, settings: GpuSettings, cap: Cap, job_id: int | None, standing: Standing) -> Card:
+    state, reason = _state(seen, job_id is not None or standing.probe == "running", standing.hold)
+    link = links.card_link(seen, standing.path or links.segments(seen, settings.expect, {}))
     identity, sensors, slot = seen.identity, seen.sensors, seen.slot
     return Card(
         index=seen.index,
@@ -26,6 +42,9 @@ def describe(seen: Sighting, settings: GpuSettings, cap: Cap, job_id: int | None
         reason=reason,
         schedulable=settings.schedulable,
         job_id=job_id,
+        hold=standing.hold,
+        probe=standing.probe,
+        slot=standing.slot,
         age_s=seen.age_s,
         power_w=sensors.power_w,
         limit_w=sensors.limit_w,
@@ -36,6 +55,8 @@ def describe(seen: Sighting, settings: GpuSettings, cap: Cap, job_id: int | None
         cap=cap,
         persistence=sensors.persistence,
         temperature_c=sensors.temperature_c,
+        memory_temperature_c=sensors.memory_temperature_c,
+        slowdown_reasons=sensors.slowdown_reasons,
         fan_percent=sensors.fan_percent,
         utilization_percent=sensors.utilization_percent,
         sm_clock_mhz=sensors.sm_clock_mhz,
@@ -43,13 +64,14 @@ def describe(seen: Sighting, settings: GpuSettings, cap: Cap, job_id: int | None
         memory_total_bytes=sensors.memory_total_bytes,
         processes=sensors.processes,
         numa_node=slot.numa_node if slot else None,
+        nvlink_peers=tuple(dict.fromkeys(identity.nvlink_peers)) if identity else (),
         link=link,
         path=slot.path if slot else (),
-        wires=links.wires(seen, link),
+        wires=standing.wires,
     )
 
 
-def _state(seen: Sighting, job_id: int | None) -> tuple[CardState, str | None]:
+def _state(seen: Sighting, busy: bool, hold: Hold | None) -> tuple[CardState, str | None]:
     if seen.fault:
         return "lost" if seen.fault.kind in ("lost", "failed") else "unresponsive", seen.fault.message
     if seen.index is None:
@@ -58,7 +80,9 @@ def _state(seen: Sighting, job_id: int | None) -> tuple[CardState, str | None]:
         if seen.slot.driver == "nvidia":
             return "lost", "it is on the PCI bus, but NVIDIA's driver does not list it"
         return "unmanaged", f"its driver is {seen.slot.driver}" if seen.slot.driver else "it has no driver"
-    if job_id is not None:
+    if hold and (hold.kind == "quarantined" or not busy):
+        return hold.kind, hold.reason
+    if busy:
         return "busy", None
     if use := foreign_use(seen.sensors):
         return "foreign", use
@@ -85,6 +109,8 @@ def obstacle(card: Card) -> str | None:
         return f"{card.label} has schedulable = false"
     if card.state not in ("idle", "busy"):
         return f"{card.label} is {card.state}: {card.reason}"
+    if card.hold:
+        return f"{card.label} is {card.hold.kind}: {card.hold.reason}"
     if card.cap.state == "failed":
         return f"{card.label} is not capped: {card.cap.reason}"
     return None

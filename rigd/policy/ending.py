@@ -18,7 +18,13 @@ class Ending:
     at_unix_s: float | None = None
 
 
-def ending(outcome: Outcome | None, last_words: str | None, tuning: Tuning | None) -> Ending:
+def ending(
+    outcome: Outcome | None, last_words: str | None, tuning: Tuning | None, fault: str | None
+) -> Ending:
+    if fault and not (outcome and outcome["exit_code"] == 0):
+        return Ending(
+            "failed", EXIT_NOT_RUN, f"stopped, since {fault}", outcome["ended_unix_s"] if outcome else None
+        )
     if outcome is None:
         return Ending("lost", EXIT_NOT_RUN, f"its supervisor left no record: {last_words or 'it was killed'}")
     code = outcome["exit_code"]

@@ -11,6 +11,7 @@ from rigd.costmodel import Timing
 from rigd.errors import BadInput
 from rigd.model.cards import Card, name_cards
 from rigd.model.jobs import Forecast, Profile, Request
+from rigd.model.links import Allreduce
 from rigd.policy.placement import link_busbw_gb_per_s
 
 GRADIENT_BYTES_PER_PARAM = 4
@@ -23,6 +24,12 @@ class Bandwidth:
     gb_per_s: float
     source: Literal["link_rates", "measured"]
     origin: str
+
+
+@dataclass(frozen=True)
+class Bench:
+    allreduce: Allreduce
+    cards: Sequence[Card]
 
 
 def describe_rig(cards: Sequence[Card]) -> list[str]:
@@ -38,17 +45,29 @@ def describe_rig(cards: Sequence[Card]) -> list[str]:
         return [*lines, "Slowest link: unknown, since not every link can be read."]
     wire = slowest.wire
     behind = name_cards([card for card in cards if wire in card.wires])
+    if wire.gen is None:
+        return [
+            *lines,
+            f"Slowest link: a path shared by {behind}, measured at {wire.measured_gb_per_s:.1f} GB/s.",
+        ]
+    rate = (
+        f"{wire.measured_gb_per_s:.1f} GB/s measured"
+        if wire.measured_gb_per_s
+        else f"{wire.gb_per_s:.1f} GB/s"
+    )
     where = f"the uplink to {wire.bus_id}, shared by {behind}" if slowest.cards > 1 else f"to {behind}"
-    return [*lines, f"Slowest link: {text.link(wire.gen, wire.width)} ({wire.gb_per_s:.1f} GB/s), {where}."]
+    return [*lines, f"Slowest link: {text.link(wire.gen, wire.width)} ({rate}), {where}."]
 
 
-def forecast(request: Request, cards: Sequence[Card], profiles: Sequence[Profile]) -> Forecast:
-    """`profiles` are the user's own, newest first."""
+def forecast(
+    request: Request, cards: Sequence[Card], profiles: Sequence[Profile], benches: Sequence[Bench]
+) -> Forecast:
+    """`profiles` are the user's own. They and the benches are newest first."""
     ranks = len(cards)
     reasons = describe_rig(cards)
     profile = _script_profile(request, profiles)
     work = _workload(request, profile)
-    bandwidth = _bandwidth(cards, work, profiles) if ranks > 1 else None
+    bandwidth = _bandwidth(cards, work, profiles, benches) if ranks > 1 else None
     timing = work if ranks == 1 else None
     if bandwidth:
         reasons.append(f"All-reduce: {text.size(bandwidth.gb_per_s * 1e9)}/s, {bandwidth.origin}.")
@@ -109,13 +128,18 @@ def _measured_by(profile: Profile) -> str:
     return f"measured by job {profile.job_id} on {time.strftime('%F', time.gmtime(profile.measured_unix_s))}"
 
 
-def _bandwidth(cards: Sequence[Card], work: Timing | None, profiles: Sequence[Profile]) -> Bandwidth | None:
+def _bandwidth(
+    cards: Sequence[Card], work: Timing | None, profiles: Sequence[Profile], benches: Sequence[Bench]
+) -> Bandwidth | None:
     from_links = link_busbw_gb_per_s(cards)
     bus_ids = {card.bus_id for card in cards}
     usable = [profile for profile in profiles if work and _speaks_for(profile, work)]
     for profile in usable:
         if set(profile.gpus) == bus_ids and profile.link_busbw_gb_per_s == from_links:
             return Bandwidth(_measured_gb_per_s(profile), "measured", _measured_by(profile))
+    for bench in benches:
+        if set(bench.allreduce.gpus) == bus_ids:
+            return Bandwidth(bench.allreduce.busbw_gb_per_s, "measured", _benched(bench))
     if from_links is None:
         return None
     for profile in usable:
@@ -124,7 +148,24 @@ def _bandwidth(cards: Sequence[Card], work: Timing | None, profiles: Sequence[Pr
             return Bandwidth(
                 scaled, "measured", f"{_measured_by(profile)} on other links, and scaled to these"
             )
-    return Bandwidth(from_links, "link_rates", "estimated from the link rates, not measured")
+    from_copies = link_busbw_gb_per_s(cards, measured=True) or from_links
+    for bench in benches:
+        promised = link_busbw_gb_per_s(bench.cards, measured=True)
+        bridged = len(bench.cards) == 2 and bench.cards[1].bus_id in bench.cards[0].nvlink_peers
+        if promised and not bridged:
+            scaled = bench.allreduce.busbw_gb_per_s * from_copies / promised
+            return Bandwidth(scaled, "measured", f"{_benched(bench)} on other cards, and scaled to these")
+    if all(card.wires[-1].measured_gb_per_s for card in cards):
+        return Bandwidth(
+            from_copies, "link_rates", "estimated from measured copies; `rigctl bench` measures it"
+        )
+    return Bandwidth(from_copies, "link_rates", "estimated from the link rates, not measured")
+
+
+def _benched(bench: Bench) -> str:
+    return (
+        f"measured by `rigctl bench` on {time.strftime('%F', time.gmtime(bench.allreduce.measured_unix_s))}"
+    )
 
 
 def _speaks_for(profile: Profile, work: Timing) -> bool:

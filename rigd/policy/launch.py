@@ -33,6 +33,14 @@ class Site:
     cancel_grace_s: float
 
 
+@dataclass(frozen=True)
+class Setting:
+    """What the rig's state adds to one job."""
+
+    cpus: Mapping[str, Sequence[int]]  # near each card
+    nccl_env: Mapping[str, str]  # the job's own variables win
+
+
 def plan_at_launch(request: Request, forecast: Forecast) -> Plan:
     """What is settled before the job starts. rigd.train measures and reports the rest."""
     if request.fills_accum:
@@ -67,7 +75,7 @@ def launch(
     request: Request,
     plan: Plan,
     cards: Sequence[Card],
-    cpus: Mapping[str, Sequence[int]],
+    setting: Setting,
     ports: tuple[int, int],
     folder: str,
     package_dir: str,
@@ -86,6 +94,7 @@ def launch(
     env = {
         "PYTHONUNBUFFERED": "1",
         "NCCL_RAS_ADDR": f"localhost:{ras_port}",  # by default every job would listen on the same port
+        **setting.nccl_env,
         **{key: value for key, value in request.env.items() if key not in _STALE_VARIABLES},
         **site.env,
         "PYTHONPATH": os.pathsep.join(
@@ -105,7 +114,7 @@ def launch(
         env["RIGD_ACCUM_STEPS"] = str(plan.accum)
         command = [word.replace("{accum}", str(plan.accum)) for word in command]
 
-    near = [list(cpus.get(card.bus_id, ())) for card in cards]
+    near = [list(setting.cpus.get(card.bus_id, ())) for card in cards]
     if request.launcher == "none":
         env["PET_MASTER_PORT"] = str(master_port)  # steers a torchrun inside the command
         ranks = [jobfiles.Rank(env={}, cpus=sorted(set().union(*near)) if all(near) else [])]

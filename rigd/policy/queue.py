@@ -13,6 +13,8 @@ from rigd.policy.cards import obstacle
 from rigd.policy.placement import bus_ids, place
 from rigd.policy.power.admission import Headroom, Shortfall, Watts
 
+_PROBE = 0  # holds cards as a job does
+
 
 @dataclass(frozen=True)
 class Start:
@@ -25,6 +27,15 @@ class Wait:
     reason: str
 
 
+@dataclass(frozen=True)
+class Stops:
+    """Why jobs cannot start on this host for now."""
+
+    every_job: str | None = None
+    several_cards: str | None = None
+    several_cards_briefly: str | None = None  # and so they keep their place in line
+
+
 class _Rig:
     """The cards during one pass over the queue."""
 
@@ -33,7 +44,7 @@ class _Rig:
         self.cards = cards
         self.usable = [card for card in cards if card.bus_id not in self.obstacles]
         # Who has each card, or is ahead in line for it.
-        self.holders = {card.bus_id: card.job_id for card in cards if card.job_id is not None}
+        self.holders = {card.bus_id: card.job_id or _PROBE for card in cards if card.job_id or card.probe}
 
     def candidates(self, want: Want) -> list[Card] | Wait:
         """The cards that could serve once rigd's own jobs have ended."""
@@ -61,7 +72,11 @@ class _Rig:
 
     def behind(self, cards: Iterable[str]) -> str:
         ahead = {self.holders[bus_id] for bus_id in cards if bus_id in self.holders}
-        return f"behind job{'s' * (len(ahead) > 1)} {text.ranges(ahead)}"
+        jobs = ahead - {_PROBE}
+        names = [f"job{'s' * (len(jobs) > 1)} {text.ranges(jobs)}"] * bool(jobs) + ["a probe"] * (
+            _PROBE in ahead
+        )
+        return f"behind {' and '.join(names)}"
 
 
 def _choose(want: Want, cards: Sequence[Card], headroom: Headroom) -> Sequence[Card]:
@@ -74,7 +89,7 @@ def _lack(want: Want, cards: Sequence[Card], headroom: Headroom) -> Shortfall | 
 
 
 def schedule(
-    queue: Iterable[tuple[int, Want]], cards: Sequence[Card], watts: Watts
+    queue: Iterable[tuple[int, Want]], cards: Sequence[Card], watts: Watts, stops: Stops
 ) -> Iterator[tuple[int, Start | Wait]]:
     """First come, first served: a later job passes a waiting one only on cards and watts that it cannot use.
 
@@ -85,7 +100,13 @@ def schedule(
     @functools.cache
     def prospects(want: Want) -> list[Card] | Wait:
         candidates = rig.candidates(want)
-        if not isinstance(candidates, Wait) and (lack := _lack(want, candidates, watts.later)):
+        if stops.every_job:
+            return Wait(f"waiting: {stops.every_job}")
+        if isinstance(candidates, Wait):
+            return candidates
+        if stops.several_cards and (want.count or len(candidates)) > 1:
+            return Wait(f"waiting: {stops.several_cards}")
+        if lack := _lack(want, candidates, watts.later):
             return Wait(f"waiting for watts: {lack}")
         return candidates
 
@@ -97,7 +118,9 @@ def schedule(
         claimed = bus_ids(free := rig.free(candidates))
         needed = want.count or len(candidates)
         decision: Start | Wait
-        if len(free) < needed:
+        if stops.several_cards_briefly and needed > 1:
+            decision = Wait(f"waiting: {stops.several_cards_briefly}")
+        elif len(free) < needed:
             decision = Wait(f"waiting for {text.counted(needed, 'card')}, {rig.behind(bus_ids(candidates))}")
         elif lack := watts.now.shortfall(bus_ids(chosen := _choose(want, free, watts.now))):
             near = [member for pool in watts.now.pools_of(bus_ids(candidates)) for member in pool.members]

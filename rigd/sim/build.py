@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from rigd.costmodel import Wire
+from rigd.pcifiles import AER_KINDS
 from rigd.sim import sysfs
 from rigd.sim.hardware import FOLDER_VARIABLE, Board, Hardware
 from rigd.sim.rigfile import CardSpec, Device, Rig
@@ -17,6 +18,7 @@ from rigd.sim.rigfile import CardSpec, Device, Rig
 @dataclass(frozen=True)
 class Simulation:
     folder: Path
+    new: bool
 
     @property
     def sysfs_root(self) -> Path:
@@ -35,25 +37,34 @@ class Simulation:
         return {FOLDER_VARIABLE: str(self.folder)}
 
     @property
+    def probe_env(self) -> dict[str, str]:
+        return {**self.job_env, "RIGD_SIM_CUDA": "1"}
+
+    @property
     def job_python_path(self) -> str:
         return str(Path(__file__).with_name("site"))
 
 
 @dataclass(frozen=True)
 class _Place:
-    folder: Path
+    folder: Path | None  # None for what sysfs does not show, right below the root
     wires: tuple[Wire, ...]
     numa_node: int | None
 
 
 def build(rig: Rig, folder: Path) -> Simulation:
-    simulation = Simulation(folder)
+    simulation = Simulation(folder, new=not (folder / "boot").exists())
     shutil.rmtree(simulation.sysfs_root, ignore_errors=True)
     bus = _Bus(rig, simulation.sysfs_root)
     switches: dict[str | None, _Place] = {}
     for switch in rig.switches:
         ends = switch.link.gen, switch.link.width
-        switches[switch.name] = bus.plug(switch, switches.get(switch.behind), ends, None, "pcieport", _BRIDGE)
+        above = switches.get(switch.behind)
+        if switch.hidden:
+            wires = (*(above.wires if above else ()), Wire(switch.bus_id, *ends, switch.gb_per_s))
+            switches[switch.name] = _Place(above.folder if above else None, wires, switch.numa_node)
+        else:
+            switches[switch.name] = bus.plug(switch, above, ends, None, "pcieport", _BRIDGE)
 
     managed: list[tuple[CardSpec, _Place]] = []
     for card in sorted(rig.cards, key=lambda card: (len(card.bus_id), card.bus_id)):
@@ -62,6 +73,9 @@ def build(rig: Rig, folder: Path) -> Simulation:
         ends = model.max_gen, model.max_width
         idle_gen = None if card.desktop_mib else 1
         place = bus.plug(card, switches.get(card.behind), ends, idle_gen, card.driver, ids)
+        assert place.folder
+        if card.slot:
+            sysfs.add_slot(bus.root, card.slot, card.bus_id)
         audio = {**ids, "device": "0x1aef", "class": "0x040300"}
         if card.bus_id.endswith(".0"):
             sysfs.add_device(bus.root, place.folder.with_suffix(".1"), "snd_hda_intel", audio)
@@ -70,19 +84,23 @@ def build(rig: Rig, folder: Path) -> Simulation:
 
     # On real rigs the minor number often differs from the index.
     boards = [_board(index, len(managed) - 1 - index, *found) for index, found in enumerate(managed)]
-    Hardware.create(folder, rig.driver_version, rig.missing_functions, boards)
+    Hardware.create(folder, rig.driver_version, rig.missing_functions, rig.p2p, boards)
     return simulation
 
 
 def _board(index: int, minor: int, card: CardSpec, place: _Place) -> Board:
+    assert place.folder
     return Board(
+        folder=str(place.folder),
+        port=place.folder.parent.name,
+        nvlink=card.nvlink,
         index=index,
         minor=minor,
         uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, card.bus_id + card.model)}",
         bus_id=card.bus_id,
         model=f"NVIDIA GeForce {card.model}",
         slot_gen=card.link.gen,
-        idle_gen=place.wires[-1].gen if card.desktop_mib else 1,
+        idle_gen=(place.wires[-1].gen or 1) if card.desktop_mib else 1,
         desktop_mib=card.desktop_mib,
         curve=card.curve,
         noise=card.noise,
@@ -99,7 +117,7 @@ class _Bus:
     def __init__(self, rig: Rig, root: Path) -> None:
         self.root = root
         devices: tuple[Device, ...] = (*rig.switches, *rig.cards)
-        self._taken = {device.bus_id[:-2] for device in devices}
+        self._taken = {name[:-2] for device in devices for name in (device.bus_id, device.port) if name}
         self._nodes = 1 + max(device.numa_node or 0 for device in devices)
 
     def plug(
@@ -115,12 +133,14 @@ class _Bus:
         limit = device.trained or device.link
         gen = min(capability[0], device.link.gen, limit.gen)
         width = min(capability[1], device.link.width, limit.width)
-        node = switch.numa_node if switch else device.numa_node
+        node = switch.numa_node if switch and switch.numa_node is not None else device.numa_node
         domain = device.bus_id.partition(":")[0]
-        if switch:
-            port = switch.folder / self._port_id(domain, int(switch.folder.name.split(":")[1], 16) + 1)
+        if switch and switch.folder:
+            port = switch.folder / (
+                device.port or self._port_id(domain, int(switch.folder.name.split(":")[1], 16) + 1)
+            )
         else:
-            port = self.root / "devices" / f"pci{domain}:00" / self._port_id(domain, 0)
+            port = self.root / "devices" / f"pci{domain}:00" / (device.port or self._port_id(domain, 0))
         for folder, (max_gen, max_width), its_driver, its_ids in (
             (port, (device.link.gen, device.link.width), "pcieport", _BRIDGE),
             (port / device.bus_id, capability, driver, ids),
@@ -133,9 +153,11 @@ class _Bus:
                 "max_link_width": max_width,
                 "numa_node": -1 if node is None else node,
                 "local_cpulist": ",".join(map(str, self._cpus(node))),
+                "config": sysfs.port_config(device.acs and folder is port),
+                **{f"aer_dev_{kind}": sysfs.aer_text(kind, 0) for kind in AER_KINDS if device.aer},
             }
             sysfs.add_device(self.root, folder, its_driver, attributes)
-        wires = (*(switch.wires if switch else ()), Wire(device.bus_id, gen, width))
+        wires = (*(switch.wires if switch else ()), Wire(device.bus_id, gen, width, device.gb_per_s))
         return _Place(port / device.bus_id, wires, node)
 
     def _port_id(self, domain: str, bus: int) -> str:

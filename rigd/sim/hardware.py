@@ -49,10 +49,15 @@ class Board:
     desktop_mib: int
     unsupported: list[str]
     wires: list[Wire]  # as trained under load; the card's own is the last
+    folder: str  # in sysfs
+    port: str
+    nvlink: str | None
 
     def speed(self, state: "CardState") -> float:
         """As a share of that at the default limit."""
-        by_limit = curves.speed(self.curve, state.limit_w / self.default_w)
+        by_limit = curves.speed(self.curve, state.limit_w / self.default_w) / (
+            2 if state.slowdown_reasons else 1
+        )
         return min(by_limit, state.clock_mhz / BUSY_CLOCK_MHZ) if state.clock_mhz else by_limit
 
     def draw_w(self, state: "CardState", busy: bool) -> float:
@@ -69,9 +74,28 @@ class CardState:
     limit_w: float
     persistence: bool = False
     clock_mhz: int | None = None  # locked
-    extra_heat_c: int = 0  # as from a blocked fan
+    fan_percent: int | None = None  # set by hand
+    # The rest are faults, which rigd/faultnames.py describes.
+    extra_heat_c: int = 0
     # lost, unknown (every call gives error 999), hung, denied (writes need root) or deaf (writes do nothing)
     fault: str | None = None
+    absent: str | None = None  # missing or bar
+    link: list[int] | None = None
+    copy_gb_per_s: float | None = None
+    corrupt: bool = False
+    fragile: bool = False
+    aer_per_s: float = 0
+    aer_log_per_s: float = 0
+    replays_per_s: float = 0
+    replays_since_unix_s: float = 0
+    slowdown_reasons: int = 0
+
+
+@dataclass(frozen=True)
+class HostState:
+    shm_mib: int = 32768
+    nccl: str | None = None  # hang, cumem or broken
+    flood_per_s: float = 0
 
 
 @dataclass(frozen=True)
@@ -88,6 +112,7 @@ class Hardware:
         description = json.loads((self.folder / "rig.json").read_text())
         self.driver_version: str = description["driver_version"]
         self.missing_functions: list[str] = description["missing_functions"]
+        self.p2p: bool = description["p2p"]
         self.boards = [
             Board(**{**board, "wires": [Wire(**wire) for wire in board["wires"]]})
             for board in description["boards"]
@@ -96,7 +121,12 @@ class Hardware:
 
     @classmethod
     def create(
-        cls, folder: Path, driver_version: str, missing_functions: Sequence[str], boards: list[Board]
+        cls,
+        folder: Path,
+        driver_version: str,
+        missing_functions: Sequence[str],
+        p2p: bool,
+        boards: list[Board],
     ) -> "Hardware":
         """Cards that were here before keep their state."""
         for name, mode in (("", 0o755), ("cards", 0o755), ("clients", 0o1777)):
@@ -105,6 +135,7 @@ class Hardware:
         description = {
             "driver_version": driver_version,
             "missing_functions": missing_functions,
+            "p2p": p2p,
             "boards": [asdict(board) for board in boards],
         }
         jobfiles.write_json(folder / "rig.json", description)
@@ -118,13 +149,66 @@ class Hardware:
         return (self.folder / "boot").read_text()
 
     def power_cycle(self) -> None:
+        """Bad cables stay bad."""
         self.reload_driver()
         (self.folder / "boot").write_text(str(uuid.uuid4()))
+        (self.folder / "mismatch").unlink(missing_ok=True)
+        self.start_log()
+        if self.host.nccl == "broken":
+            self.change_host(nccl=None)
+        for board in self.boards:
+            if self.state(board).fault in ("lost", "unknown", "hung"):
+                self.change(board, fault=None)
+            self.log_bar_failure(board)
 
     def reload_driver(self) -> None:
         """The cards forget their settings, and their energy counters start again."""
-        for path in (self.folder / "cards").glob("*.json"):
-            path.unlink()
+        for board in self.boards:
+            Path(f"{self.folder}/cards/{board.uuid}.energy.json").unlink(missing_ok=True)
+            if os.path.exists(self._state_file(board)):
+                self.change(
+                    board, limit_w=board.default_w, persistence=False, clock_mhz=None, fan_percent=None
+                )
+
+    def start_log(self) -> None:
+        (self.folder / "kmsg").write_text(f"[    0.000000] Linux, simulated, log {uuid.uuid4()}\n")
+        (self.folder / "xids").write_text("")
+
+    def log(self, *messages: str) -> None:
+        with open(self.folder / "kmsg", "a") as file:
+            file.write("".join(f"[{time.monotonic():12.6f}] {message}\n" for message in messages))
+
+    def log_bar_failure(self, board: Board) -> None:
+        if self.state(board).absent == "bar":
+            self.log(
+                f"pci {board.bus_id}: BAR 1 [mem size 0x800000000 64bit pref]: can't assign; no space",
+                f"NVRM: BAR1 is 0M @ 0x0 (PCI:{board.bus_id})",
+            )
+
+    def raise_xid(self, board: Board, code: int) -> None:
+        words = "GPU has fallen off the bus." if code == 79 else "a simulated error"
+        self.log(f"NVRM: Xid (PCI:{board.bus_id[:-2]}): {code}, pid='<unknown>', name=<unknown>, {words}")
+        with open(self.folder / "xids", "a") as file:
+            file.write(f"{board.index} {code}\n")
+        if code == 79:
+            self.change(board, fault="lost")
+
+    @property
+    def host(self) -> HostState:
+        try:
+            return HostState(**json.loads((self.folder / "host.json").read_text()))
+        except FileNotFoundError:
+            return HostState()
+
+    def change_host(self, **changes: Any) -> None:
+        jobfiles.write_json(self.folder / "host.json", asdict(replace(self.host, **changes)))
+
+    def wires(self, board: Board) -> list[Wire]:
+        """With its faults."""
+        state, (*above, own) = self.state(board), board.wires
+        if state.link and own.gen and own.width:
+            own = Wire(own.bus_id, min(own.gen, state.link[0]), min(own.width, state.link[1]))
+        return [*above, replace(own, measured_gb_per_s=state.copy_gb_per_s or own.measured_gb_per_s)]
 
     def state(self, board: Board) -> CardState:
         path = self._state_file(board)

@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
 
 from rigd import costmodel
-from rigd.sim.hardware import FOLDER_VARIABLE, Board, Hardware
+from rigd.sim.hardware import FOLDER_VARIABLE, Hardware
 
 CONTEXT_MIB = 1500
 
@@ -43,7 +43,9 @@ def attach() -> None:
 
     _pace_compute(speed, ranks_per_core)
     if len(boards) > 1:
-        _slow_links(_Link(boards, fastest_tflops * 1e12 * ranks_per_core))
+        _slow_links(
+            _Link([hardware.wires(board) for board in boards], fastest_tflops * 1e12 * ranks_per_core)
+        )
 
 
 def _pace_compute(speed: Callable[[], float], ranks_per_core: float) -> None:
@@ -65,8 +67,8 @@ def _pace_compute(speed: Callable[[], float], ranks_per_core: float) -> None:
 class _Link:
     """The job's slowest link, slowed by the factor by which the CPU is slower than the card."""
 
-    def __init__(self, boards: list[Board], card_flops: float) -> None:
-        slowest = costmodel.bottleneck([board.wires for board in boards])
+    def __init__(self, paths: list[list[costmodel.Wire]], card_flops: float) -> None:
+        slowest = costmodel.bottleneck(paths)
         assert slowest
         self._bytes_per_s = slowest.busbw_gb_per_s * 1e9 * _core_flops() / card_flops
         self._in_use = threading.Lock()

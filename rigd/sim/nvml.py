@@ -8,6 +8,7 @@ import random
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import pynvml
@@ -25,7 +26,8 @@ _FAULT_CODES = {"lost": pynvml.NVML_ERROR_GPU_IS_LOST, "unknown": pynvml.NVML_ER
 class Card:
     """One card at one moment."""
 
-    def __init__(self, hardware: Hardware, board: Board) -> None:
+    def __init__(self, hardware: Hardware, board: Board, index: int) -> None:
+        self.index = index
         self.hardware = hardware
         self.board = board
         self.state = hardware.state(board)
@@ -48,7 +50,8 @@ class Card:
 
     @property
     def link_gen(self) -> int:
-        return self.board.wires[-1].gen if self.clients else self.board.idle_gen
+        trained = self.hardware.wires(self.board)[-1].gen or 1
+        return trained if self.clients else min(trained, self.board.idle_gen)
 
     @property
     def used_bytes(self) -> int:
@@ -57,7 +60,7 @@ class Card:
 
 # Functions that fill in numbers: the sensor that a rig file can take away, and the values.
 _NUMBERS: dict[str, tuple[str, Callable[[Card], float | tuple[float, ...]]]] = {
-    "GetIndex": ("", lambda card: card.board.index),
+    "GetIndex": ("", lambda card: card.index),
     "GetMinorNumber": ("", lambda card: card.board.minor),
     "GetPersistenceMode": ("", lambda card: card.state.persistence),
     "GetPowerUsage": ("power", lambda card: card.power_w * 1000),
@@ -73,14 +76,24 @@ _NUMBERS: dict[str, tuple[str, Callable[[Card], float | tuple[float, ...]]]] = {
         lambda card: (card.board.min_w * 1000, card.board.max_w * 1000),
     ),
     "GetTemperature": ("temperature", lambda card: card.temperature_c),
-    "GetFanSpeed": ("fan", lambda card: card.temperature_c if card.clients else 0),
+    "GetFanSpeed": (
+        "fan",
+        lambda card: card.state.fan_percent or (card.temperature_c if card.clients else 0),
+    ),
     "GetPerformanceState": ("", lambda card: 2 if card.clients else 8),
     "GetClockInfo": ("", lambda card: BUSY_CLOCK_MHZ * card.board.speed(card.state) if card.clients else 210),
     "GetMaxClockInfo": ("", lambda card: card.board.max_clock_mhz),
     "GetEncoderUtilization": ("utilization", lambda card: (0, 200_000)),
     "GetDecoderUtilization": ("utilization", lambda card: (0, 200_000)),
     "GetCurrPcieLinkGeneration": ("", lambda card: card.link_gen),
-    "GetCurrPcieLinkWidth": ("", lambda card: card.board.wires[-1].width),
+    "GetCurrPcieLinkWidth": ("", lambda card: card.hardware.wires(card.board)[-1].width or 0),
+    "GetPcieReplayCounter": (
+        "",
+        lambda card: card.state.replays_per_s * (time.time() - card.state.replays_since_unix_s),
+    ),
+    # A capped card reports its cap as a reason, even at rest.
+    "GetCurrentClocksEventReasons": ("", lambda card: card.state.slowdown_reasons | 0x4 | (not card.clients)),
+    "GetNumFans": ("fan", lambda card: 2),
     "GetGpuMaxPcieLinkGeneration": ("", lambda card: card.board.max_gen),
     "GetMaxPcieLinkGeneration": ("", lambda card: min(card.board.max_gen, card.board.slot_gen)),
     "GetMaxPcieLinkWidth": ("", lambda card: card.board.max_width),  # as on real rigs, whatever the slot
@@ -100,8 +113,27 @@ def _get_name(card: Card, buffer: Any, _size: Any) -> None:
     buffer.value = card.board.model.encode()
 
 
-def _get_pci(card: Card, info: Any) -> None:
-    domain, bus, device, function = (int(part, 16) for part in card.board.bus_id.replace(".", ":").split(":"))
+def _get_nvlink_state(card: Card, link: int, active: Any) -> int | None:
+    if card.board.nvlink is None or link >= 4:
+        return int(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    _fill(active, value=1)
+    return None
+
+
+def _get_p2p(card: Card, other: Any, _way: int, status: Any) -> None:
+    works = card.hardware.p2p or card.board.nvlink == card.hardware.boards[_board_index(other)].bus_id
+    _fill(status, value=pynvml.NVML_P2P_STATUS_OK if works else pynvml.NVML_P2P_STATUS_NOT_SUPPORTED)
+
+
+def _board_index(handle: Any) -> int:
+    """A handle is an opaque pointer. This one holds the index, plus one to keep it from being null."""
+    return (ctypes.c_void_p.from_buffer(handle).value or 0) - 1
+
+
+def _get_pci(card: Card, info: Any, bus_id: str | None = None) -> None:
+    domain, bus, device, function = (
+        int(part, 16) for part in (bus_id or card.board.bus_id).replace(".", ":").split(":")
+    )
     _fill(info, domain=domain, bus=bus, device=device, pciDeviceId=card.board.device_id << 16 | 0x10DE)
     _fill(info, busId=f"{domain:08X}:{bus:02X}:{device:02X}.{function}")
 
@@ -161,6 +193,12 @@ _CALLS: dict[str, tuple[str, Callable[..., int | None]]] = {
     "GetGraphicsRunningProcesses_v3": ("processes", lambda card, count, _: _fill(count, value=0)),
     "SetPersistenceMode": ("", lambda card, mode: _write(card, persistence=bool(mode.value))),
     "SetPowerManagementLimit": ("limit", _set_limit),
+    "GetNvLinkState": ("", _get_nvlink_state),
+    "GetNvLinkRemotePciInfo_v2": ("", lambda card, _link, info: _get_pci(card, info, card.board.nvlink)),
+    "GetP2PStatus": ("", _get_p2p),
+    "RegisterEvents": ("events", lambda card, _types, _events: None),
+    "SetFanSpeed_v2": ("fan", lambda card, _fan, percent: _write(card, fan_percent=percent)),
+    "SetDefaultFanSpeed_v2": ("fan", lambda card, _fan: _write(card, fan_percent=None)),
     "SetGpuLockedClocks": ("clocks", _lock_clocks),
     "ResetGpuLockedClocks": ("clocks", lambda card: _write(card, clock_mhz=None)),
 }
@@ -183,6 +221,26 @@ class Library:
     def __init__(self, hardware: Hardware) -> None:
         self._hardware = hardware
         self._shown_gen: dict[int, int] = {}
+        self._listed = self._present()
+        self._indices = {board.index: index for index, board in enumerate(self._listed)}
+        self._xids_read = (hardware.folder / "xids").stat().st_size
+
+    def _present(self) -> list[Board]:
+        return [board for board in self._hardware.boards if not self._hardware.state(board).absent]
+
+    def nvmlEventSetCreate(self, _events: Any) -> int:
+        return int(OK)
+
+    def nvmlEventSetWait_v2(self, _events: Any, event: Any, _timeout_ms: Any) -> int:
+        time.sleep(0.5)
+        with open(self._hardware.folder / "xids", "rb") as file:
+            file.seek(self._xids_read)
+            if not (line := file.readline()).endswith(b"\n"):
+                return int(pynvml.NVML_ERROR_TIMEOUT)
+        self._xids_read += len(line)
+        index, code = map(int, line.split())
+        _fill(event, device=ctypes.cast(index + 1, pynvml.c_nvmlDevice_t), eventData=code)
+        return int(OK)
 
     def nvmlInitWithFlags(self, _flags: int) -> int:
         return int(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH if self._hardware.driver_mismatched else OK)
@@ -195,12 +253,12 @@ class Library:
         return int(OK)
 
     def nvmlDeviceGetCount_v2(self, count: Any) -> int:
-        _fill(count, value=len(self._hardware.boards))
+        _fill(count, value=len(self._listed))
         return int(OK)
 
     def nvmlDeviceGetHandleByIndex_v2(self, index: Any, handle: Any) -> int:
         return self._open(
-            handle, lambda board: board.index == index.value, pynvml.NVML_ERROR_INVALID_ARGUMENT
+            handle, lambda board: self._listed.index(board) == index.value, pynvml.NVML_ERROR_INVALID_ARGUMENT
         )
 
     def nvmlDeviceGetHandleByUUID(self, uuid: Any, handle: Any) -> int:
@@ -219,7 +277,12 @@ class Library:
         sensor, call = found
 
         def device_function(handle: Any, *arguments: Any) -> int:
-            card = self._reach(self._hardware.boards[ctypes.c_void_p.from_buffer(handle).value - 1])  # type: ignore[operator]
+            card = self._reach(self._hardware.boards[_board_index(handle)])
+            # Cards come and go only with a new start of the driver.
+            if name == "nvmlDeviceGetMemoryInfo_v2" and card.index == 0 and self._present() != self._listed:
+                return int(pynvml.NVML_ERROR_UNINITIALIZED)
+            if card.state.fragile and not card.state.fault and card.clients:
+                card.hardware.raise_xid(card.board, 79)
             if card.state.fault in _FAULT_CODES:
                 return int(_FAULT_CODES[card.state.fault])
             if sensor in card.board.unsupported:
@@ -231,14 +294,13 @@ class Library:
         return device_function
 
     def _open(self, handle: Any, matches: Callable[[Board], bool], not_found: int) -> int:
-        if (board := next(filter(matches, self._hardware.boards), None)) is None:
+        if (board := next(filter(matches, self._listed), None)) is None:
             return not_found
-        # A handle is an opaque pointer. This one holds the index, plus one to keep it from being null.
         ctypes.c_void_p.from_buffer(handle._obj).value = board.index + 1
         return int(_FAULT_CODES.get(self._reach(board).state.fault or "", OK))
 
     def _reach(self, board: Board) -> Card:
-        while (card := Card(self._hardware, board)).state.fault == "hung":
+        while (card := Card(self._hardware, board, self._indices[board.index])).state.fault == "hung":
             time.sleep(0.1)
         return card
 
@@ -247,7 +309,7 @@ class Library:
         if self._shown_gen.get(card.board.index) != (gen := card.link_gen):
             self._shown_gen[card.board.index] = gen
             with suppress(OSError):  # another user's tool may only read
-                sysfs.set_speed(self._hardware.folder / "sys", card.board.bus_id, gen)
+                sysfs.set_link(Path(card.board.folder), gen)
 
 
 def install(folder: str) -> None:

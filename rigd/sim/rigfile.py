@@ -5,6 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, field
 
+from rigd import faultnames
 from rigd.errors import BadInput
 from rigd.model import tomlfile
 from rigd.model.config import Circuit, require_unique
@@ -36,9 +37,17 @@ MODELS = {
     "RTX 5060 Ti": Model(0x2D04, 16311, 180, 150, 180, 8, 23.7, 5, 8, 3090),
     "RTX 5090": Model(0x2B85, 32607, 575, 400, 575, 25, 104.8, 5, 16, 3090),
 }
-SENSORS = ("fan", "power", "energy", "limit", "clocks", "temperature", "utilization", "processes")
+SENSORS = ("fan", "power", "energy", "limit", "clocks", "temperature", "utilization", "processes", "events")
 
 Watts = Annotated[float, Meta(ge=10, le=2000)]
+
+
+def _check_faults(faults: tuple[str, ...], of_card: bool) -> None:
+    for name, _, value in (fault.partition(" ") for fault in faults):
+        try:
+            faultnames.check(name, of_card, value or None)
+        except BadInput as error:
+            raise ValueError(f"faults: {error.cause[:-1]}; {error.advice[:-1]}") from None
 
 
 class Device(Table, frozen=True):
@@ -49,15 +58,28 @@ class Device(Table, frozen=True):
     trained: LinkSpec | None = None  # what it gets under load, where a bad riser makes that less
     behind: str | None = None
     numa_node: Annotated[int, Meta(ge=0, le=63)] | None = None
+    port: BusId | None = None
+    gb_per_s: Annotated[float, Meta(gt=0, le=1000)] | None = (
+        None  # of copies, where its link would carry more
+    )
+    acs: bool = False
+    aer: bool = True
 
 
 class Switch(Device, frozen=True, kw_only=True):
     name: str
+    hidden: bool = False  # from sysfs, as the uplink of Intel's chipsets is
 
 
 class CardSpec(Device, frozen=True, kw_only=True):
-    model: str
-    driver: str = "nvidia"
+    model: Annotated[str, Meta(max_length=64)]
+    driver: Annotated[str, Meta(pattern=r"^[\w-]*$")] = "nvidia"
+    slot: Annotated[str, Meta(pattern=r"^\w[^/\0]{0,63}$")] | None = None
+    nvlink: BusId | None = None
+    faults: tuple[str, ...] = ()
+    memory_mib: Annotated[int, Meta(ge=1, le=2**22)] | None = None
+    max_gen: Annotated[int, Meta(ge=1, le=6)] | None = None
+    max_width: Literal[1, 2, 4, 8, 12, 16, 32] | None = None
     default_w: Watts | None = None
     min_w: Watts | None = None
     max_w: Watts | None = None
@@ -67,8 +89,11 @@ class CardSpec(Device, frozen=True, kw_only=True):
     noise: Annotated[float, Meta(ge=0, le=0.2)] = 0  # of each step's time and each second's draw
 
     def __post_init__(self) -> None:
-        if self.model not in MODELS:
-            raise ValueError(f"no model is called {self.model!r}; choose from {', '.join(MODELS)}")
+        _check_faults(self.faults, True)
+        if self.model not in MODELS and not self.memory_mib:
+            raise ValueError(
+                f"no model is called {self.model!r}; choose from {', '.join(MODELS)}, or give memory_mib"
+            )
         if unknown := set(self.unsupported) - set(SENSORS):
             raise ValueError(f"no sensor is called {unknown.pop()!r}; choose from {', '.join(SENSORS)}")
         board = self.board
@@ -77,8 +102,11 @@ class CardSpec(Device, frozen=True, kw_only=True):
 
     @property
     def board(self) -> Model:
-        model = MODELS[self.model]
+        model = MODELS.get(self.model, MODELS["RTX 3090"])
         return model._replace(
+            memory_mib=self.memory_mib or model.memory_mib,
+            max_gen=self.max_gen or model.max_gen,
+            max_width=self.max_width or model.max_width,
             default_w=self.default_w or model.default_w,
             min_w=self.min_w or model.min_w,
             max_w=self.max_w or model.max_w,
@@ -91,10 +119,15 @@ class Rig(Table, frozen=True):
     circuits: tuple[Circuit, ...] = field(default=(), name="circuit")
     missing_functions: tuple[str, ...] = ()  # of a card, as in an older driver
     driver_version: Annotated[str, Meta(max_length=32)] = "580.82.07"
+    p2p: bool = False  # as with a patched driver
+    faults: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         devices: tuple[Device, ...] = (*self.switches, *self.cards)
-        require_unique("bus_id", (device.bus_id for device in devices))
+        _check_faults(self.faults, False)
+        require_unique(
+            "bus_id", (name for device in devices for name in (device.bus_id, device.port) if name)
+        )
         require_unique("switch.name", (switch.name for switch in self.switches))
         above: set[str | None] = {None}
         for device in devices:

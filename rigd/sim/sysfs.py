@@ -1,33 +1,77 @@
 """Writes the sysfs files of simulated devices, as the kernel spells them."""
 
 import os
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
+from rigd import pcifiles
+
 _SPEEDS = {1: "2.5", 2: "5.0", 3: "8.0", 4: "16.0", 5: "32.0", 6: "64.0"}
+_AER_NAMES = {
+    "correctable": ("BadTLP", "COR"),
+    "nonfatal": ("CmpltTO", "NONFATAL"),
+    "fatal": ("DLP", "FATAL"),
+}
 
 
 def speed_text(gen: int) -> str:
     return f"{_SPEEDS[gen]} GT/s PCIe"
 
 
+def aer_text(kind: str, count: int) -> str:
+    name, total = _AER_NAMES[kind]
+    return f"{name} {count}\nTOTAL_ERR_{total} {count}"
+
+
+def port_config(acs: bool) -> bytes:
+    """One extended capability, ACS, with its redirects on or off."""
+    return (bytes(256) + bytes([0x0D, 0, 1, 0, 0x1F, 0, 0x1D * acs, 0])).ljust(4096, b"\0")
+
+
 def add_device(root: Path, folder: Path, driver: str, attributes: Mapping[str, object]) -> None:
     folder.mkdir(parents=True)
     for name, value in attributes.items():
-        (folder / name).write_text(f"{value}\n")
-    index = root / "bus/pci/devices"
-    index.mkdir(parents=True, exist_ok=True)
-    (index / folder.name).symlink_to(os.path.relpath(folder, index))
+        (folder / name).write_bytes(value if isinstance(value, bytes) else f"{value}\n".encode())
+    _link(root / "bus/pci/devices" / folder.name, folder, True)
     if driver:
-        target = root / "bus/pci/drivers" / driver
-        target.mkdir(parents=True, exist_ok=True)
-        (folder / "driver").symlink_to(os.path.relpath(target, folder))
+        (root / "bus/pci/drivers" / driver).mkdir(parents=True, exist_ok=True)
+        _link(folder / "driver", root / "bus/pci/drivers" / driver, True)
 
 
-def set_speed(root: Path, bus_id: str, gen: int) -> None:
+def add_slot(root: Path, name: str, bus_id: str) -> None:
+    (root / "bus/pci/slots" / name).mkdir(parents=True, exist_ok=True)
+    (root / "bus/pci/slots" / name / "address").write_text(f"{bus_id[:-2]}\n")
+
+
+def set_link(device: Path, gen: int | None = None, width: int | None = None) -> None:
     """On both ends of the device's link."""
-    device = (root / "bus/pci/devices" / bus_id).resolve()
     for folder in (device, device.parent):
-        draft = folder / f".speed.{os.getpid()}"
-        draft.write_text(speed_text(gen) + "\n")
-        draft.replace(folder / "current_link_speed")
+        if gen:
+            _replace(folder / "current_link_speed", speed_text(gen))
+        if width:
+            _replace(folder / "current_link_width", str(width))
+
+
+def set_presence(root: Path, device: Path, on_bus: bool, bound: bool) -> None:
+    _link(root / "bus/pci/devices" / device.name, device, on_bus)
+    _link(device / "driver", root / "bus/pci/drivers/nvidia", bound)
+
+
+def add_errors(root: Path, bus_id: str, kind: str, count: int) -> None:
+    if (before := pcifiles.aer_errors(str(root), bus_id, kind)) is not None:
+        _replace(root / "bus/pci/devices" / bus_id / f"aer_dev_{kind}", aer_text(kind, before + count))
+
+
+def _link(link: Path, target: Path, exists: bool) -> None:
+    if not exists:
+        link.unlink(missing_ok=True)
+    elif not link.is_symlink():
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(os.path.relpath(target, link.parent))
+
+
+def _replace(path: Path, content: str) -> None:
+    draft = path.with_name(f".draft.{threading.get_native_id()}")
+    draft.write_text(content + "\n")
+    draft.replace(path)

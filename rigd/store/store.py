@@ -9,8 +9,10 @@ import msgspec
 
 from rigd.model.energy import Outage, Vitals
 from rigd.model.events import Event
+from rigd.model.health import Ledger
 from rigd.model.jobs import Job, Order, Profile
 from rigd.model.power import Loans
+from rigd.model.probes import Results
 from rigd.model.tuning import Setpoint
 from rigd.model.values import PowerLimit
 from rigd.store import schema
@@ -19,7 +21,13 @@ T = TypeVar("T")
 
 PROFILES_PER_USER = 200
 EVENTS_KEPT = 10_000
-_RECORD_NAMES: dict[type, str] = {Loans: "loans", Outage: "outage", Vitals: "vitals"}
+_RECORD_NAMES: dict[type, str] = {
+    Ledger: "ledger",
+    Loans: "loans",
+    Outage: "outage",
+    Results: "results",
+    Vitals: "vitals",
+}
 
 
 # Through the standard library, whose JSON can carry arguments and paths that are not UTF-8.
@@ -34,6 +42,7 @@ def _load(stored: str, record: type[T]) -> T:
 class Store:
     def __init__(self, path: Path) -> None:
         self._db = schema.connect(path)
+        self._saved: dict[type, bytes] = {}
 
     def close(self) -> None:
         self._db.close()
@@ -95,9 +104,12 @@ class Store:
         row = self._db.execute("SELECT record FROM records WHERE name = ?", (_RECORD_NAMES[kind],)).fetchone()
         return _load(row[0], kind) if row else None
 
-    def save_record(self, record: Loans | Outage) -> None:
-        with self._db:
-            self._replace_record(record)
+    def save_record(self, record: Ledger | Loans | Outage | Results) -> None:
+        """Nothing is written while it stays the same."""
+        if (content := msgspec.msgpack.encode(record)) != self._saved.get(type(record)):
+            with self._db:
+                self._replace_record(record)
+            self._saved[type(record)] = content
 
     def _replace_record(self, record: object) -> None:
         self._db.execute("REPLACE INTO records VALUES (?, ?)", (_RECORD_NAMES[type(record)], _dump(record)))

@@ -1,0 +1,36 @@
+from rigd import faultnames
+from rigd.cli.common import print_json, say, verb_parser
+from rigd.client import Client
+
+USAGE = """rigctl sim FAULT [CARDS] [VALUE]
+       rigctl sim clear [CARDS]"""
+
+
+def _listing() -> str:
+    lines = []
+    for heading, faults in (("of cards", faultnames.OF_CARDS), ("of the rig", faultnames.OF_HOST)):
+        lines.append(f"faults {heading}:")
+        lines += (
+            f"  {name:13}{what}" + f" (default: {value})" * bool(value)
+            for name, (what, value) in faults.items()
+        )
+    return "\n".join(
+        [*lines, "examples:", "  rigctl sim link 2 gen3 x1", "  rigctl sim xid 1 79", "  rigctl sim clear"]
+    )
+
+
+def main(arguments: list[str]) -> int:
+    parser = verb_parser("sim", "Puts a fault into a simulated rig, or clears them.", _listing(), USAGE)
+    parser.add_argument("fault", metavar="FAULT")
+    parser.add_argument("words", metavar="CARDS VALUE", nargs="*")
+    options = parser.parse_intermixed_args(arguments)
+    words = options.words
+    gpus = words.pop(0) if words and options.fault not in faultnames.OF_HOST else None
+    answer = Client(options.socket).call(
+        "POST", "sim", {"fault": options.fault, "gpus": gpus, "value": " ".join(words) or None}
+    )
+    if options.json:
+        print_json(answer)
+    else:
+        say(*(f"SIMULATED: {line}" for line in answer["messages"]))
+    return 0

@@ -1,0 +1,25 @@
+"""Where the hardware is found. The entry point chooses it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from rigd.host import hostfacts
+from rigd.model.config import Circuit
+from rigd.model.health import HostFacts
+
+
+@dataclass(frozen=True)
+class Machine:
+    sysfs_root: str
+    kernel_log: str
+    nvml_worker_command: list[str]
+    boot_id: str
+    read_host: Callable[[], HostFacts] = hostfacts.read
+    circuits: tuple[Circuit, ...] = ()  # known of the machine; the configuration's take their place
+    simulated: bool = False  # only ever used to label
+    job_prefix: str = "rigd: "  # of the lines that rigd prints into a job's output
+    job_python_path: tuple[str, ...] = ()
+    job_env: dict[str, str] = field(default_factory=dict)
+    probe_env: dict[str, str] = field(default_factory=dict)
+    # Takes the words of `rigctl sim` and the cards that they name, and returns what it did.
+    inject: Callable[[str, Sequence[str], str | None], list[str]] | None = None

@@ -1,0 +1,56 @@
+"""The faults of a simulated rig, as `rigctl sim` and rig files name them."""
+
+import difflib
+
+from rigd.errors import BadInput
+
+# What each does, and the default of its value; None where it takes none.
+OF_CARDS: dict[str, tuple[str, str | None]] = {
+    "link": ("its link trains at this", "gen1 x1"),
+    "slow": ("it moves only these GB/s, whatever its link says", "2"),
+    "corrupt": ("copies to it come back changed", None),
+    "aer": ("correctable errors on its port, so many a second", "50"),
+    "aer-log": ("the same, where only firmware sees them and logs them", "50"),
+    "aer-fatal": ("one fatal error on its port", None),
+    "replays": ("PCIe replays, so many a second", "50"),
+    "xid": ("this Xid; with 79 it also falls off the bus", "79"),
+    "lost": ("NVML says that it is lost", None),
+    "fragile": ("it falls off the bus under load", None),
+    "unknown": ("every NVML call fails with error 999", None),
+    "hung": ("every NVML call hangs", None),
+    "missing": ("it leaves the PCI bus", None),
+    "bar": ("it gets no address space, and so no driver", None),
+    "thermal": ("thermal slowdown while its core is cool", None),
+    "hot": ("its core is hotter by these degrees, and slows under load", "20"),
+    "brake": ("the power brake", None),
+    "drift": ("another tool sets this limit", "300"),
+    "deaf": ("writes to it succeed and change nothing", None),
+    "denied": ("writes to it need root", None),
+}
+OF_HOST: dict[str, tuple[str, str | None]] = {
+    "mismatch": ("the driver's library is upgraded, and new processes fail", None),
+    "shm": ("/dev/shm has only these MiB", "64"),
+    "remove-ipc": ("logind removes shared memory at logout", None),
+    "nccl-hang": ("all-reduce hangs unless P2P is off", None),
+    "nccl-cumem": ("NCCL fails unless NCCL_CUMEM_HOST_ENABLE is 0", None),
+    "nccl-broken": ("NCCL does not start, as after losing a card", None),
+    "flood": ("the kernel logs so many lines a second", "10000"),
+}
+
+
+def check(name: str, has_cards: bool, value: str | None) -> str:
+    """Returns the value, or its default."""
+    known = OF_CARDS | OF_HOST
+    if name not in known:
+        close = difflib.get_close_matches(name, known, n=1)
+        raise BadInput(
+            f"there is no fault {name!r}.",
+            f"Did you mean {close[0]}?" if close else "See `rigctl sim --help`.",
+        )
+    if has_cards != (name in OF_CARDS):
+        whose = "the whole rig, and takes no card" if has_cards else "a card, and needs one"
+        raise BadInput(f"{name} is a fault of {whose}.", "See `rigctl sim --help`.")
+    default = known[name][1]
+    if value is not None and default is None:
+        raise BadInput(f"{name} takes no value.", f"Leave {value!r} out.")
+    return value or default or ""

@@ -1,0 +1,35 @@
+"""What the host does with shared memory, which NCCL and data loaders depend on."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from rigd.model.health import HostFacts
+
+_CONFIG_DIRS = ("usr/lib/systemd", "usr/local/lib/systemd", "run/systemd", "etc/systemd")  # the last wins
+
+
+def read(root: Path = Path("/")) -> HostFacts:
+    try:
+        space = os.statvfs(root / "dev/shm")
+    except OSError:
+        return HostFacts(0, 0, removes_ipc(root))
+    if not space.f_blocks:  # mounted without a limit
+        return HostFacts(None, None, removes_ipc(root))
+    return HostFacts(space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize, removes_ipc(root))
+
+
+def removes_ipc(root: Path) -> bool:
+    if not (root / "run/systemd/seats").is_dir():  # logind is not running
+        return False
+    mains = [path for folder in _CONFIG_DIRS if (path := root / folder / "logind.conf").exists()]
+    extras = {
+        path.name: path for folder in _CONFIG_DIRS for path in (root / folder).glob("logind.conf.d/*.conf")
+    }
+    setting = "yes"
+    for path in (*mains[-1:], *(extras[name] for name in sorted(extras))):
+        with suppress(OSError):
+            found = re.findall(r"^\s*RemoveIPC\s*=\s*(\w+)", path.read_text(errors="replace"), re.MULTILINE)
+            setting = found[-1] if found else setting
+    return setting.lower() not in ("no", "n", "false", "f", "off", "0")

@@ -1,0 +1,149 @@
+"""Runs a probe as an unprivileged child, and reads its answers."""
+
+import asyncio
+import json
+import os
+import pwd
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+import rigd
+from rigd import text
+from rigd.errors import RigError
+from rigd.host import child
+from rigd.host.jobfolder import loader_variables
+from rigd.model.config import BenchSettings
+from rigd.probes.report import Task
+
+IMPORT_S = 120  # torch, from a cold disk
+CARDS_A_TIMEOUT = 8  # NCCL takes longer to connect many
+
+
+class Doing(Struct, tag=True):
+    step: Literal["open", "copy", "together", "connect", "reduce", "pulse"]
+    card: int | None  # by its place in the task
+
+
+class Copied(Struct, tag=True):
+    card: int
+    h2d_gb_per_s: float
+    d2h_gb_per_s: float
+    both_gb_per_s: float
+    links: list[tuple[int | None, int | None]]
+    aer_errors: int | None
+    bad_bytes: int
+
+
+class Together(Struct, tag=True):
+    gb_per_s: list[tuple[int, float]]
+    groups: list[tuple[str | None, list[int], float]]
+
+
+class Reduced(Struct, tag=True):
+    busbw_gb_per_s: float
+    algbw_gb_per_s: float
+    size_bytes: int
+
+
+class Failed(Struct, tag=True):
+    card: int | None
+    message: str
+    started: bool  # else it never got as far as the cards, and says nothing about them
+
+
+Line = Doing | Copied | Together | Reduced | Failed
+
+
+async def _next_line(output: asyncio.StreamReader) -> bytes:
+    try:
+        return await output.readline()
+    except ValueError:  # too long to be an answer, and dropped
+        return b"\n"
+
+
+class Runner:
+    def __init__(self, settings: BenchSettings, python_path: Sequence[str], env: Mapping[str, str]) -> None:
+        self.note: str | None = None
+        self._settings = settings
+        self._python = settings.python or sys.executable
+        self._python_path = python_path
+        self._env = {
+            "PATH": os.defpath,
+            "PYTHONPATH": os.pathsep.join(python_path),
+            **loader_variables(),
+            **env,
+        }
+
+    async def run(
+        self, task: Task, uuids: Sequence[str], env: Mapping[str, str], take: Callable[[Line], None]
+    ) -> Failed | None:
+        """Returns how it ended, if that was badly. The failure of a single card goes to `take`."""
+        variables = {
+            **self._env,
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+            "CUDA_VISIBLE_DEVICES": ",".join(uuids),
+            "CUDA_CACHE_DISABLE": "1",  # its user may have no home
+            "NCCL_RAS_ENABLE": "0",
+            "OMP_NUM_THREADS": "1",
+            **env,
+        }
+        try:
+            async with child.running(
+                [self._python, "-m", "rigd.probes"], variables, self._user(), True
+            ) as process:
+                assert process.stdin
+                process.stdin.write(json.dumps(task).encode())
+                process.stdin.close()
+                return await self._listen(
+                    process, take, self._settings.timeout_s * max(1, len(uuids) / CARDS_A_TIMEOUT)
+                )
+        except (OSError, RigError) as error:
+            return Failed(None, f"{self._python} cannot be started: {error}", False)
+
+    def _user(self) -> pwd.struct_passwd | None:
+        if os.geteuid() != 0:
+            return None
+        user = child.account(self._settings.user)
+        if child.can_reach(user, [self._python, rigd.__file__, *self._python_path]):
+            return user
+        self.note = (
+            f"Probes run as root without capabilities, since the user {user.pw_name} cannot reach their files"
+        )
+        return None
+
+    async def _listen(
+        self, process: asyncio.subprocess.Process, take: Callable[[Line], None], timeout_s: float
+    ) -> Failed | None:
+        assert process.stdout
+        loop, decoder = asyncio.get_running_loop(), msgspec.json.Decoder(Line)
+        doing: Doing | None = None
+        failure: Failed | None = None
+        last_words, deadline = "", loop.time() + max(IMPORT_S, timeout_s)
+        try:
+            while raw := await asyncio.wait_for(_next_line(process.stdout), deadline - loop.time()):
+                try:
+                    line = decoder.decode(raw)
+                except (msgspec.DecodeError, UnicodeError):  # from torch or NCCL
+                    last_words = raw.decode(errors="replace").strip()[:200] or last_words
+                    continue
+                if isinstance(line, Failed) and line.card is None:
+                    failure = failure or line  # the later ones follow from it
+                    continue
+                doing = line if isinstance(line, Doing) else doing
+                deadline = loop.time() + timeout_s
+                take(line)
+            code = await asyncio.wait_for(process.wait(), timeout_s)
+            how = f"it was killed by signal {-code}" if code < 0 else f"it exited with code {code}"
+        except asyncio.TimeoutError:
+            code, how = (
+                1,
+                f"it made no progress for {text.duration(timeout_s if doing else IMPORT_S)}",
+            )
+        if not code:
+            return None
+        message = failure.message if failure else how + f": {last_words}" * bool(last_words)
+        return Failed(doing.card if doing else None, text.printable(message), doing is not None)

@@ -1,0 +1,48 @@
+"""A PCI device's link and error counters in sysfs, which the daemon and the probes both read."""
+
+import re
+from typing import Literal
+
+LINK_WIDTHS = (1, 2, 4, 8, 12, 16, 32)
+AER_KINDS: tuple[Literal["correctable", "nonfatal", "fatal"], ...] = ("correctable", "nonfatal", "fatal")
+_GEN_BY_GT_PER_S = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}
+
+
+def parse_gen(speed: str) -> int | None:
+    """From '16.0 GT/s PCIe', an older kernel's '8 GT/s', or 'Unknown'."""
+    match = re.match(r"[0-9]+(\.[0-9]+)?", speed)
+    return _GEN_BY_GT_PER_S.get(float(match[0])) if match else None
+
+
+def parse_width(width: str) -> int | None:
+    """0 is no link, 63 a device that does not answer and 255 unknown."""
+    return int(width) if width.isdecimal() and int(width) in LINK_WIDTHS else None
+
+
+def parse_aer(content: str) -> int | None:
+    """The total, which need not be the sum of the lines above it. Their names may hold spaces."""
+    counts = {
+        name: int(count) for name, count in re.findall(r"^(.*\S) +([0-9]{1,20})\s*$", content, re.MULTILINE)
+    }
+    totals = (count for name, count in counts.items() if name.startswith("TOTAL_ERR"))
+    return next(totals, sum(counts.values())) if counts else None
+
+
+def read(root: str, bus_id: str, attribute: str) -> str:
+    """Empty where the file is absent or the device refuses to say."""
+    try:
+        with open(f"{root}/bus/pci/devices/{bus_id}/{attribute}", "rb", buffering=0) as file:
+            return file.read(4096).decode(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def trained_link(root: str, bus_id: str) -> tuple[int | None, int | None]:
+    return parse_gen(read(root, bus_id, "current_link_speed")), parse_width(
+        read(root, bus_id, "current_link_width")
+    )
+
+
+def aer_errors(root: str, bus_id: str, kind: str) -> int | None:
+    """None where the device has no AER, which is not the same as no errors."""
+    return parse_aer(read(root, bus_id, f"aer_dev_{kind}"))

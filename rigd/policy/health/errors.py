@@ -1,0 +1,70 @@
+"""Counts a link's errors over time, in bounded memory."""
+
+from collections import deque
+from typing import Literal
+
+from rigd.model.health import Severity
+
+WARN_PER_MINUTE = 20  # a sound rig may have a dozen in half an hour; the kernel logs 24 of firmware's
+FAIL_IN_10_S = 100
+WARN_FOUND = 1000  # counted before rigd came, over a time that it does not know
+REMEMBER_S = 3600  # errors stop with the load, and the owner looks later
+
+Source = Literal["correctable", "nonfatal", "fatal", "replays"]
+
+
+class Tally:
+    def __init__(self) -> None:
+        self.found = 0
+        self.new = 0
+        self.peak_per_minute = 0
+        self._counter: int | None = None
+        self._seconds: deque[list[int]] = deque()  # the second, and its errors
+        self._alarming_at: float | None = None
+
+    @property
+    def total(self) -> int:
+        return self.found + self.new
+
+    def read(self, counter: int, now: float) -> None:
+        before, self._counter = self._counter, counter
+        if before is None:
+            self.found = counter
+        elif counter > before:  # else it was reset, or has wrapped
+            self.add(counter - before, now)
+
+    def add(self, count: int, now: float) -> None:
+        self.new += count
+        if self._seconds and self._seconds[-1][0] == int(now):
+            self._seconds[-1][1] += count
+        else:
+            self._seconds.append([int(now), count])
+        while self._seconds[0][0] < now - 60:
+            self._seconds.popleft()
+
+    def forgive(self) -> None:
+        self.found = self.new = self.peak_per_minute = 0
+        self._seconds.clear()
+        self._alarming_at = None
+
+    def within(self, seconds: float, now: float) -> int:
+        return sum(count for second, count in self._seconds if second >= now - seconds)
+
+    def grade(self, source: Source, now: float) -> Severity | None:
+        if not self.total:
+            return None
+        if source == "fatal":
+            return "fail" if self.new else "warn"
+        if source == "nonfatal":  # firmware provokes a few while it looks for devices
+            return "warn" if self.new else "info"
+        per_minute = self.within(60, now)
+        if per_minute >= WARN_PER_MINUTE:
+            self._alarming_at, self.peak_per_minute = now, max(per_minute, self.peak_per_minute)
+        if self.within(10, now) >= FAIL_IN_10_S or per_minute >= 6 * FAIL_IN_10_S:
+            return "fail"
+        recently = self._alarming_at is not None and now - self._alarming_at < REMEMBER_S
+        return "warn" if recently or self.found >= WARN_FOUND else "info"
+
+
+# A device, a kind of error, and whether the count is from the kernel log
+Tallies = dict[tuple[str, Source, bool], Tally]

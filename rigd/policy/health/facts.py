@@ -1,0 +1,37 @@
+"""All that the rules look at."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rigd.model.cards import Card, name_cards
+from rigd.model.health import HostFacts, LogEntry, XidCount
+from rigd.model.links import Segment
+from rigd.model.probes import Results
+from rigd.model.readings import Fault, Sighting
+from rigd.policy.health.errors import Tallies
+from rigd.policy.health.slowdown import SlowdownWatch
+
+
+@dataclass(frozen=True)
+class Facts:
+    """The mappings are by bus address."""
+
+    now: float
+    cards: Sequence[Card]
+    sightings: Mapping[str, Sighting]
+    paths: Mapping[str, Sequence[Segment]]  # of the cards that answer
+    tallies: Tallies
+    xids: Mapping[str, Sequence[XidCount]]
+    start_up_errors: Mapping[str, Sequence[LogEntry]]
+    slowdowns: SlowdownWatch
+    drifts: Mapping[str, int]  # in the last minutes
+    results: Results
+    host: HostFacts
+    driver_fault: Fault | None
+    log_problem: str | None
+    without_xid_events: Sequence[str]
+    probe_note: str | None
+
+    def named(self, bus_ids: Sequence[str]) -> str:
+        cards = [card for card in self.cards if card.bus_id in bus_ids]
+        return cards[0].where if len(cards) == 1 else name_cards(cards) or ", ".join(bus_ids)

@@ -1,0 +1,69 @@
+"""All the rules together, and which of their findings are news."""
+
+from collections.abc import Iterator, Sequence
+
+from rigd.model.health import GRAVITY, Finding, Severity
+from rigd.policy.health import card_rules, host_rules, link_rules
+from rigd.policy.health.facts import Facts
+
+SETTLE_S = 2  # errors come in a rush before a card fails, and all of it is one incident
+CLEAR_AFTER_S = 20  # so that a finding which flickers is one event too
+INCIDENT = "incident"
+_INCIDENT_CHECKS = ("lost", "missing", "bar", "corruption", "fatal_xid")
+
+
+def find(facts: Facts) -> list[Finding]:
+    """The gravest first."""
+    incidents = [found for card in facts.cards if (found := card_rules.incident(facts, card))]
+    out = {bus_id for finding in incidents for bus_id in finding.gpus}
+    rest = [card for card in facts.cards if card.bus_id not in out]
+    others = (
+        *host_rules.host(facts),
+        *link_rules.links(facts),
+        *(finding for card in rest for finding in card_rules.troubles(facts, card)),
+        *card_rules.groups(facts, rest),
+        *host_rules.probes(facts),
+        *host_rules.blind_spots(facts),
+    )
+    kept = (f for f in others if not f.gpus or not out.issuperset(f.gpus) or f.check == "probe")
+    return sorted((*incidents, *kept), key=lambda finding: -GRAVITY[finding.severity])
+
+
+def _keys(finding: Finding) -> list[str]:
+    topic = INCIDENT if finding.check in _INCIDENT_CHECKS else finding.check
+    return [f"{topic} {bus_id}" for bus_id in finding.gpus] or [topic]
+
+
+class Announcer:
+    def __init__(self, announced: dict[str, Severity]) -> None:
+        self._announced = announced
+        self._first_seen: dict[str, float] = {}
+        self._gone_since: dict[str, float] = {}
+
+    def news(self, findings: Sequence[Finding], now: float) -> Iterator[Finding]:
+        """Those that are new or have got worse."""
+        standing = [finding for finding in findings if finding.severity != "info"]
+        self._first_seen = {key: self._first_seen.get(key, now) for f in standing for key in _keys(f)}
+        for finding in standing:
+            fresh = [
+                key
+                for key in _keys(finding)
+                if GRAVITY[self._announced.get(key, "info")] < GRAVITY[finding.severity]
+            ]
+            if any(key.startswith(INCIDENT) or now - self._first_seen[key] >= SETTLE_S for key in fresh):
+                self._announced.update(dict.fromkeys(fresh, finding.severity))
+                yield finding
+
+    def cleared(self, now: float) -> dict[str, list[str]]:
+        """Call it after `news`. The checks that have passed again, each with its cards."""
+        gone = self._announced.keys() - self._first_seen.keys()
+        self._gone_since = {key: self._gone_since.get(key, now) for key in gone}
+        found: dict[str, list[str]] = {}
+        for key in sorted(key for key, since in self._gone_since.items() if now - since >= CLEAR_AFTER_S):
+            topic, _, bus_id = key.partition(" ")
+            if "driver" in self._first_seen or f"unresponsive {bus_id}" in self._first_seen:
+                continue  # out of sight is not mended
+            del self._announced[key]
+            if f"{INCIDENT} {bus_id}" not in self._first_seen:  # else it has become part of that
+                found.setdefault(topic, []).extend(filter(None, [bus_id]))
+        return found

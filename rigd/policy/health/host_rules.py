@@ -1,0 +1,145 @@
+"""Findings on the host and the probes, and what rigd cannot see."""
+
+from collections.abc import Iterator, Mapping
+
+from rigd import text
+from rigd.model.health import Finding, HostFacts
+from rigd.policy.health.facts import Facts
+
+SHM_WANTED_BYTES = 10**9  # NVIDIA's advice for NCCL
+
+
+def shared_memory(host: HostFacts) -> Iterator[Finding]:
+    if host.shm_free_bytes is not None and host.shm_free_bytes < SHM_WANTED_BYTES:
+        yield Finding(
+            "shm",
+            "warn",
+            (),
+            f"/dev/shm has {text.size(host.shm_free_bytes)} free of "
+            f"{text.size(host.shm_total_bytes or 0)}, and NCCL wants 1 GB.",
+            "Clear it, or enlarge it: `sudo mount -o remount,size=8G /dev/shm`, "
+            "or --shm-size for a container.",
+            "NCCL may fail to start, and a data loader's workers may die of a bus error.",
+        )
+    if host.removes_ipc:
+        yield Finding(
+            "shm_logout",
+            "warn",
+            (),
+            "logind removes a user's shared memory when they log out.",
+            "Set RemoveIPC=no in /etc/systemd/logind.conf, and restart systemd-logind.",
+            "A job may crash when its user's last session ends.",
+        )
+
+
+def host(facts: Facts) -> Iterator[Finding]:
+    if fault := facts.driver_fault:
+        advice = (
+            "Reboot once the running jobs have ended. To keep it from recurring, hold the driver's "
+            "packages back from unattended upgrades."
+        )
+        if fault.kind != "mismatch":
+            advice = "rigd keeps trying. Check that `nvidia-smi` works, and read `dmesg`."
+        yield Finding(
+            "driver", "fail", (), f"{fault.message}.", advice, "No job starts. Running jobs are left alone."
+        )
+    yield from shared_memory(facts.host)
+
+
+def probes(facts: Facts) -> Iterator[Finding]:
+    results = facts.results
+    if results.nccl_broken:
+        advice = "Reboot. `rigctl bench` tries again, and lifts this if NCCL starts."
+        message = "Reboot needed: NCCL no longer starts since a card was lost."
+        yield Finding(
+            "nccl", "fail", (), message, advice, "Jobs on several cards wait.", (results.nccl_broken,)
+        )
+    elif failure := results.allreduce_failure:
+        advice = (
+            "Run `rigctl bench --gpus` on fewer cards to find the one at fault. "
+            "Try with the IOMMU and ACS off."
+        )
+        message = f"All-reduce fails on {facts.named(failure.gpus)}, with every known workaround."
+        yield Finding(
+            "allreduce",
+            "fail",
+            failure.gpus,
+            message,
+            advice,
+            "DDP jobs there will probably fail too.",
+            (failure.message,),
+        )
+    if works := results.workaround:
+        advice = (
+            "Try with the IOMMU and ACS off, or another driver. `rigctl bench` drops "
+            "the setting once it is not needed."
+        )
+        message = (
+            f"All-reduce works only with {text.variables(works.env)}, which jobs on several cards now get."
+        )
+        yield Finding("nccl_workaround", "warn", (), message, advice, "Traffic may take a slower path.")
+    again = "rigd does not repeat it unasked. Run `rigctl bench --gpus` on {} when you are ready."
+    yield from _by_reason(facts, results.barred, "Check the riser and the power first. " + again)
+    yield from _by_reason(
+        facts, results.failed, "If rigd's torch does not suit these cards, set python under [bench]. " + again
+    )
+    if facts.probe_note:
+        yield Finding(
+            "probe_user", "info", (), f"{facts.probe_note}.", "Install rigd where every user can read it."
+        )
+
+
+def _by_reason(facts: Facts, reasons: Mapping[str, str], advice: str) -> Iterator[Finding]:
+    for reason in dict.fromkeys(reasons.values()):
+        if gpus := tuple(card.bus_id for card in facts.cards if reasons.get(card.uuid or "") == reason):
+            cost = "Plans go by the link rates. Jobs run as usual."
+            yield Finding(
+                "probe",
+                "warn",
+                gpus,
+                f"{facts.named(gpus)}: {reason}.",
+                advice.format("it" if len(gpus) == 1 else "them"),
+                cost,
+            )
+
+
+def blind_spots(facts: Facts) -> Iterator[Finding]:
+    def unseen(check: str, bus_ids: list[str], what: str, advice: str) -> Iterator[Finding]:
+        if bus_ids:
+            yield Finding(check, "info", tuple(bus_ids), f"{facts.named(bus_ids)}: {what}.", advice)
+
+    paths = facts.paths
+    yield from unseen(
+        "link_unverified",
+        [bus_id for bus_id, path in paths.items() if not all(segment.loaded_gen for segment in path)],
+        "link speed is not verified, since an idle link rests at Gen1",
+        "`rigctl health --load` loads idle cards.",
+    )
+    yield from unseen(
+        "link_unknown",
+        [bus_id for bus_id, path in paths.items() if not path[-1].expected_width],
+        "rigd cannot see how wide the slot is",
+        "Set `expect` under [[gpu]].",
+    )
+    yield from unseen(
+        "aer_unavailable",
+        [
+            b
+            for b, path in paths.items()
+            if not all((end, "correctable", False) in facts.tallies for end in path[-1].ends)
+        ],
+        "rigd cannot see AER counters at both ends of the link, and goes by the kernel log and replays",
+        "Turn AER on in the firmware, and take pci=noaer off the kernel's command line.",
+    )
+    yield from unseen(
+        "xid_unavailable",
+        list(facts.without_xid_events),
+        "NVML reports no Xids, so rigd sees them in the kernel log alone",
+        "Nothing needs doing while that log is readable.",
+    )
+    if facts.log_problem:
+        message = (
+            f"rigd cannot see the kernel log ({facts.log_problem}), and so no errors that firmware "
+            "handles or that came before it started."
+        )
+        yield Finding("log_unavailable", "info", (), message, "Run rigd as root, or give --kmsg.")

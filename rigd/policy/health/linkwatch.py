@@ -1,0 +1,64 @@
+"""Learns what each link does under load. An idle link slows down, which says nothing about it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from rigd.model.links import Segment, SlotMemory
+from rigd.model.readings import Sensors
+
+LOADED_PERCENT = 50
+LOADED_PSTATE = 2  # a desktop can keep a card half busy in P8, with its link at rest
+SLOW_AFTER_S = 1.9  # a link takes a moment to speed up
+
+
+def is_loaded(sensors: Sensors) -> bool:
+    return (sensors.utilization_percent or 0) >= LOADED_PERCENT and (sensors.pstate or 0) <= LOADED_PSTATE
+
+
+class LinkWatch:
+    def __init__(self, slots: dict[str, SlotMemory]) -> None:
+        self._slots = slots
+        self._slow_since: dict[str, float] = {}
+        self._idle_width: dict[str, int] = {}
+
+    def observe(self, paths: Mapping[str, Sequence[Segment]], loaded: Iterable[str], now: float) -> None:
+        """`paths` has the cards that answer."""
+        working = {segment.place for bus_id in loaded for segment in paths[bus_id]}
+        for place, segment in {s.place: s for path in paths.values() for s in path}.items():
+            memory = self._slots.setdefault(place, SlotMemory())
+            self._follow_width(memory, place, segment.width, place in working)
+            if segment.gen is None:
+                continue
+            # Its full speed proves itself at any time. A lower one has to last under load.
+            full_gen = max(segment.expected_gen or 0, segment.best_gen or 0)
+            if (full_gen and segment.gen >= full_gen) or segment.gen > (memory.loaded_gen or 99):
+                self._slow_since.pop(place, None)
+                self.prove(place, segment.gen, segment.width)
+            elif place not in working:
+                self._slow_since.pop(place, None)
+            elif now - self._slow_since.setdefault(place, now) >= SLOW_AFTER_S:
+                self.prove(place, segment.gen, segment.width)
+
+    def prove(self, place: str, gen: int, width: int | None) -> None:
+        """The link was seen so under load."""
+        memory = self._slots.setdefault(place, SlotMemory())
+        memory.loaded_gen = gen
+        memory.best_gen = max(gen, memory.best_gen or 0)
+        memory.best_width = max(width or 0, memory.best_width or 0) or None
+        if memory.accepted and memory.accepted_gen is None:
+            memory.accepted_gen = gen
+
+    def accept(self, path: Sequence[Segment]) -> None:
+        for segment in path:
+            gen, width = segment.loaded_gen, segment.working_width
+            resting_width = self._slots.get(segment.place, SlotMemory()).resting_width
+            self._slots[segment.place] = SlotMemory(gen, width, True, gen, width, gen, resting_width)
+
+    def _follow_width(self, memory: SlotMemory, place: str, width: int | None, working: bool) -> None:
+        if width is None:
+            return
+        if not working:
+            self._idle_width[place] = width
+        elif (idle_width := self._idle_width.pop(place, width)) < width:
+            memory.resting_width = idle_width
+        elif width == memory.resting_width:
+            memory.resting_width = None

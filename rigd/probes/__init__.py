@@ -1,0 +1,1 @@
+"""Short-lived programs that put a load on cards. They need torch, and none of the daemon's packages."""

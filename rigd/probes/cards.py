@@ -1,0 +1,23 @@
+"""What every probe needs of CUDA."""
+
+import torch
+
+
+def require(count: int) -> None:
+    """It starts CUDA, after which the process must not fork."""
+    if not torch.cuda.is_available():
+        raise RuntimeError(f"torch {torch.__version__} sees no CUDA")
+    if torch.cuda.device_count() != count:  # one card that it cannot use would renumber the rest
+        raise RuntimeError(f"CUDA shows {torch.cuda.device_count()} of the {count} cards")
+
+
+def mark(stream: torch.cuda.Stream) -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record(stream)
+    return event
+
+
+def seconds(start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+    """Waits for the work between the two."""
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000

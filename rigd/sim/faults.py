@@ -1,0 +1,189 @@
+"""Puts faults into a simulated rig, where real ones would show: in NVML, sysfs and the kernel log."""
+
+import math
+import shutil
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from rigd import faultnames
+from rigd.errors import BadInput
+from rigd.host import hostfacts
+from rigd.model.health import HostFacts
+from rigd.model.values import LinkSpec
+from rigd.sim import sysfs
+from rigd.sim.hardware import Board, CardState, Hardware, HostState
+from rigd.sim.rigfile import Rig
+
+TICK_S = 0.2
+LOG_LIMIT_BYTES = 2**26
+_BUS_ERROR = "pcieport {}: PCIe Bus Error: severity={}, type=Data Link Layer, (Receiver ID)"
+_FIRMWARE = (
+    "event severity: corrected",
+    " Error 0, type: corrected",
+    "  section_type: PCIe error",
+    "  device_id: {}",
+)
+_SETTINGS = ("limit_w", "persistence", "clock_mhz", "fan_percent")
+
+
+def _number(name: str, value: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(value) <= 100_000:
+            return float(value)
+    raise BadInput(f"{name} takes a number above 0, not {value!r}.", "See `rigctl sim --help`.")
+
+
+class Injector:
+    def __init__(self, folder: Path) -> None:
+        self._hardware = Hardware(folder)
+        self._root = folder / "sys"
+        self._changed = threading.Event()
+        self._closed = False
+        for board in self._hardware.boards:
+            self._show(board)
+        self._thread = threading.Thread(target=self._keep_erring, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed = True
+        self._changed.set()
+        self._thread.join()
+
+    def host_facts(self) -> HostFacts:
+        shm_bytes = self._hardware.host.shm_mib * 2**20
+        return replace(
+            hostfacts.read(self._hardware.folder), shm_total_bytes=shm_bytes, shm_free_bytes=shm_bytes
+        )
+
+    def start_with(self, rig: Rig) -> None:
+        for bus_ids, faults in (([], rig.faults), *(([card.bus_id], card.faults) for card in rig.cards)):
+            for name, _, value in (fault.partition(" ") for fault in faults):
+                self.inject(name, bus_ids, value or None)
+
+    def inject(self, name: str, bus_ids: Sequence[str], value: str | None) -> list[str]:
+        boards = [board for board in self._hardware.boards if board.bus_id in bus_ids]
+        if bus_ids and not boards:
+            raise BadInput(f"{bus_ids[0]} is not one of the simulated driver's cards.", "Choose another.")
+        if name == "clear":
+            self._clear(boards)
+        else:
+            value = faultnames.check(name, bool(bus_ids), value)
+            for board in boards:
+                self._card_fault(board, name, value)
+            if not boards:
+                self._host_fault(name, value)
+        for board in boards or self._hardware.boards:
+            self._show(board)
+        self._changed.set()
+        what = "cleared" if name == "clear" else f"{name} {value}".strip()
+        return [f"{board.bus_id}: {what}" for board in boards] or [f"this rig: {what}"]
+
+    def _card_fault(self, board: Board, name: str, value: str) -> None:
+        hardware, change = self._hardware, self._hardware.change
+        match name:
+            case "lost" | "unknown" | "hung" | "denied" | "deaf":
+                change(board, fault=name)
+            case "missing" | "bar":
+                change(board, absent=name)
+                hardware.log_bar_failure(board)
+            case "link":
+                try:
+                    link = LinkSpec.parse(value)
+                except ValueError as error:
+                    raise BadInput(f"{error}.", "No fault was injected.") from None
+                change(board, link=[link.gen, link.width])
+            case "slow":
+                change(board, copy_gb_per_s=_number(name, value))
+            case "corrupt" | "fragile":
+                change(board, **{name: True})
+            case "aer" | "aer-log":
+                change(board, **{f"{name.replace('-', '_')}_per_s": _number(name, value)})
+            case "aer-fatal":
+                sysfs.add_errors(self._root, board.port, "fatal", 1)
+                hardware.log(_BUS_ERROR.format(board.port, "Uncorrectable (Fatal)"))
+            case "replays":
+                change(board, replays_per_s=_number(name, value), replays_since_unix_s=time.time())
+            case "xid":
+                hardware.raise_xid(board, math.ceil(_number(name, value)))
+            case "thermal" | "brake":
+                change(board, slowdown_reasons=0x48 if name == "thermal" else 0x88)
+            case "hot":
+                change(board, extra_heat_c=round(_number(name, value)), slowdown_reasons=0x20)
+            case "drift":
+                change(board, limit_w=min(max(_number(name, value), board.min_w), board.max_w))
+
+    def _host_fault(self, name: str, value: str) -> None:
+        hardware = self._hardware
+        match name:
+            case "mismatch":
+                (hardware.folder / "mismatch").touch()
+                hardware.log(
+                    f"NVRM: API mismatch: the client has another version than {hardware.driver_version}"
+                )
+            case "shm":
+                hardware.change_host(shm_mib=round(_number(name, value)))
+            case "remove-ipc":
+                (hardware.folder / "run/systemd/seats").mkdir(parents=True, exist_ok=True)
+            case "flood":
+                hardware.change_host(flood_per_s=_number(name, value))
+            case _:
+                hardware.change_host(nccl=name.removeprefix("nccl-"))
+
+    def _clear(self, boards: Sequence[Board]) -> None:
+        hardware = self._hardware
+        for board in boards or hardware.boards:
+            state = hardware.state(board)
+            hardware.change(board, **vars(CardState(**{key: getattr(state, key) for key in _SETTINGS})))
+        if not boards:
+            hardware.change_host(**vars(HostState()))
+            (hardware.folder / "mismatch").unlink(missing_ok=True)
+            shutil.rmtree(hardware.folder / "run", ignore_errors=True)
+
+    def _show(self, board: Board) -> None:
+        state = self._hardware.state(board)
+        sysfs.set_presence(
+            self._root, Path(board.folder), on_bus=state.absent != "missing", bound=not state.absent
+        )
+        sysfs.set_link(Path(board.folder), width=self._hardware.wires(board)[-1].width)
+
+    def _keep_erring(self) -> None:
+        """The faults that are rates."""
+        owed: dict[tuple[str, str], float] = {}
+        hardware = Hardware(self._hardware.folder)
+        while not self._closed:
+            self._changed.clear()
+            sources = self._sources(hardware)
+            for key, (per_s, emit) in sources.items():
+                owed[key] = owed.get(key, 0) + per_s * TICK_S
+                if count := int(owed[key]):
+                    owed[key] -= count
+                    emit(count)
+            if (hardware.folder / "kmsg").stat().st_size > LOG_LIMIT_BYTES:
+                hardware.start_log()
+            self._changed.wait(TICK_S if sources else None)
+
+    def _sources(self, hardware: Hardware) -> dict[tuple[str, str], tuple[float, Callable[[int], None]]]:
+        def counted(port: str) -> Callable[[int], None]:
+            def emit(count: int) -> None:
+                sysfs.add_errors(self._root, port, "correctable", count)
+                hardware.log(*[_BUS_ERROR.format(port, "Correctable")] * count)
+
+            return emit
+
+        def logged(*lines: str) -> Callable[[int], None]:
+            return lambda count: hardware.log(*lines * count)
+
+        sources = {
+            ("", "flood"): (hardware.host.flood_per_s, logged("NVRM: the driver has nothing to say, again"))
+        }
+        for board in hardware.boards:
+            state = hardware.state(board)
+            report = (f"{{1}}[Hardware Error]: {line.format(board.port)}" for line in _FIRMWARE)
+            sources[board.bus_id, "aer"] = state.aer_per_s, counted(board.port)
+            sources[board.bus_id, "aer-log"] = state.aer_log_per_s, logged(*report)
+        return {key: source for key, source in sources.items() if source[0]}
