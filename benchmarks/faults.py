@@ -93,6 +93,6 @@ def flood() -> None:
 if __name__ == "__main__":
     print("SIMULATED")
     for cases, cards in ((OF_CARD, [CARD]), (OF_HOST, [])):
-        for case in cases:
-            print(f"{case[0]} {case[1] or ''}".ljust(15), time_to_blame(*case, cards), flush=True)
+        for fault, value, check in cases:
+            print(f"{fault} {value or ''}".ljust(15), time_to_blame(fault, value, check, cards), flush=True)
     flood()

@@ -203,7 +203,9 @@ def test_a_link_that_narrows_at_rest_or_is_slow_for_a_moment_is_sound():
             CARD, "nvidia", None, (), (Hop("0000:00:01.0", gen, width, 4, 4), Hop(CARD, gen, width, 4, 16))
         )
         seen = Sighting(CARD, 0, slot=slot)
-        watch.observe({CARD: links.segments(seen, None, slots)}, [CARD] * loaded, now)
+        watch.observe(
+            {CARD: links.segments(seen, None, slots)}, {CARD: Sensors(utilization_percent=100 * loaded)}, now
+        )
         (segment,) = links.segments(seen, None, slots)
         return segment.loaded_gen, segment.working_width
 

@@ -14,7 +14,7 @@ from rigd.model.probes import Results
 from rigd.model.readings import Sighting
 from rigd.policy import links
 from rigd.policy.forecast import Bench
-from rigd.policy.health.linkwatch import LinkWatch, is_loaded
+from rigd.policy.health.linkwatch import LinkWatch
 from rigd.store.store import Store
 
 log = logging.getLogger("rigd")
@@ -40,9 +40,7 @@ class Links:
         self.trace(sightings)
         answering = {seen.bus_id: self.paths[seen.bus_id] for seen in sightings if seen.answers}
         before = [(s.loaded_gen, s.best_width, s.resting_width) for s in self._slots.values()]
-        self.watch.observe(
-            answering, [s.bus_id for s in sightings if s.answers and is_loaded(s.sensors)], now
-        )
+        self.watch.observe(answering, {seen.bus_id: seen.sensors for seen in sightings}, now)
         if before != [(s.loaded_gen, s.best_width, s.resting_width) for s in self._slots.values()]:
             self.trace(sightings)
         self._drop_stale(sightings)

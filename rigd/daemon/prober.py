@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sqlite3
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from rigd.store.store import Store
 
 log = logging.getLogger("rigd")
 
+MOST_UNASKED = 5  # for each card: a link that keeps changing must not keep it busy
 QUIET_S = 10  # before rigd measures a card unasked
 MOST_WAITING = 16
 ENDED_KEPT = 16
@@ -62,6 +64,7 @@ class Prober:
         self._passed = asyncio.Event()
         self._changed = asyncio.Event()
         self._idle_since: dict[str, float] = {}
+        self._unasked: Counter[str] = Counter()
 
     def uses(self) -> dict[str, Use]:
         return {bus_id: _USE for bus_id, claim in self.claims.items() if claim == "running"}
@@ -130,9 +133,9 @@ class Prober:
             self._give_way()
         elif self._auto and not self._open():
             idle_s = {bus_id: now - since for bus_id, since in self._idle_since.items()}
-            if due := probes.within_watts(
-                probes.unmeasured(cards, results, idle_s, QUIET_S), self._rig.power.watts().now
-            ):
+            due = probes.unmeasured(cards, results, idle_s, QUIET_S)
+            due = [card for card in due if self._unasked[card.bus_id] < MOST_UNASKED]
+            if due and (due := probes.within_watts(due, self._rig.power.watts().now)):
                 self.ask("links", None, due)
         self._pass()
 
@@ -172,6 +175,8 @@ class Prober:
         await self._passed.wait()  # so that the findings are up to date by the time that it has ended
         probe = work.probe
         work.update(state="failed" if probe.errors else "done", doing="done", steps_done=probe.steps)
+        if probe.uid is None:
+            self._unasked.update(probe.gpus)
         if probe.links:
             rates = sorted(result.gb_per_s for result in probe.links)
             measured = name_cards(

@@ -38,7 +38,11 @@ def incident(facts: Facts, card: Card) -> Finding | None:
         advice = f"{xids.POWER_AND_RISER} If you took it out, run `sudo rigctl gpu accept {card.uuid}`."
         message = f"{card.where} is missing: this {text.model(card.model)} is no longer on the PCI bus."
         return Finding("missing", "fail", gpus, message, advice, _OUT, hold.evidence if hold else ())
-    if card.index is None and not facts.driver_fault and (failed := _not_started(facts, card)):
+    if (
+        card.state in ("lost", "unmanaged")
+        and not facts.driver_fault
+        and (failed := _not_started(facts, card))
+    ):
         return failed
     if hold is None:
         if card.state != "lost":
@@ -73,10 +77,9 @@ def _not_started(facts: Facts, card: Card) -> Finding | None:
     if slot is None or slot.driver not in (None, "nvidia"):
         return None
     lines = evidence(facts, card.bus_id)
-    # The kernel also fails to place BARs that it places on a second try, so the log counts only here.
-    if slot.bar1_bytes == 0 or any(
-        entry.kind == "bar" for entry in facts.start_up_errors.get(card.bus_id, ())
-    ):
+    # The kernel also logs failures that it mends on a second try, so sysfs has the last word over it.
+    logged = [entry.text for entry in facts.start_up_errors.get(card.bus_id, ()) if entry.kind == "bar"]
+    if slot.bar1_bytes == 0 or any(line.startswith("NVRM") or slot.bar1_bytes is None for line in logged):
         return Finding(
             "bar",
             "fail",

@@ -137,7 +137,7 @@ def _errors(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> Finding |
         "Or set the slot one generation lower in the firmware, and turn ASPM off.",
         "Data was lost on the way."
         if "fatal" in source
-        else "Each is a packet sent again. Many often come before a card falls off the bus.",
+        else "Each is a packet sent again. A rush of them often comes before a card falls off the bus.",
         evidence,
     )
 

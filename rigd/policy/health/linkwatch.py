@@ -1,6 +1,6 @@
 """Learns what each link does under load. An idle link slows down, which says nothing about it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from rigd.model.links import Segment, SlotMemory
 from rigd.model.readings import Sensors
@@ -18,14 +18,20 @@ class LinkWatch:
     def __init__(self, slots: dict[str, SlotMemory]) -> None:
         self._slots = slots
         self._slow_since: dict[str, float] = {}
-        self._idle_width: dict[str, int] = {}
+        self._widths: dict[str, int] = {}
 
-    def observe(self, paths: Mapping[str, Sequence[Segment]], loaded: Iterable[str], now: float) -> None:
-        """`paths` has the cards that answer."""
-        working = {segment.place for bus_id in loaded for segment in paths[bus_id]}
+    def observe(
+        self, paths: Mapping[str, Sequence[Segment]], sensors: Mapping[str, Sensors], now: float
+    ) -> None:
+        """Of the cards that answer."""
+        working = {segment.place for b, path in paths.items() if is_loaded(sensors[b]) for segment in path}
+        # Copies alone may not count as load, and wake a link all the same.
+        in_use = working | {
+            segment.place for b, path in paths.items() if sensors[b].processes for segment in path
+        }
         for place, segment in {s.place: s for path in paths.values() for s in path}.items():
             memory = self._slots.setdefault(place, SlotMemory())
-            self._follow_width(memory, place, segment.width, place in working)
+            self._follow_width(memory, segment, place in in_use, place in working)
             if segment.gen is None:
                 continue
             # Its full speed proves itself at any time. A lower one has to last under load.
@@ -53,12 +59,11 @@ class LinkWatch:
             resting_width = self._slots.get(segment.place, SlotMemory()).resting_width
             self._slots[segment.place] = SlotMemory(gen, width, True, gen, width, gen, resting_width)
 
-    def _follow_width(self, memory: SlotMemory, place: str, width: int | None, working: bool) -> None:
-        if width is None:
+    def _follow_width(self, memory: SlotMemory, segment: Segment, in_use: bool, working: bool) -> None:
+        if segment.width is None:
             return
-        if not working:
-            self._idle_width[place] = width
-        elif (idle_width := self._idle_width.pop(place, width)) < width:
-            memory.resting_width = idle_width
-        elif width == memory.resting_width:
+        before, self._widths[segment.place] = self._widths.get(segment.place, segment.width), segment.width
+        if before < segment.width and in_use:
+            memory.resting_width = before
+        elif before == segment.width == memory.resting_width and working:
             memory.resting_width = None
