@@ -172,6 +172,16 @@ def test_idle_cards_are_measured_unasked_and_a_job_comes_first(start):
     assert [link["bus_id"] for link in links] == [SECOND]
 
 
+def test_after_a_reboot_a_card_is_checked_unasked_for_the_job_that_waits_for_it(start):
+    rig = start(cards_toml(1), "[bench]\nauto = true")
+    first, second = rig.hold("never"), rig.shell("true")
+    rig.sim("xid", 0, 62)
+    assert rig.ctl("wait", first).returncode == 125
+    assert "quarantined" in rig.reboot().job(second)["reason"]
+    assert rig.ctl("wait", second).returncode == 0
+    assert "passed a check after the reboot" in rig.events("card")[0]["message"]
+
+
 def test_a_probe_that_took_a_card_or_the_host_down_is_not_repeated_unasked(start):
     rig = start(cards_toml(3))
     rig.sim("fragile", 0)

@@ -158,6 +158,7 @@ class Jobs:
         waiting = [(entry.job.id, entry.order.want) for entry in self._in("queued")]
         for job_id, decision in queue.schedule(waiting, cards, watts, stops):
             entry = self._open[job_id]
+            entry.in_line = isinstance(decision, queue.Start) or decision.in_line
             entry.starting = decision if isinstance(decision, queue.Start) else None
             reason = (
                 decision.reason
@@ -166,6 +167,10 @@ class Jobs:
             )
             if entry.job.reason != reason:
                 entry.job = replace(entry.job, reason=reason)
+
+    @property
+    def any_in_line(self) -> bool:
+        return any(entry.in_line for entry in self._in("queued"))
 
     def starting(self) -> Iterator[OpenJob]:
         return (entry for entry in self._in("queued") if entry.starting)

@@ -89,7 +89,7 @@ class Measuring:
 
     def allreduce_failed(self, cards: Sequence[Card], failure: Failed) -> None:
         self.error(f"All-reduce failed on {name_cards(cards)}: {failure.message}.")
-        if failure.started:
+        if failure.started and all(self._seen(card).answers for card in cards):
             self._results.allreduce_failure = Trouble(tuple(card.bus_id for card in cards), failure.message)
 
     async def pulse(self, card: Card, seconds: float) -> None:

@@ -34,6 +34,7 @@ class OpenJob:
         self.started = asyncio.Event()
         self.ended = asyncio.Event()
         self.starting: queue.Start | None = None  # it has these cards as soon as their caps are read back
+        self.in_line = False
         self.ports: tuple[int, ...] = ()
         self.exited_at: float | None = None
         self.outcome: jobfiles.Outcome | None = None

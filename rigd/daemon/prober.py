@@ -115,9 +115,9 @@ class Prober:
             entry.task.cancel()
 
     async def close(self) -> None:
-        for entry in (running := self._open()):
-            self.cancel(entry.work.probe.id)
-        while any(not entry.task.done() for entry in running):
+        while running := self._open():
+            for entry in running:
+                self.cancel(entry.work.probe.id)
             self._pass()
             await asyncio.sleep(0.02)
 
@@ -178,13 +178,12 @@ class Prober:
         if probe.uid is None:
             self._unasked.update(probe.gpus)
         if probe.links:
-            rates = sorted(result.gb_per_s for result in probe.links)
-            measured = name_cards(
-                [card for card in self._rig.cards() if card.bus_id in {r.bus_id for r in probe.links}]
+            rates = dict.fromkeys(
+                f"{pick(result.gb_per_s for result in probe.links):.1f}" for pick in (min, max)
             )
-            self._rig.events.record(
-                "probe", f"measured {measured}: {rates[0]:.1f} to {rates[-1]:.1f} GB/s", probe.gpus
-            )
+            bus_ids = [result.bus_id for result in probe.links]
+            measured = name_cards([card for card in self._rig.cards() if card.bus_id in bus_ids])
+            self._rig.events.record("probe", f"measured {measured}: {' to '.join(rates)} GB/s", bus_ids)
 
     async def _probe_cards(self, work: Measuring, seconds: float) -> None:
         left = list(work.probe.gpus)
@@ -231,7 +230,9 @@ class Prober:
                 if batch:
                     known = results.workaround.env if results.workaround else {}
                     failure = await work.allreduce(batch, probes.short_ladder(known))
-                    results.nccl_broken = failure.message if failure and failure.started else None
+                    # CUDA itself may be down now. But a probe that has never worked here proves nothing.
+                    telling = failure and (failure.started or results.best_gb_per_s)
+                    results.nccl_broken = failure.message if failure and telling else None
                     outcome = f"failed: {failure.message}" if failure else "passed"
                     self._rig.events.record("probe", f"the check of NCCL on {name_cards(batch)} {outcome}")
                 if batch or pair(self._rig.cards()) == []:
@@ -244,6 +245,7 @@ class Prober:
         """The cards, free and at their caps. `alone` wants their uplinks free too."""
         rig, results = self._rig, self._rig.links.results
         batch: list[Card] = []
+        failed_before = set(rig.roster.failures)
         try:
             batch = await self._claim(work, wanted, alone and work.probe.kind != "pulse")
             if batch:
@@ -257,8 +259,10 @@ class Prober:
             finally:
                 self._set_claims(work, {})
                 corrupting = {result.uuid for result in work.probe.links if result.bad_bytes}
-                for uuid in {card.uuid or "" for card in batch} & rig.roster.failures.keys() - corrupting:
-                    results.barred[uuid] = "it failed during a probe"
+                felled = rig.roster.failures.keys() - failed_before - corrupting
+                for card in batch:
+                    if card.uuid and (card.uuid in felled or card.bus_id in rig.roster.lost):
+                        results.barred[card.uuid] = "it failed during a probe"
                 results.attempt = [] if batch else results.attempt
                 rig.links.save()
                 rig.wake()

@@ -169,7 +169,7 @@ class Rig:
             if self.schedule():
                 await self.power.reconcile(deadline_s)
                 self.schedule()
-            self.prober.advance(self.cards(), bool(self.jobs.open_jobs("queued")))
+            self.prober.advance(self.cards(), self.jobs.any_in_line)
             self._save_vitals(cards)
             self._log_changes(cards)
 

@@ -25,6 +25,7 @@ class Start:
 @dataclass(frozen=True)
 class Wait:
     reason: str
+    in_line: bool = False  # it waits for nothing but rigd's own jobs and probes
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def schedule(
             decision, claimed = rig.start(want, chosen), bus_ids(chosen)
             watts.now.take(claimed)
         rig.holders.update(dict.fromkeys(claimed, job_id))
-        yield job_id, decision
+        yield job_id, Wait(decision.reason, in_line=True) if isinstance(decision, Wait) else decision
 
 
 def preview(want: Want, cards: Sequence[Card], watts: Watts) -> Start | Wait:

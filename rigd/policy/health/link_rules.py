@@ -102,7 +102,8 @@ def error_lines(counted: Sequence[tuple[str, Source, bool, Tally]], now: float) 
 
 
 def tallies_on(facts: Facts, devices: Sequence[str]) -> list[tuple[str, Source, bool, Tally]]:
-    return [(*key, tally) for key, tally in facts.tallies.items() if tally.total and key[0] in devices]
+    keys = ((device, source, logged) for device in devices for source in _NAMES for logged in (False, True))
+    return [(*key, tally) for key in keys if (tally := facts.tallies.get(key)) and tally.total]
 
 
 def _errors(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> Finding | None:

@@ -1,12 +1,12 @@
 """How the budgets stand, in figures and in warnings."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 
 from rigd import text
 from rigd.model.cards import Card, name_cards
 from rigd.model.power import Budget
-from rigd.policy.power.budgets import EPSILON_W, Pool, Seats, allot
+from rigd.policy.power.budgets import EPSILON_W, Pool, Seat, Seats, allot
 
 
 def budget(pool: Pool, seats: Seats, cards: Sequence[Card], enforced: bool) -> Budget:
@@ -75,9 +75,14 @@ def _need(pool: Pool, subject: str, cards_w: float) -> str:
 
 
 def _even_split(pool: Pool, seats: Seats, limits_w: Mapping[str, float]) -> str:
+    return _split_of(pool, tuple((seats[m].floor_w, limits_w[m], seats[m].default_w) for m in pool.members))
+
+
+@functools.lru_cache(maxsize=64)  # it is asked each second, and changes rarely
+def _split_of(pool: Pool, boards: tuple[tuple[float, float, float], ...]) -> str:
     busy = {
-        m: replace(seats[m], activity="job", least_w=seats[m].floor_w, ceiling_w=w)
-        for m, w in limits_w.items()
+        member: Seat("job", floor_w, floor_w, limit_w, default_w, limit_w, 0)
+        for member, (floor_w, limit_w, default_w) in zip(pool.members, boards, strict=True)
     }
     return _span([share.limit_w for share in allot(busy, [pool]).values()])
 
