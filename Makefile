@@ -10,7 +10,7 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m compileall -q rigd tui # the tests start these thousands of times
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 4
 
 lint: $(READY)
 	$(BIN)/ruff check .

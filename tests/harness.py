@@ -23,7 +23,8 @@ BIN = Path(sys.executable).parent
 
 def environment(**extra):
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("RIGD_")}
-    return {**inherited, "PATH": f"{BIN}:{os.environ['PATH']}", **extra}
+    # aiohttp would load the system's certificates at each of several hundred starts, and use none.
+    return {**inherited, "PATH": f"{BIN}:{os.environ['PATH']}", "SSL_CERT_FILE": os.devnull, **extra}
 
 
 def run(*command, env=None, **options):

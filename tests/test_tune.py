@@ -22,9 +22,7 @@ SCRIPT = """
     weights = torch.ones(2, requires_grad=True)
     optimizers = [torch.optim.SGD([weights], lr=0.001) for _ in range(2)]
     for step in range(int(sys.argv[1])):
-        until = time.thread_time() + 0.02
-        while time.thread_time() < until:
-            pass
+        time.sleep(0.02)
         weights.square().sum().backward()
         for optimizer in optimizers:
             optimizer.step()
