@@ -35,7 +35,7 @@ def test_that_check_catches_a_governor_that_raises_without_looking():
         "import budget_invariant\nfrom rigd.policy.power.governor import Governor\n"
         "Governor._fits = lambda *_: True\nbudget_invariant.main()"
     )
-    options = "--sequences", 20, "--processes", 1
+    options = "--sequences", 60, "--processes", 1
     result = run(sys.executable, "-c", sabotage, *options, env=environment(PYTHONPATH=str(INVARIANT.parent)))
     assert result.returncode == 1
     assert "raising card" in result.stderr
