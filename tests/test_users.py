@@ -63,3 +63,15 @@ def test_root_does_not_follow_a_link_in_a_jobs_folder(shared_rig):
     assert as_user(rig, ALICE, "run", "--launcher", "none", "--", "ln", "-sf", secret, log).returncode == 0
     assert log.is_symlink()
     assert as_user(rig, ALICE, "logs", 1).stdout == ""
+
+
+def test_a_probe_runs_as_nobody_and_only_root_tends_cards(shared_rig):
+    rig = shared_rig
+    for words in (("gpu", "drain", 0), ("gpu", "identify", 0), ("sim", "lost", 0)):
+        assert_refused(as_user(rig, ALICE, *words), 1, "sudo")
+    rig.json("gpu", "drain", 3)
+    assert_refused(as_user(rig, ALICE, "bench", "--gpus", 3), 1, "only root")
+    result = as_user(rig, ALICE, "bench", "--gpus", "0-1")
+    assert result.returncode == 0, result.stderr
+    assert "All-reduce on cards 0-1" in result.stdout
+    assert "run as root" not in rig.ctl("health").stdout
