@@ -42,11 +42,9 @@ def _rank(task: Task, rank: int, meeting: str) -> int:
         device = torch.device("cuda", rank)
         torch.cuda.set_device(device)
         values = torch.empty(SIZE_BYTES // 4, dtype=torch.float32, device=device).fill_(rank + 1)
-        started = True
+        store, started = FileStore(meeting, size), True
         report("Doing", step="connect", card=None)
-        dist.init_process_group(
-            "nccl", store=FileStore(meeting, size), rank=rank, world_size=size, device_id=device
-        )
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
         dist.all_reduce(values)
         if not float(values.min()) == float(values.max()) == size * (size + 1) / 2:
             raise RuntimeError(f"all-reduce gave rank {rank} a wrong sum")
@@ -57,7 +55,9 @@ def _rank(task: Task, rank: int, meeting: str) -> int:
         if rank == 0:
             busbw, algbw = ring_bytes(SIZE_BYTES, size) / time_s / 1e9, SIZE_BYTES / time_s / 1e9
             report("Reduced", busbw_gb_per_s=busbw, algbw_gb_per_s=algbw, size_bytes=SIZE_BYTES)
-        _timed(values, 1)  # no rank leaves while another is still timing
+        # A rank that left now could take memory away from a peer that is still reading it.
+        store.set(f"done{rank}", "")
+        store.wait([f"done{other}" for other in range(size)])
         return 0
     except Exception as error:
         report("Failed", card=None, message=describe(error), started=started)
