@@ -270,7 +270,8 @@ class Prober:
     async def _claim(
         self, work: Measuring, wanted: Callable[[Sequence[Card]], list[Card]], alone: bool
     ) -> list[Card]:
-        while own := wanted(cards := self._rig.cards()):
+        while own := wanted(cards := self._fresh_cards()):
+            headroom = self._rig.power.watts().now
             around = probes.area(own, cards) if alone else own
             reserved: dict[str, ProbeUse] = {card.bus_id: "reserved" for card in around}
             mine = self._claims_by.get(work.probe.id, {})
@@ -279,12 +280,14 @@ class Prober:
                 # As in the queue, waiting for another program holds nobody up.
                 self._set_claims(work, reserved if all(card.job_id for card in users) else {})
             elif held := [card for card in own if mine.get(card.bus_id) == "running"]:
-                if self._rig.power.ready(held):
+                if headroom.shortfall(card.bus_id for card in held):  # they went while the caps were written
+                    self._set_claims(work, {})
+                elif self._rig.power.ready(held):
                     return held
             elif self.uses() and "running" not in mine.values():
                 work.update(doing="waiting for another probe")
                 self._set_claims(work, reserved)
-            elif batch := self._affordable(own):
+            elif batch := probes.within_watts(own, headroom):
                 work.update(doing="waiting for the caps to be read back")
                 self._set_claims(work, reserved | {card.bus_id: "running" for card in batch})
                 self._rig.power.look()
@@ -295,9 +298,9 @@ class Prober:
             await self._passed.wait()
         return []
 
-    def _affordable(self, cards: Sequence[Card]) -> list[Card]:
+    def _fresh_cards(self) -> list[Card]:
         self._rig.power.look()  # a job may have started since the last
-        return probes.within_watts(cards, self._rig.power.watts().now)
+        return self._rig.cards()
 
     def _set_claims(self, work: Measuring, claims: dict[str, ProbeUse]) -> None:
         self._claims_by = {
