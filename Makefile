@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-all test-integrations test-systemd lint format venv
+.PHONY: demo test test-all test-integrations test-systemd lint format picture venv
 
 demo: $(READY)
 	$(BIN)/rigctl demo
@@ -29,6 +29,9 @@ lint: $(READY)
 format: $(READY)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+picture: $(READY)
+	$(BIN)/python benchmarks/picture.py docs/dashboard.png
 
 venv: $(READY)
 

@@ -42,6 +42,12 @@ def card_row(card: Record) -> tuple[str, ...]:
     )
 
 
+def cap_missed(card: Record) -> bool:
+    if card["uuid"] is None:  # rigd has never reached it
+        return bool(card["state"] != "unmanaged")
+    return card["cap"]["state"] not in ("held", "none")
+
+
 def remarks(status: Record) -> list[str]:
     """Why cards are out of use, and the rig's warnings."""
     lines = []
@@ -73,10 +79,22 @@ def job_state(job: Record) -> str:
     return "cancelling" if job["cancelling"] else str(job["state"])
 
 
+def job_time_s(job: Record) -> float | None:
+    started_unix_s: float | None = job["started_unix_s"]
+    return started_unix_s and max(0, (job["ended_unix_s"] or time.time()) - started_unix_s)
+
+
 def job_time(job: Record) -> str:
-    if job["started_unix_s"] is None:
-        return text.UNKNOWN
-    return text.duration(max(0, (job["ended_unix_s"] or time.time()) - job["started_unix_s"]))
+    return text.UNKNOWN if (time_s := job_time_s(job)) is None else text.duration(time_s)
+
+
+def job_energy(job: Record) -> str | None:
+    if job["energy_j"] is None:
+        return None
+    amount = f"{'at least ' * (not job['energy_complete'])}{text.energy(job['energy_j'])}"
+    return (
+        amount if job["cost"] is None else f"{amount}, which costs {text.money(job['cost'], job['currency'])}"
+    )
 
 
 def job_row(job: Record) -> tuple[str, ...]:

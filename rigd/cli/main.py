@@ -9,7 +9,7 @@ from rigd.errors import EXIT_CANCELLED, BadInput, RigError
 
 VERBS = {
     "status": "one row for each card, then circuits and running jobs",
-    "top": "the same, live",
+    "top": "the dashboard",
     "power": "show, set, reset or tune the power caps; energy by day",
     "health": "findings, with advice",
     "topo": "the PCIe tree: expected, trained and measured links",

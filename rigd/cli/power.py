@@ -54,18 +54,12 @@ def main(arguments: list[str]) -> int:
         print_budgets(answer)
         if answer["warnings"]:
             say("", *answer["warnings"])
-    missed = [card for card in answer["gpus"] if _missed(card)]
+    missed = [card for card in answer["gpus"] if rows.cap_missed(card)]
     if options.words and (missed or not answer["gpus"]):
         where = text.counted(len(missed), "card") if missed else "any card"
         note(f"the change is saved, but not in force on {where}; rigd keeps trying.")
         return 1
     return 0
-
-
-def _missed(card: rows.Record) -> bool:
-    if card["uuid"] is None:  # rigd has never reached it
-        return bool(card["state"] != "unmanaged")
-    return card["cap"]["state"] not in ("held", "none")
 
 
 def _row(card: rows.Record) -> tuple[str, ...]:

@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
         "Unit": job["unit"] if job["state"] == "running" else None,
         "Submitted": time.strftime("%F %T", time.localtime(job["submitted_unix_s"])),
         "Run time": rows.job_time(job) if job["started_unix_s"] else None,
-        "Energy": _energy(job),
+        "Energy": rows.job_energy(job),
     }
     say(f"Job {job['id']}: {job['name']}{', on a SIMULATED rig' * job['simulated']}")
     say(*(f"{label + ':':11}{value}" for label, value in fields.items() if value is not None))
@@ -61,12 +61,3 @@ def _print_stall(stall: rows.Record) -> None:
         )
     for stack, ranks in alike.items():
         say(f"{text.numbered('rank', ranks).capitalize()}:", *stack.splitlines())
-
-
-def _energy(job: rows.Record) -> str | None:
-    if job["energy_j"] is None:
-        return None
-    amount = f"{'at least ' * (not job['energy_complete'])}{text.energy(job['energy_j'])}"
-    return (
-        amount if job["cost"] is None else f"{amount}, which costs {text.money(job['cost'], job['currency'])}"
-    )

@@ -6,12 +6,19 @@ from rigd.errors import BadInput
 
 
 def main(arguments: list[str]) -> int:
-    parser = socket_parser("top", "The cards and running jobs, live. q quits.")
-    client = Client(parser.parse_args(arguments).socket)
+    parser = socket_parser("top", "The dashboard: cards, links, power, jobs and health. ? shows its keys.")
+    parser.add_argument("--theme", choices=("dark", "light"), default="dark")
+    options = parser.parse_args(arguments)
+    client = Client(options.socket)
     client.call("GET", "status")  # without a daemon, fail as the other verbs do
-    if not sys.stdout.isatty():
-        raise BadInput("top needs a terminal.", "In a pipe, use `rigctl status`.")
+    check_terminal()
     from rigd_tui.app import Dashboard  # slow to import, so only once it is sure to be needed
 
-    Dashboard(client).run()
-    return 0
+    dashboard = Dashboard(client, options.theme)
+    dashboard.run()
+    return dashboard.return_code or 0
+
+
+def check_terminal() -> None:
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise BadInput("the dashboard needs a terminal.", "In a pipe, use `rigctl status`.")

@@ -16,6 +16,7 @@ from rigd import text
 from rigd.daemon import health_api, jobs_api
 from rigd.daemon.call import Call, Count, Fields, Seconds
 from rigd.daemon.gate import Gate
+from rigd.daemon.history import CARD_SERIES, KEPT_S, STEP_S
 from rigd.daemon.rig import Rig
 from rigd.errors import BadInput, Forbidden, NotFound, RigError, TooMany
 from rigd.host import sockets
@@ -33,6 +34,16 @@ class _Cards(Fields):
 
 class _Limit(_Cards, kw_only=True):
     limit: str | float
+
+    def parsed(self) -> PowerLimit:
+        try:
+            return PowerLimit.parse(self.limit)
+        except ValueError as error:
+            raise BadInput(f"{error}.", "No cap was changed.") from None
+
+
+class _Span(_Cards):
+    seconds: Annotated[int, Meta(ge=1, le=KEPT_S)] = 120
 
 
 class _Days(Fields):
@@ -62,12 +73,13 @@ async def power(call: Call) -> object:
 
 async def set_power(call: Call) -> object:
     asked = await call.body(_Limit)
-    try:
-        limit = PowerLimit.parse(asked.limit)
-    except ValueError as error:
-        raise BadInput(f"{error}.", "No cap was changed.") from None
-    await call.rig.change_limit(call.caller, asked.gpus, limit)
+    await call.rig.change_limit(call.caller, asked.gpus, asked.parsed())
     return _power_report(call.rig, asked.gpus)
+
+
+async def preview_power(call: Call) -> object:
+    asked = await call.body(_Limit)
+    return call.labelled(call.rig.preview_limit(asked.gpus, asked.parsed()))
 
 
 async def reset_power(call: Call) -> object:
@@ -92,6 +104,22 @@ async def energy(call: Call) -> object:
     return {"simulated": call.rig.simulated, **prices, "days": call.rig.meter.days(call.query(_Days).days)}
 
 
+async def history(call: Call) -> object:
+    asked, cards, series = call.query(_Span), call.rig.cards(), call.rig.history.series
+    return {
+        "simulated": call.rig.simulated,
+        "step_s": STEP_S,
+        "gpus": [
+            {"bus_id": card.bus_id, **{key: series(card.bus_id, key, asked.seconds) for key in CARD_SERIES}}
+            for card in cardlist.select(asked.gpus, cards)
+        ],
+        "circuits": [
+            {"name": circuit.name, "draw_w": series(circuit.name, "draw_w", asked.seconds)}
+            for circuit in call.rig.power.budget_use(cards)[0]
+        ],
+    }
+
+
 async def events(call: Call) -> object:
     asked = call.query(_Events)
     found = await call.rig.events.after(asked.after, asked.most, asked.timeout_s)
@@ -110,6 +138,8 @@ ROUTES: tuple[tuple[str, str, Access, Handler], ...] = (
     ("GET", "/v1/power", "user", power),
     ("PUT", "/v1/power", "admin", set_power),
     ("DELETE", "/v1/power", "admin", reset_power),
+    ("POST", "/v1/power/preview", "user", preview_power),
+    ("GET", "/v1/history", "user", history),
     ("GET", "/v1/energy", "user", energy),
     ("GET", "/v1/events", "user", events),
     ("GET", "/v1/health", "user", health_api.health),

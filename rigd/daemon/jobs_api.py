@@ -31,6 +31,7 @@ class _Wait(Fields):
 class _Log(Fields):
     rank: Count | None = None
     offset: Count = 0
+    tail_bytes: Count | None = None
     follow: bool = False
     frames: bool = False
     attempt: Annotated[int, Meta(ge=1, le=2**62)] | None = None
@@ -116,6 +117,8 @@ async def log(call: Call) -> object:
         )
     name = jobfiles.JOB_LOG if asked.rank is None else jobfiles.rank_log(asked.rank)
     reader = LogReader(call.rig.jobs.folder(job, attempt), name, asked.offset)
+    if asked.tail_bytes is not None:
+        reader.skip_to_tail(asked.tail_bytes)
     kind = "application/x-ndjson" if asked.frames else "application/octet-stream"
     response = web.StreamResponse(headers={"Content-Type": kind})
     await response.prepare(call.http)

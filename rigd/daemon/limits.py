@@ -40,9 +40,13 @@ class Limits:
 
     def set(self, limit: PowerLimit, uuids: Sequence[str] | None) -> None:
         """None is the whole rig, with any card that joins it later."""
-        self._override(
-            {asks.ALL_CARDS: limit} if uuids is None else self._overrides | dict.fromkeys(uuids, limit)
-        )
+        self._override(self._with(limit, uuids))
+
+    def if_set(self, limit: PowerLimit, uuids: Sequence[str] | None, identity: Identity) -> Ask | None:
+        return asks.of_owner(identity, self._config, self._with(limit, uuids))
+
+    def _with(self, limit: PowerLimit, uuids: Sequence[str] | None) -> dict[str, PowerLimit]:
+        return {asks.ALL_CARDS: limit} if uuids is None else self._overrides | dict.fromkeys(uuids, limit)
 
     def reset(self, uuids: Sequence[str] | None, everyone: Sequence[str]) -> None:
         overrides = {} if uuids is None else dict(self._overrides)

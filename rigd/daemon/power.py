@@ -11,7 +11,7 @@ from rigd.daemon.inventory import Inventory
 from rigd.daemon.limits import Limits
 from rigd.model.cards import Card
 from rigd.model.config import Circuit, Config, Psu
-from rigd.model.power import Budget, Cap
+from rigd.model.power import Budget, Cap, Preview
 from rigd.model.readings import Fault, LockClocks, SetLimit, Sighting
 from rigd.model.values import PowerLimit
 from rigd.policy.cards import foreign_use
@@ -19,6 +19,7 @@ from rigd.policy.power import budgets, clocks, report
 from rigd.policy.power.admission import Watts
 from rigd.policy.power.asks import Use
 from rigd.policy.power.governor import Demand, Drift, Governor, Write
+from rigd.policy.power.preview import preview
 
 WRITE_DEADLINE_S = 5  # the first write also turns persistence on, which takes a while
 DRIFTS_WITHIN_S = 600
@@ -78,6 +79,12 @@ class Power:
     def set_limit(self, limit: PowerLimit, uuids: Sequence[str] | None) -> None:
         self._limits.set(limit, uuids)
         self._governor.retry_now()
+
+    def preview(self, limit: PowerLimit, uuids: Sequence[str] | None, cards: Sequence[Card]) -> Preview:
+        known = {bus_id: seen.identity for bus_id, seen in self._seen.items() if seen.identity}
+        before = {bus_id: self._limits.of_owner(identity) for bus_id, identity in known.items()}
+        after = {bus_id: self._limits.if_set(limit, uuids, identity) for bus_id, identity in known.items()}
+        return preview(cards, self._governor.seats, self._pools(), before if self.enforced else None, after)
 
     def reset_limit(self, uuids: Sequence[str] | None) -> None:
         known = [(seen.identity, self._is_budgeted(seen)) for seen in self._seen.values() if seen.identity]

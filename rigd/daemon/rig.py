@@ -14,6 +14,7 @@ from rigd.daemon.energy import Meter
 from rigd.daemon.events import Events
 from rigd.daemon.fans import Fans
 from rigd.daemon.health import Health
+from rigd.daemon.history import History
 from rigd.daemon.inventory import Inventory
 from rigd.daemon.jobs import Jobs
 from rigd.daemon.limits import Limits
@@ -37,6 +38,7 @@ from rigd.model.config import Config, load_config
 from rigd.model.energy import Draw, Outage
 from rigd.model.health import verdict
 from rigd.model.jobs import Caller
+from rigd.model.power import Preview
 from rigd.model.readings import Sighting
 from rigd.model.values import PowerLimit
 from rigd.policy import cardlist, energy
@@ -93,6 +95,7 @@ class Rig:
         self.links = Links(config, store, self.roster.ledger.slots, machine.boot_id)
         self._log = KernelLog(machine.kernel_log, machine.boot_id)
         self.health = Health(self.inventory, self.roster, self.links, events, self._log, machine.read_host)
+        self.history = History()
         self.fans = Fans(self.inventory, self.roster, store)
         runner = Runner(config.bench, (package_dir, *machine.job_python_path), machine.probe_env)
         self.prober: Prober = Prober(self, runner, config.bench.auto)
@@ -220,6 +223,7 @@ class Rig:
 
     def _save_vitals(self, cards: Sequence[Card], stopped: bool = False) -> None:
         circuits, psus = self.power.budget_use(cards)
+        self.history.record(cards, circuits)
         draws_w = [card.power_w for card in cards if card.power_w is not None]
         draw = Draw(time.time(), sum(draws_w) if draws_w else None, tuple(circuits), tuple(psus))
         self.meter.save(draw, self.jobs.open_jobs("running"), stopped)
@@ -314,6 +318,11 @@ class Rig:
             what = f"set the limit of {which} to {limit}" if limit else f"reset the limit of {which}"
             self.events.record("limit", f"{caller.name} {what}", [card.bus_id for card in chosen])
             await self.power.reconcile(START_DEADLINE_S)
+
+    def preview_limit(self, gpus: str, limit: PowerLimit) -> Preview:
+        cards = self.cards()
+        chosen = None if cardlist.is_all(gpus) else [self._uuid(c) for c in cardlist.select(gpus, cards)]
+        return self.power.preview(limit, chosen, cards)
 
     @staticmethod
     def _uuid(card: Card) -> str:

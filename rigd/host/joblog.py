@@ -1,5 +1,6 @@
 """Reads a log in the form that rigd/supervisor/logfile.py writes."""
 
+import os
 import re
 
 from rigd import jobfiles, text
@@ -17,7 +18,7 @@ class LogReader:
 
     def read(self) -> tuple[bytes, bytes]:
         """Some more finished lines, or if there are none, the line still being drawn."""
-        starts = [0, *(int(found[1]) for found in map(self._part.fullmatch, self._folder.names()) if found)]
+        starts = self._starts()
         start = max(start for start in starts if start <= self.offset)
         following = min((start for start in starts if start > self.offset), default=None)
         data = self._read_part(start)
@@ -28,6 +29,20 @@ class LogReader:
         lines = data[: data.rfind(b"\n") + 1] or (data if endless else b"")
         self.offset += len(lines)
         return lines, b"" if lines else data
+
+    def skip_to_tail(self, tail_bytes: int) -> None:
+        """Goes on to the first line that begins within so many bytes of the end, if it is not there yet."""
+        start = max(self._starts())
+        if file := self._folder.open_file(jobfiles.log_part(self._name, start)):
+            with file:
+                wanted = start + file.seek(0, os.SEEK_END) - tail_bytes
+            if wanted > self.offset:
+                self.offset = wanted - 1
+                before = self._read_part(max(each for each in self._starts() if each <= self.offset))
+                self.offset += before.find(b"\n") + 1
+
+    def _starts(self) -> list[int]:
+        return [0, *(int(found[1]) for found in map(self._part.fullmatch, self._folder.names()) if found)]
 
     def _read_part(self, start: int) -> bytes:
         if not (file := self._folder.open_file(jobfiles.log_part(self._name, start))):

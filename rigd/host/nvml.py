@@ -1,5 +1,6 @@
 """The calls into NVML. Any of them may hang, so only the worker process imports this."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -22,6 +23,7 @@ from rigd.model.readings import (
 )
 from rigd.model.values import parse_bus_id
 
+TRAFFIC_EVERY_S = 5
 _FAULTS: dict[int, tuple[FaultKind, str]] = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
         "no_driver",
@@ -40,6 +42,9 @@ _FAULTS: dict[int, tuple[FaultKind, str]] = {
     pynvml.NVML_ERROR_NOT_SUPPORTED: ("unsupported", "the card does not support that"),
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND: ("unsupported", "the driver is too old for that"),
 }
+
+
+Traffic = tuple[float | None, float | None]  # GB/s to the card, and from it
 
 
 def fault_of(error: Any) -> Fault:
@@ -73,6 +78,8 @@ class Gpu:
         self._handle: Any = None
         self._identity: Identity | None = None
         self._tells_memory_heat = False  # GeForce cards do not, and asking each second would cost
+        self._traffic: Traffic = None, None
+        self._traffic_round: int | None = None
 
     def read(self) -> Reading:
         try:
@@ -80,10 +87,20 @@ class Gpu:
                 self._handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
                 self._identity = _identity(self._index, self._handle)
                 self._tells_memory_heat = _memory_temperature_c(self._handle) is not None
-            return Reading(self._identity, _sensors(self._handle, self._tells_memory_heat))
+            return Reading(self._identity, _sensors(self._handle, self._tells_memory_heat, self._traffic))
         except pynvml.NVMLError:
             self._identity = None  # a card that comes back may need a new handle
             raise
+
+    def sample_traffic(self) -> None:
+        """For the next reading. Each direction takes the driver 20 ms, so the cards take turns."""
+        this_round = int(time.monotonic() + self._index) // TRAFFIC_EVERY_S
+        if self._identity and this_round != self._traffic_round:
+            self._traffic_round, self._traffic = this_round, (None, None)
+            with suppress(pynvml.NVMLError):  # the next reading shows any trouble
+                rx_kb_per_s = pynvml.nvmlDeviceGetPcieThroughput(self._handle, pynvml.NVML_PCIE_UTIL_RX_BYTES)
+                tx_kb_per_s = pynvml.nvmlDeviceGetPcieThroughput(self._handle, pynvml.NVML_PCIE_UTIL_TX_BYTES)
+                self._traffic = rx_kb_per_s / 1e6, tx_kb_per_s / 1e6
 
     def change(self, uuid: str, change: Change) -> Reading:
         """Returns what the card says afterwards."""
@@ -165,7 +182,7 @@ def _slowdown_reasons(handle: Any) -> int | None:
     return reasons
 
 
-def _sensors(handle: Any, with_memory_heat: bool) -> Sensors:
+def _sensors(handle: Any, with_memory_heat: bool, traffic: Traffic) -> Sensors:
     memory = _memory(handle)
     utilization = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
     persistence = _optional(pynvml.nvmlDeviceGetPersistenceMode, handle)
@@ -189,6 +206,8 @@ def _sensors(handle: Any, with_memory_heat: bool) -> Sensors:
         memory_total_bytes=memory.total if memory else None,
         link_gen=_optional(pynvml.nvmlDeviceGetCurrPcieLinkGeneration, handle) or None,
         link_width=_optional(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle) or None,
+        pcie_rx_gb_per_s=traffic[0],
+        pcie_tx_gb_per_s=traffic[1],
         processes=_processes(handle),
     )
 

@@ -26,6 +26,8 @@ def _serve(index: int, questions: "queue.SimpleQueue[Question]", send: Callable[
         except Exception as error:  # the binding raises others too, and they must cost one row only
             answer = Answer(index, fault=Fault("failed", f"the NVML binding raised {error!r}"))
         send(answer)
+        if not question.change:
+            gpu.sample_traffic()
 
 
 def main() -> None:

@@ -59,6 +59,9 @@ class Card(Struct, frozen=True):
     sm_clock_mhz: int | None
     memory_used_bytes: int | None
     memory_total_bytes: int | None
+    pcie_rx_gb_per_s: float | None
+    pcie_tx_gb_per_s: float | None
+    replays: int | None
     processes: tuple[CardProcess, ...] | None
     numa_node: int | None
     nvlink_peers: tuple[str, ...]

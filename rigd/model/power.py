@@ -29,6 +29,33 @@ class Budget(Struct, frozen=True):
     enforced: bool
 
 
+class CapEffect(Struct, frozen=True):
+    bus_id: str
+    index: int | None
+    asked_w: float | None  # within the board's range
+    busy_w: float | None  # what the budgets leave of that, with every card busy
+    reason: str
+
+
+class BudgetEffect(Struct, frozen=True):
+    """With every card busy."""
+
+    name: str
+    budget_w: float
+    before_w: float
+    asked_w: float
+    after_w: float
+
+
+class Preview(Struct, frozen=True):
+    """What a new limit would do."""
+
+    gpus: list[CapEffect]
+    circuits: list[BudgetEffect]
+    psus: list[BudgetEffect]
+    warnings: list[str]
+
+
 class Loan(Struct, frozen=True):
     """The limit that a card without a lasting cap gets back, once."""
 

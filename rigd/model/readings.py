@@ -72,6 +72,8 @@ class Sensors(Struct, frozen=True):
     memory_total_bytes: int | None = None
     link_gen: int | None = None
     link_width: int | None = None
+    pcie_rx_gb_per_s: float | None = None  # to the card
+    pcie_tx_gb_per_s: float | None = None
     processes: tuple[CardProcess, ...] | None = None
 
 

@@ -21,6 +21,7 @@ from rigd.sim import curves
 FOLDER_VARIABLE = "RIGD_SIM_DIR"
 
 BUSY_CLOCK_MHZ = 1900  # at the default limit
+BUSY_PERCENT = 97
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ class Client:
 
     pid: int
     memory_mib: int
+    load_percent: int
 
 
 class Hardware:
@@ -255,10 +257,13 @@ class Hardware:
         """As after an upgrade without a reboot: processes that have NVML open go on, and new ones fail."""
         return (self.folder / "mismatch").exists()
 
-    def attach(self, board: Board, pid: int, memory_mib: int) -> None:
+    def attach(self, board: Board, pid: int, memory_mib: int, load_percent: int = BUSY_PERCENT) -> None:
         """The process counts as working on the card until it exits."""
         if process := procfs.read(pid):
-            (self.folder / "clients" / f"{board.index}_{pid}_{process.start_ticks}_{memory_mib}").touch()
+            stem = f"{board.index}_{pid}_{process.start_ticks}_{memory_mib}"
+            path = self.folder / "clients" / f"{stem}_{load_percent}"
+            earlier = next(path.parent.glob(f"{stem}_*"), None)
+            earlier.rename(path) if earlier else path.touch()
 
     def clients(self, board: Board) -> list[Client]:
         found = []
@@ -266,10 +271,10 @@ class Hardware:
         for name in os.listdir(folder):
             if not name.startswith(prefix):
                 continue
-            _, pid, start_ticks, memory_mib = map(int, name.split("_"))
+            _, pid, start_ticks, memory_mib, load_percent = map(int, name.split("_"))
             process = procfs.read(pid)
             if process and process.start_ticks == start_ticks:
-                found.append(Client(pid, memory_mib))
+                found.append(Client(pid, memory_mib, load_percent))
             else:
                 with suppress(OSError):  # another reader was faster, or it is another user's
                     os.unlink(f"{folder}/{name}")

@@ -15,7 +15,7 @@ import pynvml
 
 from rigd.model.values import parse_bus_id
 from rigd.sim import sysfs
-from rigd.sim.hardware import BUSY_CLOCK_MHZ, Board, Client, Hardware
+from rigd.sim.hardware import BUSY_CLOCK_MHZ, BUSY_PERCENT, Board, Client, Hardware
 
 MIB = 2**20
 RESERVED_MIB = 354
@@ -37,8 +37,14 @@ class Card:
         return self.hardware.clients(self.board)
 
     @property
+    def load_percent(self) -> int:
+        return max((client.load_percent for client in self.clients), default=0)
+
+    @property
     def power_w(self) -> float:
-        draw_w = self.board.draw_w(self.state, busy=bool(self.clients))
+        draw_w = self.board.draw_w(self.state, busy=False)
+        if load := self.load_percent:
+            draw_w += (self.board.draw_w(self.state, busy=True) - draw_w) * min(1, load / BUSY_PERCENT)
         if self.board.noise:  # anew each second, and the same for every reader
             draw_w *= random.Random(int(time.time()) * 64 + self.board.index).gauss(1, self.board.noise)
         return round(draw_w)
@@ -158,6 +164,14 @@ def _get_compute_processes(card: Card, count: Any, entries: Any) -> int | None:
     return None
 
 
+def _get_traffic(card: Card, way: Any, kb_per_s: Any) -> None:
+    """A plausible figure, which no job's own traffic stands behind."""
+    time.sleep(0.02)
+    share = random.Random(f"{int(time.time())} {card.index} {way.value}").uniform(0.1, 0.5)
+    link_gb_per_s = card.hardware.wires(card.board)[-1].gb_per_s
+    _fill(kb_per_s, value=round(link_gb_per_s * 1e6 * share * card.load_percent / 100))
+
+
 def _write(card: Card, **changes: object) -> int | None:
     if card.state.fault == "denied":
         return int(pynvml.NVML_ERROR_NO_PERMISSION)
@@ -188,7 +202,8 @@ _CALLS: dict[str, tuple[str, Callable[..., int | None]]] = {
     "GetMemoryInfo": ("", _get_memory),
     "GetMemoryInfo_v2": ("", _get_memory_v2),
     "GetTemperatureV": ("temperature", lambda card, out: _fill(out, temperature=card.temperature_c)),
-    "GetUtilizationRates": ("utilization", lambda card, out: _fill(out, gpu=97 if card.clients else 0)),
+    "GetUtilizationRates": ("utilization", lambda card, out: _fill(out, gpu=card.load_percent)),
+    "GetPcieThroughput": ("traffic", _get_traffic),
     "GetComputeRunningProcesses_v3": ("processes", _get_compute_processes),
     "GetGraphicsRunningProcesses_v3": ("processes", lambda card, count, _: _fill(count, value=0)),
     "SetPersistenceMode": ("", lambda card, mode: _write(card, persistence=bool(mode.value))),

@@ -37,7 +37,18 @@ MODELS = {
     "RTX 5060 Ti": Model(0x2D04, 16311, 180, 150, 180, 8, 23.7, 5, 8, 3090),
     "RTX 5090": Model(0x2B85, 32607, 575, 400, 575, 25, 104.8, 5, 16, 3090),
 }
-SENSORS = ("fan", "power", "energy", "limit", "clocks", "temperature", "utilization", "processes", "events")
+SENSORS = (
+    "fan",
+    "power",
+    "energy",
+    "limit",
+    "clocks",
+    "temperature",
+    "utilization",
+    "processes",
+    "events",
+    "traffic",
+)
 
 Watts = Annotated[float, Meta(ge=10, le=2000)]
 

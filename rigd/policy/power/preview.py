@@ -1,0 +1,59 @@
+"""What a new limit would do to the budgets, with every card busy."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from rigd.model.cards import Card
+from rigd.model.config import Circuit
+from rigd.model.power import BudgetEffect, CapEffect, Preview
+from rigd.policy.power import report
+from rigd.policy.power.asks import Ask
+from rigd.policy.power.budgets import Pool, Seat, Seats, allot
+
+Asks = Mapping[str, Ask | None]  # the owner's, by bus address
+
+
+def preview(
+    cards: Sequence[Card], seats: Seats, pools: Sequence[Pool], before: Asks | None, after: Asks
+) -> Preview:
+    """`before` is None while rigd holds no budget."""
+    busy = _busy(seats, after)
+    shares = allot(busy, pools)
+    before_w = {bus_id: seat.counted_w for bus_id, seat in seats.items()}
+    if before is not None:
+        before_w |= {bus_id: share.limit_w for bus_id, share in allot(_busy(seats, before), pools).items()}
+
+    caps = []
+    for card in cards:
+        ask, share = after.get(card.bus_id), shares.get(card.bus_id)
+        if ask or share:
+            asked_w = ask.limit_w if ask else busy[card.bus_id].ceiling_w
+            reason = ask.reason if ask else "the card's default"
+            if share and share.bound_by:
+                reason = f"its share of {share.bound_by.group.label}"
+            caps.append(
+                CapEffect(card.bus_id, card.index, asked_w, share.limit_w if share else asked_w, reason)
+            )
+
+    owner_w = {bus_id: ask.limit_w for bus_id, ask in after.items() if ask and ask.limit_w}
+    found = Preview(caps, [], [], [])
+    for pool in pools:
+        group = pool.group
+        columns = ((before_w[m], busy[m].ceiling_w, shares[m].limit_w) for m in pool.members)
+        totals_w = [sum(column) for column in zip((0, 0, 0), *columns, strict=True)]
+        effect = BudgetEffect(
+            group.name, *(round(w, 1) for w in (group.budget_w, *map(group.load_w, totals_w)))
+        )
+        (found.circuits if isinstance(group, Circuit) else found.psus).append(effect)
+        found.warnings.extend(report.on_enforced(pool, seats, owner_w, cards))
+    return found
+
+
+def _busy(seats: Seats, asks: Asks) -> dict[str, Seat]:
+    def ceiling_w(seat: Seat, ask: Ask | None) -> float:
+        return max(seat.least_w, (ask and ask.limit_w) or seat.default_w)
+
+    return {
+        bus_id: replace(seat, activity="job", ceiling_w=ceiling_w(seat, asks.get(bus_id)))
+        for bus_id, seat in seats.items()
+    }

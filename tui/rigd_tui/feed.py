@@ -1,0 +1,128 @@
+"""Keeps the daemon's answers current. Requests run in threads, so that no key waits for one."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from rigd.client import Client
+from rigd.errors import NoDaemon, RigError
+from rigd.rows import Record
+
+T = TypeVar("T")
+
+STALE_AFTER_S = 3
+AFTER_SAMPLE_S = 0.25  # the daemon samples on each full second of the same clock
+LEAST_PAUSE_S = 0.1
+MOST_BUSY = 0.05  # a long answer, such as 10,000 jobs, is asked for less often
+MOST_EVENTS = 500
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Unlike asyncio.to_thread, it does not keep the program from ending while the daemon hangs."""
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[T] = loop.create_future()
+
+    def run() -> None:
+        try:
+            settle = partial(future.set_result, work())
+        except Exception as error:
+            settle = partial(future.set_exception, error)
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(lambda: future.done() or settle())
+
+    threading.Thread(target=run, daemon=True).start()
+    return await future
+
+
+@dataclass(frozen=True)
+class Query:
+    path: str
+    every_s: float = 1
+    parameters: Mapping[str, object] = field(default_factory=dict)
+
+
+ALWAYS = (Query("status"), Query("health"), Query("bench", 5))
+
+
+class Feed:
+    def __init__(self, client: Client, on_change: Callable[[], None]) -> None:
+        self.client = client
+        self.wanted: tuple[Query, ...] = ()  # by the page in view
+        self.events: list[Record] = []
+        self._on_change = on_change
+        self._answers: dict[str, tuple[Query, Record | None, float]] = {}  # by path; with when it is due
+        self._trouble: str | None = None
+        self._heard_at = time.monotonic()
+        self._poked = asyncio.Event()
+
+    def get(self, path: str) -> Record | None:
+        """None until the daemon has answered the question as it now stands."""
+        query, answer, _ = self._answers.get(path, (None, None, 0))
+        return answer if query in (*ALWAYS, *self.wanted) else None
+
+    @property
+    def stale(self) -> tuple[str, float] | None:
+        """Why, and for how many seconds."""
+        age_s = time.monotonic() - self._heard_at
+        why = self._trouble or ("the daemon does not answer." if age_s > STALE_AFTER_S else None)
+        return (why, age_s) if why else None
+
+    def want(self, *queries: Query) -> None:
+        if queries != self.wanted:
+            self.wanted = queries
+            self._poked.set()
+
+    def refresh(self) -> None:
+        """After a change, nothing waits for its turn."""
+        self._answers = {path: (query, answer, 0) for path, (query, answer, _) in self._answers.items()}
+        self._poked.set()
+
+    async def poll(self) -> None:
+        while True:
+            self._poked.clear()
+            try:
+                for query in filter(self._is_due, (*ALWAYS, *self.wanted)):
+                    await self._ask(query)
+            except RigError as error:
+                self._trouble = error.cause
+            self._on_change()
+            await asyncio.sleep(LEAST_PAUSE_S / 2)
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._poked.wait(), 1 - (time.monotonic() - AFTER_SAMPLE_S) % 1)
+
+    def _is_due(self, query: Query) -> bool:
+        asked, _, due_at = self._answers.get(query.path, (None, None, 0))
+        return asked != query or time.monotonic() >= due_at or self._trouble is not None
+
+    async def _ask(self, query: Query) -> None:
+        began, answer = time.monotonic(), None
+        try:
+            answer = await in_thread(partial(self.client.call, "GET", query.path, **query.parameters))
+        except RigError as error:
+            if query in ALWAYS or isinstance(error, NoDaemon):
+                raise
+        self._heard_at, self._trouble = time.monotonic(), None
+        slow_s = 0 if query in ALWAYS else min(10, (self._heard_at - began) / MOST_BUSY)
+        self._answers[query.path] = query, answer, began + max(query.every_s - 0.9, slow_s)
+
+    async def follow_events(self) -> None:
+        """A card's trouble is an event, so it shows at once and not at the next turn."""
+        after = None
+        while True:
+            ask = partial(self.client.call, "GET", "events", after=after, most=MOST_EVENTS, timeout_s=30)
+            try:
+                new = (await in_thread(ask))["events"]
+            except RigError:
+                after = None  # the next daemon may have another history
+                await asyncio.sleep(1)
+                continue
+            if new:
+                self.events = [*(self.events if after else ()), *new][-MOST_EVENTS:]
+                after = new[-1]["id"]
+                self._poked.set()
+            await asyncio.sleep(5 * LEAST_PAUSE_S)

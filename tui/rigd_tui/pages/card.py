@@ -1,0 +1,185 @@
+"""One card: its history, and all that is known of it."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import BindingType
+
+from rigd import text
+from rigd.rows import Record
+from rigd_tui import cells, ink, plots
+from rigd_tui.feed import Query
+from rigd_tui.ink import Line, Tone
+from rigd_tui.keys import Key, bindings
+from rigd_tui.pages.page import ZOOM, CardsPage
+from rigd_tui.widgets.canvas import Canvas, Sheet
+
+LATEST_EVENTS = 6
+_REASONS: tuple[tuple[int, str, Tone], ...] = (  # NVML's bits
+    (0x80, "power brake", "fail"),
+    (0x40, "hardware thermal slowdown", "fail"),
+    (0x8, "hardware slowdown", "fail"),
+    (0x20, "thermal slowdown", "warn"),
+    (0x4, "power cap", "plain"),
+    (0x2, "clock setting", "plain"),
+    (0x10, "sync boost", "plain"),
+    (0x100, "display clock", "plain"),
+    (0x1, "idle", "dim"),
+)
+_STEPS = (
+    Key("left", "step(-1)", "Previous", "The previous card"),
+    Key("right", "step(1)", "Next", "The next card"),
+)
+
+
+class Card(CardsPage):
+    TITLE = "Card"
+    KEYS = (*_STEPS, ZOOM, *CardsPage.KEYS)
+    BINDINGS: ClassVar[list[BindingType]] = bindings((*_STEPS, ZOOM))
+
+    def compose(self) -> ComposeResult:
+        yield Canvas(self._draw_title, "title")
+        yield Canvas(self._draw_graphs, "graphs")
+        yield Sheet(self._draw_facts, "facts")
+
+    @property
+    def _card(self) -> Record | None:
+        return self.rig.card(self.shared.bus_id)
+
+    def fill(self) -> None:
+        if self._card is None and self.rig.cards:
+            self.shared.bus_id = self.rig.cards[0]["bus_id"]
+
+    def queries(self) -> Sequence[Query]:
+        return [self.history(self._card["bus_id"])] if self._card else []
+
+    def action_step(self, by: int) -> None:
+        if self._card:
+            cards = self.rig.cards
+            self.shared.bus_id = cards[(cards.index(self._card) + by) % len(cards)]["bus_id"]
+            self.update()
+
+    def _draw_title(self, width: int, _height: int) -> list[Line]:
+        if not (card := self._card):
+            return [ink.span("No cards. The Health page says why.", "dim")]
+        label = cells.card_label(card)
+        name = [*cells.mark(card["trouble"] or "ok"), *ink.span(f" {label[0].upper()}{label[1:]}", "bold")]
+        state = cells.state(card["state"])
+        return [
+            ink.fit(ink.join((name, ink.span(text.model(card["model"])), state, cells.tenants(card))), width)
+        ]
+
+    def _draw_graphs(self, width: int, height: int) -> list[Line]:
+        if not (card := self._card):
+            return []
+        history, blank = self.feed.get("history"), [None] * self.shared.span_s
+        series = history["gpus"][0] if history else {}
+        traffic = plots.total([series.get(f"pcie_{way}_gb_per_s", blank) for way in ("rx", "tx")])
+        ways = (
+            [*ink.span(f"{word} ", "dim"), *cells.rate(card[f"pcie_{way}_gb_per_s"])]
+            for way, word in (("rx", "in"), ("tx", "out"))
+        )
+        four = (
+            plots.Plot(
+                "Power, W", series.get("power_w", blank), "accent", cells.draw(card), limit=card["limit_w"]
+            ),
+            plots.Plot(
+                "Temperature, °C", series.get("temperature_c", blank), "warn", cells.temperature(card), 90, 20
+            ),
+            plots.Plot(
+                "Load, %",
+                series.get("utilization_percent", blank),
+                "ok",
+                cells.figure(card["utilization_percent"], "%"),
+                100,
+            ),
+            plots.Plot("PCIe, GB/s", traffic, "cool", ink.join(ways)),
+        )
+        return plots.grid(four, width, height)
+
+    def _draw_facts(self, width: int, _height: int) -> list[Line]:
+        if not (card := self._card):
+            return []
+        events = [event for event in self.feed.events if card["bus_id"] in event["gpus"]][-LATEST_EVENTS:]
+        sections = (
+            ("Findings", [line for found in card["findings"] for line in cells.finding(found, width)]),
+            ("Readings", _readings(card, width)),
+            ("Processes", _processes(card["processes"], width)),
+            ("Path", _path(card, width)),
+            ("Events", [line for event in reversed(events) for line in _event(event, width)]),
+        )
+        return [
+            line for title, lines in sections if lines for line in (ink.heading(title, width), *lines, [])
+        ]
+
+
+def _readings(card: Record, width: int) -> list[Line]:
+    bits, result = card["slowdown_reasons"], card["measured"]
+    reasons = ink.join((ink.span(name, tone) for bit, name, tone in _REASONS if (bits or 0) & bit), ", ")
+    errors = [ink.span(f"{text.figure(card['replays'])} PCIe replays")]
+    if result:
+        errors.append(ink.span(f"{text.figure(result['aer_errors'])} bus errors in its last bench"))
+    span_w = f"{text.figure(card['min_limit_w'])} to {text.figure(card['max_limit_w'])} W"
+    pairs = (
+        ("State", card["reason"] and ink.span(card["reason"], "warn")),
+        ("Age", card["state"] == "unresponsive" and cells.figure(card["age_s"], " s old", "warn")),
+        ("Throttle", cells.figure(None) if bits is None else reasons or ink.span("none")),
+        ("Errors", ink.join(errors, ", ")),
+        ("Memory", [*cells.memory(card), (" GiB", "dim")]),
+        ("Mem heat", card["memory_temperature_c"] and cells.figure(card["memory_temperature_c"], "°")),
+        ("Clock", cells.figure(card["sm_clock_mhz"], " MHz")),
+        ("Fan", cells.figure(card["fan_percent"], "%")),
+        (
+            "Limit",
+            [
+                *cells.figure(card["limit_w"], " W"),
+                *ink.span(f" of {span_w}: {card['cap']['reason']}", "dim"),
+            ],
+        ),
+        ("UUID", ink.span(card["uuid"] or text.UNKNOWN, "dim")),
+    )
+    return ink.fields(pairs, width)
+
+
+def _processes(processes: list[Record] | None, width: int) -> list[Line]:
+    if not processes:
+        return [ink.span(text.UNKNOWN if processes is None else "None.", "dim")]
+    return [
+        ink.spread(
+            [
+                *ink.span(f"{each['pid']} ", "dim"),
+                *ink.span(each["name"] or text.UNKNOWN),
+                *ink.span(f" {each['user'] or ''}", "dim"),
+            ],
+            ink.span(text.UNKNOWN if each["memory_bytes"] is None else text.gib(each["memory_bytes"])),
+            width,
+        )
+        for each in processes
+    ]
+
+
+def _path(card: Record, width: int) -> list[Line]:
+    lines = [
+        ink.spread(
+            [*ink.span("  " * (depth - 1) + "└ " * bool(depth), "faint"), *ink.span(hop["bus_id"])],
+            cells.of(
+                ink.span(text.link(hop["gen"], hop["width"])), text.link(hop["max_gen"], hop["max_width"])
+            ),
+            width,
+        )
+        for depth, hop in enumerate(card["path"])
+    ]
+    result, link = card["measured"], card["link"]
+    measured = result and f"{result['h2d_gb_per_s']:.1f} GB/s in, {result['d2h_gb_per_s']:.1f} out"
+    pairs = (
+        ("Expected", ink.span(text.link(link["expected_gen"], link["expected_width"]))),
+        ("Measured", ink.span(measured or text.UNKNOWN)),
+        ("Slot", card["slot"] and ink.span(card["slot"])),
+        ("NUMA", cells.figure(card["numa_node"])),
+    )
+    return lines + ink.fields(pairs, width)
+
+
+def _event(event: Record, width: int) -> list[Line]:
+    return ink.wrap(ink.span(event["message"]), width, [*cells.clock(event["at_unix_s"]), (" ", "plain")])

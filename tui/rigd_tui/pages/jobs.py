@@ -1,0 +1,210 @@
+"""The queue and the history, and for the job at the cursor, its figures and its log."""
+
+import asyncio
+import shlex
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from operator import itemgetter
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.containers import Container, Vertical
+
+from rigd import rows, text
+from rigd.errors import NoDaemon, RigError
+from rigd.rows import Record
+from rigd_tui import cells, ink
+from rigd_tui.dialogs import Confirm
+from rigd_tui.feed import Query, in_thread
+from rigd_tui.ink import Line
+from rigd_tui.joblog import JobLog
+from rigd_tui.keys import Key, bindings
+from rigd_tui.pages.page import Page, Shared
+from rigd_tui.widgets.canvas import Canvas, Sheet, Tail
+from rigd_tui.widgets.table import Column, Table
+
+LATEST_ENDED = 1000
+LOG_EVERY_S = 0.4
+_OPEN = ("running", "queued", "held")
+
+
+def _efficiency(job: Record) -> float | None:
+    seen = job["observed"]
+    if job["measured"]:
+        return float(job["measured"]["efficiency"])
+    return (
+        1 - seen["lost_s"] / seen["step_s"]
+        if seen and seen["lost_s"] is not None and seen["step_s"]
+        else None
+    )
+
+
+def _percent(share: float | None) -> Line:
+    return cells.figure(share and 100 * share, "%")
+
+
+COLUMNS = (
+    Column(
+        "ID", lambda job: ink.span(str(job["id"]), "dim"), 4, most=9, right=True, key=itemgetter("id"), gap=1
+    ),
+    Column("NAME", lambda job: ink.span(job["name"]), 12, most=24),
+    Column("USER", lambda job: ink.span(job["user"], "dim"), most=10, drop=2),
+    Column("STATE", lambda job: cells.state(rows.job_state(job)), 10),
+    Column("CARDS", lambda job: ink.span(text.ranges(job["gpu_indices"]) or text.UNKNOWN), most=12, drop=1),
+    Column("TIME", lambda job: ink.span(rows.job_time(job)), 11, right=True, key=rows.job_time_s),
+    Column("EFF", lambda job: _percent(_efficiency(job)), 4, right=True, key=_efficiency, drop=3),
+    Column("REASON", lambda job: ink.span(job["reason"] or "", "dim"), 24, fill=1),
+)
+
+
+def _place(job: Record) -> tuple[int, int, int]:
+    """What runs, what waits, and then what has ended, the latest first."""
+    return (
+        (_OPEN.index(job["state"]), -job["priority"], job["id"])
+        if job["state"] in _OPEN
+        else (3, 0, -job["id"])
+    )
+
+
+class Jobs(Page):
+    TITLE = "Jobs"
+    KEYS = (
+        Key("enter", "expand", "Expand", "Give the whole page to the job, or return to the list"),
+        Key("c", "cancel", "Cancel", "Cancel the job"),
+        Key("r", "retry", "Retry", "Retry the job"),
+        Key("h", "hold", "Hold", "Hold a waiting job, or release a held one"),
+    )
+    BINDINGS: ClassVar[list[BindingType]] = bindings(KEYS)
+
+    def __init__(self, shared: Shared) -> None:
+        super().__init__(shared)
+        self._listed: Record | None = None
+        self._log: JobLog | None = None
+        self._chosen = asyncio.Event()
+
+    def compose(self) -> ComposeResult:
+        self._table = Table(COLUMNS, "id", "No jobs yet. Try `rigctl run train.py --gpus all`.", "queue")
+        self._tail = Tail(self._draw_log, "log")
+        yield self._table
+        with Container(id="job"):
+            yield Sheet(self._draw_facts, "facts")
+            with Vertical(id="output"):
+                yield Canvas(lambda width, _: [ink.heading("Log", width)], "log-title")
+                yield self._tail
+
+    def on_mount(self) -> None:
+        self.run_worker(self._follow_log())
+
+    def queries(self) -> Sequence[Query]:
+        return [Query("jobs", 2, {"ended": LATEST_ENDED})]
+
+    def fill(self) -> None:
+        if (listed := self.feed.get("jobs")) and listed is not self._listed:
+            self._listed = listed
+            self._table.show(sorted(listed["jobs"], key=_place))
+        self._table.styles.height = max(4, min(len(self._table.rows) + 2, self.size.height * 3 // 5 - 2))
+        job = self._table.current
+        if (job and (job["id"], job["attempt"])) != (self._log and self._log.key):
+            self._log = JobLog(job) if job else None
+            self._chosen.set()
+
+    async def _follow_log(self) -> None:
+        while True:
+            self._chosen.clear()
+            if (log := self._log) and self.display and not log.refusal:
+                try:
+                    changed = log.take(await in_thread(partial(log.fetch, self.feed.client)))
+                except NoDaemon:
+                    changed = False
+                except RigError as error:
+                    log.refusal, changed = str(error), True
+                if changed:
+                    self._tail.redraw()
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._chosen.wait(), LOG_EVERY_S)
+
+    def on_table_moved(self) -> None:
+        self.update()
+
+    def on_table_chosen(self) -> None:
+        self.action_expand()
+
+    def action_expand(self) -> None:
+        self.toggle_class("expanded")
+        (self._tail if self.has_class("expanded") else self._table).focus()
+
+    def back(self) -> bool:
+        if expanded := self.has_class("expanded"):
+            self.action_expand()
+        return expanded
+
+    def _change(self, job: Record, verb: str) -> None:
+        self.act(
+            "POST", f"jobs/{job['id']}/{verb}", None, lambda now: f"Job {now['id']}: {rows.job_state(now)}."
+        )
+
+    def _confirm(self, verb: str, detail: str) -> None:
+        if job := self._table.current:
+            question = f"{verb.capitalize()} job {job['id']}, {job['name']}, of {job['user']}?"
+            self.confirm(
+                Confirm(question, detail, f"{verb.capitalize()} it"), lambda _: self._change(job, verb)
+            )
+
+    def action_cancel(self) -> None:
+        self._confirm("cancel", "A running job is told to stop, and is killed if it does not.")
+
+    def action_retry(self) -> None:
+        self._confirm("retry", "It joins the queue again, with the same command and settings.")
+
+    def action_hold(self) -> None:
+        if job := self._table.current:
+            self._change(job, "release" if job["state"] == "held" else "hold")
+
+    def _draw_log(self, width: int, _height: int) -> list[Line]:
+        return (self._log.draw(width) or [ink.span("No output.", "dim")]) if self._log else []
+
+    def _draw_facts(self, width: int, _height: int) -> list[Line]:
+        if not (job := self._table.current):
+            return []
+        lines = [ink.heading(f"Job {job['id']}: {job['name']}", width, cells.state(rows.job_state(job)))]
+        lines += ink.fields(_facts(job, width), width)
+        earlier = (f"Attempt {run['attempt']}: {run['reason'] or 'it succeeded'}." for run in job["earlier"])
+        for title, notes in (
+            ("Advice", job["advice"]),
+            ("Plan", [*job["plan"]["reasons"], *job["notes"], *earlier]),
+        ):
+            if notes:
+                lines += [[], ink.heading(title, width)]
+                lines += (
+                    line for note in notes for line in ink.wrap(ink.span(note), width, ink.span("· ", "dim"))
+                )
+        return lines
+
+
+def _facts(job: Record, width: int) -> list[tuple[str, Line | None]]:
+    def efficiency(share: float | None, step_s: float | None) -> Line:
+        step = ink.span(f"  {text.duration(step_s)} a step" if step_s else "", "dim")
+        gauge = ink.bar(share, max(4, min(20, width - 36)), "ok" if (share or 0) >= 0.8 else "warn")
+        return [*gauge, (" ", "plain"), *_percent(share), *step]
+
+    plan, seen, share = job["plan"], job["measured"] or job["observed"], _efficiency(job)
+    timed = seen or plan["efficiency"] is not None
+    lost_s = None if share is None else (1 - share) * seen["step_s"]
+    lost = (
+        lost_s is not None
+        and f"{text.duration(lost_s)} a step, {text.duration(lost_s * seen['steps'])} in all"
+    )
+    batch = f", global batch {plan['global_batch']:,}" if plan["global_batch"] else ""
+    return [
+        ("Reason", job["reason"] and ink.span(job["reason"], "warn" if job["exit_code"] else "plain")),
+        ("Predicted", efficiency(plan["efficiency"], plan["step_s"]) if timed else None),
+        ("Measured", efficiency(share, seen and seen["step_s"]) if timed else None),
+        ("All-reduce", ink.span(f"costs {lost}") if lost else None),
+        ("Batch", plan["accum"] and ink.span(f"k = {plan['accum']:.4g}{batch}")),
+        ("Energy", ink.span(rows.job_energy(job) or text.UNKNOWN) if job["started_unix_s"] else None),
+        ("Cards", job["gpus"] and ink.span(text.ranges(job["gpu_indices"]))),
+        ("Submitted", [*cells.clock(job["submitted_unix_s"]), *ink.span(f" by {job['user']}", "dim")]),
+        ("Command", job["command"] and ink.span(shlex.join(job["command"]), "dim")),
+    ]

@@ -1,0 +1,217 @@
+"""Every card in a row, with budgets, running jobs and health below, and graphs in any room that is left."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.containers import Horizontal
+
+from rigd import rows, text
+from rigd.rows import Record
+from rigd_tui import cells, ink, plots
+from rigd_tui.feed import Query
+from rigd_tui.ink import Line, Tone
+from rigd_tui.keys import bindings
+from rigd_tui.pages.page import OPEN_CARD, ZOOM, CardsPage
+from rigd_tui.widgets.canvas import Canvas
+from rigd_tui.widgets.table import Column, Table
+
+MOST_CARD_GRAPHS = 8
+PANEL_ROWS = range(5, 10)
+
+
+def _meter(part: str, whole: Callable[[Record], float | None], tone: Tone, drop: int) -> Column:
+    def draw(card: Record, width: int) -> Line:
+        return ink.bar(cells.share(card[part], whole(card)), width, tone)
+
+    return Column("", sized=draw, width=5, fill=1, drop=drop, gap=1, key=itemgetter(part))
+
+
+CARD_COLUMNS = (
+    Column("", lambda card: cells.mark(card["trouble"]), 1, gap=0, key=itemgetter("trouble")),
+    Column("#", lambda card: cells.figure(card["index"]), 2, right=True, key=itemgetter("index"), gap=1),
+    Column("CARD", cells.card_name, most=20),
+)
+COLUMNS = (
+    *CARD_COLUMNS,
+    Column("MODEL", lambda card: ink.span(text.model(card["model"]), "dim"), most=14, drop=4),
+    Column("STATE", lambda card: cells.state(card["state"]), most=12),
+    Column(
+        "LOAD",
+        lambda c: cells.figure(c["utilization_percent"], "%"),
+        right=True,
+        key=itemgetter("utilization_percent"),
+    ),
+    _meter("utilization_percent", lambda _: 100, "ok", drop=3),
+    Column("MEM GiB", cells.memory, right=True, key=itemgetter("memory_used_bytes")),
+    _meter("memory_used_bytes", itemgetter("memory_total_bytes"), "cool", drop=5),
+    Column("TEMP", cells.temperature, right=True, key=itemgetter("temperature_c"), gap=1),
+    Column("WATTS", cells.draw, 8, right=True, key=itemgetter("power_w"), gap=1),
+    _meter("power_w", itemgetter("limit_w"), "accent", drop=2),
+    Column("LINK", cells.link, 9, most=11),
+    Column(
+        "GB/s",
+        lambda c: cells.rate(cells.measured_gb_per_s(c)),
+        right=True,
+        key=cells.measured_gb_per_s,
+        gap=1,
+    ),
+    Column("JOB", cells.tenants, 9, most=16, fill=3),
+)
+
+
+class Overview(CardsPage):
+    TITLE = "Overview"
+    KEYS = (OPEN_CARD, *CardsPage.KEYS, ZOOM)
+    BINDINGS: ClassVar[list[BindingType]] = bindings((ZOOM,))
+
+    def compose(self) -> ComposeResult:
+        self._table = Table(COLUMNS, "bus_id", "No cards. The Health page says why.", "cards")
+        self._graphs = Canvas(self._draw_graphs, "graphs")
+        yield Canvas(self._draw_totals, "totals")
+        yield self._table
+        yield self._graphs
+        with Horizontal(id="panels") as self._panels:
+            yield Canvas(self._draw_budgets, "budgets")
+            yield Canvas(self._draw_jobs, "running")
+            yield Canvas(self._draw_health, "findings")
+
+    def enter(self) -> None:
+        super().enter()
+        self._table.select(self.shared.bus_id)
+
+    def fill(self) -> None:
+        rig = self.rig
+        self._table.show(rig.cards)
+        wanted = 1 + max(len(rig.budgets), len(rig.status["running_jobs"]), 3 * len(rig.troubles))
+        spare = self.size.height - 2 - max(1, len(rig.cards))
+        panel_rows = max(PANEL_ROWS[0], min(wanted, spare, PANEL_ROWS[-1]))
+        self._graphs.display = spare - panel_rows > plots.LEAST_HEIGHT
+        self._table.styles.height = len(rig.cards) + 2 if self._graphs.display else "1fr"
+        self._panels.styles.height = panel_rows if self._graphs.display else max(panel_rows, spare - 1)
+
+    def queries(self) -> Sequence[Query]:
+        return [self.history("all")] * bool(self._graphs.display and self.rig.cards)
+
+    def on_table_moved(self) -> None:
+        if card := self._table.current:
+            self.shared.bus_id = card["bus_id"]
+
+    def on_table_chosen(self) -> None:
+        self.on_table_moved()
+        self.post_message(self.Open("Card"))
+
+    def chosen_ids(self) -> Sequence[str]:
+        return [self._table.current["bus_id"]] if self._table.current else []
+
+    def _draw_totals(self, width: int, _height: int) -> list[Line]:
+        cards, status = self.rig.cards, self.rig.status
+        states = Counter(card["state"] for card in cards).most_common()
+        counts = [ink.span(text.counted(len(cards), "card"), "bold")]
+        counts += ([*ink.span(f"{count} "), *cells.state(name)] for name, count in states)
+        for severity in ("fail", "warn"):  # their rows may be out of view
+            if sick := [c["index"] for c in cards if c["trouble"] == severity and c["index"] is not None]:
+                symbol, tone = cells.MARKS[severity]
+                counts.append(ink.span(f"{symbol} {text.numbered('card', sick)}", tone))
+        draws_w = [card["power_w"] for card in cards if card["power_w"] is not None]
+        hottest = max(cards, key=lambda card: card["temperature_c"] or 0, default=None)
+        figures = (
+            cells.figure(sum(draws_w) if draws_w else None, " W", "bold"),
+            [*ink.span("hottest ", "dim"), *cells.temperature(hottest)] if hottest and width >= 100 else [],
+            ink.span(f"driver {status['driver_version'] or text.UNKNOWN}", "dim") * (width >= 100),
+        )
+        return [ink.spread(ink.join(counts), ink.join(figures), width)]
+
+    def _draw_graphs(self, width: int, height: int) -> list[Line]:
+        series = {each["bus_id"]: each for each in (self.feed.get("history") or {"gpus": ()})["gpus"]}
+        if not (
+            cards := [(card, series[card["bus_id"]]) for card in self.rig.cards if card["bus_id"] in series]
+        ):
+            return []
+        if len(cards) <= MOST_CARD_GRAPHS and (
+            lines := plots.grid([_of_card(*c) for c in cards], width, height)
+        ):
+            return lines
+        draw_w = plots.total([each["power_w"] for _, each in cards])
+        loads = plots.total([each["utilization_percent"] for _, each in cards])
+        load = [each and each / len(cards) for each in loads]
+        limits_w = sum(card["limit_w"] or 0 for card, _ in cards)
+        both = (
+            plots.Plot("Draw of all cards", draw_w, "accent", cells.figure(draw_w[-1], " W"), limit=limits_w),
+            plots.Plot("Mean load", load, "ok", cells.figure(load[-1], "%"), top=100),
+        )
+        return plots.grid(both, width, height)
+
+    def _draw_budgets(self, width: int, height: int) -> list[Line]:
+        budgets = self.rig.budgets
+        if len(budgets) >= height:  # the fullest must not be the one left out
+            budgets = sorted(budgets, key=lambda each: -(cells.share(each["draw_w"], each["budget_w"]) or 0))
+        name_width = min(10, max((len(each["name"]) for each in budgets), default=0))
+        watts_width = max((ink.width_of(cells.budget_watts(each)) for each in budgets), default=0)
+        lines = [
+            ink.join(
+                (
+                    ink.fit(ink.span(each["name"]), name_width),
+                    cells.gauge(each, max(3, width - name_width - watts_width - 2)),
+                    ink.fit(cells.budget_watts(each), watts_width, right=True),
+                ),
+                " ",
+            )
+            for each in budgets
+        ]
+        none = ink.wrap(ink.span("None is configured. `rigctl init` drafts them.", "dim"), width)
+        return _panel(ink.heading("Circuits", width), lines or none, height)
+
+    def _draw_jobs(self, width: int, height: int) -> list[Line]:
+        status = self.rig.status
+        waiting = (
+            ink.span(f"{status[f'{kind}_jobs']:,} {kind}", "dim")
+            for kind in ("queued", "held")
+            if status[f"{kind}_jobs"]
+        )
+        lines = [_job_line(job, width) for job in status["running_jobs"]]
+        return _panel(
+            ink.heading("Jobs", width, ink.join(waiting)),
+            lines or [ink.span("None is running.", "dim")],
+            height,
+        )
+
+    def _draw_health(self, width: int, height: int) -> list[Line]:
+        notes = [(found["severity"], found["message"]) for found in self.rig.troubles]
+        notes += (("warn", warning) for warning in self.rig.status["warnings"])
+        each = max(1, (height - 1) // max(1, len(notes)))
+        lines = []
+        for severity, words in notes:
+            wrapped = ink.wrap(ink.span(words), width, [*cells.mark(severity), (" ", "plain")])
+            lines += [
+                *wrapped[: each - 1],
+                ink.fit([s for line in wrapped[each - 1 :] for s in line], width),
+            ][: len(wrapped)]
+        fine = [*cells.mark("ok"), *ink.span(" Nothing is wrong.", "dim")]
+        return _panel(ink.heading("Health", width), lines or [fine], height)
+
+
+def _of_card(card: Record, series: Record) -> plots.Plot:
+    now = ink.join(([*cells.draw(card), (" W", "dim")], cells.temperature(card)))
+    title = " ".join(rows.card_name(card))
+    return plots.Plot(title, series["power_w"], card["trouble"] or "accent", now, limit=card["limit_w"])
+
+
+def _job_line(job: Record, width: int) -> Line:
+    state = rows.job_state(job)
+    cards = ink.span(text.counted(len(job["gpus"]), "card"), "dim") * (width >= 36)
+    aside = ink.join(
+        (cards, ink.span(rows.job_time(job), "dim")) if state == "running" else [cells.state(state)]
+    )
+    return ink.spread(
+        [*ink.span(f"{job['id']} ", "dim"), *ink.span(job["name"])], [(" ", "plain"), *aside], width
+    )
+
+
+def _panel(heading: Line, lines: list[Line], height: int) -> list[Line]:
+    if len(lines) >= height:
+        lines = [*lines[: height - 2], ink.span(f"and {len(lines) - height + 2} more", "dim")]
+    return [heading, *lines]

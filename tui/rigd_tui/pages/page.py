@@ -1,0 +1,164 @@
+"""What the pages have in common."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+from textual.binding import BindingType
+from textual.containers import Container
+from textual.message import Message
+
+from rigd import text
+from rigd.errors import RigError
+from rigd.rows import Record
+from rigd_tui import cells
+from rigd_tui.dialogs import Confirm
+from rigd_tui.feed import Feed, Query, in_thread
+from rigd_tui.keys import Key, bindings
+from rigd_tui.rig import Rig
+from rigd_tui.widgets.canvas import Canvas
+
+SPANS_S = (120, 600, 1800)
+
+
+@dataclass
+class Shared:
+    """What the pages have between them."""
+
+    feed: Feed
+    rig: Rig
+    bus_id: str | None = None  # of the chosen card
+    span_s: int = SPANS_S[0]  # of the graphs
+
+
+class Page(Container):
+    TITLE: ClassVar[str]
+    KEYS: ClassVar[tuple[Key, ...]]
+
+    class Open(Message):
+        """Asks for another page."""
+
+        def __init__(self, title: str) -> None:
+            super().__init__()
+            self.title = title
+
+    def __init__(self, shared: Shared) -> None:
+        super().__init__()
+        self.shared = shared
+        self.feed = shared.feed
+
+    @property
+    def rig(self) -> Rig:
+        return self.shared.rig
+
+    def queries(self) -> Sequence[Query]:
+        """What it needs beyond the status and the findings."""
+        return ()
+
+    def fill(self) -> None:
+        """Hands the latest answers to its tables."""
+
+    def enter(self) -> None:
+        self.update()
+
+    def back(self) -> bool:
+        """Whether Escape meant something here."""
+        return False
+
+    def update(self) -> None:
+        if self.display:
+            self.fill()
+            self.feed.want(*self.queries())
+            for canvas in self.query(Canvas):
+                canvas.redraw()
+
+    def on_resize(self) -> None:
+        self.update()
+
+    def action_zoom(self) -> None:
+        self.shared.span_s = SPANS_S[(SPANS_S.index(self.shared.span_s) + 1) % len(SPANS_S)]
+        self.update()
+
+    def history(self, gpus: str) -> Query:
+        return Query(
+            "history", self.shared.span_s // SPANS_S[0], {"gpus": gpus, "seconds": self.shared.span_s}
+        )
+
+    def say(self, words: str, refused: bool = False) -> None:
+        self.notify(
+            text.printable(words),
+            severity="error" if refused else "information",
+            timeout=10 if refused else 4,
+            markup=False,
+        )
+
+    def confirm(self, dialog: Confirm, then: Callable[[str], None]) -> None:
+        self.app.push_screen(dialog, lambda answer: None if answer is None else then(answer))
+
+    def act(
+        self, method: str, path: str, body: object, said: Callable[[Record], str | None], **query: object
+    ) -> None:
+        """Makes a change, and shows how it went or why the daemon refused."""
+
+        async def carry_out() -> None:
+            try:
+                answer = await in_thread(partial(self.feed.client.call, method, path, body, **query))
+            except RigError as error:
+                self.say(str(error), refused=True)
+            else:
+                if words := said(answer):
+                    self.say(words)
+            self.feed.refresh()
+
+        self.run_worker(carry_out())
+
+
+class CardsPage(Page):
+    """A page from which cards can be tended."""
+
+    KEYS: ClassVar[tuple[Key, ...]] = (
+        Key("d", "drain", "Drain", "Drain the card: new jobs stay off it"),
+        Key("u", "undrain", "Undrain", "Undrain the card, and forget its past errors"),
+        Key("a", "accept", "Accept", "Accept the card's link as right"),
+        Key("i", "identify", "Identify", "Identify the card on the frame, by its fans or a pulsed load"),
+    )
+    BINDINGS: ClassVar[list[BindingType]] = bindings(KEYS)
+
+    def chosen_ids(self) -> Sequence[str | None]:
+        return [self.shared.bus_id]
+
+    def action_drain(self) -> None:
+        self._tend("drain", "Drain {}?", "New jobs stay off it. A running job goes on.", "why (optional)")
+
+    def action_undrain(self) -> None:
+        self._tend("undrain", "Return {} to use?", "Any quarantine is lifted, and past errors are forgotten.")
+
+    def action_accept(self) -> None:
+        self._tend(
+            "accept", "Accept {} as it is?", "Its present link counts as right; a missing card, as removed."
+        )
+
+    def action_identify(self) -> None:
+        self._tend(
+            "identify", "Identify {}?", "For 30 s its fans run at full speed, or else it takes a pulsed load."
+        )
+
+    def _tend(self, verb: str, question: str, detail: str, asks_for: str | None = None) -> None:
+        if not (cards := [card for card in map(self.rig.card, self.chosen_ids()) if card]):
+            self.say("Choose a row that names a card first.", refused=True)
+            return
+
+        def send(typed: str) -> None:
+            body = {
+                "gpus": ",".join(card["bus_id"] for card in cards),
+                **({"reason": typed} if typed else {}),
+            }
+            self.act("POST", f"gpus/{verb}", body, lambda answer: " ".join(answer["messages"]))
+
+        which = cells.card_label(cards[0]) if len(cards) == 1 else text.counted(len(cards), "card")
+        self.confirm(Confirm(question.format(which), detail, verb.capitalize(), asks_for), send)
+
+
+ZOOM = Key("z", "zoom", "Zoom", "Zoom the graphs: 2, 10 or 30 minutes")
+OPEN_CARD = Key("enter", "open", "Card", "Open the card")

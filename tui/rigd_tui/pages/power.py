@@ -1,0 +1,168 @@
+"""Budgets, caps, energy and cost."""
+
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.containers import Horizontal, Vertical
+
+from rigd import rows, text
+from rigd.rows import Record
+from rigd_tui import cells, ink, plots
+from rigd_tui.capdialog import CapDialog
+from rigd_tui.dialogs import Confirm
+from rigd_tui.feed import Query
+from rigd_tui.ink import Line
+from rigd_tui.keys import Key, bindings
+from rigd_tui.pages.overview import CARD_COLUMNS
+from rigd_tui.pages.page import ZOOM, Page
+from rigd_tui.widgets.canvas import Canvas, Sheet
+from rigd_tui.widgets.table import Column, Table
+
+DAYS = 14
+
+
+def _cap(card: Record) -> Line:
+    state = card["cap"]["state"]
+    return ink.span(state, "ok" if state == "held" else "dim" if state in ("none", "pending") else "fail")
+
+
+COLUMNS = (
+    *CARD_COLUMNS,
+    Column("WATTS", cells.draw, 8, right=True, key=itemgetter("power_w")),
+    Column(
+        "RANGE",
+        lambda c: ink.span(f"{text.figure(c['min_limit_w'])}-{text.figure(c['max_limit_w'])}", "dim"),
+        7,
+        drop=1,
+    ),
+    Column("CAP", _cap, most=10),
+    Column("WHY", lambda card: ink.span(card["cap"]["reason"], "dim"), 24, fill=1, drop=2),
+)
+
+
+class Power(Page):
+    TITLE = "Power"
+    KEYS = (
+        Key("c", "cap", "Cap all", "Cap all cards, after a look at the effect on the budgets"),
+        Key("enter", "cap_chosen", "Cap this", "Cap the card at the cursor"),
+        Key("r", "reset", "Reset", "Reset all caps to the configuration"),
+        ZOOM,
+    )
+    BINDINGS: ClassVar[list[BindingType]] = bindings(KEYS)
+
+    def compose(self) -> ComposeResult:
+        self._budgets = Sheet(self._draw_budgets, "budgets")
+        self._table = Table(COLUMNS, "bus_id", "No cards.", "caps")
+        yield self._budgets
+        with Horizontal():
+            yield self._table
+            with Vertical(id="side"):
+                yield Canvas(self._draw_graphs, "graphs")
+                yield Sheet(self._draw_energy, "energy")
+
+    def queries(self) -> Sequence[Query]:
+        cards = self.rig.cards
+        # Any one card brings the circuits' draw with it.
+        gpus = cards[0]["bus_id"] if cards and self.rig.status["circuits"] else "all"
+        return [Query("energy", 10, {"days": DAYS}), self.history(gpus)]
+
+    def fill(self) -> None:
+        self._table.show(self.rig.cards)
+        self._budgets.styles.height = min(
+            len(self._draw_budgets(self.size.width - 4, 0)), self.size.height // 2
+        )
+
+    def action_cap(self, gpus: str = "all") -> None:
+        def apply(body: Record | None) -> None:
+            if body:
+                self.act("PUT", "power", body, _outcome)
+
+        self.app.push_screen(CapDialog(self.feed.client, gpus), apply)
+
+    def action_cap_chosen(self) -> None:
+        if card := self._table.current:
+            self.action_cap(card["bus_id"])
+
+    def on_table_chosen(self) -> None:
+        self.action_cap_chosen()
+
+    def action_reset(self) -> None:
+        dialog = Confirm(
+            "Reset all caps?", "The cards return to the configuration, or else to their defaults.", "Reset"
+        )
+        self.confirm(dialog, lambda _: self.act("DELETE", "power", None, _outcome))
+
+    def _draw_budgets(self, width: int, _height: int) -> list[Line]:
+        budgets = self.rig.budgets
+        name_width = min(20, max((len(each["name"]) for each in budgets), default=0))
+        lines = [ink.heading("Budgets", width, ink.span("draw/budget; circuits at the wall", "dim"))]
+        for each in budgets:
+            what = ink.span(f"{each['kind']}, {text.counted(len(each['gpus']), 'card')}", "dim")
+            limits = ink.span(f"limits {text.figure(each['allocated_w'], ' W')}", "dim")
+            parts = (
+                ink.fit(ink.span(each["name"], "bold"), name_width),
+                ink.fit(what, 17),
+                cells.gauge(each, max(4, width - name_width - 54)),
+                ink.fit(cells.budget_watts(each), 14, right=True),
+                ink.fit(limits, 15, right=True),
+            )
+            lines.append(ink.join(parts, "  "))
+        if not budgets:
+            lines.append(ink.span("No circuit or supply is configured. `rigctl init` drafts them.", "dim"))
+        for warning in self.rig.status["warnings"]:
+            lines += ink.wrap(ink.span(warning), width, [*cells.mark("warn"), (" ", "plain")])
+        return lines
+
+    def _draw_graphs(self, width: int, height: int) -> list[Line]:
+        if not (history := self.feed.get("history")):
+            return []
+        budgets_w = {each["name"]: each["budget_w"] for each in self.rig.status["circuits"]}
+        series = [(c["name"], c["draw_w"], budgets_w.get(c["name"])) for c in history["circuits"]]
+        whole = plots.total(
+            [draw_w for _, draw_w, _ in series] or [card["power_w"] for card in history["gpus"]]
+        )
+        for shown in (series, [("All circuits" if series else "All cards", whole, sum(budgets_w.values()))]):
+            graphs = [
+                plots.Plot(name, draw_w, "accent", cells.figure(draw_w[-1], " W"), limit=budget_w)
+                for name, draw_w, budget_w in shown
+                if draw_w
+            ]
+            if lines := plots.grid(graphs, width, height):
+                return lines
+        return []
+
+    def _draw_energy(self, width: int, _height: int) -> list[Line]:
+        lines = [ink.heading("Energy", width, ink.span("at the wall, estimated", "dim"))]
+        if not (energy := self.feed.get("energy")):
+            return lines
+        days, priced = energy["days"], energy["price_per_kwh"] is not None
+        most_kwh = max((day["wall_kwh"] for day in days), default=0)
+
+        def line(label: str, wall_kwh: float, cost: float, share: float | None) -> Line:
+            money = text.money(cost if priced else None, energy["currency"])
+            figures = ink.span(f" {wall_kwh:7,.2f} kWh {money:>10}")
+            room = width - 6 - ink.width_of(figures)
+            gauge = ink.bar(share, room, "cool") if share is not None and room > 2 else []
+            return ink.spread([*ink.span(f"{label:6}", "dim"), *gauge], figures, width)
+
+        if len(days) > 1:
+            wall_kwh, cost = (sum(day[key] or 0 for day in days) for key in ("wall_kwh", "wall_cost"))
+            lines.append(line("total", wall_kwh, cost, None))
+        for day in reversed(days):
+            lines.append(
+                line(
+                    day["day"][5:], day["wall_kwh"], day["wall_cost"], cells.share(day["wall_kwh"], most_kwh)
+                )
+            )
+        if not priced:
+            lines += ink.wrap(ink.span("For the cost, set price_per_kwh under [energy].", "dim"), width)
+        return lines
+
+
+def _outcome(answer: Record) -> str:
+    if missed := [card for card in answer["gpus"] if rows.cap_missed(card)]:
+        return f"Saved, but not in force on {text.counted(len(missed), 'card')}; rigd keeps trying."
+    return f"The limits of {text.counted(len(answer['gpus']), 'card')} are set and read back."

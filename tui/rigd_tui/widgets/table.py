@@ -1,0 +1,240 @@
+"""A table that sorts, filters, and drops columns to fit.
+
+Textual's DataTable measures every cell at each change, which is too slow for a thousand jobs that change
+each second. This one draws only the rows in view.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from textual import events
+from textual.binding import Binding, BindingType
+from textual.geometry import Region, Size
+from textual.message import Message
+from textual.strip import Strip
+
+from rigd.rows import Record
+from rigd_tui import ink, themes
+from rigd_tui.ink import Line
+from rigd_tui.widgets.canvas import Canvas
+
+GAP = 2
+MEASURED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    cell: Callable[[Record], Line] | None = None
+    width: int = 0  # at least
+    most: int = 0  # it grows with its content up to this
+    right: bool = False
+    key: Callable[[Record], Any] | None = None  # sorts it, with None last; by default its text
+    drop: int = 0  # the highest goes first when room is short, and 0 stays
+    fill: int = 0  # its share of the room that is left over
+    sized: Callable[[Record, int], Line] | None = None  # instead of `cell`, for a bar
+    gap: int = GAP  # before it
+
+    def text(self, row: Record) -> str:
+        return ink.plain(self.cell(row)) if self.cell else ""
+
+
+class Table(Canvas, can_focus=True):
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up,k", "move(-1)"),
+        Binding("down,j", "move(1)"),
+        Binding("pageup", "page(-1)"),
+        Binding("pagedown", "page(1)"),
+        Binding("home,g", "move(-1_000_000)"),
+        Binding("end,G", "move(1_000_000)"),
+        Binding("enter", "choose"),
+    ]
+
+    class Moved(Message):
+        pass
+
+    class Chosen(Message):
+        pass
+
+    def __init__(
+        self, columns: Sequence[Column], key: str, empty: str, id: str, ordered: bool = False
+    ) -> None:
+        """`key` names the field that tells rows apart. An `ordered` table cannot be sorted."""
+        super().__init__(lambda _width, _height: (), id)
+        self.rows: list[Record] = []  # as shown
+        self.needle = ""
+        self._columns, self._key, self._empty, self._ordered = columns, key, empty, ordered
+        self._all: Sequence[Record] = ()
+        self._layout: list[tuple[Column, int]] = []
+        self._sort: Column | None = None
+        self._descending = False
+        self._cursor = 0
+        self._painted: dict[int, tuple[Line, str | None]] = {}
+
+    @property
+    def current(self) -> Record | None:
+        return self.rows[self._cursor] if self.rows else None
+
+    def show(self, rows: Sequence[Record]) -> None:
+        if rows is not self._all:
+            self._all = rows
+            self._arrange()
+
+    def select(self, key: object) -> None:
+        if (at := self._find(key)) is not None:
+            self._go(at)
+
+    def filter(self, needle: str) -> None:
+        self.needle = needle
+        self._rearrange()
+
+    def sort_by_next(self) -> None:
+        order = [None, *(column for column, _ in self._layout if column.title and not self._ordered)]
+        self._sort = order[(order.index(self._sort) + 1) % len(order)] if self._sort in order else None
+        self._descending = False
+        self._rearrange()
+
+    def reverse(self) -> None:
+        self._descending = not (self._descending or self._ordered)
+        self._rearrange()
+
+    def _find(self, key: object) -> int | None:
+        return next((at for at, row in enumerate(self.rows) if row[self._key] == key), None)
+
+    def _rearrange(self) -> None:
+        self._arrange()
+        self._go(self._cursor)
+
+    def _arrange(self) -> None:
+        """The cursor stays on its row, wherever that goes."""
+        held, rows = self.current, list(self._all)
+        if words := self.needle.casefold().split():
+            texts = (" ".join(column.text(row) for column in self._columns).casefold() for row in rows)
+            rows = [row for row, text in zip(rows, texts, strict=True) if all(word in text for word in words)]
+        if self._sort:
+            key = self._sort.key or self._sort.text
+            known = sorted((row for row in rows if key(row) is not None), key=key, reverse=self._descending)
+            rows = known + [row for row in rows if key(row) is None]
+        elif self._descending:
+            rows.reverse()
+        self.rows, before = rows, self._cursor
+        found = self._find(held[self._key]) if held else None
+        self._cursor = max(0, min(self._cursor, len(rows) - 1)) if found is None else found
+        in_view = 0 <= before - self.scroll_offset.y < self._room
+        self.redraw()
+        if in_view and self._cursor != before:
+            self._reveal()
+
+    def _widths(self, room: int) -> list[tuple[Column, int]]:
+        def natural(column: Column) -> int:
+            cells = map(column.cell, self._all[:MEASURED_ROWS]) if column.most and column.cell else ()
+            content = min(column.most, max(map(ink.width_of, cells), default=0))
+            return max(column.width, content, len(column.title))
+
+        layout = [(column, natural(column)) for column in self._columns]
+        while (spare := room - sum(width + column.gap for column, width in layout)) < 0:
+            least = max(layout, key=lambda each: each[0].drop)
+            if not least[0].drop:  # the widest of the rest gives way
+                widest = max(layout, key=lambda each: each[1])[0]
+                return [
+                    (column, max(4, width + spare) if column is widest else width) for column, width in layout
+                ]
+            layout.remove(least)
+        shares = sum(column.fill for column, _ in layout) or 1
+        return [(column, width + spare * column.fill // shares) for column, width in layout]
+
+    def _line(self, y: int) -> tuple[Line, str | None]:
+        """With the kind of its background."""
+        at = y - 1 + self.scroll_offset.y
+        if y == 0:
+            return self._header(), None
+        if at >= len(self.rows):
+            words = f"Nothing matches {self.needle!r}." if self._all else self._empty
+            return ink.span(f" {words}" * (at == 0), "dim"), None
+        row, here = self.rows[at], at == self._cursor
+        line: Line = [("▌" if here else " ", "accent")]
+        for column, width in self._layout:
+            cell = column.sized(row, width) if column.sized else column.cell(row) if column.cell else []
+            line += [(" " * column.gap, "plain"), *ink.fit(cell, width, column.right)]
+        return line, ("cursor" if self.has_focus else "resting") if here else row.get("trouble")
+
+    def _header(self) -> Line:
+        line: Line = [(" ", "plain")]
+        for column, width in self._layout:
+            gap = " " * column.gap
+            if column is self._sort:
+                gap = gap[1:] + ("▼" if self._descending else "▲")
+            title = ink.span(column.title, "accent" if column is self._sort else "dim")
+            line += [(gap, "accent"), *ink.fit(title, width, column.right)]
+        return line
+
+    def redraw(self) -> None:
+        width, height = self.scrollable_content_region.size
+        self.virtual_size = Size(0, len(self.rows) + 1)
+        self._layout = self._widths(width - 2)
+        self._repaint(width, height)
+
+    def _repaint(self, width: int, height: int) -> None:
+        before, self._painted = self._painted, {y: self._line(y) for y in range(height)}
+        if changed := [y for y in range(height) if before.get(y) != self._painted[y]]:
+            self.refresh(*(Region(0, y, width, 1) for y in changed))
+
+    def render_line(self, y: int) -> Strip:
+        line, kind = self._painted.get(y) or self._line(y)
+        return self.paint(line, themes.row_style(self.app.theme, kind) if kind else None)
+
+    def watch_scroll_y(self, old_value: float, new_value: float) -> None:
+        self._painted = {}
+        super().watch_scroll_y(old_value, new_value)
+
+    def watch_has_focus(self, _has_focus: bool) -> None:
+        self._repaint(*self.scrollable_content_region.size)
+
+    @property
+    def _room(self) -> int:
+        return max(1, self.scrollable_content_region.height - 1)
+
+    def _reveal(self) -> None:
+        top = min(max(self.scroll_offset.y, self._cursor - self._room + 1), self._cursor)
+        if top != self.scroll_offset.y and self.size.height:
+            self.scroll_to(y=top, animate=False, immediate=True, force=True)
+
+    def _go(self, at: int) -> None:
+        self._cursor = max(0, min(at, len(self.rows) - 1))
+        self._reveal()
+        self._repaint(*self.scrollable_content_region.size)
+        self.post_message(self.Moved())
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self._reveal)
+
+    def action_move(self, rows: int) -> None:
+        self._go(self._cursor + rows)
+
+    def action_page(self, pages: int) -> None:
+        self._go(self._cursor + pages * self._room)
+
+    def action_choose(self) -> None:
+        if self.current:
+            self.post_message(self.Chosen())
+
+    def on_click(self, event: events.Click) -> None:
+        if not (offset := event.get_content_offset(self)):
+            return
+        if offset.y == 0:
+            self._sort_at(offset.x)
+        elif (at := offset.y - 1 + self.scroll_offset.y) < len(self.rows):
+            self._go(at)
+            if event.chain == 2:
+                self.action_choose()
+
+    def _sort_at(self, x: int) -> None:
+        edge = 1
+        for column, width in self._layout:
+            edge += column.gap + width
+            if x < edge and (column.title or column.key) and not self._ordered:
+                self._descending = column is self._sort and not self._descending
+                self._sort = column
+                self._rearrange()
+                return
