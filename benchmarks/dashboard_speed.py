@@ -63,9 +63,7 @@ def memory_mb(terminal: Terminal) -> float:
 
 
 def report(what: str, times_ms: Sequence[float]) -> None:
-    print(
-        f"{what}: median {statistics.median(times_ms):.0f} ms, slowest {max(times_ms):.0f} ms of {len(times_ms)}"
-    )
+    print(f"{what}: median {statistics.median(times_ms):.0f} ms, slowest {max(times_ms):.0f} ms")
 
 
 def main() -> None:

@@ -225,7 +225,7 @@ def test_top_in_a_terminal_honours_no_color(rig, coloured):
         terminal.wait_for("0000:04:00.0")
         terminal.type("q")
         assert terminal.finish() == 0
-    assert bool(re.search(r"\x1b\[(\d+;)*([34][0-8]|9[0-7])[;m]", terminal.output)) == coloured
+    assert bool(re.search(r"\x1b\[(\d+;)*([34][0-8]|9[0-7])(;\d+)*m", terminal.output)) == coloured
 
 
 def test_top_refuses_a_pipe(rig):

@@ -1,3 +1,4 @@
+import gc
 import sys
 
 from rigd.cli.common import socket_parser
@@ -14,6 +15,9 @@ def main(arguments: list[str]) -> int:
     check_terminal()
     from rigd_tui.app import Dashboard  # slow to import, so only once it is sure to be needed
 
+    # Painting makes many small objects, and the full collections that they set off would hold up a key.
+    gc.freeze()
+    gc.set_threshold(10_000)
     dashboard = Dashboard(client, options.theme)
     dashboard.run()
     return dashboard.return_code or 0

@@ -58,7 +58,7 @@ class Dashboard(App[None]):
     AUTO_FOCUS = None
 
     def __init__(self, client: Client, theme: str = "dark", host: str | None = None) -> None:
-        super().__init__(ansi_color="NO_COLOR" in os.environ or None)  # or Textual would draw in greys
+        super().__init__(ansi_color="NO_COLOR" in os.environ or None)  # or Textual draws in greys
         self.animation_level = "none"
         for each in themes.THEMES:
             self.register_theme(each)
@@ -87,6 +87,7 @@ class Dashboard(App[None]):
             if self._shared is None:
                 self._shared = Shared(self.feed, Rig(status, health, bench))
                 self.call_next(self.action_open, Overview.TITLE)
+                self.set_timer(0.4, self._prepare)
             self._shared.rig = Rig(status, health, bench)
         if self.page:
             self.page.update()
@@ -151,16 +152,27 @@ class Dashboard(App[None]):
         if self._shared is None:
             return
         with self.batch_update():
-            if title not in self._pages:
-                self._pages[title] = next(page for page in PAGES if title == page.TITLE)(self._shared)
-                await self._body.mount(self._pages[title])
-            self.page = self._pages[title]
+            self.page = await self._mounted(title)
             for page in self._pages.values():
                 page.display = page is self.page
             self._filter.display = False
             self.page.enter()
             self.screen.set_focus(self._table or self.page.query(Sheet).last(), scroll_visible=False)
             self._update_bars()
+
+    async def _mounted(self, title: str) -> Page:
+        if title not in self._pages:
+            assert self._shared
+            self._pages[title] = page = next(page for page in PAGES if title == page.TITLE)(self._shared)
+            page.display = False
+            await self._body.mount(page)
+        return self._pages[title]
+
+    async def _prepare(self) -> None:
+        """Once the first screen is up, one at a time, so that no key has to wait for it."""
+        if page := next((page for page in PAGES if page.TITLE not in self._pages), None):
+            await self._mounted(page.TITLE)
+            self.set_timer(0.05, self._prepare)
 
     async def on_page_open(self, message: Page.Open) -> None:
         await self.action_open(message.title)

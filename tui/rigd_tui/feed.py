@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,7 +17,9 @@ T = TypeVar("T")
 
 STALE_AFTER_S = 3
 AFTER_SAMPLE_S = 0.25  # the daemon samples on each full second of the same clock
-LEAST_PAUSE_S = 0.1
+LEAST_PAUSE_S = 0.05
+DRAW_S = 0.08
+EVENTS_PAUSE_S = 0.5
 MOST_BUSY = 0.05  # a long answer, such as 10,000 jobs, is asked for less often
 MOST_EVENTS = 500
 
@@ -75,11 +77,14 @@ class Feed:
     def want(self, *queries: Query) -> None:
         if queries != self.wanted:
             self.wanted = queries
-            self._poked.set()
+            # The page is drawn first: decoding a long answer holds up every thread.
+            asyncio.get_running_loop().call_later(DRAW_S, self._poked.set)
 
-    def refresh(self) -> None:
+    def refresh(self, only: Sequence[Query] | None = None) -> None:
         """After a change, nothing waits for its turn."""
-        self._answers = {path: (query, answer, 0) for path, (query, answer, _) in self._answers.items()}
+        for path, (query, answer, _) in self._answers.items():
+            if only is None or query in only:
+                self._answers[path] = query, answer, 0
         self._poked.set()
 
     async def poll(self) -> None:
@@ -91,7 +96,7 @@ class Feed:
             except RigError as error:
                 self._trouble = error.cause
             self._on_change()
-            await asyncio.sleep(LEAST_PAUSE_S / 2)
+            await asyncio.sleep(LEAST_PAUSE_S)
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._poked.wait(), 1 - (time.monotonic() - AFTER_SAMPLE_S) % 1)
 
@@ -108,7 +113,8 @@ class Feed:
                 raise
         self._heard_at, self._trouble = time.monotonic(), None
         slow_s = 0 if query in ALWAYS else min(10, (self._heard_at - began) / MOST_BUSY)
-        self._answers[query.path] = query, answer, began + max(query.every_s - 0.9, slow_s)
+        turn_at = began - (began - AFTER_SAMPLE_S) % 1
+        self._answers[query.path] = query, answer, turn_at + max(query.every_s, slow_s)
 
     async def follow_events(self) -> None:
         """A card's trouble is an event, so it shows at once and not at the next turn."""
@@ -124,5 +130,5 @@ class Feed:
             if new:
                 self.events = [*(self.events if after else ()), *new][-MOST_EVENTS:]
                 after = new[-1]["id"]
-                self._poked.set()
-            await asyncio.sleep(5 * LEAST_PAUSE_S)
+                self.refresh(ALWAYS)
+            await asyncio.sleep(EVENTS_PAUSE_S)

@@ -18,6 +18,7 @@ Span = tuple[str, Tone]
 Line = list[Span]
 Palette = Mapping[Tone, Style]
 
+_FILLED = {"alarm", "badge", "tab"}  # tones that show on a space too
 _WORDS = re.compile(r"\S+\s*|\s+")
 
 
@@ -26,11 +27,11 @@ def span(words: str, tone: Tone = "plain") -> Line:
 
 
 def plain(line: Line) -> str:
-    return "".join(words for words, _ in line)
+    return "".join([words for words, _ in line])
 
 
 def width_of(line: Line) -> int:
-    return sum(cell_len(words) for words, _ in line)
+    return cell_len(plain(line))
 
 
 def fit(line: Line, width: int, right: bool = False) -> Line:
@@ -101,5 +102,12 @@ def bar(share: float | None, width: int, tone: Tone, mark: float | None = None) 
 
 
 def strip(line: Line, width: int, palette: Palette, base: Style) -> Strip:
-    segments = [Segment(words, base + palette[tone]) for words, tone in line if words]
-    return Strip(segments).adjust_cell_length(width, base).simplify()
+    """In as few segments as can be, since each costs at every step on the way to the terminal."""
+    merged: Line = []
+    for words, tone in [*line, *span(" " * (width - width_of(line)))]:
+        before = merged[-1][1] if merged else None
+        if before and (tone == before or not (words.strip() or {tone, before} & _FILLED)):
+            merged[-1] = merged[-1][0] + words, before
+        else:
+            merged.append((words, tone))
+    return Strip([Segment(words, base + palette[tone]) for words, tone in merged]).adjust_cell_length(width)

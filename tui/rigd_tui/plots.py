@@ -1,6 +1,7 @@
 """Graphs over time, as lines of text."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -48,16 +49,15 @@ def draw(plot: Plot, width: int, height: int) -> list[Line]:
     # A known zero keeps a sliver, which tells it from a gap.
     eighths = [0 if v is None else max(1, round((v - plot.bottom) / reach * rows * 8)) for v in columns]
     limit_row = math.ceil((plot.limit - plot.bottom) / reach * rows) - 1 if plot.limit else None
+    rule = "▔" if plot.limit == top else "┄"
     lines = [ink.heading(plot.title, width, plot.now)]
     for row in reversed(range(rows)):
         label = top if row == rows - 1 else plot.bottom if row == 0 else None
         line = ink.span(("" if label is None else _number(label)).rjust(_AXIS_WIDTH - 1) + " ", "dim")
         cells = "".join(_EIGHTHS[min(8, max(0, level - row * 8))] for level in eighths)
         if row == limit_row:
-            line += [
-                ("▔" if plot.limit == top else "┄", "warn") if cell == " " else (cell, plot.tone)
-                for cell in cells
-            ]
+            runs = re.findall(" +|[^ ]+", cells)
+            line += [(rule * len(run), "warn") if run.isspace() else (run, plot.tone) for run in runs]
         else:
             line.append((cells, plot.tone))
         lines.append(line)

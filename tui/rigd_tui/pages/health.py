@@ -41,7 +41,7 @@ class Health(CardsPage):
     def fill(self) -> None:
         rows = list(map(self._row, self.rig.health["findings"]))
         self._findings.show(rows)
-        self._findings.styles.height = min(max(len(rows), 1) + 2, max(3, self.size.height // 3))
+        self._findings.styles.height = min(max(len(rows), 1) + 2, max(3, self.room.height // 3))
         self._events.show(self.feed.events[::-1])
 
     def _row(self, found: Record) -> Record:

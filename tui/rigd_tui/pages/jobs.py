@@ -104,7 +104,7 @@ class Jobs(Page):
         if (listed := self.feed.get("jobs")) and listed is not self._listed:
             self._listed = listed
             self._table.show(sorted(listed["jobs"], key=_place))
-        self._table.styles.height = max(4, min(len(self._table.rows) + 2, self.size.height * 3 // 5 - 2))
+        self._table.styles.height = max(4, min(len(self._table.rows) + 2, self.room.height * 3 // 5 - 2))
         job = self._table.current
         if (job and (job["id"], job["attempt"])) != (self._log and self._log.key):
             self._log = JobLog(job) if job else None

@@ -87,7 +87,7 @@ class Overview(CardsPage):
         rig = self.rig
         self._table.show(rig.cards)
         wanted = 1 + max(len(rig.budgets), len(rig.status["running_jobs"]), 3 * len(rig.troubles))
-        spare = self.size.height - 2 - max(1, len(rig.cards))
+        spare = self.room.height - 2 - max(1, len(rig.cards))
         panel_rows = max(PANEL_ROWS[0], min(wanted, spare, PANEL_ROWS[-1]))
         self._graphs.display = spare - panel_rows > plots.LEAST_HEIGHT
         self._table.styles.height = len(rig.cards) + 2 if self._graphs.display else "1fr"

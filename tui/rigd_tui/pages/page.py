@@ -7,7 +7,9 @@ from typing import ClassVar
 
 from textual.binding import BindingType
 from textual.containers import Container
+from textual.geometry import Size
 from textual.message import Message
+from textual.widget import Widget
 
 from rigd import text
 from rigd.errors import RigError
@@ -59,8 +61,18 @@ class Page(Container):
     def fill(self) -> None:
         """Hands the latest answers to its tables."""
 
+    @property
+    def room(self) -> Size:
+        """Its size, which is known even before it is shown."""
+        assert isinstance(self.parent, Widget)
+        return self.parent.size
+
     def enter(self) -> None:
-        self.update()
+        """It is about to be shown. With its layout settled now, it is painted once."""
+        self.fill()
+        self.feed.want(*self.queries())
+        for canvas in self.query(Canvas):
+            canvas.expire()
 
     def back(self) -> bool:
         """Whether Escape meant something here."""
@@ -74,7 +86,9 @@ class Page(Container):
                 canvas.redraw()
 
     def on_resize(self) -> None:
-        self.update()
+        if self.display:
+            self.fill()
+            self.feed.want(*self.queries())
 
     def action_zoom(self) -> None:
         self.shared.span_s = SPANS_S[(SPANS_S.index(self.shared.span_s) + 1) % len(SPANS_S)]

@@ -72,7 +72,7 @@ class Power(Page):
     def fill(self) -> None:
         self._table.show(self.rig.cards)
         self._budgets.styles.height = min(
-            len(self._draw_budgets(self.size.width - 4, 0)), self.size.height // 2
+            len(self._draw_budgets(self.room.width - 2, 0)), self.room.height // 2
         )
 
     def action_cap(self, gpus: str = "all") -> None:

@@ -80,7 +80,9 @@ class Topology(CardsPage):
             self._table.show(
                 [{**row, "best_gb_per_s": best_gb_per_s, "trouble": self._trouble(row)} for row in rows]
             )
-            self._table.styles.height = min(len(rows) + 2, self.size.height * 5 // 6)
+        self._table.styles.height = min(
+            max(len(self._table.rows), len(self.rig.cards)) + 2, self.room.height * 5 // 6
+        )
 
     def _trouble(self, row: Record) -> str | None:
         card = self.rig.card(row["id"])

@@ -1,6 +1,6 @@
 """Widgets that show lines which a function draws to their size."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from rich.style import Style
 from textual.geometry import Region, Size
@@ -22,31 +22,44 @@ class Canvas(ScrollView, can_focus=False):
         super().__init__(id=id)
         self._drawing = drawing
         self._lines: Sequence[Line] = ()
+        self._drawn_for = Size()
+        self._base = Style()
 
     def redraw(self) -> None:
-        width, height = self.scrollable_content_region.size
-        if not (width and height):
-            return
+        width, height = self._drawn_for = self.scrollable_content_region.size
+        if width and height:
+            self.draw(width, height)
+
+    def draw(self, width: int, height: int) -> None:
         before, self._lines = self._lines, self._drawing(width, height)
-        self.virtual_size = Size(0, len(self._lines))
-        for y in range(height):
-            at = slice(y + self.scroll_offset.y, y + self.scroll_offset.y + 1)
-            if before[at] != self._lines[at]:
-                self.refresh(Region(0, y, width, 1))
+        if self.can_focus:  # the others do not scroll
+            self.virtual_size = Size(0, len(self._lines))
+        top = self.scroll_offset.y
+        self.repaint(
+            y for y in range(height) if before[top + y : top + y + 1] != self._lines[top + y : top + y + 1]
+        )
 
-    def on_resize(self) -> None:
-        self.redraw()
+    def repaint(self, lines: Iterable[int]) -> None:
+        if regions := [Region(0, y, self._drawn_for.width, 1) for y in lines]:
+            self.refresh(*regions)
 
-    def watch_show_vertical_scrollbar(self) -> None:
-        self.call_after_refresh(self.redraw)
+    def expire(self) -> None:
+        """It is drawn anew when it is next painted."""
+        self._drawn_for = Size()
+        self.refresh()
 
     def render_line(self, y: int) -> Strip:
         at = y + self.scroll_offset.y
         return self.paint(self._lines[at] if at < len(self._lines) else [])
 
+    def render_lines(self, crop: Region) -> list[Strip]:
+        if self._drawn_for != self.scrollable_content_region.size:
+            self.redraw()
+        self._base = self.rich_style  # once for all lines, since Textual works it out anew at each use
+        return super().render_lines(crop)
+
     def paint(self, line: Line, over: Style | None = None) -> Strip:
-        palette = themes.palette(self.app.theme)
-        return ink.strip(line, self.scrollable_content_region.width, palette, self.rich_style + over)
+        return ink.strip(line, self._drawn_for.width, themes.palette(self.app.theme), self._base + over)
 
 
 class Sheet(Canvas, can_focus=True):
@@ -56,8 +69,11 @@ class Sheet(Canvas, can_focus=True):
 class Tail(Sheet):
     """Stays at its end, unless the user has scrolled up."""
 
-    def redraw(self) -> None:
-        following = self.scroll_target_y >= self.max_scroll_y
-        super().redraw()
+    _end_y = 0
+
+    def draw(self, width: int, height: int) -> None:
+        following = self.scroll_target_y >= self._end_y
+        super().draw(width, height)
+        self._end_y = max(0, self.virtual_size.height - height)
         if following:
-            self.scroll_end(animate=False, immediate=True, force=True, x_axis=False)
+            self.scroll_to(y=self._end_y, animate=False, immediate=True, force=True)

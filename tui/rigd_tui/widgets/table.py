@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from textual import events
 from textual.binding import Binding, BindingType
-from textual.geometry import Region, Size
+from textual.geometry import Size
 from textual.message import Message
 from textual.strip import Strip
 
@@ -67,9 +67,11 @@ class Table(Canvas, can_focus=True):
         self._columns, self._key, self._empty, self._ordered = columns, key, empty, ordered
         self._all: Sequence[Record] = ()
         self._layout: list[tuple[Column, int]] = []
+        self._natural: list[tuple[Column, int]] | None = None
         self._sort: Column | None = None
         self._descending = False
         self._cursor = 0
+        self._painted_for: tuple[int, int] | None = None  # the size, until the rows change
         self._painted: dict[int, tuple[Line, str | None]] = {}
 
     @property
@@ -78,7 +80,7 @@ class Table(Canvas, can_focus=True):
 
     def show(self, rows: Sequence[Record]) -> None:
         if rows is not self._all:
-            self._all = rows
+            self._all, self._natural = rows, None
             self._arrange()
 
     def select(self, key: object) -> None:
@@ -104,6 +106,7 @@ class Table(Canvas, can_focus=True):
 
     def _rearrange(self) -> None:
         self._arrange()
+        self.redraw()
         self._go(self._cursor)
 
     def _arrange(self) -> None:
@@ -122,7 +125,8 @@ class Table(Canvas, can_focus=True):
         found = self._find(held[self._key]) if held else None
         self._cursor = max(0, min(self._cursor, len(rows) - 1)) if found is None else found
         in_view = 0 <= before - self.scroll_offset.y < self._room
-        self.redraw()
+        self._painted_for = None
+        self.virtual_size = Size(0, len(self.rows) + 1)
         if in_view and self._cursor != before:
             self._reveal()
 
@@ -132,7 +136,8 @@ class Table(Canvas, can_focus=True):
             content = min(column.most, max(map(ink.width_of, cells), default=0))
             return max(column.width, content, len(column.title))
 
-        layout = [(column, natural(column)) for column in self._columns]
+        self._natural = self._natural or [(column, natural(column)) for column in self._columns]
+        layout = list(self._natural)
         while (spare := room - sum(width + column.gap for column, width in layout)) < 0:
             least = max(layout, key=lambda each: each[0].drop)
             if not least[0].drop:  # the widest of the rest gives way
@@ -169,16 +174,11 @@ class Table(Canvas, can_focus=True):
             line += [(gap, "accent"), *ink.fit(title, width, column.right)]
         return line
 
-    def redraw(self) -> None:
-        width, height = self.scrollable_content_region.size
-        self.virtual_size = Size(0, len(self.rows) + 1)
-        self._layout = self._widths(width - 2)
-        self._repaint(width, height)
-
-    def _repaint(self, width: int, height: int) -> None:
-        before, self._painted = self._painted, {y: self._line(y) for y in range(height)}
-        if changed := [y for y in range(height) if before.get(y) != self._painted[y]]:
-            self.refresh(*(Region(0, y, width, 1) for y in changed))
+    def draw(self, width: int, height: int) -> None:
+        if self._painted_for != (width, height):
+            self._painted_for, self._layout = (width, height), self._widths(width - 1)
+            before, self._painted = self._painted, {y: self._line(y) for y in range(height)}
+            self.repaint(y for y in range(height) if before.get(y) != self._painted[y])
 
     def render_line(self, y: int) -> Strip:
         line, kind = self._painted.get(y) or self._line(y)
@@ -189,7 +189,12 @@ class Table(Canvas, can_focus=True):
         super().watch_scroll_y(old_value, new_value)
 
     def watch_has_focus(self, _has_focus: bool) -> None:
-        self._repaint(*self.scrollable_content_region.size)
+        self._repaint_rows(self._cursor)
+
+    def _repaint_rows(self, *rows: int) -> None:
+        for y in {at + 1 - self.scroll_offset.y for at in rows}:
+            self._painted.pop(y, None)
+            self.repaint([y])
 
     @property
     def _room(self) -> int:
@@ -201,9 +206,9 @@ class Table(Canvas, can_focus=True):
             self.scroll_to(y=top, animate=False, immediate=True, force=True)
 
     def _go(self, at: int) -> None:
-        self._cursor = max(0, min(at, len(self.rows) - 1))
+        before, self._cursor = self._cursor, max(0, min(at, len(self.rows) - 1))
         self._reveal()
-        self._repaint(*self.scrollable_content_region.size)
+        self._repaint_rows(before, self._cursor)
         self.post_message(self.Moved())
 
     def on_resize(self) -> None:
