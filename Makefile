@@ -13,9 +13,11 @@ test test-all: $(READY)
 	$(BIN)/python -m compileall -q rigd tui benchmarks # the tests start these thousands of times
 	$(BIN)/pytest -n 4 $(PICK)
 
-test-integrations: $(READY)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[integrations]'
-	$(BIN)/pytest tests/integrations
+# In a venv of its own, since these packages are large and change what torch imports.
+test-integrations:
+	$(MAKE) venv VENV=$(VENV)-integrations
+	tests/integrations/install $(VENV)-integrations
+	$(VENV)-integrations/bin/pytest tests/integrations
 
 test-systemd: $(READY)
 	tests/guest/run $(BIN)/python

@@ -15,6 +15,8 @@ from rigd.jobfiles import Layout
 DEFAULT_EFFICIENCY = 0.9
 DEFAULT_MAX_ACCUM = 4  # a larger batch soon costs time to a given loss; see docs/performance.md
 BUCKET_BYTES = 25 * 2**20  # DDP's default bucket
+GRADIENT_BYTES_PER_PARAM = 4
+COMPRESSED_SHARE = 0.5
 AS_FAST = 1.05
 BACKWARD_SHARE = 2 / 3  # of a micro-batch, where it was not measured
 

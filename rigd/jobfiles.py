@@ -22,6 +22,7 @@ SUPERVISOR_LOG = "supervisor.log"
 
 OUTCOME_BYTES = 4096
 LONGEST_LINE_BYTES = 2**20
+NEWS_MARK = "rigd-news: "  # starts what a companion says to its supervisor
 
 FOLDER_VARIABLE = "RIGD_JOB_FOLDER"  # marks a job's processes, should they lose their supervisor
 BRIEF_VARIABLE = "RIGD_BRIEF"
@@ -58,6 +59,27 @@ class Mps(TypedDict):
     memory_limit: str | None  # None keeps the job away from it
 
 
+class Meeting(TypedDict):
+    """Where the parts of a job on several machines find each other."""
+
+    run_id: str
+    names: list[str]
+    position: int
+    address: str  # of the first machine
+    listen: str  # the address that it binds; empty for all
+    port: int
+    patience_s: float
+    offer: object  # for the other parts
+
+
+class Tracking(TypedDict):
+    job_id: int
+    run_name: str
+    socket: str
+    tensorboard: str | None
+    mlflow: bool
+
+
 class Launch(TypedDict):
     command: list[str]
     cwd: str
@@ -71,6 +93,10 @@ class Launch(TypedDict):
     memory_bytes: int | None
     log_limit_bytes: int
     mps: Mps | None
+    first_rank: int
+    python: str | None  # for the companions
+    meeting: Meeting | None
+    tracking: Tracking | None
 
 
 Stop = Literal["cancelled", "timed_out", "interrupted"]
@@ -82,6 +108,10 @@ class Outcome(TypedDict):
     reason: str
     error: str | None  # from the job's output, and so for its user alone
     ended_unix_s: float
+
+
+def outcome(exit_code: int, reason: str, stop: Stop | None = None, error: str | None = None) -> Outcome:
+    return Outcome(exit_code=exit_code, stop=stop, reason=reason, error=error, ended_unix_s=0)
 
 
 Layout = Literal["ddp", "helper", "single", "fsdp", "model_parallel", "offload", "manual", "copies"]

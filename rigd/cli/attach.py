@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TextIO, TypeVar
 
 from rigd import text
@@ -59,25 +60,50 @@ def until_ended(client: Client, job: Record) -> Record:
     return job
 
 
-class Relay:
+class Screen:
+    """A terminal or a pipe that takes finished lines, and one open line that is drawn over."""
+
+    def __init__(self, out: TextIO) -> None:
+        self._out = out
+        self._drawn = ""  # of the line that is still open
+
+    def show(self, lines: str, open_line: str) -> None:
+        self._draw(_harmless(lines), _harmless(_UNFINISHED_ESCAPE.sub("", open_line)))
+
+    def write(self, lines: bytes, open_line: bytes) -> None:
+        """For a supervisor, to which a reader that has gone is no reason to stop a job."""
+        with suppress(OSError):
+            self.show(lines.decode(errors="backslashreplace"), open_line.decode(errors="ignore"))
+
+    def finish(self, more_follows: bool = False) -> None:
+        if self._drawn and (more_follows or self._out.isatty()):
+            self._draw(self._drawn + "\n", "")
+
+    def _draw(self, lines: str, open_line: str) -> None:
+        new, back = lines + open_line, "\r\x1b[K" if self._out.isatty() else "\r"
+        self._out.write(new[len(self._drawn) :] if new.startswith(self._drawn) else back + new)
+        self._out.flush()
+        self._drawn = open_line
+
+
+class Relay(Screen):
     """Copies a job's log to a terminal or a pipe, and knows how far it has got."""
 
     def __init__(
         self, client: Client, job_id: int, out: TextIO, attempt: int, rank: int | None = None
     ) -> None:
+        super().__init__(out)
         self._client = client
         self._job_id = job_id
-        self._out = out
         self._attempt = attempt
         self._rank = rank
         self._offset = 0
-        self._drawn = ""  # of the line that is still open
 
     def copy(self, follow: bool = False) -> None:
         query = {"rank": self._rank, "attempt": self._attempt, "offset": self._offset, "follow": int(follow)}
         for frame in self._client.frames(self._job_id, **query):
             self._offset = frame["offset"]
-            self._draw(_harmless(frame["lines"]), _harmless(_UNFINISHED_ESCAPE.sub("", frame["open_line"])))
+            self.show(frame["lines"], frame["open_line"])
 
     def follow(self) -> Record:
         """Returns the job once it has ended or is held, and all of its output is out."""
@@ -92,16 +118,6 @@ class Relay:
             elif has_ended(job) or job["state"] == "held":
                 self.finish()
                 return job
-
-    def finish(self, more_follows: bool = False) -> None:
-        if self._drawn and (more_follows or self._out.isatty()):
-            self._draw(self._drawn + "\n", "")
-
-    def _draw(self, lines: str, open_line: str) -> None:
-        new, back = lines + open_line, "\r\x1b[K" if self._out.isatty() else "\r"
-        self._out.write(new[len(self._drawn) :] if new.startswith(self._drawn) else back + new)
-        self._out.flush()
-        self._drawn = open_line
 
 
 def _harmless(output: str) -> str:

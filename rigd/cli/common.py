@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Iterable, Sequence
 
 from rigd import text
+from rigd.errors import BadInput
 from rigd.options import Parser
 from rigd.rows import Record
 
@@ -55,6 +57,13 @@ def _megahertz(value: str) -> int:
     if not (digits.isdecimal() and len(digits) < 9 and 300 <= int(digits) <= 4000):
         raise argparse.ArgumentTypeError(f"{value!r} is no clock speed; give 300 to 4000 MHz, such as 1500")
     return int(digits)
+
+
+def current_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        raise BadInput("the current folder no longer exists.", "Change to one that does.") from None
 
 
 def print_json(record: object) -> None:

@@ -16,8 +16,15 @@ def main(arguments: list[str]) -> int:
     parser = verb_parser("health", DESCRIPTION)
     parser.add_argument("--load", action="store_true", help="first copy to and from the idle cards")
     parser.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
+    parser.add_argument(
+        "--node-check", choices=("slurm", "htcondor"), help="answer as that scheduler's check"
+    )
     options = parser.parse_args(arguments)
     client = Client(options.socket)
+    if options.node_check:
+        from rigd.cli import nodecheck
+
+        return nodecheck.report(options.node_check, client, options.strict)
     answer = client.call("GET", "health")
     if options.load and not any(f["check"] == "driver" and not f["gpus"] for f in answer["findings"]):
         from rigd.cli.probing import attend  # rich is slow to import

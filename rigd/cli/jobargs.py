@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 
 from rigd.cli import queueargs
 from rigd.cli.common import add_power_options, verb_parser, whole_number
+from rigd.client import find_socket
 from rigd.costmodel import DEFAULT_EFFICIENCY, DEFAULT_MAX_ACCUM, Sizing, parse_accum
 from rigd.errors import BadInput
 from rigd.options import Parser
@@ -59,8 +60,8 @@ def _words(value: str) -> list[str]:
 
 
 def parser_for(verb: str, description: str, examples: str, *power_help: str) -> Parser:
-    usage = f"rigctl {verb} SCRIPT [OPTIONS] [-- ITS ARGUMENTS]\n       rigctl {verb} [OPTIONS] -- COMMAND"
-    parser = verb_parser(verb, description, examples, usage)
+    """For a job that goes to the daemon."""
+    parser = launch_parser(verb, description, examples)
     add = parser.add_argument
     add(
         "--gpus",
@@ -69,6 +70,24 @@ def parser_for(verb: str, description: str, examples: str, *power_help: str) -> 
         help="all, a count, or a list such as 0-3,6 or `2,` (default: 1)",
     )
     add("-d", "--detach", action="store_true", help="print the job's id and return")
+    add_power_options(parser, *power_help)
+    queueargs.add(parser)
+    add = parser.add_argument_group("several rigs").add_argument
+    add(
+        "--hosts", metavar="A,B[:N]", help="run across these, by ssh; --gpus holds for each, unless it has :N"
+    )
+    add("--interface", metavar="NAME,...", help="the network between them (default: the fastest)")
+    add = parser.add_argument_group("record the plan, power, energy and all-reduce share").add_argument
+    add("--tensorboard", metavar="DIR", help="as TensorBoard events in this folder")
+    add("--mlflow", action="store_true", help="in MLflow, as MLFLOW_TRACKING_URI and its like say")
+    return parser
+
+
+def launch_parser(verb: str, description: str, examples: str) -> Parser:
+    """With the options that hold under any scheduler."""
+    usage = f"rigctl {verb} SCRIPT [OPTIONS] [-- ITS ARGUMENTS]\n       rigctl {verb} [OPTIONS] -- COMMAND"
+    parser = verb_parser(verb, description, examples, usage)
+    add = parser.add_argument
     add(
         "--launcher",
         choices=("ddp", "none"),
@@ -105,9 +124,12 @@ def parser_for(verb: str, description: str, examples: str, *power_help: str) -> 
         default=[],
         help="run each rank under this; {rank} is filled in",
     )
-    add_power_options(parser, *power_help)
-    queueargs.add(parser)
     return parser
+
+
+def own_options(parser: Parser, arguments: list[str]) -> argparse.Namespace:
+    """Without a look at the script, which need only be on the rigs that run it."""
+    return parser.parse_known_args(arguments[: arguments.index("--")] if "--" in arguments else arguments)[0]
 
 
 def parse(parser: Parser, arguments: list[str]) -> JobArguments:
@@ -128,7 +150,7 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
     elif _is_program(script):
         command = [os.path.abspath(script), *passed]
     else:
-        python = _find_python(options.python)
+        python = find_python(options.python)
         command = [python, script, *passed]
     if options.accum is None:
         options.accum = os.environ.get("RIGD_ACCUM") if options.global_batch is None else None
@@ -156,11 +178,25 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
         "sizing": asdict(sizing),
         "params": options.params,
         "micro_ms": options.step_ms,
-        "power": options.power,
-        "clock_mhz": options.clock,
-        **queueargs.request(options),
     }
+    if "detach" in options:
+        request |= _for_daemon(options)
     return JobArguments(options, request, python, source)
+
+
+def _for_daemon(options: argparse.Namespace) -> Record:
+    request = {"power": options.power, "clock_mhz": options.clock, **queueargs.request(options)}
+    if options.interface and not options.hosts:
+        raise BadInput("--interface is for a job on several rigs.", "Add --hosts, or leave it out.")
+    if options.tensorboard or options.mlflow:
+        request["trackers"] = {
+            "socket": os.path.abspath(find_socket(options.socket)),
+            "tensorboard": options.tensorboard and os.path.abspath(options.tensorboard),
+            "mlflow": options.mlflow,
+        }
+    if options.hosts or "trackers" in request:
+        request["python"] = find_python(options.python)
+    return request
 
 
 def _script_among(words: list[str]) -> str | None:
@@ -214,7 +250,7 @@ def _read(script: str) -> bytes:
         raise BadInput(f"cannot read {script}: {error.strerror}.", "Check its permissions.") from None
 
 
-def _find_python(given: str | None) -> str:
+def find_python(given: str | None) -> str:
     found = shutil.which(given) if given else shutil.which("python") or shutil.which("python3")
     if found is None:
         cause = f"{given} is no program that can be run." if given else "there is no python on your PATH."

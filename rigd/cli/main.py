@@ -6,6 +6,7 @@ import sys
 
 from rigd import text
 from rigd.errors import EXIT_CANCELLED, BadInput, RigError
+from rigd.version import VERSION
 
 VERBS = {
     "status": "one row for each card, then circuits and running jobs",
@@ -26,6 +27,8 @@ VERBS = {
     "release": "let held jobs start",
     "priority": "move waiting jobs up or down the queue",
     "retry": "run a job again",
+    "exec": "launch inside an allocation of Slurm, HTCondor or Metaflow",
+    "export": "print Slurm's or HTCondor's configuration for this rig",
     "events": "what happened, and why",
     "init": "write a configuration file for this rig's cards",
     "config": "check a configuration file",
@@ -41,20 +44,45 @@ EXIT_BROKEN_PIPE = 141
 
 def _help() -> str:
     verbs = "".join(f"  {verb:11}{summary}\n" for verb, summary in VERBS.items())
-    return f"usage: rigctl [--socket PATH] VERB ...\n\n{verbs}\n`rigctl VERB --help` shows a verb's options."
+    usage = "usage: rigctl [-H [USER@]HOST] [--socket PATH] VERB ...\n       rigctl --version"
+    return f"{usage}\n\n{verbs}\n`rigctl VERB --help` shows a verb's options."
+
+
+def _leading_options(arguments: list[str]) -> tuple[str | None, list[str], list[str]]:
+    """The host, the other options before the verb, and the rest."""
+    host, before, rest = None, [], list(arguments)
+    while rest and (name := rest[0].partition("=")[0]) in ("-H", "--host", "--socket"):
+        word = rest.pop(0)
+        value = word.partition("=")[2] if "=" in word else rest.pop(0) if rest else ""
+        if name == "--socket":
+            before.append(f"--socket={value}")
+        else:
+            host = value
+    return host, before, rest
 
 
 def dispatch(arguments: list[str]) -> int:
-    place = 0  # of the verb: --socket may stand before it
-    if arguments and arguments[0].partition("=")[0] == "--socket":
-        place = 1 if "=" in arguments[0] else 2
-    if len(arguments) <= place:
+    host, before, rest = _leading_options(arguments)
+    if not rest:
         print(_help(), file=sys.stderr)
         return BadInput.exit_code
-    verb = arguments[place]
+    verb = rest[0]
+    if host is not None:
+        from rigd.cli.hosts import ssh
+
+        return ssh.forward(host, verb, [*before, *rest])
     if verb in ("-h", "--help", "help"):
+        if rest[1:] and rest[1] in VERBS:
+            return dispatch([rest[1], "--help"])
         print(_help())
         return 0
+    if verb == "--version":
+        print(f"rigctl {VERSION}")
+        return 0
+    if verb == "--agent":
+        from rigd.cli.hosts import agent
+
+        return agent.main()
     if verb not in VERBS:
         import difflib
 
@@ -62,7 +90,7 @@ def dispatch(arguments: list[str]) -> int:
         raise BadInput(
             f"there is no verb {verb!r}.", f"Did you mean {close[0]}?" if close else "See `rigctl --help`."
         )
-    return int(importlib.import_module(f"rigd.cli.{verb}").main(arguments[:place] + arguments[place + 1 :]))
+    return int(importlib.import_module(f"rigd.cli.{verb}").main([*before, *rest[1:]]))
 
 
 def main() -> None:

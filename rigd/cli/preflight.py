@@ -1,11 +1,12 @@
 """Looks at the job's interpreter before anything is queued."""
 
+import functools
 import subprocess
 
 from rigd.errors import BadInput
 
 # Importing torch takes seconds, so this finds it and reads its version file instead. It has to parse
-# in any Python, and it answers on its last line.
+# in any Python, and it answers on its last lines.
 _PROBE = """
 import ctypes, importlib.util, os, runpy, sys
 sys.path[0] = sys.argv[1]
@@ -14,9 +15,11 @@ if spec is None or not spec.origin:
     print("absent")
 else:
     try:
-        cuda = runpy.run_path(os.path.join(os.path.dirname(spec.origin), "version.py")).get("cuda")
+        facts = runpy.run_path(os.path.join(os.path.dirname(spec.origin), "version.py"))
     except Exception:
-        cuda = "unknown"
+        facts = {"cuda": "unknown"}
+    cuda = facts.get("cuda")
+    print(facts.get("__version__"))
     try:
         ctypes.CDLL("libcuda.so.1") if cuda else None
         print("cuda" if cuda else "cpu")
@@ -31,6 +34,15 @@ _WARNINGS = {
 
 def check_torch(python: str, script_dir: str) -> str | None:
     """Refuses a Python without torch. Returns a warning for a torch that will not see the cards."""
+    return _WARNINGS.get(_ask(python, script_dir)[-1])
+
+
+def torch_version(python: str, script_dir: str) -> str:
+    return _ask(python, script_dir)[0]
+
+
+@functools.cache
+def _ask(python: str, script_dir: str) -> list[str]:
     advice = "Activate the environment that has torch, give --python, or use --launcher none."
     try:
         probe = subprocess.run(
@@ -38,9 +50,9 @@ def check_torch(python: str, script_dir: str) -> str | None:
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BadInput(f"{python} does not run: {getattr(error, 'strerror', 'it hangs')}.", advice) from None
-    answer = probe.stdout.decode(errors="replace").split()[-1:]
+    answer = probe.stdout.decode(errors="replace").split()[-2:]
     if probe.returncode or not answer:
         raise BadInput(f"{python} does not work as Python 3 (exit code {probe.returncode}).", advice)
-    if answer == ["absent"]:
+    if answer[-1] == "absent":
         raise BadInput(f"{python} has no torch.", advice)
-    return _WARNINGS.get(answer[0])
+    return answer

@@ -16,12 +16,19 @@ EXAMPLES = """examples:
   rigctl run finetune.py --gpus 0-7 --params 350M --step-ms 120 -- --accumulation {accum}
   rigctl run train.py --gpus all --power 200 --clock 1500
   rigctl run -d train.py --share 6G --time-limit 2h --sweep lr=1e-3,3e-4 -- --lr {lr}
+  rigctl run train.py --hosts rig1,rig2 --gpus all --tensorboard runs
   rigctl run -d eval.py --after 12 --retries 2
   rigctl run -d --gpus 1 --launcher none -- sh -c 'make eval'"""
 
 
 def main(arguments: list[str]) -> int:
-    asked = jobargs.parse(jobargs.parser_for("run", DESCRIPTION, EXAMPLES), arguments)
+    parser = jobargs.parser_for("run", DESCRIPTION, EXAMPLES)
+    if (options := jobargs.own_options(parser, arguments)).hosts:
+        from rigd.cli.hosts import leader, survey
+
+        with survey.assemble(options.hosts, options.interface, arguments) as team:
+            return leader.run(team, options.detach, options.json)
+    asked = jobargs.parse(parser, arguments)
     client = Client(asked.options.socket)
     job = submit.submit(client, asked, {signal.SIGINT})
     if asked.options.detach:

@@ -7,7 +7,7 @@ import signal
 
 from rigd import text
 from rigd.cli import attach, jobargs
-from rigd.cli.common import ending, note, print_json
+from rigd.cli.common import current_folder, ending, note, print_json
 from rigd.cli.preflight import check_torch
 from rigd.client import Client
 from rigd.errors import EXIT_NOT_RUN, BadInput, HungUp, NoDaemon, RigError
@@ -18,7 +18,7 @@ _KNOWS_RANKS = re.compile(rb"(?i)distributed|ddp|rank|accelerate|lightning|train
 
 def submit(client: Client, asked: jobargs.JobArguments, interrupts: set[signal.Signals]) -> Record:
     """These signals become KeyboardInterrupt, and wait until `until_started` has an id to cancel."""
-    warnings = _check(asked)
+    warnings = check(asked)
     for number in interrupts:
         signal.signal(number, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_BLOCK, interrupts)
@@ -51,7 +51,7 @@ def until_started(client: Client, job: Record, interrupts: set[signal.Signals]) 
     return job
 
 
-def _check(asked: jobargs.JobArguments) -> list[str]:
+def check(asked: jobargs.JobArguments) -> list[str]:
     request, options = asked.request, asked.options
     command = request["command"]
     if not command:
@@ -73,14 +73,15 @@ def _check(asked: jobargs.JobArguments) -> list[str]:
     return [warning for warning in warnings if warning]
 
 
-def _send(client: Client, request: Record, interrupts: set[signal.Signals]) -> Record:
+def in_context(request: Record) -> Record:
+    """With the caller's folder, environment and umask."""
     umask = os.umask(0)
     os.umask(umask)
-    try:
-        cwd = os.getcwd()
-    except FileNotFoundError:
-        raise BadInput("the current folder no longer exists.", "Change to one that does.") from None
-    body = {**request, "cwd": cwd, "env": dict(os.environ), "umask": umask, "token": os.urandom(16).hex()}
+    return {**request, "cwd": current_folder(), "env": dict(os.environ), "umask": umask}
+
+
+def _send(client: Client, request: Record, interrupts: set[signal.Signals]) -> Record:
+    body = {**in_context(request), "token": os.urandom(16).hex()}
     try:
         try:
             job: Record = client.call("POST", "jobs", body)

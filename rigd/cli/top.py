@@ -1,4 +1,5 @@
 import gc
+import os
 import sys
 
 from rigd.cli.common import socket_parser
@@ -18,7 +19,9 @@ def main(arguments: list[str]) -> int:
     # Painting makes many small objects, and the full collections that they set off would hold up a key.
     gc.freeze()
     gc.set_threshold(10_000)
-    dashboard = Dashboard(client, options.theme)
+    dashboard = Dashboard(
+        client, options.theme, os.uname().nodename if "SSH_CONNECTION" in os.environ else None
+    )
     dashboard.run()
     return dashboard.return_code or 0
 

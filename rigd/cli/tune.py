@@ -11,7 +11,7 @@ from rigd.cli.common import ending, note, print_json
 from rigd.cli.progress import progress
 from rigd.cli.tuning import print_tuning
 from rigd.client import Client
-from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN
+from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, BadInput
 from rigd.rows import Record
 
 DESCRIPTION = """Runs your script, unedited, while stepping its cards' cap, then stops it with SIGTERM and
@@ -53,6 +53,8 @@ def main(arguments: list[str]) -> int:
     )
     asked = jobargs.parse(parser, arguments)
     options, client = asked.options, Client(asked.options.socket)
+    if options.hosts:
+        raise BadInput("a cap is tuned on one rig.", "Use `rigctl -H HOST power tune` for each.")
     asked.request["tune"] = {"window_s": options.seconds, "max_slowdown": options.max_slowdown}
     job = submit.submit(client, asked, INTERRUPTS)
     if options.detach:

@@ -126,6 +126,19 @@ async def events(call: Call) -> object:
     return {"simulated": call.rig.simulated, "events": found}
 
 
+async def metrics(call: Call) -> object:
+    return _scrape(call.rig)
+
+
+def _scrape(rig: Rig) -> web.Response:
+    from rigd.daemon import metrics  # most rigs are never scraped, and need not hold the library
+
+    energies_j = {seen.bus_id: seen.sensors.energy_j for seen in rig.inventory.sightings}
+    links = {result.bus_id: result for result in rig.links.results.links.values()}
+    body = metrics.render(rig.status(), rig.health.findings, links, energies_j)
+    return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
+
+
 # user: anyone who can open the socket. admin: root, the daemon's own user, or the admin group.
 # owner: the job's user, or an admin. private: the job's user, or root, who could read its files anyway.
 Access = Literal["user", "admin", "owner", "private"]
@@ -134,6 +147,8 @@ _JOB = "/v1/jobs/{id:[0-9]{1,18}}"
 _PROBE = "/v1/probes/{probe:[0-9]{1,18}}"
 
 ROUTES: tuple[tuple[str, str, Access, Handler], ...] = (
+    ("GET", "/metrics", "user", metrics),
+    ("GET", "/v1/metrics", "user", metrics),
     ("GET", "/v1/status", "user", status),
     ("GET", "/v1/power", "user", power),
     ("PUT", "/v1/power", "admin", set_power),
@@ -156,6 +171,8 @@ ROUTES: tuple[tuple[str, str, Access, Handler], ...] = (
     ("POST", "/v1/sim", "admin", health_api.inject),
     ("POST", "/v1/reload", "admin", reload),
     ("POST", "/v1/plan", "user", jobs_api.plan),
+    ("POST", "/v1/plan/offer", "user", jobs_api.offer),
+    ("POST", "/v1/plan/team", "user", jobs_api.plan_team),
     ("POST", "/v1/jobs", "user", jobs_api.submit),
     ("GET", "/v1/jobs", "user", jobs_api.jobs),
     ("GET", _JOB, "user", jobs_api.show),
@@ -166,6 +183,8 @@ ROUTES: tuple[tuple[str, str, Access, Handler], ...] = (
     ("POST", _JOB + "/release", "owner", jobs_api.release),
     ("POST", _JOB + "/priority", "owner", jobs_api.priority),
     ("POST", _JOB + "/retry", "owner", jobs_api.retry),
+    ("POST", _JOB + "/reserve", "private", jobs_api.reserve),
+    ("POST", _JOB + "/start", "private", jobs_api.start),
 )
 
 
@@ -235,6 +254,25 @@ async def serving(rig: Rig, listener: socket.socket) -> AsyncIterator[None]:
     app = web.Application(middlewares=[_explain_errors], client_max_size=BODY_LIMIT_BYTES)
     for method, path, access, handler in ROUTES:
         app.router.add_route(method, path, serve(access, handler))
+    async with _listening(app, listener, gate):
+        yield
+
+
+@asynccontextmanager
+async def serving_metrics(rig: Rig, listener: socket.socket) -> AsyncIterator[None]:
+    """Nothing else is served there, since nobody on a network can be told apart."""
+
+    async def respond(_: web.Request) -> web.Response:
+        return _scrape(rig)
+
+    app = web.Application(client_max_size=1)
+    app.router.add_get("/metrics", respond)
+    async with _listening(app, listener, Gate()):
+        yield
+
+
+@asynccontextmanager
+async def _listening(app: web.Application, listener: socket.socket, gate: Gate) -> AsyncIterator[None]:
     runner = web.AppRunner(
         app, access_log=None, handler_cancellation=True, shutdown_timeout=0.2, auto_decompress=False
     )

@@ -17,10 +17,10 @@ from rigd.host import hostfacts, sockets
 from rigd.host.launchers import Spawn
 from rigd.model.cards import Card, name_cards
 from rigd.model.jobs import Order
-from rigd.policy import launch, queue
+from rigd.policy import launch, queue, teams
 from rigd.policy.cards import obstacle
 from rigd.policy.ending import Ending
-from rigd.policy.forecast import forecast, is_measured, tuning_time
+from rigd.policy.forecast import describe_rig, forecast, is_measured, tuning_time
 from rigd.policy.health.host_rules import shared_memory
 from rigd.policy.power import jobs as job_power
 
@@ -29,14 +29,9 @@ if TYPE_CHECKING:
 
 MEMORY_SHARE = 0.95  # of the host's, that jobs may reserve by default
 DISK_PAUSE_S = 3
-_PASSING = (
-    errno.ENOSPC,
-    errno.EDQUOT,
-    errno.EROFS,
-    errno.EIO,
-    errno.EMFILE,
-    errno.ENFILE,
-)  # no fault of the job's
+# No fault of the job's.
+_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EMFILE, errno.ENFILE)
+LEADER_GONE_S = 900  # longer than a leader waits for a rig that has dropped out
 MOST_DROPPED = 100  # in one pass: each is a write, and a chain of --after can be long
 
 
@@ -57,6 +52,8 @@ class Dispatcher:
 
     def plan(self, order: Order, cards: Sequence[Card]) -> Plan | None:
         rig, request = self._rig, order.request
+        if seat := order.seat:
+            return launch.plan_at_launch(order, teams.forecast(request, seat), teams.is_measured(seat))
         # rigd.train measures afresh.
         profiles = rig.store.profiles(order.caller.uid) if request.fills_accum or request.is_driven else []
         foreseen = forecast(request, cards, profiles, rig.links.benches(rig.cards()))
@@ -77,7 +74,8 @@ class Dispatcher:
         if jobs.starting:
             cards = {card.bus_id: card for card in rig.cards()}
             for entry in jobs.starting:
-                self._try_start(entry, cards)
+                if not entry.awaits_seat:
+                    self._try_start(entry, cards)
         return any(entry.starting for entry in jobs.starting)
 
     def _free_to_start(self) -> list[OpenJob]:
@@ -92,11 +90,21 @@ class Dispatcher:
                     dropped += 1
                     why = f"job {failed.id}, which it was to follow, did not succeed"
                     self._drop(entry, Ending("cancelled", EXIT_CANCELLED, why))
-            if not entry.waits_for:
+            if entry.order.request.hosts and time.monotonic() >= entry.leased_until:
+                self._stand_aside(entry)
+            elif not entry.waits_for:
                 free.append(entry)
             elif not entry.job.ended:
                 _tell(entry, queue.Wait(f"waiting for {text.numbered('job', entry.waits_for)} to succeed"))
         return free
+
+    def _stand_aside(self, part: OpenJob) -> None:
+        if part.order.seat:
+            self._drop(part, Ending("failed", EXIT_NOT_RUN, f"could not start: it is {part.job.reason}"))
+        elif time.monotonic() - part.heard_at > LEADER_GONE_S:
+            self._drop(part, Ending("failed", EXIT_NOT_RUN, "the rigctl that led it has gone"))
+        else:
+            _tell(part, queue.Wait("waiting for its other rigs"))
 
     def _decide(self, waiting: Sequence[OpenJob]) -> None:
         rig = self._rig
@@ -110,6 +118,8 @@ class Dispatcher:
         rig, settings, now = self._rig, self._rig.config.jobs, time.time()
         running = rig.jobs.open_jobs("running")
         paused = self._pause[1] if self._pause and time.monotonic() < self._pause[0] else None
+        if settings.scheduler != "rigd":
+            paused = f"[jobs] scheduler leaves the cards to {settings.scheduler}"
         stops = queue.Stops(
             rig.health.mismatch.message if rig.health.mismatch else paused,
             "reboot needed, since NCCL no longer starts after a card was lost"
@@ -153,18 +163,20 @@ class Dispatcher:
     def _start(self, entry: OpenJob, cards: Sequence[Card], notes: Sequence[str]) -> None:
         rig, order, launcher = self._rig, entry.order, self._rig.machine.launcher
         folder, ticket, plan = rig.jobs.folder(entry.job), secrets.token_hex(4), self.plan(order, cards)
-        setting = self._setting(order, cards, str(folder.path))
+        confined = launcher.confines and rig.config.jobs.confine and all(c.minor is not None for c in cards)
+        setting, seat = self._setting(order, cards, str(folder.path), confined), order.seat
         job = replace(
             entry.job,
             state="running",
             gpus=tuple(card.bus_id for card in cards),
             gpu_indices=tuple(card.index or 0 for card in cards),
             ranks=len(cards) if order.request.launcher == "ddp" else 1,
+            first_rank=seat.first_rank if seat else 0,
             reason=None,
-            notes=(*order.notes, *notes, *self._notes(order, setting)),
+            notes=(*order.notes, *notes, *self._notes(order, cards, setting)),
             plan=plan or Plan(),
             measuring=plan is None,
-            micro_batches=plan.micro_batches(len(cards)) if plan else None,
+            micro_batches=plan.micro_batches(seat.world_size if seat else len(cards)) if plan else None,
             ports=setting.ports,
             unit=launcher.unit(entry.job.id, ticket),
             started_unix_s=time.time(),
@@ -174,8 +186,8 @@ class Dispatcher:
             self._package_dir, machine.job_python_path, machine.job_env, machine.job_prefix, settings
         )
         folder.prepare(launch.launch(job, order, setting, site), ticket, order.caller)
-        rig.jobs.commit(entry, job)
-        minors = tuple(card.minor or 0 for card in cards) if setting.confined else None
+        rig.jobs.commit(entry, job, order if seat else None)
+        minors = tuple(card.minor or 0 for card in cards) if confined else None
         spawn = Spawn(
             folder,
             ticket,
@@ -190,37 +202,38 @@ class Dispatcher:
         message = f"job {job.id}: {job.name} of {job.user} started on {name_cards(cards)}"
         rig.events.record("job", message, job.gpus, job.id)
 
-    def _setting(self, order: Order, cards: Sequence[Card], folder: str) -> launch.Setting:
+    def _setting(self, order: Order, cards: Sequence[Card], folder: str, confined: bool) -> launch.Setting:
         rig, running = self._rig, self._rig.jobs.open_jobs("running")
         master_port, ras_port = sockets.free_ports(2, (port for job in running for port in job.ports))
         works = rig.links.results.workaround if len(cards) > 1 else None
-        confines = rig.machine.launcher.confines and rig.config.jobs.confine
+        near = {seen.bus_id: seen.slot.cpus for seen in rig.inventory.sightings if seen.slot}
         return launch.Setting(
-            cards=cards,
+            card_ids=launch.card_ids(order.request, cards, confined),
+            cpus=[near.get(card.bus_id, ()) for card in cards],
+            rig=teams.describe(order.seat) if order.seat else describe_rig(cards),
             folder=folder,
             ports=(master_port, ras_port),
-            cpus={seen.bus_id: seen.slot.cpus for seen in rig.inventory.sightings if seen.slot},
             nccl_env={k: v for k, v in works.env.items() if k not in order.request.env} if works else {},
-            confined=confines and all(card.minor is not None for card in cards),
             may_use_mps=all(job.uid == order.caller.uid for job in running if job.share_bytes),
         )
 
-    def _notes(self, order: Order, setting: launch.Setting) -> list[str]:
-        notes = job_power.notes(order.request, setting.cards)
+    def _notes(self, order: Order, cards: Sequence[Card], setting: launch.Setting) -> list[str]:
+        notes = job_power.notes(order.request, cards)
         if order.request.tune:
             notes += tuning_time(order.request, self._rig.store.profiles(order.caller.uid))
         if setting.nccl_env:
             notes.append(
                 f"NCCL gets {text.variables(setting.nccl_env)}, without which `rigctl bench` failed."
             )
-        if order.request.script or len(setting.cards) > 1:
+        if order.request.script or len(cards) > 1:
             notes += (f"{found.message} {found.advice}" for found in shared_memory(self._rig.health.host))
         return notes
 
 
 def _tell(entry: OpenJob, decision: queue.Start | queue.Wait) -> None:
     if isinstance(decision, queue.Start):
-        entry.starting, entry.in_line, reason = decision, True, "waiting for its caps to be read back"
+        reason = "waiting for " + ("its other rigs" if entry.awaits_seat else "its caps to be read back")
+        entry.starting, entry.in_line = decision, True
     else:
         entry.starting, entry.in_line, reason = None, decision.in_line, decision.reason
     if entry.job.reason != reason:

@@ -11,9 +11,10 @@ from rigd.errors import BadInput, Forbidden, RigError, TooMany
 from rigd.model.cards import Card
 from rigd.model.jobs import Caller, Forecast, Job, Order, Request
 from rigd.model.power import Cap
-from rigd.policy import cardlist, launch, queue, records, sweep, vram
+from rigd.model.teams import Offer, Seat
+from rigd.policy import cardlist, launch, queue, records, sweep, teams, vram
 from rigd.policy import retry as retrying
-from rigd.policy.forecast import forecast
+from rigd.policy.forecast import busbw_gb_per_s, describe_rig, forecast
 from rigd.policy.power import jobs as job_power
 from rigd.policy.power.asks import Use
 
@@ -23,14 +24,33 @@ MOST_OPEN_BYTES = 2**29  # in their commands and variables
 LEAST_MEMORY_BYTES = 64 * 2**20
 
 
-def plan(rig: Rig, caller: Caller, request: Request) -> Forecast:
+def offer(rig: Rig, caller: Caller, request: Request) -> Offer:
+    """What this rig would bring to a job on several."""
+    teams.check(request)
+    return offer_of(rig, *_cards_for(rig, caller, request)[:2])
+
+
+def offer_of(rig: Rig, order: Order, cards: Sequence[Card]) -> Offer:
+    busbw = busbw_gb_per_s(cards, rig.links.benches(rig.cards()))
+    return Offer(len(cards), tuple(describe_rig(cards)), busbw, order.measured, order.timing, order.kept)
+
+
+def _cards_for(rig: Rig, caller: Caller, request: Request) -> tuple[Order, list[Card], Sequence[str]]:
+    """With the caps that they would have, and why they are chosen."""
     order, choice = _consider(rig, caller, request)
     if isinstance(choice, queue.Wait):
         raise RigError(f"the job would be {choice.reason}.", "`rigctl status` shows the cards.")
     caps = rig.power.caps_with({card.bus_id: Use(None, False, *order.limit) for card in choice.cards})
-    cards = [_under(card, caps[card.bus_id]) for card in choice.cards]
-    result = forecast(request, cards, rig.store.profiles(caller.uid), rig.links.benches(rig.cards()))
-    notes = (*choice.notes, *job_power.notes(replace(request, clock_mhz=None), cards))
+    return order, [_under(card, caps[card.bus_id]) for card in choice.cards], choice.notes
+
+
+def plan(rig: Rig, caller: Caller, request: Request, seat: Seat | None = None) -> Forecast:
+    _, cards, why = _cards_for(rig, caller, request)
+    if seat:
+        result = teams.forecast(request, seat, [card.bus_id for card in cards])
+    else:
+        result = forecast(request, cards, rig.store.profiles(caller.uid), rig.links.benches(rig.cards()))
+    notes = (*why, *job_power.notes(replace(request, clock_mhz=None), cards))
     return replace(result, reasons=(*notes, *result.reasons, *launch.advice_on_accum(request, result)))
 
 
@@ -42,11 +62,18 @@ async def submit(rig: Rig, caller: Caller, request: Request) -> tuple[Job, list[
         return rig.jobs.get(job_ids[0]), job_ids
     if not request.command:
         raise BadInput("the job has no command.", "Give a script, or a command after --.")
+    if (scheduler := rig.config.jobs.scheduler) != "rigd":
+        raise RigError(
+            f"this rig leaves scheduling to {scheduler}.",
+            "Submit the job there, with `rigctl exec` as its command.",
+        )
+    if request.hosts:
+        teams.check(request)
     requests = sweep.expand(request)
     _require_allowance(rig, caller, requests)
     _require_hope(rig, request.after)
     order, choice = _consider(rig, caller, requests[0])
-    if isinstance(choice, queue.Start):
+    if isinstance(choice, queue.Start) and not request.hosts:
         rig.dispatcher.plan(order, choice.cards)  # refuses now what would only fail at the start
     power = order.request.power
     job_ids = rig.jobs.add([replace(order, request=replace(each, power=power)) for each in requests])
@@ -56,6 +83,8 @@ async def submit(rig: Rig, caller: Caller, request: Request) -> tuple[Job, list[
 async def retry(rig: Rig, job_id: int, changes: dict[str, object]) -> Job:
     """`changes` are fields of the request. With `gpus`, the job is sized afresh."""
     job, order = rig.jobs.get(job_id), rig.jobs.order(job_id)
+    if job.hosts:
+        raise RigError(f"job {job_id} is only a part of a job on several rigs.", "Run it anew with --hosts.")
     if not (job.ended or job.state == "held"):
         raise RigError(f"job {job_id} is {job.state} already.", "`rigctl jobs` shows the queue.")
     request = replace(order.request, after=() if job.gpus else order.request.after, **changes)

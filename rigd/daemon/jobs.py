@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from rigd import text
 from rigd.daemon.events import Events
 from rigd.daemon.openjob import OpenJob
-from rigd.errors import EXIT_CANCELLED, NotFound, RigError
+from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, NotFound, RigError
 from rigd.host.jobfolder import JobFolder
 from rigd.model.jobs import Caller, Job, JobState, Order
 from rigd.policy import records
@@ -136,6 +136,8 @@ class Jobs:
 
     def hold(self, job_id: int, caller: Caller) -> None:
         entry = self._waiting(job_id)
+        if entry.job.hosts:
+            raise RigError(f"job {job_id} is a part of a job on several rigs.", "It can only be cancelled.")
         if entry.job.state == "queued":
             self.commit(entry, _held(entry.job, caller))
 
@@ -160,6 +162,8 @@ class Jobs:
         job = entry.job
         if job.cancelling:
             self.end(entry, Ending("cancelled", EXIT_CANCELLED, "cancelled"))
+        elif job.hosts:
+            self.end(entry, Ending("lost", EXIT_NOT_RUN, why))
         else:
             reason = f"{why}; `rigctl retry {job.id}` runs it again"
             self.commit(entry, replace(job, state="held", reason=reason))
@@ -168,13 +172,13 @@ class Jobs:
         entry = self.entry(job.id) or OpenJob(self.get(job.id), order)
         self.commit(entry, job, order)
         entry.waits_for = set(order.request.after)
+        entry.leased_until, entry.heard_at = 0, time.monotonic()
         self._events.record("job", f"job {job.id}: {why}", job_id=job.id)
 
     def end(self, entry: OpenJob, end: Ending) -> None:
         job = ended(entry.job, end)
-        if (
-            entry.starting
-        ):  # others can wait for the next pass, or cancelling thousands would take a pass each
+        # Others can wait for the next pass, or cancelling thousands would take a pass each.
+        if entry.starting:
             self._wake()
         (self.note if entry.run else self.commit)(entry, job)
         why = f": {job.reason}" if job.reason and job.reason != job.state else ""

@@ -9,12 +9,13 @@ from aiohttp import web
 from msgspec import Meta
 
 from rigd import jobfiles, text
-from rigd.daemon import intake
+from rigd.daemon import intake, parts
 from rigd.daemon.call import Call, Count, Fields, Seconds
 from rigd.daemon.jobs import Until
 from rigd.errors import BadInput
 from rigd.host.joblog import LogReader
 from rigd.model.jobs import Bytes, ClockMhz, Job, Priority, Request, TimeLimit
+from rigd.model.teams import Seat
 
 FOLLOW_POLL_S = 0.05
 
@@ -49,12 +50,39 @@ class _Priority(Fields):
     priority: Priority
 
 
+class _Lease(Fields):
+    seconds: Annotated[float, Meta(ge=0, le=60)]
+
+
+class _TeamPlan(Fields):
+    request: Request
+    seat: Seat
+
+
 def _shown(call: Call, job: Job) -> dict[str, object]:
     return call.labelled(call.view(job))
 
 
 async def plan(call: Call) -> object:
     return call.labelled(intake.plan(call.rig, call.caller, await call.body(Request)))
+
+
+async def offer(call: Call) -> object:
+    return call.labelled(intake.offer(call.rig, call.caller, await call.body(Request)))
+
+
+async def plan_team(call: Call) -> object:
+    asked = await call.body(_TeamPlan)
+    return call.labelled(intake.plan(call.rig, call.caller, asked.request, asked.seat))
+
+
+async def reserve(call: Call) -> object:
+    offered = parts.reserve(call.rig, call.job_id, (await call.body(_Lease)).seconds)
+    return {**_shown(call, call.job), "offer": offered}
+
+
+async def start(call: Call) -> object:
+    return _shown(call, await parts.start(call.rig, call.job_id, await call.body(Seat)))
 
 
 async def submit(call: Call) -> object:
@@ -106,14 +134,11 @@ async def log(call: Call) -> object:
     attempt = asked.attempt or job.attempt
     if attempt > job.attempt:
         raise BadInput(f"job {job.id} has no attempt {attempt}.", f"Its latest is {job.attempt}.")
-    if (
-        attempt == job.attempt
-        and asked.rank is not None
-        and job.ranks is not None
-        and asked.rank >= job.ranks
-    ):
+    ranks = range(job.first_rank, job.first_rank + (job.ranks or 0))
+    if attempt == job.attempt and asked.rank is not None and ranks and asked.rank not in ranks:
+        here = " on this rig" * bool(job.hosts)
         raise BadInput(
-            f"job {job.id} has no rank {asked.rank}.", f"Its ranks are {text.ranges(range(job.ranks))}."
+            f"job {job.id} has no rank {asked.rank}{here}.", f"Its ranks are {text.ranges(ranks)}."
         )
     name = jobfiles.JOB_LOG if asked.rank is None else jobfiles.rank_log(asked.rank)
     reader = LogReader(call.rig.jobs.folder(job, attempt), name, asked.offset)

@@ -10,7 +10,7 @@ import socket
 import sqlite3
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,6 +26,7 @@ from rigd.options import Parser
 from rigd.sim import build, faults, rigfile
 from rigd.store import schema
 from rigd.store.store import DamagedRecord, Store
+from rigd.version import VERSION
 
 log = logging.getLogger("rigd")
 
@@ -34,6 +35,7 @@ BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 def _parser() -> Parser:
     parser = Parser("rigd", "Manages this machine's NVIDIA cards and their jobs. It stays in the foreground.")
+    parser.add_argument("--version", action="version", version=f"rigd {VERSION}")
     parser.add_argument("--config", metavar="FILE", type=Path, help=f"default: {paths.config_file()}")
     parser.add_argument("--state-dir", metavar="DIR", type=Path, help=f"default: {paths.state_dir()}")
     parser.add_argument("--socket", metavar="PATH", type=Path, help=f"default: {paths.own_socket()}")
@@ -78,9 +80,11 @@ def _run(options: argparse.Namespace) -> None:
 
     with ExitStack() as stack:
         gate.raise_file_limit()
-        if not (server := sockets.from_systemd()):
+        server, for_metrics = sockets.from_systemd()
+        if server is None:
             server = sockets.listen(socket_path)
             stack.callback(socket_path.unlink, missing_ok=True)
+            for_metrics = _listen_for_metrics(config)
         stack.enter_context(server)
         os.umask(0o022)  # jobs run as their users, and reach their folders through the state folder
         try:
@@ -95,12 +99,22 @@ def _run(options: argparse.Namespace) -> None:
             if options.kmsg:
                 machine = replace(machine, kernel_log=str(options.kmsg))
             machine = replace(machine, launcher=launchers.choose())
-            asyncio.run(_serve(lambda: Rig(machine, config, store, state_dir, config_file), server))
+            asyncio.run(
+                _serve(lambda: Rig(machine, config, store, state_dir, config_file), server, for_metrics)
+            )
         except DamagedRecord as error:
             raise schema.damaged(state_dir / "rigd.db", error) from None
         except (OSError, sqlite3.Error) as error:
             advice = "Check that folder and its disk, or give another --state-dir."
             raise RigError(f"cannot use the state in {state_dir}: {error}.", advice) from None
+
+
+def _listen_for_metrics(config: Config) -> socket.socket | None:
+    try:
+        return sockets.listen_tcp(*config.metrics.listen.address) if config.metrics.listen else None
+    except OSError as error:  # caps matter more, so this is only a warning
+        log.warning("cannot serve metrics on %s: %s", config.metrics.listen, error.strerror)
+        return None
 
 
 def _simulated(rig: rigfile.Rig, folder: Path, boot_id: str, stack: ExitStack) -> Machine:
@@ -136,14 +150,20 @@ def _claim(state_dir: Path, stack: ExitStack) -> None:
         ) from None
 
 
-async def _serve(make_rig: Callable[[], Rig], server: socket.socket) -> None:
+async def _serve(
+    make_rig: Callable[[], Rig], server: socket.socket, for_metrics: socket.socket | None
+) -> None:
     signals = asyncio.Queue[int]()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     rig = make_rig()
     try:
         await rig.start()
-        async with api.serving(rig, server):
+        rig.metrics_address = for_metrics.getsockname()[:2] if for_metrics else None
+        async with (
+            api.serving(rig, server),
+            api.serving_metrics(rig, for_metrics) if for_metrics else nullcontext(),
+        ):
             cards = text.counted(len(rig.cards()), "simulated card" if rig.simulated else "card")
             log.info("serving %s on %s", cards, server.getsockname())
             sdnotify.send("READY=1", f"STATUS=serving {cards}")

@@ -1,5 +1,7 @@
 """One job that has not ended, with what the daemon knows of it beyond its record."""
 
+import time
+
 from rigd.daemon.bell import Bell
 from rigd.daemon.run import Run
 from rigd.model.jobs import Job, Order
@@ -18,10 +20,17 @@ class OpenJob:
         self.starting: queue.Start | None = None  # it has these cards as soon as their caps are read back
         self.in_line = False
         self.run: Run | None = None
+        self.leased_until = 0.0  # a part stands in line only while its leader asks for that
+        self.heard_at = time.monotonic()  # from that leader
 
     @property
-    def place(self) -> tuple[int, int, int]:
-        return -self.job.priority, self.order.behind or self.job.id, bool(self.order.behind)
+    def awaits_seat(self) -> bool:
+        return bool(self.order.request.hosts) and self.order.seat is None
+
+    @property
+    def place(self) -> tuple[bool, int, int, int]:
+        promised = bool(self.starting and self.order.request.hosts)  # to its other rigs
+        return not promised, -self.job.priority, self.order.behind or self.job.id, bool(self.order.behind)
 
     @property
     def under_way(self) -> bool:

@@ -17,7 +17,7 @@ from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, RigError
 from rigd.model.cards import Card
 from rigd.model.config import EnergySettings
 from rigd.model.jobs import Order
-from rigd.policy import records, retry
+from rigd.policy import records, retry, teams
 from rigd.policy.ending import Ending, ending
 from rigd.policy.energy import Span
 from rigd.store.store import Store
@@ -119,9 +119,13 @@ class Oversight:
 
     def _after_measuring(self, entry: OpenJob, run: Run, end: Ending) -> Ending | None:
         """None once the job is queued again, as with `_retry`."""
-        if run.remembered and not entry.order.measured:
+        part_measured = entry.order.seat and entry.job.observed
+        if (run.remembered or part_measured) and not entry.order.measured:
             done = dataclasses.replace(end, reason="its measuring run is done")
-            self._again(entry, done, replace(entry.order, measured=True), entry.job.retries_left)
+            order = replace(
+                entry.order, measured=True, seat=None, timing=run.timing if part_measured else None
+            )
+            self._again(entry, done, order, entry.job.retries_left)
             return None
         if entry.job.observed:  # and so the hooks ended it
             why = "its measuring run saw no DDP all-reduce to size k by; give --accum K"
@@ -130,7 +134,7 @@ class Oversight:
 
     def _retry(self, entry: OpenJob, end: Ending, cards: Sequence[Card]) -> Ending | None:
         try:
-            order = retry.again(entry.job, entry.order, cards)
+            order = (teams.again if entry.order.seat else retry.again)(entry.job, entry.order, cards)
         except RigError as error:
             entry.job = replace(entry.job, notes=(*entry.job.notes, error.advice))
             why = error.cause.removesuffix(".")
@@ -147,8 +151,9 @@ class Oversight:
         if job.cancelling:
             self._jobs.end(entry, Ending("cancelled", EXIT_CANCELLED, "cancelled before it started"))
         elif run.adopted or job.fault:
-            again = records.again(replace(job, started_unix_s=None), entry.order, job.retries_left)
-            self._jobs.requeue(again, entry.order, "its launch was cut short before it ran; queued again")
+            order = replace(entry.order, seat=None)
+            again = records.again(replace(job, started_unix_s=None), order, job.retries_left)
+            self._jobs.requeue(again, order, "its launch was cut short before it ran; queued again")
         else:
             why = run.failure or run.folder.last_words() or "its supervisor ended at once"
             self._jobs.end(entry, Ending("failed", EXIT_NOT_RUN, f"could not start: {why}"))

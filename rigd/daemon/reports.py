@@ -39,9 +39,8 @@ class Reports:
     def _take(self, entry: OpenJob, run: Run, cards: Sequence[Card]) -> None:
         if report := run.folder.read(jobfiles.REPORT, Report):
             self._from_helper(entry, run, cards, report)
-        found = (
-            (rank, run.folder.read(jobfiles.observation(rank), Observation)) for rank in range(len(cards))
-        )
+        numbers = range(entry.job.first_rank, entry.job.first_rank + len(cards))
+        found = ((rank, run.folder.read(jobfiles.observation(rank), Observation)) for rank in numbers)
         if ranks := {rank: each for rank, each in found if each}:
             self._from_hooks(entry, run, cards, ranks)
             if run.exited_at is None and entry.order.request.observe:
@@ -66,13 +65,15 @@ class Reports:
             counted = first.plan.micro_batches(first.ranks)
             self._jobs.note(entry, replace(entry.job, plan=first.plan, micro_batches=counted))
         job = entry.job = replace(entry.job, measuring=entry.job.measuring or first.measuring)
-        if not (seen := observation.summarise(ranks)) or not (request.observe or job.measuring):
+        seat = entry.order.seat
+        seen = observation.summarise(ranks, elsewhere=seat.world_size - len(job.gpus) if seat else 0)
+        if not seen or not (request.observe or job.measuring):
             return
         if seen.layout == "helper":
             entry.job = replace(job, observed=seen)
             return
-        unit = observation.timing(seen, first, request)
-        busbw_gb_per_s = None if unit else self._busbw_gb_per_s(cards)
+        run.timing = unit = observation.timing(seen, first, request)
+        busbw_gb_per_s = None if unit or seat else self._busbw_gb_per_s(cards)
         advice = observation.advise(seen, unit, request, job.plan.accum, busbw_gb_per_s)
         measured = observation.measured(seen, job.plan.global_batch)
         entry.job = replace(job, observed=seen, measured=measured, advice=tuple(advice))

@@ -63,6 +63,7 @@ class Rig:
         self.config = config
         self.machine = machine
         self.turn = asyncio.Lock()  # of the loop, and of whatever else writes to cards
+        self.metrics_address: tuple[str, int] | None = None  # where they are served
         self._config_file = config_file
         self._config_trouble: str | None = None
         self._woken = asyncio.Event()
@@ -98,7 +99,7 @@ class Rig:
         self.history = History()
         self.fans = Fans(self.inventory, self.roster, store)
         runner = Runner(config.bench, (package_dir, *machine.job_python_path), machine.probe_env)
-        self.prober: Prober = Prober(self, runner, config.bench.auto)
+        self.prober: Prober = Prober(self, runner, config.probes_unasked)
         self._outage = self._notice_outage()
         self.oversight.adopt()
         self._logged: set[str] = set()
@@ -133,7 +134,7 @@ class Rig:
             self._config_trouble = None
             self._notifier.configure(config.notify)
             self.meter.configure(config.energy, config.circuits or self.machine.circuits)
-            self.prober.runner.settings, self.prober.auto = config.bench, config.bench.auto
+            self.prober.runner.settings, self.prober.auto = config.bench, config.probes_unasked
             self._pruner.due_at = 0
             self.events.record("config", f"reloaded {self._config_file} (by {who})")
         await self._tick(START_DEADLINE_S)
@@ -272,6 +273,9 @@ class Rig:
                 )
         if self._config_trouble:
             warnings.append(text.unicode(self._config_trouble))
+        if (listen.address if (listen := self.config.metrics.listen) else None) != self.metrics_address:
+            how = "run `sudo rigctl install`" if self.machine.launcher.name == "systemd" else "restart rigd"
+            warnings.append(f"[metrics] listen is not in force. See that its port is free, and {how}.")
         if troubles := self.store.troubles:
             warnings.append(f"rigd cannot store {', '.join(troubles)}: {next(iter(troubles.values()))}.")
         if outage := self._outage:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TypeVar
 
 from rigd import jobfiles
-from rigd.costmodel import Plan
+from rigd.costmodel import Plan, Timing
 from rigd.daemon.tuner import Tuner
 from rigd.errors import RigError
 from rigd.host import launchers
@@ -38,6 +38,7 @@ class Run:
         self.outcome: jobfiles.Outcome | None = None
         self.tuner = Tuner(job.id, job.tuning, folder) if job.tuning else None
         self.remembered: tuple[int, Plan] | None = None  # the steps and the plan of its last stored profile
+        self.timing: Timing | None = None
         self.metered_from_unix_s = job.metered_unix_s or job.started_unix_s or 0
         self._stop_asked = job.cancelling or bool(job.fault)
         self._control: int | None = None  # open while its supervisor is known to live

@@ -26,15 +26,19 @@ _SO_PEERGROUPS = 59
 BACKLOG = 1024
 
 
-def from_systemd() -> socket.socket | None:
-    """The socket of rigd.socket, which holds callers in line while the daemon restarts."""
-    given = (
-        os.environ.pop("LISTEN_PID", None) == str(os.getpid()) and os.environ.pop("LISTEN_FDS", "0") != "0"
-    )
-    if not given:
-        return None
-    os.set_inheritable(_FIRST_LISTEN_FD, False)
-    return socket.socket(fileno=_FIRST_LISTEN_FD)
+def from_systemd() -> tuple[socket.socket | None, socket.socket | None]:
+    """Those of rigd.socket, which holds callers in line during a restart, and of rigd-metrics.socket."""
+    ours = os.environ.pop("LISTEN_PID", None) == str(os.getpid())
+    count = int(os.environ.pop("LISTEN_FDS", "0")) if ours else 0
+    given = [socket.socket(fileno=_FIRST_LISTEN_FD + place) for place in range(count)]
+    for each in given:
+        each.set_inheritable(False)
+    by_kind = {each.family == socket.AF_UNIX: each for each in given}
+    return by_kind.get(True), by_kind.get(False)
+
+
+def listen_tcp(host: str, port: int) -> socket.socket:
+    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
 
 def listen(path: Path) -> socket.socket:

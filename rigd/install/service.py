@@ -13,7 +13,7 @@ import rigd
 from rigd import paths
 from rigd.errors import RigError
 from rigd.install import home, trust
-from rigd.model.config import load_config
+from rigd.model.config import Config, load_config
 
 DATA = Path(rigd.__file__).parent / "data"
 FILES = {
@@ -22,6 +22,8 @@ FILES = {
     "rigd.sysusers": "etc/sysusers.d/rigd.conf",
 }
 UNITS = ("rigd.socket", "rigd.service")
+METRICS_UNIT = "rigd-metrics.socket"
+METRICS_FILE = f"etc/systemd/system/{METRICS_UNIT}"
 LINK = "usr/local/bin/rigctl"
 CONFIG = "etc/rigd/rigd.toml"
 HEADER = "# Written by `rigctl install`, which replaces it. Put changes in a drop-in: `systemctl edit`.\n"
@@ -31,21 +33,31 @@ Say = Callable[[str], None]
 
 def install(root: Path, with_torch: bool, say: Say) -> None:
     """Under another root than /, it only writes the files."""
-    if (root / CONFIG).exists():
-        load_config(root / CONFIG)  # a running daemon is not traded for one that would not start
+    # A running daemon is not traded for one that would not start.
+    config = load_config(root / CONFIG) if (root / CONFIG).exists() else Config()
     programs = _programs(root, with_torch, say)
     for name, place in FILES.items():
         content = (DATA / name).read_text().replace(f"{home.HOME}/bin", str(programs))
         _write(root / place, HEADER * name.endswith((".service", ".socket")) + content)
     _link(root / LINK, programs / "rigctl", say)
+    _remove_metrics(root)
+    if listen := config.metrics.listen:
+        _write(root / METRICS_FILE, HEADER + (DATA / METRICS_UNIT).read_text().replace("{listen}", listen))
     if root == Path("/"):
-        _start(say)
+        _start(say, (METRICS_UNIT,) * bool(listen))
+
+
+def _remove_metrics(root: Path) -> None:
+    if root == Path("/") and (root / METRICS_FILE).exists():
+        _call("systemctl", "disable", "--now", METRICS_UNIT)
+    (root / METRICS_FILE).unlink(missing_ok=True)
 
 
 def uninstall(root: Path, say: Say) -> None:
     live = root == Path("/")
     if live and (root / FILES["rigd.service"]).exists():
         _call("systemctl", "disable", "--now", *UNITS)
+    _remove_metrics(root)
     for place in FILES.values():
         (root / place).unlink(missing_ok=True)
     own_home = root / home.HOME.relative_to("/")
@@ -98,16 +110,20 @@ def _link(link: Path, target: Path, say: Say) -> None:
         say(f"{link} is another file, and was left alone. The service's own is {target}.")
 
 
-def _start(say: Say) -> None:
+def _start(say: Say, more_sockets: tuple[str, ...]) -> None:
     _call("systemd-sysusers", "/" + FILES["rigd.sysusers"])
     _call("systemctl", "daemon-reload")
-    _call("systemctl", "enable", *UNITS)
+    _call("systemctl", "enable", *UNITS, *more_sockets)
     subprocess.run(["systemctl", "reset-failed", *UNITS], capture_output=True, check=False)
     if (user := os.environ.get("SUDO_USER", "root")) != "root":
         _call("usermod", "--append", "--groups", f"{paths.GROUP},{paths.ADMIN_GROUP}", "--", user)
         say(f"{user} is in the groups {paths.GROUP} and {paths.ADMIN_GROUP} from the next login.")
     try:
         _call("systemctl", "start", "rigd.socket")
+        if more_sockets:
+            # The service holds the port too, and a socket unit does not start beside a running service.
+            _call("systemctl", "stop", "rigd.service")
+            _call("systemctl", "start", *more_sockets)
         _call("systemctl", "restart", "rigd.service")
     except RigError:
         journal = _call("journalctl", "--unit=rigd.service", "--lines=30", "--output=cat").splitlines()

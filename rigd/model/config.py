@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, field
 
@@ -11,7 +11,7 @@ from rigd import paths
 from rigd.model import tomlfile
 from rigd.model.events import EventKind
 from rigd.model.tomlfile import Table
-from rigd.model.values import CardId, LinkSpec, PowerLimit, parse_card_id
+from rigd.model.values import CardId, Endpoint, LinkSpec, PowerLimit, parse_card_id
 
 J_PER_KWH = 3.6e6
 DEFAULT_EFFICIENCY = 0.9
@@ -126,6 +126,7 @@ class Notify(Table, frozen=True):
 
 
 class JobSettings(Table, frozen=True):
+    scheduler: Literal["rigd", "slurm", "htcondor"] = "rigd"
     cancel_grace_s: Annotated[float, Meta(ge=0, le=86_400)] = 30
     backfill_s: Annotated[float, Meta(ge=0, le=1e9)] = 1800
     memory_gib: Annotated[float, Meta(gt=0, le=2**20)] | None = None  # that --mem may reserve in all
@@ -141,6 +142,10 @@ class AccessSettings(Table, frozen=True):
     admin_group: Annotated[str, Meta(pattern="^[^\0]{1,64}$")] = paths.ADMIN_GROUP
 
 
+class MetricsSettings(Table, frozen=True):
+    listen: Endpoint | None = None
+
+
 class Config(Table, frozen=True):
     power: PowerSettings = PowerSettings()
     energy: EnergySettings = EnergySettings()
@@ -150,6 +155,7 @@ class Config(Table, frozen=True):
     bench: BenchSettings = BenchSettings()
     jobs: JobSettings = JobSettings()
     access: AccessSettings = AccessSettings()
+    metrics: MetricsSettings = MetricsSettings()
     notify: tuple[Notify, ...] = ()
 
     def __post_init__(self) -> None:
@@ -158,6 +164,11 @@ class Config(Table, frozen=True):
         for key, groups in (("circuit", self.circuits), ("psu", self.psus)):
             require_unique(f"{key}.name", (group.name for group in groups))
             require_unique(f"{key}.gpus", (card for group in groups for card in group.gpus))
+
+    @property
+    def probes_unasked(self) -> bool:
+        """Another scheduler may hand out an idle card at any moment."""
+        return self.bench.auto and self.jobs.scheduler == "rigd"
 
     def settings_for(self, bus_id: str, uuid: str | None) -> GpuSettings:
         found = next((gpu for gpu in self.gpus if gpu.id in (bus_id, uuid)), None)

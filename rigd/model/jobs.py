@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from rigd.costmodel import Measured, Plan, Sizing, Timing
 from rigd.jobfiles import Layout
+from rigd.model.teams import Batch, Seat, Word
 from rigd.model.tuning import Setpoint, TuneSettings, Tuning
 from rigd.model.values import PowerLimit
 
@@ -16,6 +17,7 @@ ClockMhz = Annotated[int, Meta(ge=300, le=4000)]
 Priority = Annotated[int, Meta(ge=-1000, le=1000)]
 TimeLimit = Annotated[float, Meta(gt=0, le=1e9)]
 JobId = Annotated[int, Meta(ge=1, lt=10**18)]
+Token = Annotated[str, Meta(pattern="^[0-9A-Za-z_-]{1,64}$")]
 Bytes = Annotated[int, Meta(ge=1, le=2**50)]
 
 
@@ -24,6 +26,12 @@ class Caller(Struct, frozen=True):
     gid: int
     name: str
     groups: tuple[int, ...] = ()
+
+
+class Trackers(Struct, frozen=True, forbid_unknown_fields=True):
+    socket: str  # the daemon's, as the job can reach it
+    tensorboard: str | None = None  # a folder
+    mlflow: bool = False
 
 
 class Request(Struct, frozen=True, forbid_unknown_fields=True):
@@ -38,9 +46,7 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     env: dict[str, str] = {}
     umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o022
     sizing: Sizing = Sizing()
-    script_digest: Annotated[str, Meta(max_length=64)] | None = (
-        None  # tells whether a measurement still holds
-    )
+    script_digest: Annotated[str, Meta(max_length=64)] | None = None  # does a measurement still hold?
     accumulate: bool = False  # in a script that does not ask for it itself
     observe: bool = True
     fix_sync: bool = False
@@ -63,9 +69,10 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     memory_bytes: Bytes | None = None  # of the host's
     card_ids: Literal["uuid", "index"] = "uuid"  # in CUDA_VISIBLE_DEVICES
     sweep: dict[str, tuple[str, ...]] = {}  # a job for each combination
-    token: Annotated[str, Meta(pattern="^[0-9A-Za-z_-]{1,64}$")] | None = (
-        None  # sent again, it makes no new job
-    )
+    python: str | None = None  # the job's own, which trackers and a job on several rigs need
+    trackers: Trackers | None = None
+    hosts: Annotated[tuple[Word, ...], Meta(max_length=256)] = ()  # it is a part of a job on these rigs
+    token: Token | None = None  # sent again, it makes no new job
 
     def __post_init__(self) -> None:
         if any("\0" in word for word in (*self.command, *self.wrap, self.cwd, *self.env, *self.env.values())):
@@ -112,14 +119,6 @@ class Want(Struct, frozen=True):
         return not (self.count or self.uuids)
 
 
-class Batch(Struct, frozen=True):
-    """One optimizer step of a job's earlier attempt, which a retry keeps."""
-
-    cards: int
-    micro_batches: int | None  # None where the script decides
-    samples: int | None
-
-
 class Order(Struct, frozen=True):
     """All that it takes to start a job. Private: the environment may hold secrets."""
 
@@ -131,6 +130,8 @@ class Order(Struct, frozen=True):
     notes: tuple[str, ...] = ()  # on what a retry has changed
     measured: bool = False  # it has had its measuring run
     behind: int | None = None  # the latest job when its user queued it again; otherwise its id is its place
+    seat: Seat | None = None  # of a part, once all its rigs have offered cards
+    timing: Timing | None = None  # from a part's measuring run
 
     @property
     def limit(self) -> tuple[PowerLimit | Setpoint | None, str]:
@@ -183,6 +184,8 @@ class Job(Struct, frozen=True, kw_only=True):
     gpus: tuple[str, ...] = ()
     gpu_indices: tuple[int, ...] = ()  # as they were when it started
     ranks: int | None = None
+    first_rank: int = 0
+    hosts: tuple[str, ...] = ()
     exit_code: int | None = None
     reason: str | None = None
     error: str | None = None  # from its output, so only its user sees it

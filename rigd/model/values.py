@@ -1,5 +1,6 @@
 """Addresses, power limits and links, as people and tools spell them."""
 
+import ipaddress
 import re
 
 from rigd.costmodel import LANE_GB_PER_S
@@ -89,3 +90,23 @@ class LinkSpec(str):
     @property
     def width(self) -> int:
         return int(self.partition("x")[2])
+
+
+class Endpoint(str):
+    """'127.0.0.1:9835' or '[::1]:9835'."""
+
+    @classmethod
+    def parse(cls, value: object) -> "Endpoint":
+        host, _, port = str(value).strip().lower().rpartition(":")
+        try:
+            address = ipaddress.ip_address("127.0.0.1" if host == "localhost" else host.strip("[]"))
+            if "%" in host or not (port.isascii() and 0 < int(port) < 2**16):
+                raise ValueError
+        except ValueError:
+            raise ValueError(f'{value!r} is no address with a port; write it like "127.0.0.1:9835"') from None
+        return cls(f"[{address}]:{int(port)}" if address.version == 6 else f"{address}:{int(port)}")
+
+    @property
+    def address(self) -> tuple[str, int]:
+        host, _, port = self.rpartition(":")
+        return host.strip("[]"), int(port)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from rigd import costmodel, text
-from rigd.costmodel import Timing
+from rigd.costmodel import COMPRESSED_SHARE, GRADIENT_BYTES_PER_PARAM, Timing
 from rigd.errors import BadInput
 from rigd.model.cards import Card, name_cards
 from rigd.model.jobs import Forecast, Profile, Request
@@ -16,8 +16,6 @@ from rigd.model.links import Allreduce
 from rigd.policy.placement import link_busbw_gb_per_s
 from rigd.policy.tune.window import FEWEST_STEPS
 
-GRADIENT_BYTES_PER_PARAM = 4
-COMPRESSED_SHARE = 0.5
 TRAINING_COPIES = 4  # the weights, their gradients and Adam's two moments
 # Small all-reduces are bound by latency, so a measurement speaks only for gradients of about its size.
 SIMILAR_SIZE_RATIO = 4
@@ -70,15 +68,13 @@ def forecast(
     ranks = len(cards)
     reasons = describe_rig(cards)
     profile = _script_profile(request, profiles)
-    work = _workload(request, profile)
+    work = workload(request, profile)
     bandwidth = _bandwidth(cards, work, profiles, benches) if ranks > 1 else None
     timing = work if ranks == 1 else None
-    sent_share = COMPRESSED_SHARE if request.compress else 1
     if bandwidth:
         reasons.append(f"All-reduce: {text.size(bandwidth.gb_per_s * 1e9)}/s, {bandwidth.origin}.")
         if work:
-            sent_bytes = costmodel.ring_bytes(work.gradient_bytes * sent_share, ranks)
-            timing = replace(work, allreduce_s=sent_bytes / (bandwidth.gb_per_s * 1e9), sent_share=sent_share)
+            timing = over_links(work, request, ranks, bandwidth.gb_per_s)
     if work:
         origin = _workload_origin(request, profile)
         reasons.append(f"Model, {origin}: {costmodel.describe_timing(timing or work, ranks)}.")
@@ -154,7 +150,13 @@ def _script_profile(request: Request, profiles: Sequence[Profile]) -> Profile | 
     return next((run for run in runs if run.arguments == request.arguments), runs[0] if runs else None)
 
 
-def _workload(request: Request, profile: Profile | None) -> Timing | None:
+def over_links(work: Timing, request: Request, ranks: int, gb_per_s: float) -> Timing:
+    sent_share = COMPRESSED_SHARE if request.compress else 1
+    sent_bytes = costmodel.ring_bytes(work.gradient_bytes * sent_share, ranks)
+    return replace(work, allreduce_s=sent_bytes / (gb_per_s * 1e9), sent_share=sent_share)
+
+
+def workload(request: Request, profile: Profile | None) -> Timing | None:
     """The model's side of the timing. What the user gives wins over what was measured."""
     known = profile.timing if profile else None
     gradient_bytes = request.params * GRADIENT_BYTES_PER_PARAM if request.params else None

@@ -11,8 +11,8 @@ from rigd.errors import BadInput
 from rigd.model.cards import Card
 from rigd.model.config import JobSettings
 from rigd.model.jobs import Forecast, Job, Order, Request
+from rigd.model.teams import Seat
 from rigd.policy import vram
-from rigd.policy.forecast import describe_rig
 
 # Left over in a caller that is itself a rank, these would tell the new job lies.
 _STALE_VARIABLES = (
@@ -24,6 +24,7 @@ _STALE_VARIABLES = (
     jobfiles.STEPS_VARIABLE,
     jobfiles.ALLOCATOR_VARIABLE,
 )
+MEETING_PATIENCE_S = 120
 _MEASURING = "{accum} is not known for this script, so a short measuring run with 1 comes first."
 
 
@@ -42,12 +43,12 @@ class Site:
 class Setting:
     """Where and how one job runs."""
 
-    cards: Sequence[Card]
+    card_ids: Sequence[str]  # as CUDA takes them
+    cpus: Sequence[Sequence[int]]  # near each card
+    rig: Sequence[str]  # the cards and their slowest link, in words
     folder: str
     ports: tuple[int, int]
-    cpus: Mapping[str, Sequence[int]]  # near each card
     nccl_env: Mapping[str, str]  # the job's own variables win
-    confined: bool
     may_use_mps: bool  # it serves one user at a time
 
 
@@ -101,9 +102,9 @@ def _brief(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Bri
         if kept and kept.micro_batches and not request.fills_accum
         else None,
         prefix=site.prefix,
-        rig=describe_rig(setting.cards),
+        rig=list(setting.rig),
         folder=setting.folder,
-        ranks=job.ranks or 1,
+        ranks=order.seat.world_size if order.seat else job.ranks or 1,
         observe=request.observe or job.measuring,
         stall_s=site.settings.stall_s,
         accumulate=request.accumulate and not request.fills_accum,  # importing rigd.train is not yet using it
@@ -118,15 +119,15 @@ def _brief(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Bri
 
 
 def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Launch:
-    request, plan, cards = order.request, job.plan, setting.cards
-    world_size, folder = len(cards), setting.folder
+    request, plan, folder, cards = order.request, job.plan, setting.folder, len(setting.card_ids)
     master_port, ras_port = setting.ports
+    seat = order.seat if order.seat and len(order.seat.offers) > 1 else None
+    world_size = seat.world_size if seat else cards
     hooks = os.path.join(site.package_dir, "rigd", "hooks", "site")
     env = {
         "PYTHONUNBUFFERED": "1",
         "NCCL_RAS_ADDR": f"localhost:{ras_port}",  # by default every job would listen on the same port
-        "NCCL_SOCKET_IFNAME": "lo",
-        "GLOO_SOCKET_IFNAME": "lo",
+        **_interface_variables(seat.interface if seat else "lo"),
         **setting.nccl_env,
         **{key: value for key, value in request.env.items() if key not in _STALE_VARIABLES},
         **site.env,
@@ -134,9 +135,9 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
             filter(None, (site.package_dir, hooks, *site.python_path, request.env.get("PYTHONPATH")))
         ),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-        "CUDA_VISIBLE_DEVICES": ",".join(_card_ids(request, setting)),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(master_port),
+        "CUDA_VISIBLE_DEVICES": ",".join(setting.card_ids),
+        "MASTER_ADDR": seat.address if seat else "127.0.0.1",
+        "MASTER_PORT": str(seat.port if seat else master_port),
         "RIGD_JOB_ID": str(job.id),
         "RIGD_ATTEMPT": str(job.attempt),
         jobfiles.FOLDER_VARIABLE: folder,
@@ -155,7 +156,7 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
     def wrapper(rank: int) -> list[str]:
         return [word.replace("{rank}", str(rank)) for word in request.wrap]
 
-    near = [list(setting.cpus.get(card.bus_id, ())) for card in cards]
+    near = list(map(list, setting.cpus))
     if request.launcher == "none":
         env["PET_MASTER_PORT"] = str(master_port)  # steers a torchrun inside the command
         ranks = [
@@ -163,14 +164,17 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
         ]
     else:
         env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-        if world_size > 1:
+        if cards > 1:
             env.setdefault("OMP_NUM_THREADS", "1")
         ranks = [
             jobfiles.Rank(
-                wrapper=wrapper(rank), env=_torchrun_variables(job.id, rank, world_size), cpus=near[rank]
+                wrapper=wrapper(job.first_rank + local),
+                env=_torchrun_variables(job.id, local, cards, seat),
+                cpus=near[local],
             )
-            for rank in range(world_size)
+            for local in range(cards)
         ]
+    leads = not job.first_rank
     return jobfiles.Launch(
         command=command,
         cwd=request.cwd,
@@ -178,40 +182,78 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
         env=env,
         ranks=ranks,
         prefix=site.prefix,
-        banner=[*order.notes, *[_MEASURING] * job.measuring, *plan.reasons * request.fills_accum],
+        banner=[*order.notes, *[_MEASURING] * job.measuring, *plan.reasons * request.fills_accum] * leads,
         cancel_grace_s=site.settings.cancel_grace_s,
         time_limit_s=request.time_limit_s,
         memory_bytes=request.memory_bytes,
         log_limit_bytes=site.settings.log_limit_mib * 2**20,
         mps=_mps(request, setting, site),
+        first_rank=job.first_rank,
+        python=request.python,
+        meeting=_meeting(seat) if seat else None,
+        tracking=None if job.measuring else _tracking(job, request, seat),
     )
 
 
-def _card_ids(request: Request, setting: Setting) -> list[str]:
+def _interface_variables(interface: str | None) -> dict[str, str]:
+    # Without the =, NCCL would take eth1 to mean eth10 too.
+    exact = "lo" if interface == "lo" else f"={interface}"
+    return {"NCCL_SOCKET_IFNAME": exact, "GLOO_SOCKET_IFNAME": interface} if interface else {}
+
+
+def _meeting(seat: Seat) -> jobfiles.Meeting:
+    return jobfiles.Meeting(
+        run_id=seat.run_id,
+        names=list(seat.names),
+        position=seat.position,
+        address=seat.address,
+        listen=seat.address,
+        port=seat.port,
+        patience_s=MEETING_PATIENCE_S,
+        offer=None,
+    )
+
+
+def _tracking(job: Job, request: Request, seat: Seat | None) -> jobfiles.Tracking | None:
+    if not (asked := request.trackers):
+        return None
+    name = f"rigd-job-{job.id}" + f".{job.attempt}" * (job.attempt > 1)
+    return jobfiles.Tracking(
+        job_id=job.id,
+        run_name=f"{name}-part{seat.position}" if seat else name,
+        socket=asked.socket,
+        tensorboard=asked.tensorboard,
+        mlflow=asked.mlflow,
+    )
+
+
+def card_ids(request: Request, cards: Sequence[Card], confined: bool) -> list[str]:
     """CUDA counts the cards that it can open, in bus order, as NVML counts them all."""
     if request.card_ids == "uuid":
-        return [card.uuid or "" for card in setting.cards]
-    indices = [card.index or 0 for card in setting.cards]
-    return [str(sorted(indices).index(index) if setting.confined else index) for index in indices]
+        return [card.uuid or "" for card in cards]
+    indices = [card.index or 0 for card in cards]
+    return [str(sorted(indices).index(index) if confined else index) for index in indices]
 
 
 def _mps(request: Request, setting: Setting, site: Site) -> jobfiles.Mps | None:
     own_folder = request.env.get("CUDA_MPS_PIPE_DIRECTORY")
     if request.share_bytes and (own_folder or setting.may_use_mps):
-        limits = (f"{device}={request.share_bytes // 2**20}M" for device in range(len(setting.cards)))
+        limits = (f"{device}={request.share_bytes // 2**20}M" for device in range(len(setting.card_ids)))
         return jobfiles.Mps(folder=own_folder or site.settings.mps_folder, memory_limit=",".join(limits))
     return None if own_folder else jobfiles.Mps(folder=site.settings.mps_folder, memory_limit=None)
 
 
-def _torchrun_variables(job_id: int, rank: int, world_size: int) -> dict[str, str]:
+def _torchrun_variables(job_id: int, local_rank: int, cards: int, seat: Seat | None) -> dict[str, str]:
     return {
-        **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(world_size)),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
+        **dict.fromkeys(("RANK", "ROLE_RANK"), str((seat.first_rank if seat else 0) + local_rank)),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(seat.world_size if seat else cards)),
+        "LOCAL_RANK": str(local_rank),
+        "LOCAL_WORLD_SIZE": str(cards),
+        "GROUP_RANK": str(seat.position if seat else 0),
+        "GROUP_WORLD_SIZE": str(len(seat.offers) if seat else 1),
         "ROLE_NAME": "default",
-        "TORCHELASTIC_RUN_ID": f"rigd-{job_id}",
+        "TORCHELASTIC_RUN_ID": f"rigd-{seat.run_id if seat else job_id}",
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
-        "TORCHELASTIC_USE_AGENT_STORE": "False",  # there is no agent, so rank 0 hosts the store
+        "TORCHELASTIC_USE_AGENT_STORE": str(bool(seat)),  # the escort's; on one machine rank 0 hosts it
     }

@@ -14,7 +14,8 @@ WORTH_CHANGING = 1.1
 Ranks = Mapping[int, Observation]
 
 
-def summarise(ranks: Ranks) -> Observed | None:
+def summarise(ranks: Ranks, elsewhere: int = 0) -> Observed | None:
+    """`elsewhere` counts the ranks on other machines."""
     timed = {number: each for number, each in ranks.items() if each.step_s and each.layout}
     if not timed:
         return None
@@ -23,7 +24,7 @@ def summarise(ranks: Ranks) -> Observed | None:
     working_s = {number: (each.step_s or 0) - each.waited_s for number, each in timed.items()}
     slowest = max(working_s, key=lambda number: working_s[number])
     lag = working_s[slowest] / max(min(working_s.values()), 1e-9)
-    synced = bool(first.syncs) and len(timed) == first.ranks > 1
+    synced = bool(first.syncs) and len(timed) + elsewhere == first.ranks > 1
     lost_s = min(each.waited_s for each in timed.values()) if synced else None
     assert first.layout and first.step_s
     return Observed(

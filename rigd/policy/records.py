@@ -22,6 +22,7 @@ def new(job_id: int, order: Order, now_unix_s: float) -> Job:
         retries_left=request.retries,
         priority=request.priority,
         after=request.after,
+        hosts=tuple(map(text.printable, request.hosts)),
         time_limit_s=request.time_limit_s,
         share_bytes=request.share_bytes,
         memory_bytes=request.memory_bytes,

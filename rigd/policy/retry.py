@@ -9,7 +9,8 @@ from rigd import text
 from rigd.costmodel import Sizing
 from rigd.errors import RigError
 from rigd.model.cards import Card
-from rigd.model.jobs import Batch, Job, Order, Request
+from rigd.model.jobs import Job, Order, Request
+from rigd.model.teams import Batch
 from rigd.policy.cardlist import may_serve, possible
 from rigd.policy.cards import obstacle
 
@@ -23,10 +24,10 @@ def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
     if kept is None:  # it has never started
         return order
     if want.uuids and len(possible(want, cards)) == len(want.uuids):
-        return replace(order, request=_sized(order.request, kept, kept.cards), kept=kept, notes=())
+        return replace(order, request=sized(order.request, kept, kept.cards), kept=kept, notes=())
     want = replace(want, uuids=())
     sound = len(possible(want, cards))
-    count = _most_cards(order.request, kept, min(sound, kept.cards))
+    count = most_cards(order.request, kept, min(sound, kept.cards))
     sick = [card for card in cards if card.bus_id in job.gpus and not may_serve(card)]
     if not count:
         why = obstacle(sick[0]) if sick else f"only {text.counted(sound, 'card')} can serve"
@@ -39,7 +40,7 @@ def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
         notes.append(f"It keeps its global batch on {count} of its {kept.cards} cards, by accumulating more.")
     return replace(
         order,
-        request=_sized(order.request, kept, count),
+        request=sized(order.request, kept, count),
         want=replace(want, count=count),
         kept=kept,
         notes=tuple(notes),
@@ -59,13 +60,13 @@ def _is_even(request: Request) -> bool:
     return request.fills_accum or request.is_driven
 
 
-def _most_cards(request: Request, kept: Batch, sound: int) -> int:
+def most_cards(request: Request, kept: Batch, sound: int) -> int:
     if _is_even(request) and kept.micro_batches:
         return next((count for count in range(sound, 0, -1) if kept.micro_batches % count == 0), 0)
     return sound if sound == kept.cards or kept.micro_batches or request.uses_helper else 0
 
 
-def _sized(request: Request, kept: Batch, count: int) -> Request:
+def sized(request: Request, kept: Batch, count: int) -> Request:
     if not kept.micro_batches:
         return request
     if _is_even(request):
@@ -73,6 +74,5 @@ def _sized(request: Request, kept: Batch, count: int) -> Request:
         return replace(request, sizing=sizing)
     if count == kept.cards:
         return request
-    return replace(
-        request, sizing=Sizing(micro_batch=request.sizing.micro_batch)
-    )  # rigd.train is told the batch
+    # rigd.train is told the batch.
+    return replace(request, sizing=Sizing(micro_batch=request.sizing.micro_batch))

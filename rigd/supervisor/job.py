@@ -6,14 +6,16 @@ import selectors
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from rigd import jobfiles, prctl, procfs, sdnotify, text
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, EXIT_TIMED_OUT
 from rigd.supervisor import memory, mps, processes
+from rigd.supervisor.companion import Companion
 from rigd.supervisor.logfile import LogFile
-from rigd.supervisor.output import JobLog, RankOutput
+from rigd.supervisor.output import JobLog, RankOutput, Sink
 
 POLL_S = 0.1
 MEMORY_EVERY_S = 1
@@ -39,9 +41,16 @@ class Rank:
 
 
 class Supervisor:
-    def __init__(self, launch: jobfiles.Launch, control: int) -> None:
+    def __init__(
+        self, launch: jobfiles.Launch, control: int, out: Sink | None = None, escort: Companion | None = None
+    ) -> None:
+        """`out` takes the place of the job's log, and `escort` is one that has been started already."""
         self._launch = launch
         self._control = control
+        self._out = out
+        self._escort = escort
+        self._companions = [escort] if escort else []
+        self._log: JobLog | None = None
         self._ranks: list[Rank] = []
         self._selector = selectors.DefaultSelector()
         self._time_up_at = time.monotonic() + (launch["time_limit_s"] or math.inf)
@@ -53,8 +62,10 @@ class Supervisor:
     def run(self) -> jobfiles.Outcome:
         self._listen()
         sdnotify.send("READY=1")
-        self._start_ranks()
-        while processes.any_child():
+        self._start(self._start_companions)
+        while self._outcome is None or processes.any_child():
+            if not (self._ranks or self._outcome) and (self._escort is None or self._escort.offers):
+                self._start(self._start_ranks)
             self._read(POLL_S)
             self._reap()
             now = time.monotonic()
@@ -62,14 +73,17 @@ class Supervisor:
             if self._outcome is None:
                 self._decide(now)
             if self._shutdown:
-                self._shutdown.advance(now)
+                if all(rank.exited_at is not None for rank in self._ranks):
+                    for companion in self._companions:
+                        companion.dismiss(now)
+                self._shutdown.advance(now, [companion.spared(now) for companion in self._companions])
                 if self._shutdown.hopeless(now):
                     break
         self._drain()
         outcome = self._outcome
         assert outcome
         for rank in self._ranks:
-            if outcome["stop"] and rank.output.lost_peer():
+            if (outcome["stop"] or (self._escort and self._escort.verdict)) and rank.output.lost_peer():
                 rank.output.mute()
             rank.output.close()
         if stuck := procfs.descendants(os.getpid()):
@@ -90,39 +104,60 @@ class Supervisor:
         self._selector.register(self._control, selectors.EVENT_READ)
         prctl.adopt_orphans()
 
+    def _start(self, start: Callable[[], None]) -> None:
+        try:
+            start()
+        except (OSError, ValueError, subprocess.SubprocessError) as error:
+            self._end(EXIT_NOT_RUN, "could not start", grace_s=0, error=str(error)[:300])
+
+    def _start_companions(self) -> None:
+        launch = self._launch
+        self._log = JobLog(self._out or LogFile(jobfiles.JOB_LOG, launch["log_limit_bytes"] // 2))
+        setting = launch["python"] or "python3", launch["env"], launch["cwd"], launch["umask"]
+        if launch["meeting"] and not self._escort:
+            self._escort = Companion("escort", launch["meeting"], *setting)
+            self._companions.append(self._escort)
+        if launch["tracking"]:
+            try:
+                self._companions.append(Companion("trackers", launch["tracking"], *setting))
+            except OSError as error:
+                launch["banner"].append(f"No tracker is recording: {error.strerror}.")
+        for companion in self._companions:
+            self._selector.register(companion.fileno(), selectors.EVENT_READ, companion)
+
     def _start_ranks(self) -> None:
         launch, ranks = self._launch, len(self._launch["ranks"])
         launch["env"] |= (for_mps := mps.variables(launch["mps"]))
         if "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT" in for_mps:
             launch["banner"].append("It shares through NVIDIA MPS.")
-        half_bytes = launch["log_limit_bytes"] // 2
-        try:
-            job_log = JobLog(LogFile(jobfiles.JOB_LOG, half_bytes))
-            job_log.write(
-                0, "".join(f"{launch['prefix']}{line}\n" for line in launch["banner"]).encode(), b""
-            )
-            for number, spec in enumerate(launch["ranks"]):
-                file = LogFile(jobfiles.rank_log(number), half_bytes // ranks)
-                output, process = (
-                    RankOutput(number, file, job_log, ranks > 1),
-                    processes.start_rank(launch, spec),
-                )
-                assert process.stdout
-                self._selector.register(process.stdout.fileno(), selectors.EVENT_READ, output)
-                self._ranks.append(Rank(number, process, output))
-        except (OSError, ValueError, subprocess.SubprocessError) as error:
-            self._end(EXIT_NOT_RUN, "could not start", grace_s=0, error=str(error)[:300])
+        assert self._log
+        self._say(launch["banner"])
+        for number, spec in enumerate(launch["ranks"], launch["first_rank"]):
+            file = LogFile(jobfiles.rank_log(number), launch["log_limit_bytes"] // 2 // ranks)
+            output = RankOutput(number, file, self._log, has_peers=ranks > 1 or bool(self._escort))
+            process = processes.start_rank(launch, spec)
+            assert process.stdout
+            self._selector.register(process.stdout.fileno(), selectors.EVENT_READ, output)
+            self._ranks.append(Rank(number, process, output))
+
+    def _say(self, lines: list[str]) -> None:
+        if self._log and lines:
+            self._log.remark([self._launch["prefix"] + line for line in lines])
 
     def _read(self, timeout_s: float) -> bool:
         ready = self._selector.select(timeout_s)
         for key, _ in ready:
             data = os.read(key.fd, READ_BYTES)
-            if key.fd == self._control:
+            if isinstance(companion := key.data, Companion):
+                companion.feed(data)
+                self._say(companion.remarks)
+                companion.remarks = []
+            elif key.fd == self._control:
                 self._stop_asked = "cancelled"
-            elif not data:
-                self._selector.unregister(key.fd)
-            elif key.data:
+            elif key.data and data:
                 key.data.feed(data, time.monotonic())
+            if not data:
+                self._selector.unregister(key.fd)
         return bool(ready)
 
     def _drain(self) -> None:
@@ -152,11 +187,17 @@ class Supervisor:
 
     def _decide(self, now: float) -> None:
         grace_s = self._launch["cancel_grace_s"]
+        finished = self._ranks and all(rank.process.returncode == 0 for rank in self._ranks)
+        verdict = self._escort.verdict if self._escort else None
+        if finished and self._escort:  # the job has succeeded only once every part has
+            self._escort.tell(jobfiles.outcome(0, ""))
         if any(rank.process.returncode for rank in self._ranks):
             if first := self._first_failure(now):
-                self._fail(first)
-        elif all(rank.exited_at is not None for rank in self._ranks):
+                self._fail(first, verdict)
+        elif finished and not self._escort:
             self._end(0, "", CLEANUP_GRACE_S)
+        elif verdict and not (self._stop_asked and verdict["exit_code"]):
+            self._follow(verdict)
         elif self._stop_asked == "cancelled":
             self._end(EXIT_CANCELLED, "cancelled", grace_s, "cancelled")
         elif self._stop_asked:
@@ -181,16 +222,26 @@ class Supervisor:
         failed = [rank for rank in self._ranks if rank.process.returncode]
         first = min(failed, key=blame)
         suspects = any(blame(rank) < blame(first) for rank in self._ranks if rank.exited_at is None)
+        suspects |= bool(self._escort and not self._escort.verdict and first.output.lost_peer())
         waited_s = now - min(rank.exited_at or now for rank in failed)
         return None if suspects and waited_s < VERDICT_WAIT_S else first
 
-    def _fail(self, first: Rank) -> None:
+    def _follow(self, verdict: jobfiles.Outcome) -> None:
+        """What has happened on another machine. Where that stopped in good order, there is time to save."""
+        orderly = verdict["stop"] or verdict["reason"].endswith("was stopped")
+        grace_s = self._launch["cancel_grace_s"] if orderly else CLEANUP_GRACE_S
+        self._end(verdict["exit_code"], text.printable(verdict["reason"]), grace_s, verdict["stop"])
+
+    def _fail(self, first: Rank, verdict: jobfiles.Outcome | None) -> None:
+        if self._escort and first.output.lost_peer() and all(r.process.returncode != 0 for r in self._ranks):
+            self._follow(verdict or jobfiles.outcome(EXIT_NOT_RUN, f"rank {first.number} lost a peer"))
+            return
         for rank in self._ranks:
             if rank is not first:
                 rank.output.mute()
         first.output.release()
         code = first.process.returncode
-        who = f"rank {first.number}" if len(self._ranks) > 1 else "the command"
+        who = f"rank {first.number}" if len(self._ranks) > 1 or self._escort else "the command"
         if code < 0:
             self._end(128 - code, f"{who} was killed by {self._signal_name(-code)}", CLEANUP_GRACE_S)
             return
@@ -208,9 +259,9 @@ class Supervisor:
         stop: jobfiles.Stop | None = None,
         error: str | None = None,
     ) -> None:
-        self._outcome = jobfiles.Outcome(
-            exit_code=code, stop=stop, reason=reason, error=error and text.printable(error), ended_unix_s=0
-        )
+        self._outcome = jobfiles.outcome(code, reason, stop, error and text.printable(error))
+        for companion in self._companions:
+            companion.tell(self._outcome)
         self._shutdown = processes.Shutdown(time.monotonic() + grace_s)
 
     def _signal_name(self, number: int) -> str:

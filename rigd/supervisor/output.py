@@ -6,6 +6,7 @@ traceback is held back from the job's log for a moment, until it is known whose 
 
 import math
 import re
+from typing import Protocol
 
 from rigd.supervisor.lines import Lines
 from rigd.supervisor.logfile import LogFile
@@ -26,12 +27,19 @@ def _marked(rank: int, data: bytes) -> bytes:
     return prefix + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
 
 
+class Sink(Protocol):
+    def write(self, lines: bytes, open_line: bytes) -> None: ...
+
+
 class JobLog:
     """Lines of ranks other than 0 start with their rank. Of several open lines, the lowest rank's shows."""
 
-    def __init__(self, file: LogFile) -> None:
+    def __init__(self, file: Sink) -> None:
         self._file = file
         self._open_lines: dict[int, bytes] = {}
+
+    def remark(self, lines: list[str]) -> None:
+        self.write(0, "".join(f"{line}\n" for line in lines).encode(), self._open_lines.get(0, b""))
 
     def write(self, rank: int, lines: bytes, open_line: bytes) -> None:
         self._open_lines[rank] = open_line

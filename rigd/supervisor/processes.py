@@ -3,7 +3,7 @@
 import os
 import signal
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
 
 from rigd import jobfiles, prctl, procfs
@@ -66,8 +66,10 @@ class Shutdown:
         """A process that is stuck in the driver, as on a lost card, may never end."""
         return now >= self._deadline + UNKILLABLE_AFTER_S
 
-    def advance(self, now: float) -> None:
+    def advance(self, now: float, spared: Container[int | None]) -> None:
         for process in procfs.descendants(os.getpid()):
+            if process.pid in spared:
+                continue
             with suppress(ProcessLookupError, PermissionError):
                 if now >= self._deadline:
                     os.kill(process.pid, signal.SIGKILL)

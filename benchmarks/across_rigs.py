@@ -1,0 +1,55 @@
+"""Predicted against measured step time on two rigs, over gloo on a cable that the kernel slows down.
+
+.venv-integrations/bin/python benchmarks/across_rigs.py
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from tworigs import Lab, lab
+
+WORKLOAD = Path(__file__).absolute().with_name("workload.py")
+JOB = ("--hosts", "a,b", "--gpus", "all", "--json", "--max-accum", 64)
+
+
+def step_s(rigs: Lab, *options: object) -> tuple[int, float, float]:
+    """k, and the step as predicted and as the script itself timed it."""
+    done = rigs.rigctl("run", WORKLOAD, *JOB, *options)
+    if done.returncode:
+        sys.exit(done.stderr)
+    seen = next(json.loads(line) for line in done.stderr.splitlines() if line.startswith("{"))
+    plan = json.loads(done.stdout)["plan"]
+    return plan["accum"], plan["step_s"], seen["step_s"]
+
+
+def main() -> None:
+    sized = {
+        "--accum auto": ("--accum", "auto", "--", "--updates", 4),
+        "{accum}, by a measuring run": ("--", "--updates", 4, "--sync", "last", "--passes", "{accum}"),
+        "--params and --step-ms": (
+            "--accum",
+            "auto",
+            "--params",
+            "1M",
+            "--step-ms",
+            60,
+            "--",
+            "--updates",
+            4,
+        ),
+    }
+    with lab(cards_a=2, cards_b=1) as rigs:
+        for mbit_per_s in (200, 1000):
+            rigs.shape(mbit_per_s * 1e6 / 8)
+            for how, options in sized.items():
+                accum, predicted_s, measured_s = step_s(rigs, *options)
+                print(
+                    f"{mbit_per_s} Mbit/s, {how}: k = {accum}, {predicted_s * 1000:.0f} ms predicted, "
+                    f"{measured_s * 1000:.0f} measured ({predicted_s / measured_s - 1:+.1%})",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""`rigctl exec`: a launch inside what another scheduler has allocated, without a daemon."""

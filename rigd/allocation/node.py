@@ -1,0 +1,194 @@
+"""Runs this node's ranks under the same supervisor and the same plan as the daemon would."""
+
+import os
+import select
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace as changed
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+import rigd
+from rigd import jobfiles, text
+from rigd.allocation import cards, chirp, schedulers
+from rigd.allocation.schedulers import Allocation
+from rigd.costmodel import Observation, Plan, Report
+from rigd.errors import EXIT_NOT_RUN, RigError
+from rigd.host import sockets
+from rigd.host.jobfolder import JobFolder
+from rigd.model.config import JobSettings
+from rigd.model.jobs import Caller, Job, Order, Request, Want
+from rigd.model.teams import Offer, Seat
+from rigd.policy import launch, observation, records, teams
+from rigd.policy.ending import ending
+from rigd.supervisor.companion import Companion
+from rigd.supervisor.job import Supervisor
+from rigd.supervisor.output import Sink
+
+
+class Node:
+    def __init__(
+        self,
+        asked: Mapping[str, Any],
+        interface: str | None,
+        patience_s: float,
+        out: Sink,
+        note: Callable[[str], None],
+    ) -> None:
+        self._request = request = msgspec.convert(asked, Request)
+        self._interface, self._patience_s, self._out, self._note = interface, patience_s, out, note
+        self._allocation = allocation = schedulers.read(request.env)
+        if allocation.nodes > 1:
+            teams.check(request)
+        self._cards = cards.choose(allocation, request.env, request.gpus, request.python or "python3")
+        if not self._cards:
+            note("warning: this node was given no card, so it runs one rank on the CPU.")
+        if allocation.nodes > 1 and allocation.address is None:
+            self._allocation = changed(
+                allocation, address=chirp.trade_address(allocation, request.env, patience_s)
+            )
+
+    def run(self) -> Job:
+        given = f"given by {self._allocation.scheduler}" if self._allocation.scheduler else "that are visible"
+        lines = (f"Cards: {len(self._cards)} {given}." if self._cards else "Cards: none.",)
+        offer = Offer(max(len(self._cards), 1), lines)
+        with tempfile.TemporaryDirectory(prefix="rigd-exec-") as name:
+            # The package alone, so that rigd's own torch does not shadow the job's.
+            Path(name, "lib").mkdir()
+            Path(name, "lib", "rigd").symlink_to(Path(rigd.__file__).parent)
+            site = launch.Site(f"{name}/lib", (), {}, "rigd: ", JobSettings())
+            job, offer = self._attempt(1, offer, site, Path(name))
+            if job.measuring and job.observed and job.state == "succeeded":
+                job, _ = self._attempt(2, offer, site, Path(name))
+        return job
+
+    def _attempt(self, attempt: int, offer: Offer, site: launch.Site, parent: Path) -> tuple[Job, Offer]:
+        request, allocation = self._request, self._allocation
+        folder = JobFolder(parent, 0, attempt, os.geteuid())
+        folder.path.mkdir()
+        seat, escort = self._meet(offer, allocation.port + attempt - 1, site)
+        order = Order(
+            Caller(os.getuid(), os.getgid(), str(os.getuid())), request, Want(), measured=offer.measured
+        )
+        order = teams.seated(order, seat)
+        plan = launch.plan_at_launch(order, teams.forecast(request, seat), teams.is_measured(seat))
+        job = replace(
+            records.new(_job_id(allocation), order, time.time()),
+            attempt=attempt,
+            ranks=offer.cards if request.launcher == "ddp" else 1,
+            first_rank=seat.first_rank,
+            plan=plan or Plan(),
+            measuring=plan is None,
+            started_unix_s=time.time(),
+        )
+        master_port, ras_port = sockets.free_ports(2, ())
+        setting = launch.Setting(
+            card_ids=self._cards or [""],
+            cpus=[()] * offer.cards,  # the scheduler has bound it already
+            rig=teams.describe(seat),
+            folder=str(folder.path),
+            ports=(master_port, ras_port),
+            nccl_env={},
+            may_use_mps=False,
+        )
+        spec = launch.launch(job, order, setting, site)
+        spec["mps"] = None  # whether jobs share through it is the scheduler's affair
+        return self._read_back(job, order, folder, offer, self._supervise(spec, escort, folder.path))
+
+    def _meet(self, offer: Offer, port: int, site: launch.Site) -> tuple[Seat, Companion | None]:
+        allocation, request = self._allocation, self._request
+        names = allocation.names or tuple(f"node {n}" for n in range(allocation.nodes))
+        if allocation.nodes == 1:
+            return Seat(names, (offer,)), None
+        address = allocation.address or ""
+        local = address == "localhost" or address.startswith("127.")
+        meeting = jobfiles.Meeting(
+            run_id=allocation.run_id,
+            names=list(names),
+            position=allocation.position,
+            address=address,
+            listen=address if local else "",  # its own name may resolve to loopback, as on Debian
+            port=port,
+            patience_s=self._patience_s,
+            offer=msgspec.to_builtins(offer),
+        )
+        path = os.pathsep.join(filter(None, (site.package_dir, request.env.get("PYTHONPATH"))))
+        env = {**request.env, "PYTHONPATH": path}
+        escort = Companion("escort", meeting, request.python or "python3", env, request.cwd, request.umask)
+        while not (escort.offers or escort.verdict):
+            select.select([escort], [], [])
+            escort.feed(os.read(escort.fileno(), 2**16))
+        if escort.offers is None:
+            assert escort.verdict
+            raise RigError(
+                f"{escort.verdict['reason']}.", "Read the other nodes' output; --wait gives them longer."
+            )
+        offers = msgspec.convert(escort.offers, tuple[Offer, ...])
+        interface = self._interface or ("lo" if local else None)
+        return Seat(names, offers, allocation.position, allocation.run_id, address, port, interface), escort
+
+    def _supervise(self, spec: jobfiles.Launch, escort: Companion | None, folder: Path) -> jobfiles.Outcome:
+        control, cancel = os.pipe()
+        before = signal.signal(signal.SIGINT, lambda *_: os.write(cancel, b"c"))
+        os.chdir(folder)
+        try:
+            return Supervisor(spec, control, self._out, escort).run()
+        finally:
+            os.chdir("/")
+            signal.signal(signal.SIGINT, before)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _read_back(
+        self, job: Job, order: Order, folder: JobFolder, offer: Offer, outcome: jobfiles.Outcome
+    ) -> tuple[Job, Offer]:
+        assert order.seat
+        end = ending(outcome, None, None, None)
+        job = replace(
+            job,
+            state="failed" if end.state == "held" else end.state,
+            exit_code=end.exit_code,
+            reason=end.reason,
+            error=end.error,
+            ended_unix_s=end.at_unix_s,
+        )
+        if job.exit_code and (refusal := folder.read(jobfiles.REFUSAL, str)):
+            job = replace(
+                job, exit_code=EXIT_NOT_RUN, reason=text.printable(f"stopped: {refusal[:1000]}"), error=None
+            )
+        if report := folder.read(jobfiles.REPORT, Report):
+            job = replace(job, plan=report.plan, measured=report.measured)
+        numbers = range(job.first_rank, job.first_rank + offer.cards)
+        ranks = {n: found for n in numbers if (found := folder.read(jobfiles.observation(n), Observation))}
+        if not ranks:
+            return job, offer
+        first = ranks[min(ranks)]
+        job = replace(job, plan=first.plan or job.plan, measuring=job.measuring or first.measuring)
+        seen = observation.summarise(ranks, elsewhere=order.seat.world_size - offer.cards)
+        if not seen or seen.layout == "helper":
+            return job, offer
+        unit = observation.timing(seen, first, order.request)
+        advice = observation.advise(seen, unit, order.request, job.plan.accum, None)
+        measured = observation.measured(seen, job.plan.global_batch)
+        job = replace(job, observed=seen, measured=measured, advice=tuple(advice))
+        return job, replace(offer, measured=True, timing=unit)
+
+    def record(self, job: Job) -> dict[str, Any]:
+        allocation = self._allocation
+        own = {"scheduler": allocation.scheduler, "host": socket.gethostname(), "gpus": self._cards}
+        return {
+            **msgspec.to_builtins(job.in_full()),
+            **own,
+            "nodes": allocation.nodes,
+            "node": allocation.position,
+        }
+
+
+def _job_id(allocation: Allocation) -> int:
+    digits = allocation.run_id.partition(".")[0]
+    return int(digits) if digits.isdecimal() and len(digits) < 18 else 0

@@ -1,0 +1,47 @@
+import sys
+
+from rigd.allocation.node import Node
+from rigd.cli import amounts, jobargs, submit
+from rigd.cli.attach import Screen
+from rigd.cli.common import note, print_json
+from rigd.errors import EXIT_NOT_RUN, BadInput, RigError
+
+DESCRIPTION = """Starts one rank for each card that Slurm, HTCondor or Metaflow has given to this node,
+joins the other nodes, and sizes accumulation as `run` does. It needs no daemon. Start it once a node."""
+EXAMPLES = """examples:
+  srun --nodes 2 --ntasks-per-node 1 --gres gpu:4 rigctl exec train.py --accum auto
+  rigctl exec finetune.py -- --gradient_accumulation_steps {accum}"""
+
+
+def main(arguments: list[str]) -> int:
+    parser = jobargs.launch_parser("exec", DESCRIPTION, EXAMPLES)
+    add = parser.add_argument
+    add("--gpus", metavar="N", default="all", help="use only so many of the cards that it was given")
+    add("--interface", metavar="NAME", help="the network between the nodes (default: as NCCL chooses)")
+    add(
+        "--wait",
+        metavar="TIME",
+        type=amounts.duration_s,
+        default=600,
+        help="for the other nodes (default: 10m)",
+    )
+    asked = jobargs.parse(parser, arguments)
+    options = asked.options
+    for warning in submit.check(asked):
+        note(f"warning: {warning}")
+    screen = Screen(sys.stderr if options.json else sys.stdout)
+    try:
+        request = {**submit.in_context(asked.request), "python": jobargs.find_python(options.python)}
+        node = Node(request, options.interface, options.wait, screen, note)
+        job = node.record(node.run())
+    except RigError as error:
+        error.exit_code = error.exit_code if isinstance(error, BadInput) else EXIT_NOT_RUN
+        raise
+    screen.finish()
+    for line in job["advice"] if job["node"] == 0 else ():
+        note(line)
+    if job["exit_code"]:
+        note(f"the job {'was ' * (job['state'] == 'cancelled')}{job['state']}: {job['reason']}")
+    if options.json:
+        print_json(job)
+    return int(job["exit_code"])

@@ -1,0 +1,1 @@
+"""Other rigs, through the user's own ssh: `-H` and `--hosts`."""

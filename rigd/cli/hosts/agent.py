@@ -1,0 +1,96 @@
+"""The far end of `--hosts`: it answers the leading rigctl in lines of JSON, as the user that ssh let in."""
+
+import json
+import os
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rigd.cli import jobargs, preflight, submit
+from rigd.cli.hosts import network
+from rigd.client import Client
+from rigd.errors import RigError
+from rigd.rows import Record
+from rigd.version import VERSION
+
+MARK = "rigd-agent: "  # a shell's start-up files may print too
+# These describe the caller's login or machine, and would mislead on another.
+_LOCAL_ONLY = re.compile(r"(SSH|XDG|DBUS)_.*|DISPLAY|RIGD_SOCKET|HOSTNAME|TMPDIR|OLDPWD|.*_SOCKET_IFNAME")
+
+
+class Agent:
+    def __init__(self) -> None:
+        self._client = Client()
+        self._request: Record = {}
+        self._job_id: int | None = None
+
+    def hello(
+        self, arguments: list[str], gpus: str | None, env: dict[str, str], job_id: int | None
+    ) -> Record:
+        """Checks all that `run` would check on this rig."""
+        asked = jobargs.parse(jobargs.parser_for("run", "", ""), arguments)
+        self._client, self._job_id = Client(asked.options.socket), job_id
+        asked.request["gpus"] = gpus or asked.request["gpus"]
+        warnings = submit.check(asked) if asked.request["command"] else []
+        self._client.call("GET", "status")
+        carried = {name: value for name, value in env.items() if not _LOCAL_ONLY.fullmatch(name)}
+        self._request = {**submit.in_context(asked.request), "env": carried | dict(os.environ)}
+        python, folder = asked.request["python"], os.path.dirname(asked.request["script"] or "")
+        boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return {
+            "rigd": VERSION,
+            "torch": preflight.torch_version(python, folder) if asked.request["command"] else None,
+            "script_digest": asked.request["script_digest"],
+            "identity": f"{boot_id} {os.stat(self._client.socket_path).st_ino} {self._client.socket_path}",
+            "interfaces": network.interfaces(),
+            "warnings": warnings,
+        }
+
+    def offer(self) -> Any:
+        return self._client.call("POST", "plan/offer", self._request)
+
+    def plan(self, seat: Record) -> Any:
+        return self._client.call("POST", "plan/team", {"request": self._request, "seat": seat})
+
+    def submit(self, hosts: list[str]) -> Any:
+        job = self._client.call("POST", "jobs", {**self._request, "hosts": hosts})
+        self._job_id = job["id"]
+        return job
+
+    def post(self, action: str, body: Record | None = None) -> Any:
+        return self._client.call("POST", f"jobs/{self._job_id}/{action}", body)
+
+    def poll(self, attempt: int, offset: int) -> Record:
+        """The job is read first, so that its log is whole if it has ended."""
+        job = self._client.call("GET", f"jobs/{self._job_id}")
+        return {"job": job, "frames": list(self._client.frames(job["id"], attempt=attempt, offset=offset))}
+
+    def withdraw(self) -> None:
+        """A part that has started runs on without its leader. One that has not, never could."""
+        with suppress(RigError):
+            job = self._client.call("GET", f"jobs/{self._job_id}")
+            if job["state"] == "queued" and not job["earlier"]:
+                self.post("cancel")
+
+    pour = staticmethod(network.pour)
+    drink = staticmethod(network.drink_gb_per_s)
+    free_port = staticmethod(network.free_port)
+
+
+def main() -> int:
+    agent = Agent()
+    try:
+        for line in sys.stdin:
+            name, arguments = json.loads(line)
+            try:
+                answer = {"result": getattr(agent, name)(**arguments)}
+            except RigError as error:
+                answer = {"error": type(error).__name__, "cause": error.cause, "advice": error.advice}
+            except OSError as error:
+                answer = {"error": "RigError", "cause": f"{error}.", "advice": "Mend that on that rig."}
+            print(f"\n{MARK}{json.dumps(answer)}", flush=True)
+    finally:
+        agent.withdraw()
+    return 0

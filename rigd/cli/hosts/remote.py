@@ -1,0 +1,99 @@
+"""One rig of a job, as the leading rigctl sees it: a connection to the agent there."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from typing import Any
+
+from rigd import errors
+from rigd.cli.hosts import ssh
+from rigd.cli.hosts.agent import MARK
+from rigd.errors import BadInput, NoDaemon, RigError
+from rigd.rows import Record
+
+AGENT_VERB = "--agent"
+THIS_RIG = "localhost"
+
+
+def _shield() -> None:
+    """Ctrl-C and a closed terminal are the leader's to deal with, and it needs the connection for that."""
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+
+
+class Remote:
+    def __init__(self, name: str, gpus: str | None, arguments: list[str]) -> None:
+        self.name = name
+        self.facts: Record = {}
+        self.job: Record = {}
+        self._greeting = {"arguments": arguments, "gpus": gpus, "env": dict(os.environ)}
+        self._process: subprocess.Popen[bytes] | None = None
+        self._said = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as the program)
+
+    def connect(self) -> None:
+        self.close()
+        self._said.seek(0)
+        self._said.truncate()
+        if self.name == THIS_RIG:
+            words = [sys.executable, "-c", "from rigd.cli.main import main; main()", AGENT_VERB]
+        else:
+            words = ssh.command(self.name, ssh.script([AGENT_VERB], in_same_folder=True))
+        self._process = subprocess.Popen(
+            words,
+            bufsize=-1,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._said,
+            preexec_fn=_shield,
+        )
+        self.facts = self.ask("hello", **self._greeting, job_id=self.job.get("id"))
+
+    @property
+    def connected(self) -> bool:
+        return self._process is not None
+
+    def ask(self, question: str, **arguments: object) -> Any:
+        """Raises NoDaemon where the rig or its daemon is out of reach."""
+        if (process := self._process) is None:
+            raise ssh.failure(self.name, None)
+        assert process.stdin and process.stdout
+        with suppress(OSError):
+            process.stdin.write(json.dumps([question, arguments]).encode() + b"\n")
+            process.stdin.flush()
+        for line in process.stdout:
+            if line.startswith(MARK.encode()) and line.endswith(b"\n"):
+                answer = json.loads(line[len(MARK) :])
+                if "error" not in answer:
+                    return answer["result"]
+                kind = getattr(errors, answer["error"], RigError)
+                raise kind(f"on {self.name}: {answer['cause']}", answer["advice"])
+        raise self._failure(process.wait())
+
+    def _failure(self, code: int) -> RigError:
+        self.close()
+        self._said.seek(0)
+        lines = self._said.read().decode(errors="replace").strip().splitlines() or [""]
+        if code == BadInput.exit_code and not self.job:
+            cause = next((line for line in lines if line.startswith("rigctl: ")), lines[-1])
+            return BadInput(f"on {self.name}: {cause.removeprefix('rigctl: ')}")
+        return ssh.failure(self.name, code, lines[-1].removeprefix("ssh: ")[:200])
+
+    def post(self, action: str, **body: object) -> Record:
+        self.job = dict(self.ask("post", action=action, body=body or None))
+        return self.job
+
+    def cancel(self) -> None:
+        with suppress(NoDaemon):
+            if self.job and self.job["exit_code"] is None:
+                self.post("cancel")
+
+    def close(self) -> None:
+        if process := self._process:
+            self._process = None
+            with suppress(OSError, subprocess.TimeoutExpired):
+                process.communicate(timeout=3)
+            process.kill()

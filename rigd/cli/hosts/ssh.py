@@ -1,0 +1,84 @@
+"""Runs rigctl on another rig."""
+
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from rigd.cli.common import current_folder
+from rigd.errors import BadInput, NoDaemon
+
+EXIT_SSH_FAILED = 255
+EXIT_NO_RIGCTL = 127
+_CARRIED = ("RIGD_ACCUM", "NO_COLOR")
+# ssh takes the first value of an option, so those in RIGD_SSH win.
+_OPTIONS = ("-o", "ConnectTimeout=10", "-o", "ServerAliveInterval=5", "-o", "ServerAliveCountMax=3")
+
+
+def check_name(host: str) -> str:
+    if not re.fullmatch(r"[\w.][\w.@:%+\[\]/-]{0,254}", host, re.ASCII):
+        raise BadInput(f"{host!r} is no host.", "Write it as you would for ssh, such as user@rig2.")
+    return host
+
+
+def _there(path: str) -> str:
+    """For the other rig's shell: the same place under its own home folder."""
+    inside = os.path.relpath(path, os.path.expanduser("~"))
+    at_home = os.path.expanduser("~") != "/" and inside.split(os.sep)[0] != ".."
+    return f'"$HOME"/{shlex.quote(inside)}' if at_home else shlex.quote(path)
+
+
+def script(arguments: Sequence[str], in_same_folder: bool) -> str:
+    """ssh gives no login shell, so nothing there activates the environment that is active here."""
+    python = shutil.which("python") or shutil.which("python3") or sys.executable
+    first, last = (_there(os.path.dirname(os.path.abspath(path))) for path in (python, sys.argv[0]))
+    first = "" if first in ("/usr/bin", "/bin") else f"{first}:"
+    absent = shlex.quote(f"rigctl: the folder {current_folder()} is not on that host. Copy it there first.")
+    steps = [
+        f"cd {_there(current_folder())} 2>/dev/null"
+        + f" || {{ echo {absent} >&2; exit 2; }}" * in_same_folder,
+        f'export PATH={first}"$PATH":{last}:/usr/local/bin',
+        *(f"export {name}={shlex.quote(os.environ[name])}" for name in _CARRIED if name in os.environ),
+        f"exec rigctl {shlex.join(arguments)}",
+    ]
+    return "; ".join(steps)
+
+
+def command(host: str, remote_script: str, terminal: bool = False) -> list[str]:
+    try:
+        own = shlex.split(os.environ.get("RIGD_SSH", "")) or ["ssh"]
+    except ValueError as error:
+        raise BadInput(f"RIGD_SSH cannot be read: {error}.", "Write it like 'ssh -p 2222'.") from None
+    if not shutil.which(own[0]):
+        raise BadInput(f"there is no command {own[0]}.", "Install OpenSSH's client, or name one in RIGD_SSH.")
+    mode = ("-t", "-o", "LogLevel=ERROR") if terminal else ("-T",)
+    # Through sh, since the user's login shell may be fish or csh.
+    return [*own, *_OPTIONS, *mode, "--", check_name(host), f"sh -c {shlex.quote(remote_script)}"]
+
+
+def failure(host: str, code: int | None, said: str = "") -> NoDaemon:
+    if code == EXIT_NO_RIGCTL:
+        return NoDaemon(f"{host} has no rigctl on its PATH.", "Install rigd there; see docs/setup.md.")
+    detail = f": {said.removesuffix('.')}" if said else ""
+    return NoDaemon(f"{host} cannot be reached{detail}.", f"Check that `ssh {host} true` works.")
+
+
+def forward(host: str, verb: str, arguments: Sequence[str]) -> int:
+    """Without a terminal there, a Ctrl-C ends only the watching."""
+    terminal = all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr))
+    words = command(host, script(arguments, in_same_folder=verb in ("run", "exec")), terminal)
+    signal.signal(signal.SIGINT, lambda *_: None)  # it is for ssh
+    code = subprocess.run(words, stdin=None if terminal else subprocess.DEVNULL, check=False).returncode
+    # A job may end with these codes too.
+    if code in (EXIT_SSH_FAILED, EXIT_NO_RIGCTL) and not (verb in ("run", "wait", "exec") and _answers(host)):
+        raise failure(host, code)
+    return code if code >= 0 else 128 - code
+
+
+def _answers(host: str) -> bool:
+    words = command(host, script(["--version"], in_same_folder=False))
+    return not subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, check=False).returncode

@@ -1,0 +1,116 @@
+"""The plan of a job that spans several machines, from what each of them offers."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from rigd import costmodel, text
+from rigd.costmodel import Plan, Timing
+from rigd.errors import BadInput, RigError
+from rigd.model.cards import Card
+from rigd.model.jobs import Forecast, Job, Order, Request
+from rigd.model.teams import Batch, Seat
+from rigd.policy import retry
+from rigd.policy.cardlist import possible
+from rigd.policy.forecast import over_links, workload
+
+
+def check(request: Request) -> None:
+    given = {
+        "--sweep": request.sweep,
+        "--after": request.after,
+        "--hold": request.hold,
+        "--launcher none": request.launcher == "none",
+        "`power tune`": request.tune,
+    }
+    if clash := next((option for option, value in given.items() if value), None):
+        raise BadInput(f"{clash} is not for a job on several rigs.", "Leave it out, or run on one rig.")
+
+
+def describe(seat: Seat) -> list[str]:
+    if len(seat.offers) == 1:
+        return list(map(text.printable, seat.offers[0].lines))
+    named = zip(seat.names[:8], seat.offers, strict=False)
+    lines = [f"On {name}: {line}" for name, offer in named for line in offer.lines]
+    lines += [f"And {text.counted(len(seat.names) - 8, 'more machine')}."] * (len(seat.names) > 8)
+    return [text.printable(line) for line in (*lines, *filter(None, [seat.network]))]
+
+
+def is_measured(seat: Seat) -> bool:
+    return any(offer.timing for offer in seat.offers)
+
+
+def _slowest_hop(seat: Seat) -> tuple[float, str] | None:
+    hops = [
+        (offer.busbw_gb_per_s, f"the PCIe links of {name}")
+        for name, offer in zip(seat.names, seat.offers, strict=True)
+        if offer.busbw_gb_per_s
+    ]
+    return min([(seat.network_gb_per_s, "the network"), *hops]) if seat.network_gb_per_s else None
+
+
+def _timing(request: Request, seat: Seat) -> tuple[Timing | None, list[str]]:
+    # The slowest machine waits for nobody, so what it saw is the all-reduce alone.
+    if seen := [offer.timing for offer in seat.offers if offer.timing]:
+        slowest = max(seen, key=lambda timing: timing.micro_s)
+        return slowest, [f"Model, as measured: {costmodel.describe_timing(slowest, seat.world_size)}."]
+    if not (hop := _slowest_hop(seat)):
+        return None, []
+    lines = [f"All-reduce: at most {text.size(hop[0] * 1e9)}/s, since the slowest hop is {hop[1]}."]
+    if not (work := workload(request, None)):
+        return None, lines
+    timing = over_links(work, request, seat.world_size, hop[0])
+    return timing, [*lines, f"Model, as given: {costmodel.describe_timing(timing, seat.world_size)}."]
+
+
+def forecast(request: Request, seat: Seat, gpus: Sequence[str] = ()) -> Forecast:
+    sizing, (timing, lines), hop = request.sizing, _timing(request, seat), _slowest_hop(seat)
+    if sizing.global_batch and sizing.micro_batch is None and not request.uses_helper:
+        raise BadInput("--global-batch needs the size of a micro-batch.", "Add --micro-batch N, in samples.")
+    choice = costmodel.choose_accum(sizing, seat.world_size, timing)
+    plan = (
+        costmodel.make_plan(choice, seat.world_size, sizing.micro_batch, timing, sizing) if choice else Plan()
+    )
+    return Forecast(
+        gpus=tuple(gpus),
+        accum=plan.accum,
+        global_batch=plan.global_batch,
+        efficiency=plan.efficiency,
+        step_s=plan.step_s,
+        busbw_gb_per_s=hop[0] if hop else None,
+        busbw_source="link_rates" if hop else None,
+        reasons=(*describe(seat), *lines, *plan.reasons),
+    )
+
+
+def seated(order: Order, seat: Seat) -> Order:
+    """With the global batch of the job's earlier attempt, if it had one."""
+    earlier = [offer.kept for offer in seat.offers if offer.kept]
+    kept = next((batch for batch in earlier if batch.micro_batches), earlier[0] if earlier else None)
+    request = order.request
+    if any(offer.measured for offer in seat.offers) and not is_measured(seat):
+        raise RigError("its measuring run saw no DDP all-reduce to size k by.", "Give --accum K.")
+    if kept:
+        if retry.most_cards(request, kept, seat.world_size) != seat.world_size:
+            raise RigError(
+                f"it cannot keep its global batch on {seat.world_size} of its {kept.cards} cards.",
+                "Run it anew to accept another batch.",
+            )
+        request = retry.sized(request, kept, seat.world_size)
+    return replace(order, request=request, seat=seat, kept=kept)
+
+
+def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
+    """A part for its next attempt: on no more cards than it had, and without those that have gone bad."""
+    assert order.seat
+    want, world_size = order.want, order.seat.world_size
+    if not (want.uuids and len(possible(want, cards)) == len(want.uuids)):
+        want = replace(want, uuids=())
+        if not (count := min(len(possible(want, cards)), len(job.gpus))):
+            raise RigError("no card of this rig can serve.")
+        want = replace(want, count=count)
+    if job.observed and job.observed.layout != "helper":
+        order = replace(order, request=replace(order.request, uses_helper=False))
+    ran = None if job.measuring else Batch(world_size, job.micro_batches, job.plan.global_batch)
+    kept = order.kept if order.kept and order.kept.micro_batches else ran
+    return replace(order, want=want, kept=kept, seat=None)
