@@ -18,7 +18,7 @@ def step_s(rigs: Lab, *options: object) -> tuple[int, float, float]:
     done = rigs.rigctl("run", WORKLOAD, *JOB, *options)
     if done.returncode:
         sys.exit(done.stderr)
-    seen = next(json.loads(line) for line in done.stderr.splitlines() if line.startswith("{"))
+    *_, seen = (json.loads(line) for line in done.stderr.splitlines() if line.startswith("{"))
     plan = json.loads(done.stdout)["plan"]
     return plan["accum"], plan["step_s"], seen["step_s"]
 

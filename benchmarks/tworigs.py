@@ -72,8 +72,9 @@ class Lab:
 
     def cable(self, plugged: bool) -> None:
         """Pulled, it loses every packet without a word."""
-        for rig in ADDRESSES:
-            self.run(rig, *f"tc qdisc replace dev wire root pfifo limit {1000 * plugged}".split(), check=True)
+        for rig, other in zip(ADDRESSES, reversed(ADDRESSES.values()), strict=True):
+            change = f"del {other}" if plugged else f"replace {other} lladdr 02:00:00:00:00:99"
+            self.run(rig, *f"ip neighbour {change} dev wire".split(), check=True)
 
     def shape(self, bytes_per_s: float) -> None:
         for rig in ADDRESSES:

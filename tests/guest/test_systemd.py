@@ -11,6 +11,7 @@ import stat
 import subprocess
 import sysconfig
 import time
+import urllib.request
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -240,11 +241,21 @@ def test_the_kernel_holds_a_job_to_its_memory_and_a_stop_leaves_time_for_a_check
     assert output(job) == "up\nsaved\n"
 
 
+def test_metrics_reach_a_tcp_address_although_the_service_has_no_network():
+    with open("/etc/rigd/rigd.toml", "a") as file:
+        file.write('\n[metrics]\nlisten = "127.0.0.1:9835"\n')
+    sh("rigctl reload")
+    assert "run `sudo rigctl install`" in sh("rigctl status")
+    assert install().returncode == 0
+    assert b"rigd_gpu_power_watts" in urllib.request.urlopen("http://127.0.0.1:9835/metrics").read()
+    assert "[metrics]" not in sh("rigctl status")
+
+
 def test_uninstall_keeps_the_data_and_running_jobs():
     job = submit(f"{until('five')}; exit 5")
     shutil.move("/etc/systemd/system/rigd.service.d", "/root/drop-in")
     sh("rigctl uninstall")
-    assert sh("ls -d /opt/rigd /usr/local/bin/rigctl /run/rigd/* /etc/systemd/system/*/rigd.* || true") == ""
+    assert sh("ls -d /opt/rigd /usr/local/bin/rigctl /run/rigd/* /etc/systemd/system/*/rigd* || true") == ""
     assert (unit("rigd", "LoadState"), unit("rigd", "MainPID")) == ("not-found", "0")
     Path("/tmp/five").touch()
     shutil.move("/root/drop-in", "/etc/systemd/system/rigd.service.d")

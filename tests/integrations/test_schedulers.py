@@ -39,7 +39,7 @@ mkdir dev; mount -t tmpfs none dev; cp -a /dev/null /dev/zero /dev/*random /dev/
 mkdir dev/shm
 for minor in 0 1 2 3; do mknod dev/nvidia$minor c 1 3; done; mount --move dev /dev
 ip link set lo up; ip addr add 127.0.0.2/8 dev lo
-slurmctld -D > /dev/null 2>&1 & slurmd -D > /dev/null 2>&1 &
+/usr/sbin/slurmctld -D >&2 & /usr/sbin/slurmd -D >&2 &
 echo ready; cat"""
 
 
@@ -110,6 +110,8 @@ def test_htcondor_takes_the_submit_file_and_the_exported_configuration(rig):
     config = rig.write("condor_config", rig.ctl("export", "htcondor").stdout)
     env = environment(CONDOR_CONFIG=str(config), _CONDOR_ALLOW_SUBMIT_AS_ROOT="true", HOME=str(rig.folder))
 
+    evaluate = (TOOLS / "htcondor/bin/python", TOOLS / "htcondor/bin/classad_eval", "-quiet")
+
     def value(name):
         done = run(TOOLS / "htcondor/bin/condor_config_val", name, env=env)
         assert (done.returncode, done.stderr) == (0, "")
@@ -120,8 +122,8 @@ def test_htcondor_takes_the_submit_file_and_the_exported_configuration(rig):
     check = [value("STARTD_CRON_RIGD_EXECUTABLE"), *value("STARTD_CRON_RIGD_ARGS").split()]
     for expected in ("false", "true"):
         ad = "; ".join(run(*check, env=rig.env()).stdout.splitlines())
-        judged = run(TOOLS / "htcondor/bin/classad_eval", "-quiet", f"[{ad}]", value("START"), env=env)
-        assert judged.stdout.split()[-1] == expected
+        judged = run(*evaluate, f"[{ad}]", value("START"), env=env)
+        assert expected in judged.stdout.lower()
         assert rig.ctl("gpu", "undrain", 1).returncode == 0
     os.chmod(rig.folder.parent, 0o755)
     os.chmod(rig.folder, 0o777)

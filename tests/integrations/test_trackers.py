@@ -23,7 +23,7 @@ def free_port():
 
 def test_promtool_accepts_the_metrics_and_the_examples_use_only_those(start):
     rig = start("rack26")
-    rig.sim("width", 25, "x1")
+    rig.sim("link", 25, "gen4", "x1")
     rig.json("run", "-d", *JOB[1:], "--", "--steps", 10_000)
     eventually(lambda: rig.job(1)["measured"], 90)
     body = b"".join(rig.client.stream("metrics")).decode()

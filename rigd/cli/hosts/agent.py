@@ -38,12 +38,13 @@ class Agent:
         carried = {name: value for name, value in env.items() if not _LOCAL_ONLY.fullmatch(name)}
         self._request = {**submit.in_context(asked.request), "env": carried | dict(os.environ)}
         python, folder = asked.request["python"], os.path.dirname(asked.request["script"] or "")
+        socket_file = os.stat(self._client.socket_path)
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return {
             "rigd": VERSION,
             "torch": preflight.torch_version(python, folder) if asked.request["command"] else None,
             "script_digest": asked.request["script_digest"],
-            "identity": f"{boot_id} {os.stat(self._client.socket_path).st_ino} {self._client.socket_path}",
+            "identity": f"{boot_id} {socket_file.st_dev} {socket_file.st_ino}",
             "interfaces": network.interfaces(),
             "warnings": warnings,
         }
