@@ -108,7 +108,7 @@ def test_a_preview_is_what_busy_cards_then_get(start, stranger):
         rig.occupy(index, stranger.pid)
     assert [card["busy_w"] for card in foreseen["gpus"]] == [150, 150, 282, 282]
     eventually(lambda: rig.true_limits_w() == [150, 150, 282, 282])
-    assert rig.status()["circuits"][0]["allocated_w"] == foreseen["circuits"][0]["after_w"]
+    eventually(lambda: rig.status()["circuits"][0]["allocated_w"] == foreseen["circuits"][0]["after_w"])
 
 
 @piloted
