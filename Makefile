@@ -8,7 +8,7 @@ READY := $(VENV)/.ready
 demo: $(READY)
 	$(BIN)/rigctl demo
 
-test: PICK = -m 'not slow'
+test: PICK = -m 'not slow and not gpu'
 test test-all: $(READY)
 	$(BIN)/python -m compileall -q rigd tui benchmarks # the tests start these thousands of times
 	$(BIN)/pytest -n 4 $(PICK)

@@ -1,7 +1,6 @@
 """Talks to the daemon, in HTTP/1.0 by hand: importing http.client would double rigctl's start-up."""
 
 import json
-import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,16 +13,9 @@ TIMEOUT_S = 60
 _ERRORS = {400: BadInput, 403: Forbidden, 404: NotFound, 413: BadInput}
 
 
-def find_socket(given: str | None = None) -> str:
-    if path := given or os.environ.get("RIGD_SOCKET"):
-        return path
-    own = paths.own_socket()
-    return own if os.path.exists(own) else paths.SYSTEM_SOCKET
-
-
 class Client:
     def __init__(self, socket_path: str | None = None) -> None:
-        self.socket_path = find_socket(socket_path)
+        self.socket_path = paths.find_socket(socket_path)
 
     def call(self, method: str, path: str, body: object = None, **query: object) -> Any:
         """The decoded answer. A refusal is raised as the RigError that it stands for."""

@@ -145,6 +145,12 @@ class Sizing:
     def fixed(self) -> bool:
         return self.accum is not None or self.global_batch is not None
 
+    def require_micro_batch(self) -> None:
+        if self.global_batch and self.micro_batch is None:
+            raise BadInput(
+                "--global-batch needs the size of a micro-batch.", "Add --micro-batch N, in samples."
+            )
+
 
 def parse_accum(value: str) -> int | None:
     """None for 'auto'."""
@@ -218,11 +224,13 @@ class Plan:
     step_s: float | None = None
     reasons: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        if self.accum is not None and not 0 < self.accum < 2**31:
+            raise ValueError("an impossible k")  # a plan can come from a user's file
+
     def micro_batches(self, ranks: int) -> int | None:
-        """In a step, over all ranks. A plan can come from a user's file, and hold any number."""
-        return (
-            round(self.accum * ranks) if self.accum and 0 < self.accum < 2**31 and 0 < ranks < 2**31 else None
-        )
+        """In a step, over all ranks."""
+        return round(self.accum * ranks) or None if self.accum and 0 < ranks < 2**20 else None
 
 
 def make_plan(

@@ -27,3 +27,9 @@ def own_socket() -> str:
     if os.geteuid() == 0:
         return SYSTEM_SOCKET
     return os.path.join(_xdg("XDG_RUNTIME_DIR", "~/.local/state"), "rigd.sock")
+
+
+def find_socket(given: str | None = None) -> str:
+    if path := given or os.environ.get("RIGD_SOCKET"):
+        return path
+    return own_socket() if os.path.exists(own_socket()) else SYSTEM_SOCKET

@@ -1,5 +1,7 @@
 """A PCI device's link and error counters in sysfs, which the daemon and the probes both read."""
 
+import functools
+import os
 import re
 from typing import Literal
 
@@ -8,6 +10,7 @@ AER_KINDS: tuple[Literal["correctable", "nonfatal", "fatal"], ...] = ("correctab
 _GEN_BY_GT_PER_S = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}
 
 
+@functools.lru_cache(maxsize=64)
 def parse_gen(speed: str) -> int | None:
     """From '16.0 GT/s PCIe', an older kernel's '8 GT/s', or 'Unknown'."""
     match = re.match(r"[0-9]+(\.[0-9]+)?", speed)
@@ -19,6 +22,7 @@ def parse_width(width: str) -> int | None:
     return int(width) if width.isdecimal() and int(width) in LINK_WIDTHS else None
 
 
+@functools.lru_cache(maxsize=64)  # on a sound rig they all read the same
 def parse_aer(content: str) -> int | None:
     """The total, which need not be the sum of the lines above it. Their names may hold spaces."""
     counts = {
@@ -31,16 +35,18 @@ def parse_aer(content: str) -> int | None:
 def read(root: str, bus_id: str, attribute: str) -> str:
     """Empty where the file is absent or the device refuses to say."""
     try:
-        with open(f"{root}/bus/pci/devices/{bus_id}/{attribute}", "rb", buffering=0) as file:
-            return file.read(4096).decode(errors="replace").strip()
+        descriptor = os.open(f"{root}/bus/pci/devices/{bus_id}/{attribute}", os.O_RDONLY)
+        try:  # without a file object, which would double the cost of hundreds of these a second
+            return os.read(descriptor, 4096).decode(errors="replace").strip()
+        finally:
+            os.close(descriptor)
     except OSError:
         return ""
 
 
 def trained_link(root: str, bus_id: str) -> tuple[int | None, int | None]:
-    return parse_gen(read(root, bus_id, "current_link_speed")), parse_width(
-        read(root, bus_id, "current_link_width")
-    )
+    speed, width = read(root, bus_id, "current_link_speed"), read(root, bus_id, "current_link_width")
+    return parse_gen(speed), parse_width(width)
 
 
 def aer_errors(root: str, bus_id: str, kind: str) -> int | None:

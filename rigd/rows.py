@@ -26,6 +26,10 @@ def card_name(card: Record) -> tuple[str, str]:
     return text.figure(card["index"]), card["name"] or card["bus_id"]
 
 
+def expected_link(card: Record) -> str:
+    return text.link(card["link"]["expected_gen"], card["link"]["expected_width"])
+
+
 def card_row(card: Record) -> tuple[str, ...]:
     link = card["link"]
     return (
@@ -37,7 +41,7 @@ def card_row(card: Record) -> tuple[str, ...]:
         text.figure(card["temperature_c"], " C"),
         f"{text.figure(card['power_w'])}/{text.figure(card['limit_w'])} W",
         text.link(link["gen"], link["width"]),
-        text.link(link["expected_gen"], link["expected_width"]),
+        expected_link(card),
         text.ranges(card["job_ids"]) or ("probe" if card["probe"] == "running" else text.UNKNOWN),
     )
 
@@ -104,8 +108,19 @@ def job_row(job: Record) -> tuple[str, ...]:
         job["name"],
         job["user"],
         job_state(job),
-        text.ranges(job["gpu_indices"]) or text.UNKNOWN,
+        text.ranges(job["gpu_indices"]) if job["gpu_indices"] else text.UNKNOWN,
         job_time(job),
         text.UNKNOWN if accum is None else f"{accum:.4g}",
         job["reason"] or "",
     )
+
+
+def job_table(jobs: list[Record], simulated: bool) -> list[str]:
+    if not jobs:
+        return ["No jobs yet. Start one with `rigctl run train.py --gpus all`."]
+    header, cells = list(JOB_HEADER), [list(job_row(job)) for job in jobs]
+    if any(job["priority"] for job in jobs):
+        header.insert(-1, "PRIORITY")
+        for row, job in zip(cells, jobs, strict=True):
+            row.insert(-1, str(job["priority"]))
+    return ["SIMULATED rig"] * simulated + text.table(header, cells)

@@ -1,6 +1,6 @@
 """Figures and other people's text, made fit to print."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 UNKNOWN = "-"
 
@@ -20,6 +20,12 @@ def unicode(text: str) -> str:
 def complaint(program: str, cause: str, advice: str) -> str:
     """An error as both programs print it: the cause, then the next step."""
     return "\n".join(printable(line) for line in (f"{program}: {cause}", advice) if line)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> list[str]:
+    cells = [header, *(row if "".join(row).isprintable() else list(map(printable, row)) for row in rows)]
+    layout = "  ".join(f"%-{max(map(len, column))}s" for column in zip(*cells, strict=True))
+    return [(layout % tuple(row)).rstrip() for row in cells]
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from harness import BIN, ROOT, SCRIPTS, assert_refused, environment, eventually, run
+from harness import BIN, EXAMPLE, ROOT, SCRIPTS, assert_refused, environment, eventually, run
 from rigd.allocation import schedulers
 
 RANKS = SCRIPTS / "ranks.py"
@@ -64,7 +64,9 @@ def test_metaflow_tasks_split_the_cards_and_agree_on_k_after_a_measuring_run(fol
     done = on_nodes(folder, nodes, "--json", "--efficiency", 0.9999, "--max-accum", 3, *script)
     assert [each.returncode for each in done] == [0, 0], done[0].stderr + done[1].stderr
     jobs = [json.loads(each.stdout) for each in done]
-    assert [(j["gpus"], j["attempt"], j["observed"]["passes"]) for j in jobs] == [([c], 2, 3) for c in "45"]
+    assert [(j["card_ids"], j["attempt"], j["observed"]["passes"]) for j in jobs] == [
+        ([c], 2, 3) for c in "45"
+    ]
 
 
 @pytest.mark.slow
@@ -130,3 +132,13 @@ def test_under_another_scheduler_rigd_keeps_caps_and_health_and_takes_no_job(sta
     eventually(lambda: "RigdHealthy = False" in rig.ctl("health", "--node-check", "htcondor").stdout)
     rig.stop()
     assert "no daemon" in rig.ctl("health", "--node-check", "htcondor").stdout
+
+
+@pytest.mark.slow
+def test_a_script_with_rigd_train_and_an_unsized_accum_trains_to_its_end(folder):
+    (folder / "train.py").write_text(EXAMPLE.read_text().replace("parse_args()", "parse_known_args()[0]"))
+    done = rigctl_exec(
+        folder, {"CUDA_VISIBLE_DEVICES": "0,1"}, "train.py", "--json", "--", "--steps", 10, "{accum}"
+    )
+    job = json.loads(done.stdout)
+    assert (job["state"], job["attempt"], job["measuring"]) == ("succeeded", 2, False), done.stderr

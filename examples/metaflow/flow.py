@@ -25,7 +25,7 @@ class TrainFlow(FlowSpec):
     @step
     def join(self, tasks: Any) -> None:
         for task in tasks:
-            print(f"node {task.job['node']} had cards {task.job['gpus']}")
+            print(f"node {task.job['node']} had cards {task.job['card_ids']}")
         self.next(self.end)
 
     @step

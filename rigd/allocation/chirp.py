@@ -41,20 +41,26 @@ def _start_count(env: Env) -> str:
 def trade_address(allocation: Allocation, env: Env, patience_s: float) -> str:
     chirp = _program(env)
     file = f"{env['_CONDOR_REMOTE_SPOOL_DIR']}/rigd-address.{_start_count(env)}"
+    deadline = time.monotonic() + patience_s
+
+    def call(*words: str, said: str = "") -> "subprocess.CompletedProcess[str]":
+        left_s = max(deadline - time.monotonic(), POLL_S)
+        try:
+            return subprocess.run(
+                [chirp, *words], input=said, capture_output=True, errors="replace", timeout=left_s
+            )
+        except subprocess.TimeoutExpired:
+            raise RigError("condor_chirp does not answer.", "Set MASTER_ADDR to do without it.") from None
+
     if allocation.position == 0:
         address = socket.getfqdn()
-        put = [chirp, "put", "-mode", "cwt", "-", file]
-        done = subprocess.run(
-            put, input=json.dumps(address), capture_output=True, text=True, errors="replace"
-        )
-        if done.returncode:
+        if (done := call("put", "-mode", "cwt", "-", file, said=json.dumps(address))).returncode:
             raise RigError(
                 f"condor_chirp cannot write {file}: {done.stderr.strip()[:200]}", "Set MASTER_ADDR."
             )
         return address
-    deadline = time.monotonic() + patience_s
     while time.monotonic() < deadline:
         with suppress(ValueError):  # not there yet, or half written
-            return str(json.loads(subprocess.run([chirp, "fetch", file, "-"], capture_output=True).stdout))
+            return str(json.loads(call("fetch", file, "-").stdout))
         time.sleep(POLL_S)
     raise RigError(f"node 0 left no address in {file} within {patience_s:g} s.", "Read its output.")

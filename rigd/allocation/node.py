@@ -64,7 +64,9 @@ class Node:
             Path(name, "lib", "rigd").symlink_to(Path(rigd.__file__).parent)
             site = launch.Site(f"{name}/lib", (), {}, "rigd: ", JobSettings())
             job, offer = self._attempt(1, offer, site, Path(name))
-            if job.measuring and job.observed and job.state == "succeeded":
+            if job.measuring and job.state == "succeeded":
+                if not job.observed:
+                    return replace(job, reason="it ended within its measuring run, without a sized k")
                 job, _ = self._attempt(2, offer, site, Path(name))
         return job
 
@@ -74,7 +76,10 @@ class Node:
         folder.path.mkdir()
         seat, escort = self._meet(offer, allocation.port + attempt - 1, site)
         order = Order(
-            Caller(os.getuid(), os.getgid(), str(os.getuid())), request, Want(), measured=offer.measured
+            Caller(os.getuid(), os.getgid(), self._request.env.get("USER") or str(os.getuid())),
+            request,
+            Want(),
+            measured=offer.measured,
         )
         order = teams.seated(order, seat)
         plan = launch.plan_at_launch(order, teams.forecast(request, seat), teams.is_measured(seat))
@@ -107,7 +112,7 @@ class Node:
         if allocation.nodes == 1:
             return Seat(names, (offer,)), None
         address = allocation.address or ""
-        local = address == "localhost" or address.startswith("127.")
+        local = schedulers.is_loopback(address)
         meeting = jobfiles.Meeting(
             run_id=allocation.run_id,
             names=list(names),
@@ -163,6 +168,7 @@ class Node:
             )
         if report := folder.read(jobfiles.REPORT, Report):
             job = replace(job, plan=report.plan, measured=report.measured)
+            offer = replace(offer, timing=report.timing)
         numbers = range(job.first_rank, job.first_rank + offer.cards)
         ranks = {n: found for n in numbers if (found := folder.read(jobfiles.observation(n), Observation))}
         if not ranks:
@@ -171,7 +177,7 @@ class Node:
         job = replace(job, plan=first.plan or job.plan, measuring=job.measuring or first.measuring)
         seen = observation.summarise(ranks, elsewhere=order.seat.world_size - offer.cards)
         if not seen or seen.layout == "helper":
-            return job, offer
+            return replace(job, observed=seen), replace(offer, measured=True)
         unit = observation.timing(seen, first, order.request)
         advice = observation.advise(seen, unit, order.request, job.plan.accum, None)
         measured = observation.measured(seen, job.plan.global_batch)
@@ -180,7 +186,13 @@ class Node:
 
     def record(self, job: Job) -> dict[str, Any]:
         allocation = self._allocation
-        own = {"scheduler": allocation.scheduler, "host": socket.gethostname(), "gpus": self._cards}
+        scheduler = allocation.scheduler and allocation.scheduler.lower()
+        own = {
+            "simulated": False,
+            "scheduler": scheduler,
+            "host": socket.gethostname(),
+            "card_ids": self._cards,
+        }
         return {
             **msgspec.to_builtins(job.in_full()),
             **own,

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import socket
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ from rigd.text import counted
 Env = Mapping[str, str]
 
 PORTS = range(29_600, 31_600, 2)  # a measuring run takes the next one
-_NO_CARD = ("", "-1", "10000", "NoDevFiles")
 
 
 @dataclass(frozen=True)
@@ -26,6 +24,10 @@ class Allocation:
     address: str | None = None  # of the first; None where it has yet to be traded
     port: int = PORTS[0]
     shares_machine: bool = False  # every node was given the same cards
+
+
+def is_loopback(address: str) -> bool:
+    return address == "localhost" or address.startswith("127.")
 
 
 def _need(env: Env, name: str, because: str, advice: str) -> str:
@@ -109,7 +111,9 @@ def _htcondor(env: Env, because: str) -> Allocation:
     run_id = next(
         iter(re.findall(r"cluster([0-9]+)", spool)), str(zlib.crc32(spool.encode(errors="replace")))
     )
-    return Allocation("HTCondor", run_id, nodes, position, (), env.get("MASTER_ADDR"), _port(env, run_id))
+    return Allocation(
+        "HTCondor", run_id, nodes, position, (), env.get("MASTER_ADDR") or None, _port(env, run_id)
+    )
 
 
 def _metaflow(env: Env, because: str) -> Allocation:
@@ -120,11 +124,12 @@ def _metaflow(env: Env, because: str) -> Allocation:
     else:
         count, index, main = "NUM_NODES", "NODE_RANK", "MASTER_ADDR"
     nodes, position = _place(env, count, index, because, advice)
-    address = _need(env, main, because, advice)
+    address = env.get("MASTER_ADDR") or _need(env, main, because, advice)
     # The id of the control task is not the same text in every task.
     run_id = env.get("METAFLOW_RUN_ID", "0")
-    local = address == "localhost" or address.startswith("127.")
-    return Allocation("Metaflow", run_id, nodes, position, (), address, _port(env, run_id), local)
+    return Allocation(
+        "Metaflow", run_id, nodes, position, (), address, _port(env, run_id), is_loopback(address)
+    )
 
 
 def read(env: Env) -> Allocation:
@@ -140,34 +145,3 @@ def read(env: Env) -> Allocation:
     if found := next((name for name in ("NODE_RANK", "NUM_NODES") if name in env), None):
         return _metaflow(env, found)
     return Allocation("HTCondor" if "_CONDOR_SCRATCH_DIR" in env else None)
-
-
-def given_cards(env: Env) -> list[str] | None:
-    """None where nothing says which."""
-    listed = env.get("CUDA_VISIBLE_DEVICES", env.get("_CONDOR_AssignedGPUs"))
-    if listed is None:
-        return None
-    items = (re.sub(r"^CUDA(?=[0-9]+$)", "", item) for item in re.split(r"[\s,]+", listed))
-    return [item for item in items if item not in _NO_CARD]
-
-
-def slurm_uuids(env: Env, gres_conf: str) -> list[str] | None:
-    """From the comments of `rigctl export slurm`.
-
-    Slurm numbers cards by their line in gres.conf, and CUDA by their place on the bus. Those differ once
-    a sick card has been left out.
-    """
-    node = env.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
-    uuids = []
-    for line in gres_conf.splitlines():
-        setting, _, comment = line.partition("#")
-        words = dict(word.lower().partition("=")[::2] for word in setting.split())
-        if words.get("name") == "gpu" and node.lower() in expand_nodelist(
-            words.get("nodename", node.lower())
-        ):
-            if not (uuid := re.search(r"GPU-[0-9a-f-]{36}", comment)):
-                return None
-            uuids.append(uuid[0])
-    ids = (env.get("SLURM_STEP_GPUS") or env.get("SLURM_JOB_GPUS") or "").split(",")
-    known = all(each.isdecimal() and int(each) < len(uuids) for each in ids)
-    return [uuids[int(each)] for each in ids] if known else None

@@ -6,10 +6,13 @@ from rigd.client import Client
 from rigd.rows import Record
 
 DESCRIPTION = "Sends jobs SIGTERM, and SIGKILL after the grace period. Returns when their cards are free."
+EXAMPLES = """examples:
+  rigctl cancel 12
+  rigctl cancel 12-15,20"""
 
 
 def main(arguments: list[str]) -> int:
-    options = several.parser("cancel", DESCRIPTION).parse_args(arguments)
+    options = several.parser("cancel", DESCRIPTION, EXAMPLES).parse_args(arguments)
     return cancel(Client(options.socket), several.ids(options.ids), options.json)
 
 

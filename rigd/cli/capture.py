@@ -6,10 +6,12 @@ from rigd.errors import BadInput
 
 DESCRIPTION = """Writes this rig, with its links and faults, as a file that `rigd --sim` replays. It holds
 no UUID, and no name of a user, process or host."""
+EXAMPLES = """examples:
+  rigctl capture myrig.toml"""
 
 
 def main(arguments: list[str]) -> int:
-    parser = verb_parser("capture", DESCRIPTION)
+    parser = verb_parser("capture", DESCRIPTION, EXAMPLES)
     parser.add_argument("file", metavar="FILE", nargs="?", help="a new file (default: standard output)")
     options = parser.parse_args(arguments)
     answer = Client(options.socket).call("GET", "capture")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from rigd import text
-from rigd.errors import BadInput
+from rigd.errors import EXIT_NOT_RUN, BadInput, NoDaemon, RigError
 from rigd.options import Parser
 from rigd.rows import Record
 
@@ -28,8 +28,8 @@ def verb_parser(verb: str, description: str, examples: str | None = None, usage:
     return parser
 
 
-def job_parser(verb: str, description: str) -> Parser:
-    parser = verb_parser(verb, description)
+def job_parser(verb: str, description: str, examples: str) -> Parser:
+    parser = verb_parser(verb, description, examples)
     parser.add_argument("id", metavar="ID", type=whole_number)
     return parser
 
@@ -59,6 +59,13 @@ def _megahertz(value: str) -> int:
     return int(digits)
 
 
+def not_run(error: RigError) -> RigError:
+    """With the exit code of a job that rigd could not run, unless a more telling one applies."""
+    if not isinstance(error, BadInput | NoDaemon):
+        error.exit_code = EXIT_NOT_RUN
+    return error
+
+
 def current_folder() -> str:
     try:
         return os.getcwd()
@@ -86,10 +93,7 @@ def note(line: str) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    cells = [header, *([text.printable(cell) for cell in row] for row in rows)]
-    widths = [max(len(cell) for cell in column) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    print(*text.table(header, rows), sep="\n")
 
 
 def print_budgets(status: Record) -> None:

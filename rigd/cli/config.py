@@ -6,9 +6,13 @@ from rigd import text
 from rigd.cli.common import print_json, say, verb_parser
 from rigd.model.config import load_config
 
+EXAMPLES = """examples:
+  rigctl config check /etc/rigd/rigd.toml
+  rigctl config check rigd.toml --json"""
+
 
 def main(arguments: list[str]) -> int:
-    parser = verb_parser("config", "Checks a configuration file, without a daemon.")
+    parser = verb_parser("config", "Checks a configuration file, without a daemon.", EXAMPLES)
     parser.add_argument("action", choices=["check"])
     parser.add_argument("file", metavar="FILE", type=Path)
     options = parser.parse_args(arguments)

@@ -9,10 +9,13 @@ from rigd.options import Parser
 
 DESCRIPTION = "Caps four simulated cards and trains a small language model on them. It leaves nothing behind."
 TRAINING = ["--steps", "20", "--log-every", "2"]
+EXAMPLES = """examples:
+  rigctl demo
+  rigctl demo --top"""
 
 
 def main(arguments: list[str]) -> int:
-    parser = Parser("rigctl demo", DESCRIPTION)
+    parser = Parser("rigctl demo", DESCRIPTION, EXAMPLES)
     parser.add_argument(
         "--top", action="store_true", help="instead, the dashboard on 26 busy cards, with a fault to find"
     )

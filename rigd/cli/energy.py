@@ -3,11 +3,13 @@ from rigd.cli.common import label_simulated, print_json, print_table, say, verb_
 from rigd.client import Client
 
 KEYS = ("energy_kwh", "cost", "wall_kwh", "wall_cost")
+EXAMPLES = """examples:
+  rigctl power energy --days 30"""
 
 
 def main(arguments: list[str]) -> int:
     description = "Energy by day: that of the cards as measured, and an estimate for the wall."
-    parser = verb_parser("power energy", description)
+    parser = verb_parser("power energy", description, EXAMPLES)
     parser.add_argument(
         "--days", metavar="N", type=whole_number, help="the latest days with readings (default: 14)"
     )

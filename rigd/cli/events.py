@@ -8,10 +8,14 @@ from rigd.cli.common import label_simulated, print_json, say, verb_parser, whole
 from rigd.client import Client
 from rigd.rows import Record
 
+EXAMPLES = """examples:
+  rigctl events -n 20
+  rigctl events -f"""
+
 
 def main(arguments: list[str]) -> int:
     parser = verb_parser(
-        "events", "What happened and why: changed limits, failed writes, heat, outages, jobs."
+        "events", "What happened and why: changed limits, failed writes, heat, outages, jobs.", EXAMPLES
     )
     parser.add_argument("-f", "--follow", action="store_true", help="go on; with --json, one event a line")
     parser.add_argument(

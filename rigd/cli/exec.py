@@ -3,8 +3,8 @@ import sys
 from rigd.allocation.node import Node
 from rigd.cli import amounts, jobargs, submit
 from rigd.cli.attach import Screen
-from rigd.cli.common import note, print_json
-from rigd.errors import EXIT_NOT_RUN, BadInput, RigError
+from rigd.cli.common import ending, not_run, note, print_json
+from rigd.errors import RigError
 
 DESCRIPTION = """Starts one rank for each card that Slurm, HTCondor or Metaflow has given to this node,
 joins the other nodes, and sizes accumulation as `run` does. It needs no daemon. Start it once a node."""
@@ -35,13 +35,12 @@ def main(arguments: list[str]) -> int:
         node = Node(request, options.interface, options.wait, screen, note)
         job = node.record(node.run())
     except RigError as error:
-        error.exit_code = error.exit_code if isinstance(error, BadInput) else EXIT_NOT_RUN
-        raise
+        raise not_run(error) from None
     screen.finish()
     for line in job["advice"] if job["node"] == 0 else ():
         note(line)
-    if job["exit_code"]:
-        note(f"the job {'was ' * (job['state'] == 'cancelled')}{job['state']}: {job['reason']}")
+    if job["reason"]:
+        note(ending(job))
     if options.json:
         print_json(job)
     return int(job["exit_code"])

@@ -5,6 +5,7 @@ import sys
 
 from rigd import text
 from rigd.cli.common import note, print_json, say, verb_parser
+from rigd.cli.nodecheck import unfit
 from rigd.client import Client
 from rigd.errors import RigError
 from rigd.rows import Record
@@ -36,20 +37,6 @@ def main(arguments: list[str]) -> int:
     else:
         say(*lines)
     return 0
-
-
-def unfit(card: Record, findings: list[Record]) -> str | None:
-    """Foreign use is no reason: under another scheduler, every job is foreign."""
-    if not card["schedulable"]:
-        return "which has schedulable = false"
-    if card["hold"]:
-        return f"which is {card['hold']['kind']}: {card['hold']['reason']}"
-    if card["state"] not in ("idle", "busy", "foreign"):
-        return f"which is {card['state']}: {card['reason']}"
-    if card["minor"] is None:
-        return "whose device file is not known"
-    failed = (f for f in findings if f["severity"] == "fail" and card["bus_id"] in f["gpus"])
-    return next((f"which fails the check {finding['check']}" for finding in failed), None)
 
 
 def _kind(card: Record) -> str:

@@ -10,10 +10,14 @@ from rigd.rows import Record
 
 DESCRIPTION = """What is wrong, what it costs and what to try, and what rigd cannot see. It exits with 1
 if a check fails."""
+EXAMPLES = """examples:
+  rigctl health
+  rigctl health --load --strict
+  rigctl health --node-check slurm"""
 
 
 def main(arguments: list[str]) -> int:
-    parser = verb_parser("health", DESCRIPTION)
+    parser = verb_parser("health", DESCRIPTION, EXAMPLES)
     parser.add_argument("--load", action="store_true", help="first copy to and from the idle cards")
     parser.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
     parser.add_argument(

@@ -49,10 +49,13 @@ TEMPLATE = """\
 # keep_ended = 10000     # older jobs are forgotten, with their logs
 # keep_days = 90
 """
+EXAMPLES = """examples:
+  rigctl init
+  rigctl init rigd.toml"""
 
 
 def main(arguments: list[str]) -> int:
-    parser = socket_parser("init", DESCRIPTION)
+    parser = socket_parser("init", DESCRIPTION, EXAMPLES)
     parser.add_argument(
         "file", metavar="FILE", nargs="?", help="- prints it (default: the daemon's own file)"
     )

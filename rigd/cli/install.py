@@ -11,10 +11,13 @@ from rigd.options import Parser
 DESCRIPTION = """Sets rigd up as a systemd service and starts it. Run it again to upgrade; jobs run on.
 Unless this installation belongs to root and every user can read it, it is copied to /opt/rigd.
 Whoever runs it through sudo joins the groups rigd and rigd-admin."""
+EXAMPLES = """examples:
+  sudo rigctl install
+  sudo rigctl install --without-torch"""
 
 
 def main(arguments: list[str]) -> int:
-    parser = parser_for("install", DESCRIPTION)
+    parser = parser_for("install", DESCRIPTION, EXAMPLES)
     parser.add_argument("--without-torch", action="store_true", help="probes then need [bench] python")
     options = parser.parse_args(arguments)
     with changing(options.root, "install"):
@@ -22,8 +25,8 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def parser_for(verb: str, description: str) -> Parser:
-    parser = Parser(f"rigctl {verb}", description)
+def parser_for(verb: str, description: str, examples: str) -> Parser:
+    parser = Parser(f"rigctl {verb}", description, examples)
     parser.add_argument(
         "--root", metavar="DIR", type=Path, default=Path("/"), help="only change files, and under this folder"
     )

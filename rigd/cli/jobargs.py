@@ -1,7 +1,6 @@
 """Turns the command line of `run` and `plan` into a request for the daemon."""
 
 import argparse
-import difflib
 import os
 import re
 import shlex
@@ -11,10 +10,10 @@ from dataclasses import asdict, dataclass
 
 from rigd.cli import queueargs
 from rigd.cli.common import add_power_options, verb_parser, whole_number
-from rigd.client import find_socket
 from rigd.costmodel import DEFAULT_EFFICIENCY, DEFAULT_MAX_ACCUM, Sizing, parse_accum
 from rigd.errors import BadInput
 from rigd.options import Parser
+from rigd.paths import find_socket
 from rigd.rows import Record
 
 _USES_HELPER = re.compile(rb"^[ \t]*(import|from)\b[^#\n]*\brigd\b[^#\n]*\btrain\b", re.MULTILINE)
@@ -211,6 +210,8 @@ def _misplaced(
     parser: Parser, own: list[str], rest: list[str], passed: list[str], script: str | None
 ) -> BadInput:
     """Shows the command as it was probably meant."""
+    import difflib
+
     known = re.findall(r"--[a-z-]+", parser.format_help().removesuffix(f"{parser.epilog}\n"))
     name = rest[0].partition("=")[0]
     if close := difflib.get_close_matches(name, known, n=1, cutoff=0.85):

@@ -61,8 +61,7 @@ def compare(options: argparse.Namespace, sizing: Sizing) -> int:
             "a what-if needs --layouts, --params and --step-ms.",
             "As in: rigctl plan --layouts 1x4,4x1 --params 350M --step-ms 120",
         )
-    if sizing.global_batch and not sizing.micro_batch:
-        raise BadInput("--global-batch needs the size of a micro-batch.", "Add --micro-batch N, in samples.")
+    sizing.require_micro_batch()
     sent_share = costmodel.COMPRESSED_SHARE if options.compress else 1
     work = Work(options.params * costmodel.GRADIENT_BYTES_PER_PARAM, options.step_ms / 1000, sent_share)
     layouts = dict.fromkeys(
@@ -75,7 +74,8 @@ def compare(options: argparse.Namespace, sizing: Sizing) -> int:
     reasons, first = _explanation(work, sizing), next(iter(found.values()))
     if options.json:
         rows = [{**asdict(layout), "cards": layout.cards, **asdict(seen)} for layout, seen in found.items()]
-        plan = {key: getattr(first, key) for key in ("accum", "global_batch", "efficiency", "step_s")}
+        keys = ("accum", "global_batch", "efficiency", "step_s", "busbw_gb_per_s")
+        plan = {key: getattr(first, key) for key in keys} | {"busbw_source": "link_rates"}
         print_json({"prediction": True, "gpus": [], **plan, "reasons": reasons, "layouts": rows})
         return 0
     target = f"{sizing.efficiency or costmodel.DEFAULT_EFFICIENCY:.0%}"

@@ -5,9 +5,15 @@ from rigd.cli.attach import Relay
 from rigd.cli.common import job_parser, note, print_json, whole_number
 from rigd.client import Client
 
+EXAMPLES = """examples:
+  rigctl logs 12 -f
+  rigctl logs 12 --rank 3 --attempt 1"""
+
 
 def main(arguments: list[str]) -> int:
-    parser = job_parser("logs", "A job's output: that of all its ranks, or everything that one rank wrote.")
+    parser = job_parser(
+        "logs", "A job's output: that of all its ranks, or everything that one rank wrote.", EXAMPLES
+    )
     parser.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
     parser.add_argument("--rank", metavar="N", type=whole_number)
     parser.add_argument(

@@ -1,10 +1,9 @@
 """Finds the verb and imports that one alone, which keeps the quick ones quick."""
 
-import importlib
 import os
 import sys
 
-from rigd import text
+from rigd.cli import quick
 from rigd.errors import EXIT_CANCELLED, BadInput, RigError
 from rigd.version import VERSION
 
@@ -37,6 +36,8 @@ VERBS = {
     "uninstall": "remove the service, and keep the data",
     "capture": "write this rig as a file for `rigd --sim`",
     "sim": "put a fault into a simulated rig, or clear it",
+    "selftest": "try NVML, CUDA and NCCL on the real cards, for a bug report",
+    "completion": "print a script with which your shell completes rigctl",
     "demo": "cap and train on a throw-away simulated rig",
 }
 EXIT_BROKEN_PIPE = 141
@@ -79,6 +80,11 @@ def dispatch(arguments: list[str]) -> int:
     if verb == "--version":
         print(f"rigctl {VERSION}")
         return 0
+    if verb == "--complete":
+        from rigd.cli.completion import candidates
+
+        print("".join(f"{word}\n" for word in candidates(rest[1:])), end="")
+        return 0
     if verb == "--agent":
         from rigd.cli.hosts import agent
 
@@ -90,15 +96,19 @@ def dispatch(arguments: list[str]) -> int:
         raise BadInput(
             f"there is no verb {verb!r}.", f"Did you mean {close[0]}?" if close else "See `rigctl --help`."
         )
+    import importlib
+
     return int(importlib.import_module(f"rigd.cli.{verb}").main([*before, *rest[1:]]))
 
 
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        code = dispatch(sys.argv[1:])
+        code = 0 if sys.argv[1:] == ["jobs"] and quick.jobs() else dispatch(sys.argv[1:])
         sys.stdout.flush()
     except RigError as error:
+        from rigd import text
+
         print(text.complaint("rigctl", error.cause, error.advice), file=sys.stderr)
         code = error.exit_code
     except KeyboardInterrupt:

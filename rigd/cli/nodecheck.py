@@ -8,11 +8,25 @@ import subprocess
 
 from rigd import text
 from rigd.cli.common import say
-from rigd.cli.export import unfit
 from rigd.client import Client
 from rigd.errors import RigError
+from rigd.rows import Record
 
 MARK = "rigd: "  # starts the reason of a node that this check has drained
+
+
+def unfit(card: Record, findings: list[Record]) -> str | None:
+    """Foreign use is no reason: under another scheduler, every job is foreign."""
+    if not card["schedulable"]:
+        return "which has schedulable = false"
+    if card["hold"]:
+        return f"which is {card['hold']['kind']}: {card['hold']['reason']}"
+    if card["state"] not in ("idle", "busy", "foreign"):
+        return f"which is {card['state']}: {card['reason']}"
+    if card["minor"] is None:
+        return "whose device file is not known"
+    failed = (f for f in findings if f["severity"] == "fail" and card["bus_id"] in f["gpus"])
+    return next((f"which fails the check {finding['check']}" for finding in failed), None)
 
 
 def trouble(client: Client, strict: bool) -> str | None:

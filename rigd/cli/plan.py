@@ -23,7 +23,7 @@ def main(arguments: list[str]) -> int:
         return layouts.compare(options, Sizing(**job.request["sizing"]))
     if job.request["script"] is None and (options.params is None) != (options.step_ms is None):
         raise BadInput("without a script, --params and --step-ms are needed together.", "Give both.")
-    if options.hosts:
+    if options.hosts is not None:
         forecast = _across(options.hosts, options.interface, arguments)
     else:
         forecast = Client(options.socket).call("POST", "plan", job.request)

@@ -2,10 +2,12 @@ from rigd.cli.common import print_json, say, verb_parser
 from rigd.client import Client
 
 DESCRIPTION = "Has the daemon read its configuration again. If that is bad, the earlier one stays in force."
+EXAMPLES = """examples:
+  sudo rigctl reload"""
 
 
 def main(arguments: list[str]) -> int:
-    options = verb_parser("reload", DESCRIPTION).parse_args(arguments)
+    options = verb_parser("reload", DESCRIPTION, EXAMPLES).parse_args(arguments)
     answer = Client(options.socket).call("POST", "reload")
     if options.json:
         print_json(answer)

@@ -5,10 +5,13 @@ from rigd.client import Client
 DESCRIPTION = """Runs a job again under the same id, with the command, folder and environment that it had.
 It avoids cards that have gone bad and keeps its global batch, or says that it cannot.
 If its load may have taken the machine down, give it a lower --power or --clock."""
+EXAMPLES = """examples:
+  rigctl retry 12
+  rigctl retry 12 --power 200 --gpus all"""
 
 
 def main(arguments: list[str]) -> int:
-    parser = several.parser("retry", DESCRIPTION)
+    parser = several.parser("retry", DESCRIPTION, EXAMPLES)
     parser.add_argument("--gpus", metavar="CARDS", help="other cards, with whatever batch they give")
     add_power_options(parser)
     queueargs.add_limits(parser)

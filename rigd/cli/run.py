@@ -23,7 +23,7 @@ EXAMPLES = """examples:
 
 def main(arguments: list[str]) -> int:
     parser = jobargs.parser_for("run", DESCRIPTION, EXAMPLES)
-    if (options := jobargs.own_options(parser, arguments)).hosts:
+    if (options := jobargs.own_options(parser, arguments)).hosts is not None:
         from rigd.cli.hosts import leader, survey
 
         with survey.assemble(options.hosts, options.interface, arguments) as team:

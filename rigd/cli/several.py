@@ -10,8 +10,8 @@ from rigd.options import Parser
 from rigd.rows import Record
 
 
-def parser(verb: str, description: str) -> Parser:
-    parser = verb_parser(verb, description)
+def parser(verb: str, description: str, examples: str) -> Parser:
+    parser = verb_parser(verb, description, examples)
     parser.add_argument(
         "ids", metavar="ID", type=amounts.job_ids, nargs="+", help="12, or a list such as 12-15,20"
     )

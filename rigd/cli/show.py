@@ -6,9 +6,15 @@ from rigd.cli.common import job_parser, print_json, say
 from rigd.cli.tuning import print_tuning
 from rigd.client import Client
 
+EXAMPLES = """examples:
+  rigctl show 12
+  rigctl show 12 --json"""
+
 
 def main(arguments: list[str]) -> int:
-    options = job_parser("show", "One job in full, with its plan and what it measured.").parse_args(arguments)
+    options = job_parser("show", "One job in full, with its plan and what it measured.", EXAMPLES).parse_args(
+        arguments
+    )
     job = Client(options.socket).call("GET", f"jobs/{options.id}")
     if options.json:
         print_json(job)

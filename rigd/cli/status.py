@@ -2,10 +2,14 @@ from rigd import rows, text
 from rigd.cli.common import print_budgets, print_json, print_table, say, verb_parser
 from rigd.client import Client
 
+EXAMPLES = """examples:
+  rigctl status
+  rigctl status --json | jq '.gpus[].power_w'"""
+
 
 def main(arguments: list[str]) -> int:
     description = "One row for each card, then circuits and running jobs. An idle link at Gen1 is normal."
-    options = verb_parser("status", description).parse_args(arguments)
+    options = verb_parser("status", description, EXAMPLES).parse_args(arguments)
     status = Client(options.socket).call("GET", "status")
     if options.json:
         print_json(status)

@@ -7,10 +7,9 @@ import signal
 
 from rigd import text
 from rigd.cli import attach, jobargs
-from rigd.cli.common import current_folder, ending, note, print_json
-from rigd.cli.preflight import check_torch
+from rigd.cli.common import current_folder, ending, not_run, note, print_json
 from rigd.client import Client
-from rigd.errors import EXIT_NOT_RUN, BadInput, HungUp, NoDaemon, RigError
+from rigd.errors import EXIT_NOT_RUN, BadInput, HungUp, RigError
 from rigd.rows import Record
 
 _KNOWS_RANKS = re.compile(rb"(?i)distributed|ddp|rank|accelerate|lightning|trainer|deepspeed|horovod|rigd")
@@ -60,6 +59,8 @@ def check(asked: jobargs.JobArguments) -> list[str]:
         raise BadInput(f"there is no command {command[0]}.", "Check its spelling and your PATH.")
     warnings = []
     if asked.python and options.launcher == "ddp":
+        from rigd.cli.preflight import check_torch  # other commands start sooner without it
+
         warnings.append(check_torch(asked.python, os.path.dirname(request["script"])))
         if (
             request["gpus"].strip() != "1"
@@ -90,9 +91,7 @@ def _send(client: Client, request: Record, interrupts: set[signal.Signals]) -> R
             note("the job may have been taken. If you interrupt this, look in `rigctl jobs`.")
             job = attach.persist(lambda: client.call("POST", "jobs", body))
     except RigError as error:
-        if not isinstance(error, BadInput | NoDaemon):
-            error.exit_code = EXIT_NOT_RUN
-        raise
+        raise not_run(error) from None
     return job
 
 

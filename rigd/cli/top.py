@@ -6,9 +6,15 @@ from rigd.cli.common import socket_parser
 from rigd.client import Client
 from rigd.errors import BadInput
 
+EXAMPLES = """examples:
+  rigctl top
+  rigctl -H rig2 top --theme light"""
+
 
 def main(arguments: list[str]) -> int:
-    parser = socket_parser("top", "The dashboard: cards, links, power, jobs and health. ? shows its keys.")
+    parser = socket_parser(
+        "top", "The dashboard: cards, links, power, jobs and health. ? shows its keys.", EXAMPLES
+    )
     parser.add_argument("--theme", choices=("dark", "light"), default="dark")
     options = parser.parse_args(arguments)
     client = Client(options.socket)

@@ -7,10 +7,13 @@ from rigd.topotree import Tree
 DESCRIPTION = """The PCIe tree from the root ports to the cards. An idle link rests at Gen1, so TRAINED is the
 link as last seen under load, with a ? where it has not been."""
 HEADER = ("PORT AND DEVICE", "EXPECTED", "TRAINED", "GB/S", "MEASURED", "NOTES")
+EXAMPLES = """examples:
+  rigctl topo
+  rigctl topo --json"""
 
 
 def main(arguments: list[str]) -> int:
-    options = verb_parser("topo", DESCRIPTION).parse_args(arguments)
+    options = verb_parser("topo", DESCRIPTION, EXAMPLES).parse_args(arguments)
     topo = Client(options.socket).call("GET", "topo")
     if options.json:
         print_json(topo)

@@ -2,10 +2,12 @@ from rigd.cli.install import changing, parser_for, say
 from rigd.install import service
 
 DESCRIPTION = "Stops and removes the service. The configuration, the jobs and their logs stay."
+EXAMPLES = """examples:
+  sudo rigctl uninstall"""
 
 
 def main(arguments: list[str]) -> int:
-    options = parser_for("uninstall", DESCRIPTION).parse_args(arguments)
+    options = parser_for("uninstall", DESCRIPTION, EXAMPLES).parse_args(arguments)
     with changing(options.root, "uninstall"):
         service.uninstall(options.root.resolve(), say)
     return 0

@@ -6,10 +6,13 @@ from rigd.cli.common import ending, note, say
 from rigd.client import Client
 
 DESCRIPTION = "Waits for a job to end, and exits with its code. Of several, with the first that is not 0."
+EXAMPLES = """examples:
+  rigctl wait 12 && echo done
+  rigctl wait 12-15"""
 
 
 def main(arguments: list[str]) -> int:
-    options = several.parser("wait", DESCRIPTION).parse_args(arguments)
+    options = several.parser("wait", DESCRIPTION, EXAMPLES).parse_args(arguments)
     return wait(Client(options.socket), several.ids(options.ids), options.json)
 
 

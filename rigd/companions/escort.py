@@ -25,6 +25,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 from rigd import jobfiles
 from rigd.companions import Supervisor
 from rigd.errors import EXIT_NOT_RUN, EXIT_TIMED_OUT
+from rigd.hooks.loopback import store_options
 
 BEAT_S = 0.25
 SILENCE_S = 20
@@ -89,6 +90,7 @@ class Escort:
                 timeout=patience,
                 wait_for_workers=False,
                 master_listen_fd=listener,
+                **store_options(),
             ),
         )
         self._store.set(f"offer{self._own}", json.dumps([torch.__version__, meeting["offer"]]))

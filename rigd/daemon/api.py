@@ -6,48 +6,22 @@ import socket
 import sqlite3
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 from aiohttp import web
-from msgspec import Meta
 
 from rigd import text
-from rigd.daemon import health_api, jobs_api
+from rigd.daemon import health_api, jobs_api, power_api
 from rigd.daemon.call import Call, Count, Fields, Seconds
 from rigd.daemon.gate import Gate
-from rigd.daemon.history import CARD_SERIES, KEPT_S, STEP_S
 from rigd.daemon.rig import Rig
 from rigd.errors import BadInput, Forbidden, NotFound, RigError, TooMany
 from rigd.host import sockets
-from rigd.model.values import PowerLimit
-from rigd.policy import cardlist
 
 log = logging.getLogger("rigd")
 
 BODY_LIMIT_BYTES = 16 * 2**20  # several times what the kernel allows for arguments and environment
-
-
-class _Cards(Fields):
-    gpus: str = "all"
-
-
-class _Limit(_Cards, kw_only=True):
-    limit: str | float
-
-    def parsed(self) -> PowerLimit:
-        try:
-            return PowerLimit.parse(self.limit)
-        except ValueError as error:
-            raise BadInput(f"{error}.", "No cap was changed.") from None
-
-
-class _Span(_Cards):
-    seconds: Annotated[int, Meta(ge=1, le=KEPT_S)] = 120
-
-
-class _Days(Fields):
-    days: Annotated[int, Meta(ge=1, le=100_000)] = 14
 
 
 class _Events(Fields):
@@ -65,59 +39,6 @@ async def reload(call: Call) -> object:
     await call.rig.reload(call.caller.name)
     now = call.rig.status()
     return {"simulated": now.simulated, "config_file": now.config_file, "warnings": now.warnings}
-
-
-async def power(call: Call) -> object:
-    return _power_report(call.rig, call.query(_Cards).gpus)
-
-
-async def set_power(call: Call) -> object:
-    asked = await call.body(_Limit)
-    await call.rig.change_limit(call.caller, asked.gpus, asked.parsed())
-    return _power_report(call.rig, asked.gpus)
-
-
-async def preview_power(call: Call) -> object:
-    asked = await call.body(_Limit)
-    return call.labelled(call.rig.preview_limit(asked.gpus, asked.parsed()))
-
-
-async def reset_power(call: Call) -> object:
-    await call.rig.change_limit(call.caller, call.query(_Cards).gpus, None)
-    return await power(call)
-
-
-def _power_report(rig: Rig, gpus: str) -> object:
-    now = rig.status()
-    cards = cardlist.select(gpus, now.gpus)
-    return {
-        "simulated": now.simulated,
-        "gpus": cards,
-        "circuits": now.circuits,
-        "psus": now.psus,
-        "warnings": now.warnings,
-    }
-
-
-async def energy(call: Call) -> object:
-    prices = msgspec.structs.asdict(call.rig.config.energy)
-    return {"simulated": call.rig.simulated, **prices, "days": call.rig.meter.days(call.query(_Days).days)}
-
-
-async def history(call: Call) -> object:
-    asked, cards, series = call.query(_Span), call.rig.cards(), call.rig.history.series
-    return {
-        "simulated": call.rig.simulated,
-        "step_s": STEP_S,
-        "gpus": [
-            {"bus_id": card.bus_id, **{key: series(card.bus_id, key, asked.seconds) for key in CARD_SERIES}}
-            for card in cardlist.select(asked.gpus, cards)
-        ],
-        "circuits": [
-            {"name": circuit.name, "draw_w": series(circuit.name, "draw_w", asked.seconds)}
-            for circuit in call.rig.power.budget_use(cards)[0]
-        ],
-    }
 
 
 async def events(call: Call) -> object:
@@ -150,12 +71,12 @@ ROUTES: tuple[tuple[str, str, Access, Handler], ...] = (
     ("GET", "/metrics", "user", metrics),
     ("GET", "/v1/metrics", "user", metrics),
     ("GET", "/v1/status", "user", status),
-    ("GET", "/v1/power", "user", power),
-    ("PUT", "/v1/power", "admin", set_power),
-    ("DELETE", "/v1/power", "admin", reset_power),
-    ("POST", "/v1/power/preview", "user", preview_power),
-    ("GET", "/v1/history", "user", history),
-    ("GET", "/v1/energy", "user", energy),
+    ("GET", "/v1/power", "user", power_api.power),
+    ("PUT", "/v1/power", "admin", power_api.set_power),
+    ("DELETE", "/v1/power", "admin", power_api.reset_power),
+    ("POST", "/v1/power/preview", "user", power_api.preview_power),
+    ("GET", "/v1/history", "user", power_api.history),
+    ("GET", "/v1/energy", "user", power_api.energy),
     ("GET", "/v1/events", "user", events),
     ("GET", "/v1/health", "user", health_api.health),
     ("GET", "/v1/topo", "user", health_api.topo),
@@ -168,6 +89,7 @@ ROUTES: tuple[tuple[str, str, Access, Handler], ...] = (
     ("POST", "/v1/gpus/accept", "admin", health_api.accept),
     ("POST", "/v1/gpus/identify", "admin", health_api.identify),
     ("GET", "/v1/capture", "user", health_api.capture),
+    ("POST", "/v1/selftest/nvml", "user", health_api.survey_nvml),
     ("POST", "/v1/sim", "admin", health_api.inject),
     ("POST", "/v1/reload", "admin", reload),
     ("POST", "/v1/plan", "user", jobs_api.plan),
@@ -175,6 +97,7 @@ ROUTES: tuple[tuple[str, str, Access, Handler], ...] = (
     ("POST", "/v1/plan/team", "user", jobs_api.plan_team),
     ("POST", "/v1/jobs", "user", jobs_api.submit),
     ("GET", "/v1/jobs", "user", jobs_api.jobs),
+    ("GET", "/v1/jobs/table", "user", jobs_api.table),
     ("GET", _JOB, "user", jobs_api.show),
     ("GET", _JOB + "/wait", "user", jobs_api.wait),
     ("GET", _JOB + "/log", "private", jobs_api.log),

@@ -12,6 +12,8 @@ from rigd.policy import cardlist
 from rigd.policy.capture import capture as write_capture
 from rigd.policy.topology import topology
 
+SURVEY_DEADLINE_S = 25
+
 
 class _Cards(Fields):
     gpus: str
@@ -117,6 +119,10 @@ async def capture(call: Call) -> object:
         rig.config.circuits or rig.machine.circuits,
     )
     return {"simulated": rig.simulated, "rig_file": content}
+
+
+async def survey_nvml(call: Call) -> object:
+    return call.labelled(await call.rig.inventory.nvml.survey(SURVEY_DEADLINE_S))
 
 
 async def inject(call: Call) -> object:

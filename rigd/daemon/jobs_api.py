@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta
 
-from rigd import jobfiles, text
+from rigd import jobfiles, rows, text
 from rigd.daemon import intake, parts
 from rigd.daemon.call import Call, Count, Fields, Seconds
 from rigd.daemon.jobs import Until
@@ -93,6 +93,12 @@ async def submit(call: Call) -> object:
 async def jobs(call: Call) -> object:
     found = call.rig.jobs.listing(call.query(_History).ended)
     return {"simulated": call.rig.simulated, "jobs": list(map(call.view, found))}
+
+
+async def table(call: Call) -> object:
+    found = map(call.view, call.rig.jobs.listing(call.query(_History).ended))
+    records = [{**msgspec.structs.asdict(job), "plan": {"accum": job.plan.accum}} for job in found]
+    return web.Response(text="\n".join(rows.job_table(records, call.rig.simulated)) + "\n")
 
 
 async def show(call: Call) -> object:

@@ -53,6 +53,7 @@ class Reports:
 
     def _from_helper(self, entry: OpenJob, run: Run, cards: Sequence[Card], report: Report) -> None:
         entry.job = job = replace(entry.job, measured=report.measured)
+        run.timing = report.timing
         if report.plan != job.plan:
             if report.ranks == len(job.gpus):
                 self._remember(entry, run, cards, report.timing, report.micro_batch, 0)

@@ -5,9 +5,16 @@ import socket
 from contextlib import suppress
 from typing import Any
 
+import torch
 import torch.distributed as dist
+from torch.torch_version import TorchVersion
 
 from rigd import jobfiles
+
+
+def store_options() -> dict[str, bool]:
+    """Before torch 2.8, only the older kind of store takes a socket that is listening already."""
+    return {"use_libuv": False} if TorchVersion(torch.__version__) < "2.8" else {}
 
 
 def attach(_torch: object) -> None:
@@ -26,6 +33,7 @@ def attach(_torch: object) -> None:
         if own and given.get("is_master") and len(args) < 8 and kwargs.get("master_listen_fd") is None:
             with suppress(OSError):  # an earlier store of this process has the port, and torch shares that
                 kwargs["master_listen_fd"] = socket.create_server(("127.0.0.1", int(own_port))).detach()
+                kwargs |= store_options()
         create(self, *args, **kwargs)
 
     store.__init__ = create_on_loopback

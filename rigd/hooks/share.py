@@ -16,6 +16,7 @@ def attach(_torch: object) -> None:
         devices, rank = range(torch.cuda.device_count()), os.environ.get("LOCAL_RANK")
         for device in [int(rank)] if rank and int(rank) in devices else devices:
             total_bytes = torch.cuda.get_device_properties(device).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, int(allowed) / total_bytes), device)
+            with torch.cuda.device(device):  # or it would stay the current one
+                torch.cuda.set_per_process_memory_fraction(min(1.0, int(allowed) / total_bytes), device)
 
     torch.cuda._lazy_call(limit)  # once the script starts CUDA: starting it now would break a later fork

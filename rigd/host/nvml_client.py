@@ -12,7 +12,8 @@ from subprocess import PIPE
 
 import msgspec
 
-from rigd.host.nvml_protocol import Answer, Hello, Notice, Peers, Question, Watching
+from rigd.errors import RigError
+from rigd.host.nvml_protocol import Answer, Hello, Notice, Peers, Question, Survey, Watching
 from rigd.model.readings import MAX_CARDS, Change, Driver, Fault, Identity, Reading, Sensors
 
 WORKER_MODULE = "rigd.host.nvml_worker"
@@ -51,6 +52,7 @@ class Nvml:
         self._command = worker_command
         self._worker: asyncio.subprocess.Process | None = None
         self._greeted = asyncio.Event()
+        self._surveying = asyncio.Lock()
         self._keeper: asyncio.Task[None] | None = None
 
     async def start(self, deadline_s: float) -> None:
@@ -83,15 +85,25 @@ class Nvml:
     async def try_afresh(self, deadline_s: float) -> Fault | None:
         """What a new process gets from NVML. After an upgrade that fails, while the worker goes on."""
         with suppress(OSError, asyncio.TimeoutError, msgspec.DecodeError):
-            check = await asyncio.create_subprocess_exec(*self._command, "--check", stdout=PIPE, cwd="/")
-            assert check.stdout
-            try:
-                line = await asyncio.wait_for(check.stdout.readline(), deadline_s)
-                return msgspec.json.decode(line, type=Hello).fault
-            finally:
-                with suppress(ProcessLookupError):
-                    check.kill()
+            return msgspec.json.decode(await self._run_once("--check", 1, deadline_s), type=Hello).fault
         return None
+
+    async def survey(self, deadline_s: float) -> Survey:
+        async with self._surveying:
+            with suppress(OSError, asyncio.TimeoutError, msgspec.DecodeError):
+                return msgspec.json.decode(await self._run_once("--survey", 2, deadline_s), type=Survey)
+        raise RigError("a new process gets no answer from NVML.", "`rigctl health` has advice.")
+
+    async def _run_once(self, option: str, line_number: int, deadline_s: float) -> bytes:
+        process = await asyncio.create_subprocess_exec(*self._command, option, stdout=PIPE, cwd="/")
+        assert process.stdout
+        try:
+            return [
+                await asyncio.wait_for(process.stdout.readline(), deadline_s) for _ in range(line_number)
+            ][-1]
+        finally:
+            with suppress(ProcessLookupError):
+                process.kill()
 
     async def wait_for_turn(self, index: int, deadline_s: float) -> bool:
         """Waits out the card's open question. Returns whether there was one."""

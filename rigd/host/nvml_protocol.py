@@ -44,3 +44,9 @@ class Peers(Struct, frozen=True, tag=True):
 
 
 Notice = Watching | Xid | Peers  # sent unasked
+
+
+class Survey(Struct, frozen=True):
+    """The second and last line of a worker that was started with --survey."""
+
+    calls: dict[str, dict[str, int]]  # by function: how often it ended in each way

@@ -27,14 +27,20 @@ def _address(handle: Any) -> int | None:
     return ctypes.cast(handle, ctypes.c_void_p).value  # handles themselves do not compare
 
 
-def watch_xids(count: int, send: Callable[[Notice], None]) -> None:
-    indices = {}
+def register(count: int) -> tuple[Any, dict[int | None, int]]:
+    """The event set, and the index of each card in it by its handle's address."""
+    events, indices = None, {}
     with suppress(pynvml.NVMLError):
         events = pynvml.nvmlEventSetCreate()
         for index, handle in _handles(count).items():
             with suppress(pynvml.NVMLError):
                 pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, events)
                 indices[_address(handle)] = index
+    return events, indices
+
+
+def watch_xids(count: int, send: Callable[[Notice], None]) -> None:
+    events, indices = register(count)
     send(Watching(tuple(indices.values())))
     while indices:
         try:

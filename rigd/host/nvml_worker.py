@@ -9,8 +9,8 @@ from collections.abc import Callable
 import msgspec
 import pynvml
 
-from rigd.host import nvml, nvml_watch
-from rigd.host.nvml_protocol import Answer, Hello, Notice, Question
+from rigd.host import nvml, nvml_survey, nvml_watch
+from rigd.host.nvml_protocol import Answer, Hello, Notice, Question, Survey
 from rigd.model.readings import MAX_CARDS, Fault
 
 
@@ -36,7 +36,7 @@ def main() -> None:
     os.dup2(2, 1)
     lock = threading.Lock()
 
-    def send(message: Hello | Answer | Notice) -> None:
+    def send(message: Hello | Answer | Notice | Survey) -> None:
         with lock:
             try:
                 pipe.write(msgspec.json.encode(message) + b"\n")
@@ -51,6 +51,9 @@ def main() -> None:
         return
     send(Hello(driver))
     if sys.argv[1:] == ["--check"]:
+        return
+    if sys.argv[1:] == ["--survey"]:
+        send(nvml_survey.survey(min(driver.card_count, MAX_CARDS)))
         return
 
     for task in (nvml_watch.watch_xids, nvml_watch.survey_peers):

@@ -89,6 +89,7 @@ class Runner:
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
             "CUDA_VISIBLE_DEVICES": ",".join(uuids),
             "CUDA_CACHE_DISABLE": "1",  # its user may have no home
+            "CUDA_MPS_PIPE_DIRECTORY": "/nonexistent",  # it would wait for another user's MPS jobs
             "NCCL_RAS_ENABLE": "0",
             "NCCL_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",

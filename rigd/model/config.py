@@ -163,7 +163,14 @@ class Config(Table, frozen=True):
         require_unique("gpu.name", (gpu.name.lower() for gpu in self.gpus if gpu.name))
         for key, groups in (("circuit", self.circuits), ("psu", self.psus)):
             require_unique(f"{key}.name", (group.name for group in groups))
-            require_unique(f"{key}.gpus", (card for group in groups for card in group.gpus))
+            homes: dict[str, str] = {}
+            for group in groups:
+                require_unique(f"{key}.gpus", group.gpus)
+                for card in group.gpus:
+                    if (other := homes.setdefault(card, group.label)) != group.label:
+                        raise ValueError(
+                            f"{key}.gpus: {card} is on {other} and on {group.label}; keep it on one"
+                        )
 
     @property
     def probes_unasked(self) -> bool:

@@ -154,7 +154,7 @@ class Observed(Struct, frozen=True):
     gradient_bytes: int
     lost_s: float | None  # to all-reduce
     slowest_rank: int | None
-    slowest_by: float | None  # against the fastest
+    slowest_ratio: float | None  # against the fastest
 
 
 class Stall(Struct, frozen=True):

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
+import msgspec.inspect
 import tomli
 
 from rigd.errors import BadInput
+from rigd.model import lenient
 
 T = TypeVar("T")
 
@@ -33,15 +35,20 @@ def load(path: Path, record: type[T]) -> T:
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}.", "Check the path.") from None
     try:
-        document = tomli.loads(content.decode("utf-8-sig"))
+        document = tomli.loads(content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n"))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}: line {line} is not UTF-8.", "Save the file as UTF-8.") from None
     except tomli.TOMLDecodeError as error:
         last_line = f"at line {len(content.splitlines())}, the last"
         problem = str(error).replace("at end of document", last_line)
-        raise BadInput(f"{path}: {problem}.", "Correct the TOML on that line.") from None
+        quote = (
+            'A value with a unit or a colon goes in quotes, like "240 W"; true and false are in lower case.'
+        )
+        bare = problem.startswith(("Invalid value", "Expected newline", "Unclosed array"))
+        raise BadInput(f"{path}: {problem}.", quote if bare else "Correct the TOML on that line.") from None
     try:
+        document = lenient.normalise(document, msgspec.inspect.type_info(record))
         return msgspec.convert(document, record, dec_hook=lambda kind, value: kind.parse(value))
     except msgspec.ValidationError as error:
         raise _explain(path, record, str(error)) from None
@@ -62,6 +69,10 @@ def _explain(path: Path, record: type, message: str) -> BadInput:
         return BadInput(f"{where}: the key {missing[1]!r} is missing.", "Add it.")
     if problem.startswith("Expected `array`, got `object`"):
         return BadInput(f"{where}: there can be several of these.", f"Write [[{key}]], with double brackets.")
+    if re.search(r"(watts|_w)$", place) and "<=" in problem:
+        return BadInput(f"{where}: that is too many watts.", "If it is in milliwatts, divide it by 1000.")
+    if re.search(r"(derate|efficiency|headroom)$", place) and "<" in problem:
+        return BadInput(f"{where}: that is more than the whole.", 'Write a share like 0.8, or "80%".')
     if problem.startswith("Expected"):
         problem = re.sub(r"`(\w+)[^`]*`", lambda match: _TYPE_WORDS.get(match[1], match[1]), problem)
         problem = "e" + problem[1:]

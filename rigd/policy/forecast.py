@@ -9,7 +9,6 @@ from typing import Literal
 
 from rigd import costmodel, text
 from rigd.costmodel import COMPRESSED_SHARE, GRADIENT_BYTES_PER_PARAM, Timing
-from rigd.errors import BadInput
 from rigd.model.cards import Card, name_cards
 from rigd.model.jobs import Forecast, Profile, Request
 from rigd.model.links import Allreduce
@@ -83,10 +82,10 @@ def forecast(
     micro_batch = request.sizing.micro_batch
     if micro_batch is None and profile and profile.arguments == request.arguments and not request.is_driven:
         micro_batch = profile.micro_batch
-    # rigd.train counts the samples itself.
-    if request.sizing.global_batch and micro_batch is None and not request.uses_helper:
-        raise BadInput("--global-batch needs the size of a micro-batch.", "Add --micro-batch N, in samples.")
-    choice = costmodel.choose_accum(replace(request.sizing, micro_batch=micro_batch), ranks, timing)
+    sizing = replace(request.sizing, micro_batch=micro_batch)
+    if not request.uses_helper:  # rigd.train counts the samples itself
+        sizing.require_micro_batch()
+    choice = costmodel.choose_accum(sizing, ranks, timing)
     if profile and profile.accum and profile.sizing == request.sizing and _holds(profile, request, ranks):
         choice = (
             choice if request.sizing.fixed else costmodel.Choice(profile.accum, f"as in job {profile.job_id}")

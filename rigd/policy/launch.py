@@ -127,9 +127,10 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
     env = {
         "PYTHONUNBUFFERED": "1",
         "NCCL_RAS_ADDR": f"localhost:{ras_port}",  # by default every job would listen on the same port
-        **_interface_variables(seat.interface if seat else "lo"),
+        **_interface_variables(None if seat else "lo"),
         **setting.nccl_env,
         **{key: value for key, value in request.env.items() if key not in _STALE_VARIABLES},
+        **_interface_variables(seat.interface if seat else None),  # every rig has to be on the same network
         **site.env,
         "PYTHONPATH": os.pathsep.join(
             filter(None, (site.package_dir, hooks, *site.python_path, request.env.get("PYTHONPATH")))

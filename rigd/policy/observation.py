@@ -38,7 +38,7 @@ def summarise(ranks: Ranks, elsewhere: int = 0) -> Observed | None:
         gradient_bytes=first.gradient_bytes,
         lost_s=lost_s and min(lost_s, first.step_s * 0.999),
         slowest_rank=slowest if len(timed) > 1 else None,
-        slowest_by=lag if len(timed) > 1 else None,
+        slowest_ratio=lag if len(timed) > 1 else None,
     )
 
 
@@ -81,8 +81,10 @@ def describe(seen: Observed) -> str:
     if seen.lost_s is not None:
         words += f", {text.duration(seen.lost_s)} ({seen.lost_s / seen.step_s:.0%}) of it lost to all-reduce"
     words += f", {text.size(seen.gradient_bytes)} of gradients"
-    if seen.slowest_by and seen.slowest_by >= SLOWER_BY and seen.lost_s is not None:
-        words += f". Rank {seen.slowest_rank} is the slowest, at {seen.slowest_by:.2f} x the fastest's time"
+    if seen.slowest_ratio and seen.slowest_ratio >= SLOWER_BY and seen.lost_s is not None:
+        words += (
+            f". Rank {seen.slowest_rank} is the slowest, at {seen.slowest_ratio:.2f} x the fastest's time"
+        )
     return words + "."
 
 

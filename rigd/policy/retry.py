@@ -18,8 +18,7 @@ from rigd.policy.cards import obstacle
 def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
     """Refuses where that cannot be had."""
     kept = order.kept if order.kept and (order.kept.micro_batches or not job.gpus) else _batch(job)
-    if job.observed and job.observed.layout != "helper":
-        order = replace(order, request=replace(order.request, uses_helper=False))
+    order = as_observed(job, order)
     want = order.want
     if kept is None:  # it has never started
         return order
@@ -45,6 +44,12 @@ def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
         kept=kept,
         notes=tuple(notes),
     )
+
+
+def as_observed(job: Job, order: Order) -> Order:
+    """A script may import rigd.train and not use it."""
+    unused = job.observed and job.observed.layout != "helper"
+    return replace(order, request=replace(order.request, uses_helper=False)) if unused else order
 
 
 def _batch(job: Job) -> Batch | None:

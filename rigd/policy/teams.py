@@ -65,8 +65,8 @@ def _timing(request: Request, seat: Seat) -> tuple[Timing | None, list[str]]:
 
 def forecast(request: Request, seat: Seat, gpus: Sequence[str] = ()) -> Forecast:
     sizing, (timing, lines), hop = request.sizing, _timing(request, seat), _slowest_hop(seat)
-    if sizing.global_batch and sizing.micro_batch is None and not request.uses_helper:
-        raise BadInput("--global-batch needs the size of a micro-batch.", "Add --micro-batch N, in samples.")
+    if not request.uses_helper:
+        sizing.require_micro_batch()
     choice = costmodel.choose_accum(sizing, seat.world_size, timing)
     plan = (
         costmodel.make_plan(choice, seat.world_size, sizing.micro_batch, timing, sizing) if choice else Plan()
@@ -78,7 +78,7 @@ def forecast(request: Request, seat: Seat, gpus: Sequence[str] = ()) -> Forecast
         efficiency=plan.efficiency,
         step_s=plan.step_s,
         busbw_gb_per_s=hop[0] if hop else None,
-        busbw_source="link_rates" if hop else None,
+        busbw_source=hop and ("measured" if hop[0] == seat.network_gb_per_s else "link_rates"),
         reasons=(*describe(seat), *lines, *plan.reasons),
     )
 
@@ -109,8 +109,7 @@ def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
         if not (count := min(len(possible(want, cards)), len(job.gpus))):
             raise RigError("no card of this rig can serve.")
         want = replace(want, count=count)
-    if job.observed and job.observed.layout != "helper":
-        order = replace(order, request=replace(order.request, uses_helper=False))
+    order = retry.as_observed(job, order)
     ran = None if job.measuring else Batch(world_size, job.micro_batches, job.plan.global_batch)
     kept = order.kept if order.kept and order.kept.micro_batches else ran
     return replace(order, want=want, kept=kept, seat=None)

@@ -7,8 +7,9 @@ def require(count: int) -> None:
     """It starts CUDA, after which the process must not fork."""
     if not torch.cuda.is_available():
         raise RuntimeError(f"torch {torch.__version__} sees no CUDA")
-    if torch.cuda.device_count() != count:  # one card that it cannot use would renumber the rest
-        raise RuntimeError(f"CUDA shows {torch.cuda.device_count()} of the {count} cards")
+    # One card that CUDA cannot use would renumber the rest. torch.cuda.device_count asks NVML instead.
+    if (usable := torch._C._cuda_getDeviceCount()) != count:
+        raise RuntimeError(f"CUDA shows {usable} of the {count} cards")
 
 
 def mark(stream: torch.cuda.Stream) -> torch.cuda.Event:

@@ -223,6 +223,7 @@ def attach(_torch: object) -> None:
         Stream=Stream,
         Event=Event,
     )
+    vars(torch._C).update(_cuda_getDeviceCount=lambda: len(_host.boards))
     _attach_nccl()
     _for_good.enter_context(_OnCards())
 

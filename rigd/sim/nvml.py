@@ -5,6 +5,7 @@ A function that is not here is not found, as with an old driver.
 
 import ctypes
 import random
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +20,7 @@ from rigd.sim.hardware import BUSY_CLOCK_MHZ, BUSY_PERCENT, Board, Client, Hardw
 
 MIB = 2**20
 RESERVED_MIB = 354
+SAME_READING_S = 0.02
 OK = pynvml.NVML_SUCCESS
 _FAULT_CODES = {"lost": pynvml.NVML_ERROR_GPU_IS_LOST, "unknown": pynvml.NVML_ERROR_UNKNOWN}
 
@@ -31,10 +33,8 @@ class Card:
         self.hardware = hardware
         self.board = board
         self.state = hardware.state(board)
-
-    @property
-    def clients(self) -> list[Client]:
-        return self.hardware.clients(self.board)
+        self.clients: list[Client] = hardware.clients(board)
+        self.seen_at = time.monotonic()
 
     @property
     def load_percent(self) -> int:
@@ -133,7 +133,7 @@ def _get_p2p(card: Card, other: Any, _way: int, status: Any) -> None:
 
 def _board_index(handle: Any) -> int:
     """A handle is an opaque pointer. This one holds the index, plus one to keep it from being null."""
-    return (ctypes.c_void_p.from_buffer(handle).value or 0) - 1
+    return int.from_bytes(handle, sys.byteorder) - 1
 
 
 def _get_pci(card: Card, info: Any, bus_id: str | None = None) -> None:
@@ -235,6 +235,7 @@ _CALLS.update((name, (sensor, _number_call(values_of))) for name, (sensor, value
 class Library:
     def __init__(self, hardware: Hardware) -> None:
         self._hardware = hardware
+        self._latest: dict[int, Card] = {}
         self._shown_gen: dict[int, int] = {}
         self._listed = self._present()
         self._indices = {board.index: index for index, board in enumerate(self._listed)}
@@ -289,15 +290,26 @@ class Library:
         found = _CALLS.get(name.removeprefix("nvmlDevice"))
         if found is None or name in self._hardware.missing_functions:
             raise AttributeError(name)
-        sensor, call = found
+        (sensor, call), writes = found, name.startswith(("nvmlDeviceSet", "nvmlDeviceReset"))
 
         def device_function(handle: Any, *arguments: Any) -> int:
-            card = self._reach(self._hardware.boards[_board_index(handle)])
+            # The files are read once for all the calls of one reading, which starts with the memory.
+            card = self._latest.get(index := _board_index(handle))
+            if (
+                card is None
+                or name == "nvmlDeviceGetMemoryInfo_v2"
+                or time.monotonic() - card.seen_at > SAME_READING_S
+            ):
+                card = self._latest[index] = self._reach(self._hardware.boards[index])
+            if writes:
+                card = self._reach(card.board)
+                self._latest.pop(index, None)
             # Cards come and go only with a new start of the driver.
             if name == "nvmlDeviceGetMemoryInfo_v2" and card.index == 0 and self._present() != self._listed:
                 return int(pynvml.NVML_ERROR_UNINITIALIZED)
             if card.state.fragile and not card.state.fault and card.clients:
                 card.hardware.raise_xid(card.board, 79)
+                self._latest.pop(index, None)
             if card.state.fault in _FAULT_CODES:
                 return int(_FAULT_CODES[card.state.fault])
             if sensor in card.board.unsupported:

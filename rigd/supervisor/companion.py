@@ -28,6 +28,7 @@ class Companion:
         self.offers: list[Any] | None = None  # once every part has come
         self.verdict: jobfiles.Outcome | None = None  # on the job as a whole
         self.remarks: list[str] = []
+        self._name = name
         self._rest = b""
         self._last_words = "it said nothing"
         self._told = False
@@ -64,7 +65,11 @@ class Companion:
                 self.offers = self.offers or news.get("offers")
                 self.verdict = self.verdict or news.get("verdict")
                 self.remarks += [text.printable(news["remark"])] if "remark" in news else []
-        if not data:
+        if not data and self._name == "trackers" and not self._told:
+            self.remarks.append(
+                f"No tracker is recording: {text.printable(self._last_words)}. The job goes on."
+            )
+        elif not data:
             why = f"its watch on the other machines ended: {self._last_words}"
             self.verdict = self.verdict or jobfiles.outcome(EXIT_NOT_RUN, why)
 

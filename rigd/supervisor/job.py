@@ -8,7 +8,6 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 
 from rigd import jobfiles, prctl, procfs, sdnotify, text
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, EXIT_TIMED_OUT
@@ -25,12 +24,12 @@ TRACEBACK_RECENT_S = 30
 READ_BYTES = 2**16
 
 
-@dataclass
-class Rank:
-    number: int
-    process: "subprocess.Popen[bytes]"
-    output: RankOutput
-    exited_at: float | None = None
+class Rank:  # no dataclass: importing those would delay every job's start by a quarter
+    def __init__(self, number: int, process: "subprocess.Popen[bytes]", output: RankOutput) -> None:
+        self.number = number
+        self.process = process
+        self.output = output
+        self.exited_at: float | None = None
 
     def trouble_since(self, now: float) -> float | None:
         """The time of a recent traceback, or else of a failing exit."""
@@ -76,7 +75,7 @@ class Supervisor:
                 if all(rank.exited_at is not None for rank in self._ranks):
                     for companion in self._companions:
                         companion.dismiss(now)
-                self._shutdown.advance(now, [companion.spared(now) for companion in self._companions])
+                self._shutdown.advance(now, self._spared(now))
                 if self._shutdown.hopeless(now):
                     break
         self._drain()
@@ -92,6 +91,9 @@ class Supervisor:
             )
         outcome["ended_unix_s"] = time.time()
         return outcome
+
+    def _spared(self, now: float) -> list[int | None]:
+        return [companion.spared(now) for companion in self._companions]
 
     def _listen(self) -> None:
         wake_reader, wake_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -209,7 +211,7 @@ class Supervisor:
             self._end(EXIT_TIMED_OUT, f"it reached its --time-limit of {limit}", grace_s, "timed_out")
         elif (limit_bytes := self._launch["memory_bytes"]) and now - self._weighed_at >= MEMORY_EVERY_S:
             self._weighed_at = now
-            if memory.exceeds(limit_bytes):
+            if memory.exceeds(limit_bytes, self._spared(now)):
                 reason = f"killed for using more than its --mem of {text.gib(limit_bytes)}"
                 self._end(128 + signal.SIGKILL, reason, grace_s=0)
 

@@ -1,6 +1,7 @@
 """How much host memory a job holds."""
 
 import os
+from collections.abc import Container
 from contextlib import suppress
 
 from rigd import procfs
@@ -12,9 +13,9 @@ def _kib(path: str, *keys: bytes) -> int:
     return 0
 
 
-def exceeds(limit_bytes: int) -> bool:
+def exceeds(limit_bytes: int, spared: Container[int | None]) -> bool:
     """Files that are only mapped do not count, and pages that loader workers share count once."""
-    pids = [process.pid for process in procfs.descendants(os.getpid())]
+    pids = [process.pid for process in procfs.descendants(os.getpid()) if process.pid not in spared]
     # The exact figure walks every page table, so it is read only where the quick one is over.
     return all(
         1024 * sum(_kib(f"/proc/{pid}/{name}", *keys) for pid in pids) > limit_bytes

@@ -26,12 +26,14 @@ class Agent:
         self._request: Record = {}
         self._job_id: int | None = None
 
-    def hello(
-        self, arguments: list[str], gpus: str | None, env: dict[str, str], job_id: int | None
-    ) -> Record:
+    def resume(self, arguments: list[str], job_id: int) -> None:
+        options = jobargs.own_options(jobargs.parser_for("run", "", ""), arguments)
+        self._client, self._job_id = Client(options.socket), job_id
+
+    def hello(self, arguments: list[str], gpus: str | None, env: dict[str, str]) -> Record:
         """Checks all that `run` would check on this rig."""
         asked = jobargs.parse(jobargs.parser_for("run", "", ""), arguments)
-        self._client, self._job_id = Client(asked.options.socket), job_id
+        self._client = Client(asked.options.socket)
         asked.request["gpus"] = gpus or asked.request["gpus"]
         warnings = submit.check(asked) if asked.request["command"] else []
         self._client.call("GET", "status")

@@ -13,7 +13,7 @@ from typing import TextIO
 
 from rigd import text
 from rigd.cli.attach import Screen, has_ended
-from rigd.cli.common import ending, note, print_json
+from rigd.cli.common import ending, not_run, note, print_json
 from rigd.cli.hosts.network import host_of
 from rigd.cli.hosts.remote import Remote
 from rigd.cli.hosts.survey import Team
@@ -22,6 +22,7 @@ from rigd.rows import Record
 
 POLL_S = 0.2
 LEASE_S = 10
+START_PATIENCE_S = 40  # longer than a daemon holds a part that it cannot start
 RETURN_PATIENCE_S = 600  # for a rig that has dropped out between two attempts
 RECONNECT_EVERY_S = 5
 STRAGGLER_S = 8  # after a part has ended for good, the others have this long to notice by themselves
@@ -38,7 +39,8 @@ class Leader:
         self._tried_at = 0.0
         self._waiting_on = self._rigs[0]
         self._told = ""
-        self._cancel_asked = False
+        self._started: tuple[list[int], float] = [], 0
+        self._cancel_asked = self._lost_touch = False
         self._given_up: list[Remote] = []  # the parts that it cancelled itself
         self._trouble: RigError | None = None
 
@@ -46,9 +48,9 @@ class Leader:
         try:
             for rig in self._rigs:
                 rig.job = rig.ask("submit", hosts=[each.name for each in self._rigs])
-        except BaseException:
+        except BaseException as error:
             self._cancel()
-            raise
+            raise (not_run(error) if isinstance(error, RigError) else error) from None
         note(", and ".join(f"job {rig.job['id']} on {rig.name}" for rig in self._rigs))
 
     def record(self) -> Record:
@@ -87,7 +89,7 @@ class Leader:
         return any(rig.job["state"] == "running" for rig in rigs)
 
     def _cancel(self, unless_succeeding: bool = False) -> None:
-        if unless_succeeding and all(rig.job["exit_code"] in (0, None) for rig in self._rigs):
+        if unless_succeeding and all(rig.job["state"] in ("succeeded", "running") for rig in self._rigs):
             return  # the others are only slower to leave
         for rig in self._rigs:
             if rig.job and not has_ended(rig.job) and not rig.job["cancelling"]:
@@ -105,6 +107,7 @@ class Leader:
             except RigError as error:
                 if rig not in self._away_since:
                     self._away_since[rig] = time.monotonic()
+                    self._lost_touch |= rig.job["state"] == "queued"
                     note(error.cause)
 
     def _may_reconnect(self) -> bool:
@@ -129,6 +132,8 @@ class Leader:
 
     def _start_when_ready(self) -> None:
         try:
+            if self._is_starting():
+                return
             if not self._away_since:
                 if offers := self._reserve():
                     self._start(offers)
@@ -143,6 +148,14 @@ class Leader:
             if not any(has_ended(rig.job) for rig in self._rigs):
                 self._trouble = error
 
+    def _attempts(self) -> list[int]:
+        return [rig.job["attempt"] for rig in self._rigs]
+
+    def _is_starting(self) -> bool:
+        """Parts stay queued until their caps have been read back."""
+        attempts, at = self._started
+        return attempts == self._attempts() and time.monotonic() - at < START_PATIENCE_S
+
     def _reserve(self) -> list[Record] | None:
         """It stands in line on one rig only and holds nothing while it waits, so two jobs cannot deadlock."""
         offers: dict[Remote, Record] = {}
@@ -150,8 +163,9 @@ class Leader:
             if offer := rig.post("reserve", seconds=LEASE_S)["offer"]:
                 offers[rig] = offer
                 continue
-            for holder in offers:
-                holder.post("reserve", seconds=0)
+            for other in self._rigs:
+                if other is not rig:  # which also tells it that its leader is still here
+                    other.post("reserve", seconds=0)
             self._waiting_on = rig
             if (line := f"on {rig.name}, job {rig.job['id']} is {rig.job['reason']}") != self._told:
                 note(line)
@@ -162,6 +176,7 @@ class Leader:
 
     def _start(self, offers: list[Record]) -> None:
         port = self._rigs[0].ask("free_port", address=host_of(self._team.way[0]))
+        self._started = self._attempts(), time.monotonic()
         meeting = {"run_id": os.urandom(8).hex(), "port": port}
         for position, rig in enumerate(self._rigs):
             job = rig.post("start", **self._team.seat(position, offers, **meeting))
@@ -184,9 +199,10 @@ class Leader:
         codes = [int(rig.job["exit_code"]) for rig in own]
         if codes and not any(codes):
             return 0
-        if self._cancel_asked or EXIT_CANCELLED in codes:
+        # An agent whose connection breaks withdraws a part that has not started.
+        if self._cancel_asked or (EXIT_CANCELLED in codes and not self._lost_touch):
             return EXIT_CANCELLED
-        return next((code for code in codes if code not in (0, EXIT_NOT_RUN)), EXIT_NOT_RUN)
+        return next((code for code in codes if code not in (0, EXIT_NOT_RUN, EXIT_CANCELLED)), EXIT_NOT_RUN)
 
 
 def go_quiet() -> None:
@@ -207,5 +223,10 @@ def run(team: Team, detach: bool, as_json: bool) -> int:
         go_quiet()
     code = leader.lead()
     if as_json:
-        print_json(leader.record())
+        record, states = leader.record(), {0: "succeeded", EXIT_CANCELLED: "cancelled"}
+        like = next((part for part in record["parts"] if part["exit_code"] == code), None)
+        verdict = (
+            {key: like[key] for key in ("state", "reason")} if like else {"state": states.get(code, "failed")}
+        )
+        print_json({**record, **verdict, "exit_code": code})
     return code

@@ -16,6 +16,8 @@ from rigd.errors import BadInput, NoDaemon, RigError
 from rigd.rows import Record
 
 AGENT_VERB = "--agent"
+# Without the current folder on the path, where a file might bear the name of a module.
+_START = "import sys; del sys.path[0]; from rigd.cli.main import main; main()"
 THIS_RIG = "localhost"
 
 
@@ -39,7 +41,7 @@ class Remote:
         self._said.seek(0)
         self._said.truncate()
         if self.name == THIS_RIG:
-            words = [sys.executable, "-c", "from rigd.cli.main import main; main()", AGENT_VERB]
+            words = [sys.executable, "-c", _START, AGENT_VERB]
         else:
             words = ssh.command(self.name, ssh.script([AGENT_VERB], in_same_folder=True))
         self._process = subprocess.Popen(
@@ -50,7 +52,10 @@ class Remote:
             stderr=self._said,
             preexec_fn=_shield,
         )
-        self.facts = self.ask("hello", **self._greeting, job_id=self.job.get("id"))
+        if self.job:
+            self.ask("resume", arguments=self._greeting["arguments"], job_id=self.job["id"])
+        else:
+            self.facts = self.ask("hello", **self._greeting)
 
     @property
     def connected(self) -> bool:

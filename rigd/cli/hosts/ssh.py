@@ -70,7 +70,8 @@ def failure(host: str, code: int | None, said: str = "") -> NoDaemon:
 def forward(host: str, verb: str, arguments: Sequence[str]) -> int:
     """Without a terminal there, a Ctrl-C ends only the watching."""
     terminal = all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr))
-    words = command(host, script(arguments, in_same_folder=verb in ("run", "exec")), terminal)
+    runs_script = verb in ("run", "exec") or any(word.endswith(".py") for word in arguments)
+    words = command(host, script(arguments, in_same_folder=runs_script), terminal)
     signal.signal(signal.SIGINT, lambda *_: None)  # it is for ssh
     code = subprocess.run(words, stdin=None if terminal else subprocess.DEVNULL, check=False).returncode
     # A job may end with these codes too.

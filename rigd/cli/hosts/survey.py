@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rigd import text
-from rigd.cli.common import note
+from rigd.cli.common import not_run, note
 from rigd.cli.hosts import network, ssh
 from rigd.cli.hosts.network import Interface, host_of
 from rigd.cli.hosts.remote import Remote
-from rigd.errors import EXIT_NOT_RUN, BadInput, RigError
+from rigd.errors import BadInput, RigError
 from rigd.rows import Record
 from rigd.version import VERSION
 
@@ -111,6 +111,5 @@ def _join(rigs: list[Remote], wanted: list[str]) -> Team:
                 break
         else:
             return Team(rigs, way, min(rates))
-    error = RigError(f"{why}.", "Let the rigs reach each other on every TCP port, or give --interface.")
-    error.exit_code = EXIT_NOT_RUN
-    raise error
+    advice = "Let the rigs reach each other on every TCP port, or give --interface."
+    raise not_run(RigError(f"{why}.", advice))

@@ -20,7 +20,10 @@ class Meaning(NamedTuple):
 _PROGRAM = (
     "Most often a bug in the program. If it follows this card from one program to another, suspect the card."
 )
-_RESET = "Reset the card or reboot. If it returns, try another driver version, and take back any overclock."
+_RESET = (
+    "Reboot, or reset the card with rigd.socket and rigd.service stopped. If it returns, try another driver "
+    "version, and take back any overclock."
+)
 POWER_AND_RISER = (
     "Power off. Reseat or swap its riser, check its power cables and the riser's, and try a lower cap or "
     "--clock: a supply that sags under a spike does this too."
@@ -38,7 +41,9 @@ _MEANINGS = {
     48: Meaning("fatal", "an uncorrectable memory error", _RESET),
     54: Meaning("fatal", "auxiliary power is not connected", "Power off, and check its power cables."),
     62: Meaning("fatal", "a microcontroller halted", _RESET),
-    63: Meaning("suspect", "memory was remapped", "Reset the card when it is free."),
+    63: Meaning(
+        "suspect", "memory was remapped", "Reboot when it is free, or reset it while rigd is stopped."
+    ),
     64: Meaning("fatal", "remapping memory failed", _RESET),
     74: Meaning("suspect", "an NVLink error", "Power off, and reseat the NVLink bridge."),
     79: Meaning("fatal", "it fell off the bus", POWER_AND_RISER),

@@ -1,7 +1,6 @@
 """A table that sorts, filters, and drops columns to fit.
 
-Textual's DataTable measures every cell at each change, which is too slow for a thousand jobs that change
-each second. This one draws only the rows in view.
+It draws only the rows in view, so a thousand jobs that change each second cost no more than a screenful.
 """
 
 from collections.abc import Callable, Sequence

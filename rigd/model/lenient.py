@@ -1,0 +1,56 @@
+"""Takes the values of a file as people type them: in quotes, with a unit, in either letter case."""
+
+import re
+from typing import Any
+
+from msgspec import inspect
+
+_WATTS: dict[str, float] = {"w": 1, "watt": 1, "watts": 1, "kw": 1000}
+_SHARE = {"%": 0.01}
+# By the last word of the key: what may follow its number.
+_UNITS: dict[str, dict[str, float]] = {
+    "volts": {"v": 1, "vac": 1, "volt": 1, "volts": 1},
+    "amps": {"a": 1, "amp": 1, "amps": 1},
+    "watts": _WATTS,
+    "w": _WATTS,
+    "c": {"c": 1, "°c": 1},
+    "s": {"s": 1, "sec": 1, "seconds": 1, "min": 60, "minutes": 60, "h": 3600, "hours": 3600},
+    "days": {"d": 1, "day": 1, "days": 1},
+    "mib": {"mib": 1, "mb": 1, "gib": 1024, "gb": 1024},
+    "gib": {"gib": 1, "gb": 1},
+    **dict.fromkeys(("derate", "efficiency", "headroom", "noise"), _SHARE),
+}
+_TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
+
+
+def _number(key: str, typed: str, whole: bool) -> object:
+    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,12})?)\s*(\S*)", typed.strip().lower())
+    units = {"": 1, **_UNITS.get("" if "_per_" in key else key.rpartition("_")[2], {})}
+    if not (match and match[2] in units):
+        return typed
+    number = round(float(match[1]) * units[match[2]], 9)
+    return int(number) if whole and number == int(number) else number
+
+
+def normalise(value: Any, kind: inspect.Type, key: str = "") -> Any:
+    """What it cannot read it leaves as it is, for the check that follows to name."""
+    match kind, value:
+        case inspect.UnionType(types=(first, *_)), _:
+            return normalise(value, first, key)
+        case inspect.StructType(fields=fields), dict():
+            kinds = {field.encode_name: field.type for field in fields}
+            return {
+                name: normalise(each, kinds[name], name) if name in kinds else each
+                for name, each in value.items()
+            }
+        case inspect.VarTupleType(item_type=item), list():
+            return [normalise(each, item, key) for each in value]
+        case inspect.IntType() | inspect.FloatType(), str():
+            return _number(key, value, isinstance(kind, inspect.IntType))
+        case inspect.IntType(), float() if value.is_integer():
+            return int(value)
+        case inspect.BoolType(), str():
+            return _TRUTHS.get(value.strip().lower(), value)
+        case inspect.LiteralType(values=allowed), str():
+            return next((each for each in allowed if str(each) == value.strip().lower()), value)
+    return value
