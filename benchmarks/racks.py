@@ -16,6 +16,7 @@ from rigd.errors import NoDaemon
 BIN = Path(sys.executable).parent
 CARDS = 28
 _CARD = '[[card]]\nbus_id = "{:02x}:00.0"\nmodel = "RTX 4090"\nlink = "gen4 x4"\n'
+_CONFIG = "[power]\nlimit = 240\n[bench]\nauto = false\n"
 _CIRCUIT = '[[circuit]]\nname = "wall-{}"\nvolts = 230\namps = 16\ngpus = {}\n'
 
 
@@ -33,26 +34,26 @@ class Rack:
         """The command that runs another tool on the same cards."""
         return [sys.executable, "-m", "rigd.sim", str(self.folder / "state" / "sim"), module, *arguments]
 
-    def submit(self, command: list[str], count: int = 1, **fields: object) -> None:
+    def submit(self, command: list[str], count: int = 1, **fields: object) -> int:
         sweep = {"n": list(map(str, range(count)))} if count > 1 else {}
         job = {"command": command, "launcher": "none", "cwd": str(self.folder), "env": dict(os.environ)}
-        self.client.call("POST", "jobs", {**job, "sweep": sweep, **fields})
+        return int(self.client.call("POST", "jobs", {**job, "sweep": sweep, **fields})["id"])
 
 
 @contextmanager
-def rack() -> Iterator[Rack]:
+def rack(more_config: str = "", state_dir: Path | None = None) -> Iterator[Rack]:
     with tempfile.TemporaryDirectory(prefix="rigd-bench-") as name:
         folder, buses = Path(name), range(1, CARDS + 1)
         (folder / "rig.toml").write_text("".join(map(_CARD.format, buses)))
         circuits = (_CIRCUIT.format(n, [f"{bus:02x}:00.0" for bus in buses[n::4]]) for n in range(4))
-        (folder / "rigd.toml").write_text("[power]\nlimit = 240\n[bench]\nauto = false\n" + "".join(circuits))
+        (folder / "rigd.toml").write_text(_CONFIG + more_config + "".join(circuits))
         options = [
             "--sim",
             "rig.toml",
             "--config",
             "rigd.toml",
             "--state-dir",
-            "state",
+            str(state_dir or "state"),
             "--socket",
             "rigd.sock",
         ]

@@ -215,6 +215,10 @@ class World:
         for card in self.cards:
             card.job_id = None if card.job_id == job_id else card.job_id
 
+    def forget_outcomes(self) -> None:
+        """Of pruned jobs, whose real outcomes would be gone with their folders."""
+        self._outcomes = {path: outcome for path, outcome in self._outcomes.items() if path.exists()}
+
     def cut_power(self) -> None:
         """Call it while no daemon runs."""
         self._boots += 1

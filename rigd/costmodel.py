@@ -9,11 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rigd import text
+from rigd.accum import DEFAULT_EFFICIENCY, DEFAULT_MAX_ACCUM
 from rigd.errors import BadInput
 from rigd.jobfiles import Layout
 
-DEFAULT_EFFICIENCY = 0.9
-DEFAULT_MAX_ACCUM = 4  # a larger batch soon costs time to a given loss; see docs/performance.md
 BUCKET_BYTES = 25 * 2**20  # DDP's default bucket
 GRADIENT_BYTES_PER_PARAM = 4
 COMPRESSED_SHARE = 0.5
@@ -150,16 +149,6 @@ class Sizing:
             raise BadInput(
                 "--global-batch needs the size of a micro-batch.", "Add --micro-batch N, in samples."
             )
-
-
-def parse_accum(value: str) -> int | None:
-    """None for 'auto'."""
-    word = value.strip().lower()
-    if word in ("auto", "off"):
-        return None if word == "auto" else 1
-    if not word.isdecimal() or int(word) < 1:
-        raise BadInput(f"{value!r} is no accumulation setting.", "Give auto, off or a whole number from 1.")
-    return int(word)
 
 
 @dataclass(frozen=True)

@@ -115,12 +115,11 @@ def job_row(job: Record) -> tuple[str, ...]:
     )
 
 
-def job_table(jobs: list[Record], simulated: bool) -> list[str]:
-    if not jobs:
+def job_table(cells: list[tuple[str, ...]], priorities: list[int], simulated: bool) -> list[str]:
+    if not cells:
         return ["No jobs yet. Start one with `rigctl run train.py --gpus all`."]
-    header, cells = list(JOB_HEADER), [list(job_row(job)) for job in jobs]
-    if any(job["priority"] for job in jobs):
-        header.insert(-1, "PRIORITY")
-        for row, job in zip(cells, jobs, strict=True):
-            row.insert(-1, str(job["priority"]))
-    return ["SIMULATED rig"] * simulated + text.table(header, cells)
+    table = [JOB_HEADER, *cells]
+    if any(priorities):
+        column = ("PRIORITY", *map(str, priorities))
+        table = [(*row[:-1], cell, row[-1]) for row, cell in zip(table, column, strict=True)]
+    return ["SIMULATED rig"] * simulated + text.table(table[0], table[1:])

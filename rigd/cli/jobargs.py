@@ -6,11 +6,11 @@ import re
 import shlex
 import shutil
 import zlib
-from dataclasses import asdict, dataclass
+from typing import NamedTuple
 
+from rigd.accum import DEFAULT_EFFICIENCY, DEFAULT_MAX_ACCUM, parse_accum
 from rigd.cli import queueargs
 from rigd.cli.common import add_power_options, verb_parser, whole_number
-from rigd.costmodel import DEFAULT_EFFICIENCY, DEFAULT_MAX_ACCUM, Sizing, parse_accum
 from rigd.errors import BadInput
 from rigd.options import Parser
 from rigd.paths import find_socket
@@ -20,8 +20,7 @@ _USES_HELPER = re.compile(rb"^[ \t]*(import|from)\b[^#\n]*\brigd\b[^#\n]*\btrain
 _PARAM_SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
 
-@dataclass(frozen=True)
-class JobArguments:
+class JobArguments(NamedTuple):
     options: argparse.Namespace
     request: Record
     python: str | None  # set where rigctl starts the script with it
@@ -153,13 +152,7 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
         command = [python, script, *passed]
     if options.accum is None:
         options.accum = os.environ.get("RIGD_ACCUM") if options.global_batch is None else None
-    sizing = Sizing(
-        accum=parse_accum(options.accum or "auto"),
-        global_batch=options.global_batch,
-        micro_batch=options.micro_batch,
-        max_accum=options.max_accum,
-        efficiency=options.efficiency,
-    )
+    sizing = _sizing(options)
     source = _read(script) if script else b""
     request = {
         "gpus": options.gpus,
@@ -168,19 +161,31 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
         "script": script and os.path.realpath(script),
         "script_digest": f"{zlib.crc32(source):x}" if script else None,
         "uses_helper": bool(_USES_HELPER.search(source)),
-        "accumulate": bool(options.global_batch or (options.accum and sizing.accum != 1)),
+        "accumulate": bool(options.global_batch or (options.accum and sizing["accum"] != 1)),
         "observe": not options.no_observe,
         "fix_sync": options.fix_sync,
         "compress": options.compress,
         "profile": options.profile,
         "wrap": options.wrap,
-        "sizing": asdict(sizing),
+        "sizing": sizing,
         "params": options.params,
         "micro_ms": options.step_ms,
     }
     if "detach" in options:
         request |= _for_daemon(options)
     return JobArguments(options, request, python, source)
+
+
+def _sizing(options: argparse.Namespace) -> Record:
+    sizing = {
+        key: getattr(options, key) for key in ("global_batch", "micro_batch", "max_accum", "efficiency")
+    }
+    sizing["accum"] = parse_accum(options.accum or "auto")
+    if set(sizing.values()) != {None}:
+        from rigd.costmodel import Sizing
+
+        Sizing(**sizing)  # it refuses what is impossible
+    return sizing
 
 
 def _for_daemon(options: argparse.Namespace) -> Record:

@@ -5,6 +5,7 @@ import re
 from dataclasses import asdict
 
 from rigd import costmodel, text, whatif
+from rigd.accum import DEFAULT_EFFICIENCY
 from rigd.cli.common import print_json, print_table, say
 from rigd.costmodel import Sizing
 from rigd.errors import BadInput
@@ -78,7 +79,7 @@ def compare(options: argparse.Namespace, sizing: Sizing) -> int:
         plan = {key: getattr(first, key) for key in keys} | {"busbw_source": "link_rates"}
         print_json({"prediction": True, "gpus": [], **plan, "reasons": reasons, "layouts": rows})
         return 0
-    target = f"{sizing.efficiency or costmodel.DEFAULT_EFFICIENCY:.0%}"
+    target = f"{sizing.efficiency or DEFAULT_EFFICIENCY:.0%}"
     header = (
         "LAYOUT",
         "LINK",

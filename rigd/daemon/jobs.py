@@ -41,7 +41,8 @@ class Jobs:
         return JobFolder(self._jobs_dir, job.id, attempt or job.attempt, job.uid)
 
     def entry(self, job_id: int) -> OpenJob | None:
-        return next((entries[job_id] for entries in self._by_state.values() if job_id in entries), None)
+        queued, held, running = self._by_state.values()
+        return queued.get(job_id) or held.get(job_id) or running.get(job_id)
 
     def entries(self, state: JobState) -> Collection[OpenJob]:
         return self._by_state[state].values()

@@ -96,9 +96,21 @@ async def jobs(call: Call) -> object:
 
 
 async def table(call: Call) -> object:
-    found = map(call.view, call.rig.jobs.listing(call.query(_History).ended))
-    records = [{**msgspec.structs.asdict(job), "plan": {"accum": job.plan.accum}} for job in found]
-    return web.Response(text="\n".join(rows.job_table(records, call.rig.simulated)) + "\n")
+    found = call.rig.jobs.listing(call.query(_History).ended)
+    cells = [_row(call, job) for job in found]
+    lines = rows.job_table(cells, [job.priority for job in found], call.rig.simulated)
+    return web.Response(text="\n".join(lines) + "\n")
+
+
+def _row(call: Call, job: Job) -> tuple[str, ...]:
+    """A queue can be long, and the row of a waiting job seldom changes."""
+    entry = call.rig.jobs.entry(job.id) if job.state == "queued" and not job.error else None
+    if entry and entry.row and entry.row[0] is job:
+        return entry.row[1]
+    row = rows.job_row({**msgspec.structs.asdict(call.view(job)), "plan": {"accum": job.plan.accum}})
+    if entry:
+        entry.row = job, row
+    return row
 
 
 async def show(call: Call) -> object:

@@ -20,6 +20,7 @@ class OpenJob:
         self.starting: queue.Start | None = None  # it has these cards as soon as their caps are read back
         self.in_line = False
         self.run: Run | None = None
+        self.row: tuple[Job, tuple[str, ...]] | None = None  # in `rigctl jobs`, with the record that it shows
         self.leased_until = 0.0  # a part stands in line only while its leader asks for that
         self.heard_at = time.monotonic()  # from that leader
 

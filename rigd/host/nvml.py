@@ -24,6 +24,7 @@ from rigd.model.readings import (
 from rigd.model.values import parse_bus_id
 
 TRAFFIC_EVERY_S = 5
+RESTING_TRAFFIC_EVERY_S = 60
 _FAULTS: dict[int, tuple[FaultKind, str]] = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
         "no_driver",
@@ -79,7 +80,8 @@ class Gpu:
         self._identity: Identity | None = None
         self._tells_memory_heat = False  # GeForce cards do not, and asking each second would cost
         self._traffic: Traffic = None, None
-        self._traffic_round: int | None = None
+        self._traffic_round: tuple[int, int] | None = None
+        self._rests = False
 
     def read(self) -> Reading:
         try:
@@ -87,14 +89,17 @@ class Gpu:
                 self._handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
                 self._identity = _identity(self._index, self._handle)
                 self._tells_memory_heat = _memory_temperature_c(self._handle) is not None
-            return Reading(self._identity, _sensors(self._handle, self._tells_memory_heat, self._traffic))
+            sensors = _sensors(self._handle, self._tells_memory_heat, self._traffic)
+            self._rests = sensors.processes == () and not sensors.utilization_percent
+            return Reading(self._identity, sensors)
         except pynvml.NVMLError:
             self._identity = None  # a card that comes back may need a new handle
             raise
 
     def sample_traffic(self) -> None:
         """For the next reading. Each direction takes the driver 20 ms, so the cards take turns."""
-        this_round = int(time.monotonic() + self._index) // TRAFFIC_EVERY_S
+        every_s = RESTING_TRAFFIC_EVERY_S if self._rests else TRAFFIC_EVERY_S
+        this_round = every_s, int(time.monotonic() + self._index) // every_s
         if self._identity and this_round != self._traffic_round:
             self._traffic_round, self._traffic = this_round, (None, None)
             with suppress(pynvml.NVMLError):  # the next reading shows any trouble

@@ -8,7 +8,7 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -119,7 +119,7 @@ class Hardware:
             Board(**{**board, "wires": [Wire(**wire) for wire in board["wires"]]})
             for board in description["boards"]
         ]
-        self._states: dict[int, tuple[tuple[int, int], CardState]] = {}
+        self._files: dict[str, tuple[tuple[int, int], object]] = {}
 
     @classmethod
     def create(
@@ -213,16 +213,20 @@ class Hardware:
         return [*above, replace(own, measured_gb_per_s=state.copy_gb_per_s or own.measured_gb_per_s)]
 
     def state(self, board: Board) -> CardState:
-        path = self._state_file(board)
         try:
-            status = os.stat(path)
+            state: CardState = self._read(self._state_file(board), lambda fields: CardState(**fields))
         except FileNotFoundError:
             return CardState(board.default_w)
+        return state
+
+    def _read(self, path: str, build: Callable[[Any], object]) -> Any:
+        """Again only once the file has changed."""
+        status = os.stat(path)
         version = status.st_ino, status.st_mtime_ns
-        if board.index not in self._states or self._states[board.index][0] != version:
+        if path not in self._files or self._files[path][0] != version:
             with open(path) as file:
-                self._states[board.index] = version, CardState(**json.load(file))
-        return self._states[board.index][1]
+                self._files[path] = version, build(json.load(file))
+        return self._files[path][1]
 
     def change(self, board: Board, **changes: Any) -> None:
         jobfiles.write_json(self._state_file(board), asdict(replace(self.state(board), **changes)))
@@ -239,8 +243,7 @@ class Hardware:
         """The counter. Nothing runs between readings, so each draw counts until a reading finds another."""
         path, now = f"{self.folder}/cards/{board.uuid}.energy.json", time.time()
         try:
-            with open(path) as file:
-                energy_j, since_unix_s, earlier_w = json.load(file)
+            energy_j, since_unix_s, earlier_w = self._read(path, tuple)
         except FileNotFoundError:
             energy_j, since_unix_s, earlier_w = 1.0, now, 0.0
         energy_j += earlier_w * (now - since_unix_s)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rigd import costmodel
+from rigd.accum import parse_accum
 from rigd.costmodel import Plan, Sizing
 from rigd.errors import BadInput
 from rigd.train import checkpoint, settings
@@ -57,7 +58,7 @@ class Loop:
         scaler: Any = None,
         find_unused_parameters: bool = False,
     ) -> None:
-        asked = Sizing(costmodel.parse_accum(str(accum)), global_batch, micro_batch, max_accum, efficiency)
+        asked = Sizing(parse_accum(str(accum)), global_batch, micro_batch, max_accum, efficiency)
         self._sizing, settings.in_use = settings.sizing(asked), True
         self._world = World()
         self._objective = Objective(model, loss_fn, self._world, scaler, find_unused_parameters)

@@ -6,7 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 from rigd import jobfiles
-from rigd.costmodel import Sizing, parse_accum
+from rigd.accum import parse_accum
+from rigd.costmodel import Sizing
 
 in_use = False  # a Loop has been made, so the hooks leave the accumulating to it
 
