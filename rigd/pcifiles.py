@@ -19,7 +19,7 @@ def parse_gen(speed: str) -> int | None:
 
 def parse_width(width: str) -> int | None:
     """0 is no link, 63 a device that does not answer and 255 unknown."""
-    return int(width) if width.isdecimal() and int(width) in LINK_WIDTHS else None
+    return int(width) if width.isdecimal() and len(width) < 4 and int(width) in LINK_WIDTHS else None
 
 
 @functools.lru_cache(maxsize=64)  # on a sound rig they all read the same

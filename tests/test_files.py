@@ -53,14 +53,14 @@ def test_the_example_configuration_fits_its_budgets():
         ("[[gpu]]\nid = 0", "gpu #1.id: 0 is no bus address or UUID"),
         ('[[gpu]]\nid = "01:00.0"\nname = "3"', "would not read '3' as a name"),
         ('[[gpu]]\nid = "01:00.0"\nexpect = "gen4 x5"', "gpu #1.expect"),
-        ('[[gpu]]\nid = "01:00.0"\nschedulable = "no"', "expected true or false, got text in quotes"),
+        ('[[gpu]]\nid = "01:00.0"\nschedulable = "maybe"', "expected true or false, got text in quotes"),
         ('[circuit]\nname = "a"', "Write [[circuit]]"),
         ('[[circuit]]\nname = "a"\nvolts = 120', "circuit #1: the key 'amps' is missing"),
         (CIRCUIT.format("a", "01:00.0") + "derate = 80", "circuit #1.derate"),
         (CIRCUIT.format("a", "01:00.0") + "derat = 1", "Did you mean 'derate'?"),
         (
             CIRCUIT.format("a", "01:00.0") + CIRCUIT.format("b", "0000:01:00.0"),
-            "'0000:01:00.0' is given 2 times",
+            "0000:01:00.0 is on circuit a and on circuit b",
         ),
     ],
 )

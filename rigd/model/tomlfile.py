@@ -3,6 +3,7 @@
 import difflib
 import re
 import typing
+import unicodedata
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -40,6 +41,7 @@ def load(path: Path, record: type[T]) -> T:
         line = content.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}: line {line} is not UTF-8.", "Save the file as UTF-8.") from None
     except tomli.TOMLDecodeError as error:
+        _refuse_lookalike(path, content, str(error))
         last_line = f"at line {len(content.splitlines())}, the last"
         problem = str(error).replace("at end of document", last_line)
         quote = (
@@ -52,6 +54,18 @@ def load(path: Path, record: type[T]) -> T:
         return msgspec.convert(document, record, dec_hook=lambda kind, value: kind.parse(value))
     except msgspec.ValidationError as error:
         raise _explain(path, record, str(error)) from None
+
+
+def _refuse_lookalike(path: Path, content: bytes, problem: str) -> None:
+    """Web pages and word processors put in spaces and quotes that only look right."""
+    lines = content.splitlines()
+    number = int(found[1]) if (found := re.search(r"at line (\d+)", problem)) else len(lines)
+    if odd := re.search(
+        "[\u00a0\u200b\u202f\u2018\u2019\u201c-\u201e]", b"".join(lines[number - 1 : number]).decode()
+    ):
+        raise BadInput(
+            f"{path}: line {number} has a {unicodedata.name(odd[0]).lower()}.", "Type the plain character."
+        )
 
 
 def _explain(path: Path, record: type, message: str) -> BadInput:
@@ -69,6 +83,8 @@ def _explain(path: Path, record: type, message: str) -> BadInput:
         return BadInput(f"{where}: the key {missing[1]!r} is missing.", "Add it.")
     if problem.startswith("Expected `array`, got `object`"):
         return BadInput(f"{where}: there can be several of these.", f"Write [[{key}]], with double brackets.")
+    if problem.endswith("of length >= 1"):
+        return BadInput(f"{where}: it is empty.", "Fill it in.")
     if re.search(r"(watts|_w)$", place) and "<=" in problem:
         return BadInput(f"{where}: that is too many watts.", "If it is in milliwatts, divide it by 1000.")
     if re.search(r"(derate|efficiency|headroom)$", place) and "<" in problem:

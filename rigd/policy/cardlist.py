@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -31,6 +32,10 @@ def select(spec: str, cards: Sequence[Card]) -> list[Card]:
     return list({card.bus_id: card for item in items for card in _find(item, cards)}.values())
 
 
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def _find(item: str, cards: Sequence[Card]) -> list[Card]:
     by_index = {card.index: card for card in cards if card.index is not None}
     known = f"This rig has cards {text.ranges(by_index) or 'none'}; `rigctl status` lists them."
@@ -44,7 +49,7 @@ def _find(item: str, cards: Sequence[Card]) -> list[Card]:
         return [by_index[index] for index in range(first, last + 1)]
     card_id = parse_card_id(item)
     for card in cards:
-        if (card_id and card_id in (card.bus_id, card.uuid)) or item.lower() == (card.name or "").lower():
+        if (card_id and card_id in (card.bus_id, card.uuid)) or _folded(item) == _folded(card.name or ""):
             return [card]
     close = difflib.get_close_matches(item, [card.name for card in cards if card.name], n=1)
     raise BadInput(f"there is no card {item!r}.", f"Did you mean {close[0]}?" if close else known)
