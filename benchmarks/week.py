@@ -11,6 +11,7 @@ import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
@@ -23,7 +24,8 @@ from rigd.model.values import CardId, PowerLimit
 from virtual_rig import OWNER, Card, World
 
 CARDS = 28
-ACT_EVERY_S = 20
+ACT_EVERY_S = 30
+TICK_S = 10  # with a pass each second, a week would take hours
 KEEP_ENDED = 1000
 
 
@@ -87,5 +89,5 @@ async def live(folder: Path, days: int) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="rigd-week-") as name:
+    with tempfile.TemporaryDirectory(prefix="rigd-week-") as name, patch("rigd.daemon.rig.TICK_S", TICK_S):
         virtual_rig.run(live(Path(name), int(sys.argv[1]) if sys.argv[1:] else 7))

@@ -14,7 +14,7 @@ def samples(body):
 
 
 def test_metrics_are_the_rigs_own_figures_and_no_port_is_open_unasked(start):
-    rig = start("rack26", "[power]\nlimit = 200")
+    rig = start("rack26", "[power]\nlimit = 150")  # the floor, so that no budget moves a limit meanwhile
     name = 'a "job" \\ {x="1"}'
     rig.hold("go", "0,1", "--name", name)
     rig.sim("lost", 25)
@@ -26,7 +26,7 @@ def test_metrics_are_the_rigs_own_figures_and_no_port_is_open_unasked(start):
 
     cards = rig.status()["gpus"]
     limits_w = values("rigd_gpu_power_limit_watts", "bus_id")
-    assert limits_w == {card["bus_id"]: card["limit_w"] for card in cards[:25]} and 200 in limits_w.values()
+    assert limits_w == {card["bus_id"]: 150 for card in cards[:25]}
     assert values("rigd_circuit_budget_watts", "name") == {
         c["name"]: c["budget_w"] for c in rig.status()["circuits"]
     }

@@ -224,13 +224,14 @@ def test_torch_is_held_to_its_share_and_its_rendezvous_to_loopback(rig):
     rig.write(
         "look.py",
         """
-        import json, os, types, psutil, torch, torch.distributed as dist
+        import contextlib, json, os, types, psutil, torch, torch.distributed as dist
 
         dist.init_process_group("gloo")
         dist.all_reduce(torch.ones(1))
         listening = [each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"]
         # There is no card, so this does what torch does when CUDA starts.
         torch.cuda.device_count = lambda: 2
+        torch.cuda.device = contextlib.nullcontext
         torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(total_memory=24 * 2**30)
         torch.cuda.set_per_process_memory_fraction = lambda *given: limits.append(given)
         limits = []

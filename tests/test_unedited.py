@@ -45,6 +45,8 @@ def assert_same(case, name, atol=1e-6):
 
 @pytest.mark.parametrize("name", [*unedited.EXACT, "auto", "global batch"])
 def test_weights_final_rate_and_scale_are_those_of_a_hand_written_loop(case, name):
+    if name == "clip in two" and not hasattr(torch.nn.utils, "get_total_norm"):
+        pytest.skip("torch has had that function only since 2.6")
     hooked, by_hand = assert_same(case, name)
     assert hooked.ranks[0]["syncs"] == by_hand.ranks[0]["syncs"]
     assert "k = 3," in hooked.said and "3 x the script's own batch" in hooked.said

@@ -1,6 +1,7 @@
 """All-reduce over NCCL with a process for each card, as a job would do it."""
 
 import os
+import tempfile
 from contextlib import suppress
 
 import torch
@@ -18,7 +19,9 @@ ROUNDS = 10
 
 def run(task: Task) -> int:
     """Forked before CUDA starts, the ranks share one copy of torch and need no time to import it."""
-    meeting = f"/proc/self/fd/{os.memfd_create('rendezvous')}"  # no port, and no file to leave behind
+    # No port, and no file to leave behind. Some of conda's Pythons lack os.memfd_create.
+    with tempfile.TemporaryFile() as nameless:
+        meeting = f"/proc/self/fd/{os.dup(nameless.fileno())}"
     ranks = []
     for rank in range(len(task["cards"])):
         if not (pid := os.fork()):

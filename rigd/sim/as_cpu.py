@@ -50,8 +50,13 @@ class _Event:
     def record(self, *_: Any) -> None:
         self._at = time.perf_counter()
 
-    def synchronize(self) -> None:
+    def synchronize(self, *_: Any) -> None:
         pass
+
+    wait = synchronize
+
+    def query(self) -> bool:
+        return True
 
     def elapsed_time(self, end: "_Event") -> float:
         return (end._at - self._at) * 1000
@@ -120,7 +125,9 @@ def _stand_in(boards: list[Board], own: int) -> None:
     for name, answer in answers.items():
         if not isinstance(original := getattr(torch.cuda, name), type):
             setattr(torch.cuda, name, _for_script(lambda *_, answer=answer, **__: answer, original))
-    torch.cuda.Event = type("Event", (_Event,), {})  # type: ignore[misc, assignment]
+    # torch 2.4's compiler insists on this base.
+    bases = [base for base in torch.cuda.Event.__bases__ if base.__module__ == "torch._streambase"]
+    torch.cuda.Event = type("Event", (_Event, *bases), {})  # type: ignore[misc, assignment]
 
     def without(*names: str) -> Callable[..., Any]:
         return lambda call, *args, **kwargs: call(
