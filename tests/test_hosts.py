@@ -78,6 +78,9 @@ def test_what_would_fail_on_one_rig_is_refused_before_anything_is_queued(rigs, f
     too_many = a.ctl(*job, "a,b:2")
     assert too_many.returncode == 2 and "on b: 2 cards were asked for" in too_many.stderr
     assert (a.states(), b.states()) == (["cancelled"], [])
+    b.configure('[jobs]\nscheduler = "slurm"')
+    assert b.ctl("reload").returncode == 0
+    assert (a.ctl(*job, "localhost,b").returncode, a.states()) == (125, ["cancelled"] * 2)
 
 
 def test_it_holds_no_card_while_it_waits_and_ctrl_c_withdraws_it(rigs):

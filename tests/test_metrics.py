@@ -56,3 +56,19 @@ def test_a_tracker_that_is_absent_is_named_and_fails_no_job(rig):
     done = rig.ctl(*job, env={"PYTHONPATH": str(rig.folder)})
     assert done.returncode == 0 and done.stdout.count("MLflow is not recording (ImportError: not here)") == 1
     assert "done\n" in done.stdout
+
+
+@pytest.mark.slow
+def test_an_absurd_plan_in_a_jobs_own_file_spoils_nothing_for_others(rig):
+    for accum in ("0.1", "9" * 400):
+        fields = (
+            '"ranks": 1, "steps": 1, "framework": null, "merged_steps": 1, "measuring": false, "stack": null'
+        )
+        plan = f'"idle_since_unix_s": 0, "due_unix_s": null, "plan": {{"accum": {accum}}}'
+        job = rig.submit(
+            f"echo '{{{fields}, {plan}}}' > $RIGD_JOB_FOLDER/observed0.json; sleep 1.5; exit 1", retries=1
+        )
+        while not rig.job(job)["exit_code"]:
+            assert samples(b"".join(rig.client.stream("metrics"))) and rig.ctl("jobs").returncode == 0
+        assert rig.job(job)["micro_batches"] is None
+    assert rig.job(1)["plan"]["accum"] == 0.1 and rig.job(2)["plan"]["accum"] is None
