@@ -104,7 +104,10 @@ def dispatch(arguments: list[str]) -> int:
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        code = 0 if sys.argv[1:] == ["jobs"] and quick.jobs() else dispatch(sys.argv[1:])
+        if sys.argv[1:] == ["jobs"] and quick.jobs():
+            sys.stdout.flush()
+            os._exit(0)  # Python's own way out would add a tenth to its time
+        code = dispatch(sys.argv[1:])
         sys.stdout.flush()
     except RigError as error:
         from rigd import text
