@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from harness import ROOT, assert_refused, cards_toml, environment, eventually, run
+from harness import ROOT, alive, assert_refused, cards_toml, environment, eventually, run
 
 INVARIANT = ROOT / "benchmarks" / "budget_invariant.py"
 
@@ -162,6 +162,7 @@ def test_without_the_privilege_the_rig_is_watched_and_jobs_keep_within_the_budge
 def test_no_write_passes_the_budget_when_the_daemon_is_killed_at_random(start):
     rig = start(config=circuit(700, 0, 1, 2, 3) + psu(400, 1, 2))
     limits_w, journal, generator = rig.true_limits_w(), rig.write("state/sim/writes", ""), random.Random(4)
+    after_kills = {}
     for _ in range(6):
         for _ in range(3):
             request = {
@@ -171,13 +172,18 @@ def test_no_write_passes_the_budget_when_the_daemon_is_killed_at_random(start):
             }
             rig.client.call("POST", "jobs", request)
         time.sleep(generator.uniform(0, 0.3))
+        worker_pid = rig.worker().pid
         rig.stop(kill=True)
+        eventually(lambda pid=worker_pid: not alive(pid))
+        # The worker can die between a write and its line in the journal, so the cards are asked too.
+        after_kills[len(journal.read_text().splitlines())] = rig.true_limits_w()
         rig.start()
     eventually(lambda: not rig.client.call("GET", "jobs", ended=0)["jobs"])
-    writes = journal.read_text().splitlines()
-    for write in writes:
+    writes, states = journal.read_text().splitlines(), list(after_kills.values())
+    for number, write in enumerate(writes):
         index, limit_w = write.split()
+        limits_w = list(after_kills.get(number, limits_w))
         limits_w[int(index)] = float(limit_w)
-        assert sum(limits_w) <= 700
-        assert sum(limits_w[1:3]) <= 400
+        states.append(limits_w)
+    assert [state for state in states if sum(state) > 700 or sum(state[1:3]) > 400] == []
     assert len(writes) > 20

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket
 from torch.nn.parallel import DistributedDataParallel
+from torch.torch_version import TorchVersion
 
 from rigd import costmodel, startup
 from rigd.patching import patch
@@ -27,7 +28,9 @@ CONTEXT_MIB = 1500
 def attach(_torch: object) -> None:
     if FOLDER_VARIABLE not in os.environ:
         return
-    atexit.register(gc.freeze)  # or each rank would spend most of a second of the shared CPU on leaving
+    # Or each rank would spend most of a second of the shared CPU on leaving. Later versions call that a leak.
+    if TorchVersion(torch.__version__) < "2.14":
+        atexit.register(gc.freeze)
     hardware = Hardware(os.environ[FOLDER_VARIABLE])
     by_id = {name: board for board in hardware.boards for name in (board.uuid, str(board.index))}
     boards = [by_id[name] for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name in by_id]
