@@ -114,7 +114,7 @@ async def release(rig: Rig, job_id: int) -> Job:
 async def settled(rig: Rig, job_id: int) -> Job:
     """The job once it has started, or knows why not."""
     if rig.dispatcher.schedule() or rig.prober.claims:  # a probe that nobody asked for gives way
-        rig.hurry()
+        rig.wake()
     if (entry := rig.jobs.entry(job_id)) and (entry.starting or entry.run):
         return await rig.jobs.wait(job_id, "started", SUBMIT_WAIT_S)
     return rig.jobs.get(job_id)

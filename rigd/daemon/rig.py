@@ -67,7 +67,6 @@ class Rig:
         self._config_file = config_file
         self._config_trouble: str | None = None
         self._woken = asyncio.Event()
-        self._hurried = False
         self._notifier = Notifier(machine.simulated)
         self._notifier.configure(config.notify)
         self.events = events = Events(store, self._notifier.offer)
@@ -146,11 +145,6 @@ class Rig:
     def wake(self) -> None:
         self._woken.set()
 
-    def hurry(self) -> None:
-        """Writes the caps that a job waits for before the next pass, which first reads every card."""
-        self._hurried = True
-        self.wake()
-
     def _resumed(self, slept_s: float) -> None:
         self.events.record(
             "resume", f"the machine was suspended for {text.duration(slept_s)}; checking every cap"
@@ -177,19 +171,11 @@ class Rig:
                 await asyncio.wait_for(self._woken.wait(), TICK_S - time.monotonic() % TICK_S)
             self._woken.clear()
             try:
-                await self._start_early()
                 await self._tick(SAMPLE_DEADLINE_S)
             except Exception:  # caps have to hold even while, say, the disk is full
                 log.exception("this pass failed, and the next one tries again")
                 await asyncio.sleep(TICK_S)
             sdnotify.send("WATCHDOG=1")
-
-    async def _start_early(self) -> None:
-        hurried, self._hurried = self._hurried, False
-        if hurried:
-            async with self.turn:
-                await self.power.reconcile(SAMPLE_DEADLINE_S)
-                self.dispatcher.schedule()
 
     async def stop(self) -> None:
         """Leaves the cards as they should be while there is no daemon."""
