@@ -226,6 +226,8 @@ def pair(folder, asked, style):
     for rank in range(2):
         if not os.fork():
             atexit._clear()
+            # After a fork torch remakes its pool without a lock, so do it while this thread is alone.
+            torch.set_num_threads(1)
             try:
                 rank_main(folder, rank, asked, style)
             except Exception as error:
