@@ -219,6 +219,7 @@ def _sensors(handle: Any, with_memory_heat: bool, traffic: Traffic) -> Sensors:
 
 def _memory(handle: Any) -> Any:
     # The second version leaves the driver's own reserve out of `used`, as nvidia-smi does.
+    # nvml.h says the opposite, but reports from real cards agree with nvidia-smi.
     if memory := _optional(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
         return memory
     try:
