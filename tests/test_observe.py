@@ -69,7 +69,9 @@ def test_a_stalled_job_is_flagged_with_its_stacks_and_a_traceback_has_no_frame_o
     rig.write("go", "")
     assert rig.ended(job)["exit_code"] == 1
     files = re.findall(r'File "(.*)"', rig.output(job))
-    assert files[0].endswith("stuck.py") and [file for file in files if "/rigd/" in file] == []
+    # torch's own path has a /rigd/ too, where the venv lies in a checkout of that name.
+    ours = [file for file in files if "/rigd/" in file.rpartition("site-packages")[2]]
+    assert files[0].endswith("stuck.py") and ours == []
     assert "their own" in rig.output(job)
 
 
