@@ -94,6 +94,7 @@ class Timing:
     allreduce_s: float
     sent_share: float = 1  # of the gradients' bytes, after compression
     micros_s: tuple[float, ...] = ()  # of each rank, where faster cards take more micro-batches
+    accum_is_total: bool = False  # The script divides {accum} among its ranks, as nanoGPT does.
 
     def __post_init__(self) -> None:
         figures = (self.gradient_bytes, self.micro_s, self.backward_s, self.allreduce_s)
@@ -212,6 +213,7 @@ class Plan:
     efficiency: float | None = None
     step_s: float | None = None
     reasons: tuple[str, ...] = ()
+    accum_argument: int | None = None  # what {accum} is, for a script that divides it among its ranks
 
     def __post_init__(self) -> None:
         if self.accum is not None and not 0 < self.accum < 2**31:
@@ -262,7 +264,10 @@ def make_plan(
         reasons.append(
             f"That is slower than one card alone ({rate_alone:,.1f} {unit}): raise k or use one card."
         )
-    return Plan(accum, global_batch, efficiency, step_s, tuple(reasons))
+    argument = micro_batches if timing.accum_is_total and not sizing.fixed else None
+    if argument:
+        reasons.append(f"The script divides {{accum}} among its ranks, so it is given {argument:,}.")
+    return Plan(accum, global_batch, efficiency, step_s, tuple(reasons), argument)
 
 
 def _fewer_cards(micro_batches: int, ranks: int, timing: Timing) -> tuple[int, float] | None:
@@ -324,6 +329,7 @@ class Observation:
     waited_s: float = 0  # for all-reduce and for slower ranks
     passes: int = 0
     syncs: int = 0
+    trial: Timing | None = None  # from a measuring run
 
     def __post_init__(self) -> None:
         counts = (

@@ -1,9 +1,10 @@
 """Timing and agreeing among ranks, for the code that runs inside a job."""
 
 import math
+import os
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -87,6 +88,27 @@ class Ranks:
         sent_bytes = sent_size_bytes(parameters, compress)
         allreduce_s = self.time_allreduce(sent_bytes, costmodel.bucket_count(gradient_bytes))
         return costmodel.Timing(gradient_bytes, micro_s, backward_s, allreduce_s, sent_bytes / gradient_bytes)
+
+
+def is_capturing() -> bool:
+    """Returns True while a CUDA graph is being recorded, when nothing may wait for the card."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def keep_gradients(parameters: Iterable[torch.Tensor]) -> None:
+    """Moves gradients into memory of their own, so that the next pass can add to them.
+
+    Under CUDA graphs, a first gradient lies in the graph's memory, which its next replay overwrites.
+    """
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad = parameter.grad.clone()
+
+
+def avoid_nccl_hang() -> None:
+    """torch 2.7.0 makes NCCL non-blocking for a group with a device_id, and that can hang."""
+    if torch.__version__.startswith("2.7.0"):
+        os.environ.setdefault("TORCH_NCCL_USE_COMM_NONBLOCKING", "0")
 
 
 def passes_to_time(first_s: float) -> int:

@@ -11,14 +11,23 @@ from typing import Literal, TypedDict
 # The daemon writes the launch under a ticket's name. The supervisor takes it by renaming it to LAUNCH, and
 # a daemon withdraws it by deleting it. Only one of the two can succeed, so no job starts twice.
 LAUNCH = "launch.json"
-CONTROL = "control"  # a FIFO: it has a reader while the supervisor lives, and any byte cancels the job
+CONTROL = "control"  # a FIFO that has a reader while the supervisor lives; the bytes below end the job
 OUTCOME = "outcome.json"  # the supervisor's last act; a job that ended without one is lost
 OUTCOME_DRAFT = "outcome.draft"  # written at the launch, so that the outcome has room on a full disk
 REPORT = "report.json"  # from rigd.train in rank 0
 REFUSAL = "refusal.json"  # why a rank stopped the job rather than train something else
+NEVER_UPDATED = "never-updated.json"  # It is there while --accum has kept the script from every update.
+JOURNAL = "journal"  # what a measuring run has done to the user's files
+SAVED = "saved"  # a folder with copies of what it has overwritten or removed
 STEPS = "steps"  # from a job that is being tuned: lines of its optimizer steps so far and the monotonic time
 JOB_LOG = "job.log"
 SUPERVISOR_LOG = "supervisor.log"
+
+# The daemon writes these two into CONTROL. A supervisor takes any byte that it does not know for CANCEL.
+CANCEL, CTRL_C = b"c", b"i"
+# A rank writes these, to have the whole job killed at once.
+Halt = Literal["refused", "measured", "own_ranks"]
+HALTS: dict[Halt, bytes] = {"refused": b"r", "measured": b"m", "own_ranks": b"o"}
 
 OUTCOME_BYTES = 4096
 LONGEST_LINE_BYTES = 2**20
@@ -29,6 +38,9 @@ BRIEF_VARIABLE = "RIGD_BRIEF"
 STEPS_VARIABLE = "RIGD_STEPS_FILE"
 LOOPBACK_VARIABLE = "RIGD_LOOPBACK_PORT"
 ALLOCATOR_VARIABLE = "RIGD_ALLOCATOR_BYTES"
+JOURNAL_VARIABLE = "RIGD_JOURNAL"  # the job's folder, where the job may turn out to be a measuring run
+STARTED_AS_VARIABLE = "RIGD_STARTED_AS"  # the rank that rigd started, until it has joined the others
+VISIBLE_VARIABLE = "RIGD_VISIBLE_DEVICES"  # CUDA_VISIBLE_DEVICES, as rigd last set it
 
 
 def ticket_file(ticket: str) -> str:
@@ -102,7 +114,12 @@ class Launch(TypedDict):
 Stop = Literal["cancelled", "timed_out", "interrupted"]
 
 
-class Outcome(TypedDict):
+class _OutcomeDetails(TypedDict, total=False):
+    halt: Halt
+    ctrl_c: bool
+
+
+class Outcome(_OutcomeDetails):
     exit_code: int
     stop: Stop | None  # None where the job ended by itself
     reason: str
@@ -121,18 +138,21 @@ class Brief(TypedDict):
     """For rigd.train and the hooks, as JSON in BRIEF_VARIABLE."""
 
     sizing: dict[str, float | None]  # the fields of costmodel.Sizing that the user gave
-    accum_in_arguments: bool  # k went into {accum}, so it must not be applied a second time
+    filled_accum: int | None  # what went into {accum}; k must then not be applied a second time
     kept: tuple[int, int | None] | None  # a step of an earlier attempt, in micro-batches and in samples
     prefix: str
     rig: list[str]  # the cards and their slowest link, in words
     folder: str
     ranks: int  # that rigd started
+    cards: int  # on all its rigs
+    card_numbers: list[str]  # as CUDA counts them inside the job; empty under another scheduler
+    driver_version: str | None
     observe: bool
     stall_s: float
     accumulate: bool  # in an unedited script
     settled: tuple[int, str] | None  # its k and why, where an earlier run has decided that
     foreseen: tuple[float, float] | None  # the efficiency and step time that go with it
-    measuring: bool  # the job ends after a few steps
+    measuring: bool  # the job ends in its first step
     fix_sync: bool
     compress: str | None
     trace_folder: str | None

@@ -28,12 +28,16 @@ class _AfterImport:
         load = loader.exec_module
 
         def load_and_attach(module: ModuleType) -> None:
+            if module.__name__ != name:  # One loader may serve many modules, as for a zip file.
+                load(module)
+                return
             collecting = gc.isenabled()
             gc.disable()  # these imports make no garbage, and a fifth of their time goes into looking for it
             try:
                 load(module)
             finally:
-                gc.enable() if collecting else None
+                if collecting:
+                    gc.enable()
             _attach(name)
 
         loader.exec_module = load_and_attach
@@ -43,7 +47,11 @@ class _AfterImport:
 def _attach(name: str) -> None:
     for function in _waiting.pop(name, ()):
         module, _, attribute = function.partition(":")
-        getattr(importlib.import_module(module), attribute)(sys.modules[name])
+        try:
+            getattr(importlib.import_module(module), attribute)(sys.modules[name])
+        except Exception as error:  # The script's own import has succeeded, and has to return.
+            if os.environ.get("RANK", "0") == "0":
+                print(f"rigd: {module} is left out, since it failed: {error!r}", file=sys.stderr)
 
 
 def after_import(name: str, *functions: str) -> None:

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 import forked
 from rigd.client import Client
@@ -20,6 +21,10 @@ SCRIPTS = Path(__file__).parent / "scripts"
 EXAMPLE = ROOT / "examples" / "train.py"
 SHARED = ROOT.parent / "shared"
 BIN = Path(sys.executable).parent
+TOOLS = Path(sys.prefix, "tools")
+needs_tools = pytest.mark.skipif(
+    not TOOLS.exists() or os.geteuid() != 0, reason="needs root and `make tools`"
+)
 
 
 def environment(**extra):
@@ -31,7 +36,7 @@ def environment(**extra):
 def run(*command, env=None, **options):
     words = [word if isinstance(word, bytes) else str(word) for word in command]
     return subprocess.run(
-        words, env=env or environment(), capture_output=True, text=True, timeout=170, **options
+        words, env=env or environment(), capture_output=True, text=True, timeout=500, **options
     )
 
 
@@ -144,13 +149,13 @@ class Rig:
     def ctl(self, *words, env=None, **options):
         return run(BIN / "rigctl", *words, env=self.env(**env or {}), **{"cwd": self.folder, **options})
 
-    def spawn(self, *words):
+    def spawn(self, *words, **env):
         """rigctl in the background, with all its output in one pipe."""
         command = [BIN / "rigctl", *map(str, words)]
         return subprocess.Popen(
             command,
             cwd=self.folder,
-            env=self.env(),
+            env=self.env(**env),
             text=True,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

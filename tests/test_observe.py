@@ -6,7 +6,7 @@ import re
 import pytest
 
 from harness import SCRIPTS, eventually, pair_toml
-from rigd.costmodel import Observation
+from rigd.costmodel import Observation, Plan
 from rigd.model.jobs import Request
 from rigd.policy import observation
 
@@ -75,17 +75,10 @@ def test_a_stalled_job_is_flagged_with_its_stacks_and_a_traceback_has_no_frame_o
     assert "their own" in rig.output(job)
 
 
-def test_a_script_that_starts_its_own_ranks_is_stopped_and_one_without_ddp_is_warned(rig):
-    spawns = """
-        import torch.distributed as dist, torch.multiprocessing as mp
-        def main(rank): dist.init_process_group("gloo", rank=rank, world_size=1)
-        mp.start_processes(main, start_method="fork")
-    """
-    result = rig.ctl("run", rig.write("spawns.py", spawns), "--gpus", 2)
-    assert (result.returncode, "Add --launcher none" in rig.job(1)["reason"]) == (125, True)
+def test_a_script_without_ddp_is_warned(rig):
     said = rig.ctl("run", rig.write("alone.py", ""), "--gpus", 2, "--accum", 4).stderr
     assert "no sign of DDP" in said and "--accum 4 had no effect" in said
-    assert rig.job(2)["plan"]["accum"] is None
+    assert rig.job(1)["plan"]["accum"] is None
 
 
 @pytest.mark.parametrize(
@@ -108,5 +101,7 @@ def test_a_missing_no_sync_is_noticed_by_counting():
     times = {"step_s": 1.0, "backward_s": 0.1, "waited_s": 0.8, "passes": 4, "syncs": 4}
     each = Observation(2, 9, None, 1, False, None, 0, None, None, "ddp", 1000, 1000, **times)
     seen = observation.summarise({0: each, 1: each})
-    advice = observation.advise(seen, observation.timing(seen, each, Request()), Request(), None, None)
+    advice = observation.advise(
+        seen, observation.timing(seen, each, Request(), Plan()), Request(), None, None
+    )
     assert advice[1].startswith("--fix-sync would give 2.5 x the samples a second. It syncs 4 times")

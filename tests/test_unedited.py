@@ -43,7 +43,7 @@ def assert_same(case, name, atol=1e-6):
     return hooked, by_hand
 
 
-@pytest.mark.parametrize("name", [*unedited.EXACT, "auto", "global batch"])
+@pytest.mark.parametrize("name", [*unedited.EXACT, "auto", "global batch", "global batch without no_sync"])
 def test_weights_final_rate_and_scale_are_those_of_a_hand_written_loop(case, name):
     if name == "clip in two" and not hasattr(torch.nn.utils, "get_total_norm"):
         pytest.skip("torch has had that function only since 2.6")
@@ -51,6 +51,13 @@ def test_weights_final_rate_and_scale_are_those_of_a_hand_written_loop(case, nam
     assert hooked.ranks[0]["syncs"] == by_hand.ranks[0]["syncs"]
     assert "k = 3," in hooked.said and "3 x the script's own batch" in hooked.said
     assert "Warning" not in hooked.said.replace("FutureWarning", "")
+
+
+@pytest.mark.parametrize("name", [*unedited.ODD_BUT_EXACT, "fix sparse", "fix gan", "fix lbfgs"])
+def test_less_ordinary_loops_are_exact_too(case, name):
+    hooked, by_hand = case(name), case(name, "by hand")
+    assert hooked.codes == by_hand.codes == [0, 0], hooked.said + by_hand.said
+    torch.testing.assert_close(hooked.ranks, by_hand.ranks, atol=1e-6, rtol=1e-5)
 
 
 def test_it_says_what_it_did(case):
@@ -66,8 +73,10 @@ def test_it_says_what_it_did(case):
     ("name", "reason"),
     [
         ("turns", "take turns"),
-        ("static graph", "static_graph"),
-        ("closure", "closure"),
+        ("gan", "take turns"),
+        ("lbfgs", "closure"),
+        ("clips_each_pass", "changes its gradients between the passes"),
+        ("sets_gradients", "sets .grad itself"),
         ("no step", "throws gradients away"),
         ("decay", "outside its optimizer"),
         ("unguarded", "uses .grad itself"),

@@ -1,5 +1,6 @@
 """Runs this node's ranks under the same supervisor and the same plan as the daemon would."""
 
+import itertools
 import os
 import select
 import signal
@@ -15,18 +16,18 @@ import msgspec
 from msgspec.structs import replace
 
 import rigd
-from rigd import jobfiles, text
+from rigd import cudafit, jobfiles, text
 from rigd.allocation import cards, chirp, schedulers
 from rigd.allocation.schedulers import Allocation
-from rigd.costmodel import Observation, Plan, Report
-from rigd.errors import EXIT_NOT_RUN, RigError
+from rigd.costmodel import Plan, Report
+from rigd.errors import RigError
 from rigd.host import sockets
 from rigd.host.jobfolder import JobFolder
 from rigd.model.config import JobSettings
 from rigd.model.jobs import Caller, Job, Order, Request, Want
 from rigd.model.teams import Offer, Seat
 from rigd.policy import launch, observation, records, teams
-from rigd.policy.ending import ending
+from rigd.policy.ending import STARTS_ONCE, after_measuring, ending, overruled
 from rigd.supervisor.companion import Companion
 from rigd.supervisor.job import Supervisor
 from rigd.supervisor.output import Sink
@@ -62,15 +63,22 @@ class Node:
             # The package alone, so that rigd's own torch does not shadow the job's.
             Path(name, "lib").mkdir()
             Path(name, "lib", "rigd").symlink_to(Path(rigd.__file__).parent)
-            site = launch.Site(f"{name}/lib", (), {}, "rigd: ", JobSettings())
-            job, offer = self._attempt(1, offer, site, Path(name))
-            if job.measuring and job.state == "succeeded":
-                if not job.observed:
-                    return replace(job, reason="it ended within its measuring run, without a sized k")
-                job, _ = self._attempt(2, offer, site, Path(name))
+            driver_version = cudafit.read_driver_version()
+            # With no card, or no driver, there is nothing that training on the CPU would waste.
+            env = {} if self._cards and driver_version else {cudafit.ALLOW_CPU_VARIABLE: "1"}
+            site = launch.Site(f"{name}/lib", (), env, "rigd: ", JobSettings(), driver_version)
+            for attempt in itertools.count(1):
+                job, offer, halt = self._attempt(attempt, offer, site, Path(name))
+                if halt == "own_ranks" and self._allocation.nodes == 1:
+                    self._note(STARTS_ONCE)
+                    self._request = replace(self._request, launcher="none")
+                elif not (halt == "measured" and job.state == "succeeded"):
+                    break
         return job
 
-    def _attempt(self, attempt: int, offer: Offer, site: launch.Site, parent: Path) -> tuple[Job, Offer]:
+    def _attempt(
+        self, attempt: int, offer: Offer, site: launch.Site, parent: Path
+    ) -> tuple[Job, Offer, jobfiles.Halt | None]:
         request, allocation = self._request, self._allocation
         folder = JobFolder(parent, 0, attempt, os.geteuid())
         folder.path.mkdir()
@@ -95,6 +103,7 @@ class Node:
         master_port, ras_port = sockets.free_ports(2, ())
         setting = launch.Setting(
             card_ids=self._cards or [""],
+            card_numbers=(),
             cpus=[()] * offer.cards,  # the scheduler has bound it already
             rig=teams.describe(seat),
             folder=str(folder.path),
@@ -104,7 +113,8 @@ class Node:
         )
         spec = launch.launch(job, order, setting, site)
         spec["mps"] = None  # whether jobs share through it is the scheduler's affair
-        return self._read_back(job, order, folder, offer, self._supervise(spec, escort, folder.path))
+        outcome = self._supervise(spec, escort, folder.path)
+        return *self._read_back(job, order, folder, offer, outcome), outcome.get("halt")
 
     def _meet(self, offer: Offer, port: int, site: launch.Site) -> tuple[Seat, Companion | None]:
         allocation, request = self._allocation, self._request
@@ -139,9 +149,10 @@ class Node:
         return Seat(names, offers, allocation.position, allocation.run_id, address, port, interface), escort
 
     def _supervise(self, spec: jobfiles.Launch, escort: Companion | None, folder: Path) -> jobfiles.Outcome:
-        control, cancel = os.pipe()
-        before = signal.signal(signal.SIGINT, lambda *_: os.write(cancel, b"c"))
         os.chdir(folder)
+        os.mkfifo(jobfiles.CONTROL, 0o600)
+        control = os.open(jobfiles.CONTROL, os.O_RDWR)
+        before = signal.signal(signal.SIGINT, lambda *_: os.write(control, jobfiles.CTRL_C))
         try:
             return Supervisor(spec, control, self._out, escort).run()
         finally:
@@ -153,36 +164,38 @@ class Node:
         self, job: Job, order: Order, folder: JobFolder, offer: Offer, outcome: jobfiles.Outcome
     ) -> tuple[Job, Offer]:
         assert order.seat
-        end = ending(outcome, None, None, None)
+        end, ranks = ending(outcome, None, None, None), folder.observations()
+        measuring = job.measuring or any(each.measuring for each in ranks.values())
+        objections = (folder.read(name, str) for name in (jobfiles.REFUSAL, jobfiles.NEVER_UPDATED))
+        end = overruled(end, *objections) or end
+        if measuring and end.state == "succeeded" and not outcome.get("halt"):
+            end = after_measuring(end, was_halted=False)
         job = replace(
             job,
             state="failed" if end.state == "held" else end.state,
             exit_code=end.exit_code,
-            reason=end.reason,
+            reason=end.reason and text.printable(end.reason),
             error=end.error,
             ended_unix_s=end.at_unix_s,
+            measuring=measuring,
         )
-        if job.exit_code and (refusal := folder.read(jobfiles.REFUSAL, str)):
-            job = replace(
-                job, exit_code=EXIT_NOT_RUN, reason=text.printable(f"stopped: {refusal[:1000]}"), error=None
-            )
         if report := folder.read(jobfiles.REPORT, Report):
             job = replace(job, plan=report.plan, measured=report.measured)
-            offer = replace(offer, timing=report.timing)
-        numbers = range(job.first_rank, job.first_rank + offer.cards)
-        ranks = {n: found for n in numbers if (found := folder.read(jobfiles.observation(n), Observation))}
+        elif job.state == "succeeded" and not measuring:
+            job = observation.with_unused_flags(job, order.request, ranks)
         if not ranks:
             return job, offer
         first = ranks[min(ranks)]
-        job = replace(job, plan=first.plan or job.plan, measuring=job.measuring or first.measuring)
+        job = replace(job, plan=first.plan or job.plan)
+        if measuring:
+            return job, replace(offer, measured=True, timing=first.trial)
         seen = observation.summarise(ranks, elsewhere=order.seat.world_size - offer.cards)
         if not seen or seen.layout == "helper":
-            return replace(job, observed=seen), replace(offer, measured=True)
-        unit = observation.timing(seen, first, order.request)
+            return replace(job, observed=seen), offer
+        unit = observation.timing(seen, first, order.request, job.plan)
         advice = observation.advise(seen, unit, order.request, job.plan.accum, None)
         measured = observation.measured(seen, job.plan.global_batch)
-        job = replace(job, observed=seen, measured=measured, advice=tuple(advice))
-        return job, replace(offer, measured=True, timing=unit)
+        return replace(job, observed=seen, measured=measured, advice=(*advice, *job.advice)), offer
 
     def record(self, job: Job) -> dict[str, Any]:
         allocation = self._allocation

@@ -16,8 +16,9 @@ def main(arguments: list[str]) -> int:
     return cancel(Client(options.socket), several.ids(options.ids), options.json)
 
 
-def cancel(client: Client, job_ids: list[int], as_json: bool) -> int:
-    jobs, code = several.post(client, job_ids[::-1], "cancel")  # the last first, or they would start
+def cancel(client: Client, job_ids: list[int], as_json: bool, ctrl_c: bool = False) -> int:
+    # The last go first, or they would start.
+    jobs, code = several.post(client, job_ids[::-1], "cancel", {"ctrl_c": ctrl_c})
     stopping = [job["id"] for job in jobs if not has_ended(job)]
     if stopping and not has_ended(wait_for(client, stopping[0], "ended", timeout_s=2)):
         note(f"stopping {text.numbered('job', stopping)}. Ctrl-C ends the wait, not the cancelling.")

@@ -49,8 +49,8 @@ class Checks:
         gpus = "".join(f"{card['uuid']}," for card in cards)
         own = ["--gpus", gpus, "--name", "selftest", "--time-limit", JOB_LIMIT]
         own += ["--python", self.python] if self.python else []
-        request = jobargs.parse(jobargs.parser_for("selftest", "", ""), [*own, *words]).request
-        job = self.client.call("POST", "jobs", {**submit.in_context(request), "cwd": tempfile.gettempdir()})
+        asked = jobargs.parse(jobargs.parser_for("selftest", "", ""), [*own, *words])
+        job = self.client.call("POST", "jobs", {**submit.in_context(asked), "cwd": tempfile.gettempdir()})
         try:
             yield attach.wait_for(self.client, job["id"], "started", START_S)
         finally:

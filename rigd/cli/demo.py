@@ -1,7 +1,9 @@
 """The main job from start to end, typed as a user would, on a simulated rig."""
 
+import functools
 import shlex
 import sys
+from collections.abc import Callable
 
 from rigd.cli import busyrack, power, run, status, top
 from rigd.cli.demorig import throwaway_rig
@@ -29,13 +31,20 @@ def main(arguments: list[str]) -> int:
         )
         print("the CPU, and the links are slowed to match, so every figure below is simulated.")
         hidden = ["--socket", socket]
-        for verb, words, extra in (
-            (status, [], hidden),
-            (power, ["set", "240"], hidden),
-            (run, ["train.py", "--gpus", "all", "--", *TRAINING], [*hidden, "--python", sys.executable]),
-        ):
-            print(f"\n$ rigctl {shlex.join([verb.__name__.rpartition('.')[2], *words])}", flush=True)
-            code = int(verb.main([*extra, *words]))
+        # An interrupted demo has nothing to save, and a traceback from each rank would only confuse.
+        train = functools.partial(run.main, ctrl_c_reaches_job=False)
+        steps: list[tuple[Callable[[list[str]], int], list[str], list[str]]] = [
+            (status.main, ["status"], hidden),
+            (power.main, ["power", "set", "240"], hidden),
+            (
+                train,
+                ["run", "train.py", "--gpus", "all", "--", *TRAINING],
+                [*hidden, "--python", sys.executable],
+            ),
+        ]
+        for verb, words, extra in steps:
+            print(f"\n$ rigctl {shlex.join(words)}", flush=True)
+            code = verb([*extra, *words[1:]])
             sys.stdout.flush()
             if code:
                 return code

@@ -1,7 +1,8 @@
 import sys
 
+from rigd import cudafit
 from rigd.allocation.node import Node
-from rigd.cli import amounts, jobargs, submit
+from rigd.cli import amounts, commands, jobargs, submit
 from rigd.cli.attach import Screen
 from rigd.cli.common import ending, not_run, note, print_json
 from rigd.errors import RigError
@@ -27,11 +28,11 @@ def main(arguments: list[str]) -> int:
     )
     asked = jobargs.parse(parser, arguments)
     options = asked.options
-    for warning in submit.check(asked):
+    for warning in submit.check(asked, lambda: {"driver_version": cudafit.read_driver_version(), "gpus": []}):
         note(f"warning: {warning}")
     screen = Screen(sys.stderr if options.json else sys.stdout)
     try:
-        request = {**submit.in_context(asked.request), "python": jobargs.find_python(options.python)}
+        request = {**submit.in_context(asked), "python": commands.find_python(options.python)}
         node = Node(request, options.interface, options.wait, screen, note)
         job = node.record(node.run())
     except RigError as error:

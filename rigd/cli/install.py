@@ -1,9 +1,11 @@
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from rigd import text
+from rigd import cudafit, text
+from rigd.cli import preflight
 from rigd.errors import Forbidden, RigError
 from rigd.install import service
 from rigd.options import Parser
@@ -22,7 +24,17 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_args(arguments)
     with changing(options.root, "install"):
         service.install(options.root.resolve(), not options.without_torch, say)
+    if not options.without_torch:
+        _check_torch(options.root)
     return 0
+
+
+def _check_torch(root: Path) -> None:
+    """The service's probes run on this installation's torch, or on a copy of it."""
+    driver_version = cudafit.read_driver_version(root) or cudafit.read_driver_version()
+    if found := preflight.too_old(sys.executable, "/", driver_version):
+        cause, mend = found
+        say(f"Warning: {cause}, so rigd cannot measure links. {mend} Then run this again.")
 
 
 def parser_for(verb: str, description: str, examples: str) -> Parser:

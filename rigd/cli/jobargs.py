@@ -9,8 +9,9 @@ import zlib
 from typing import NamedTuple
 
 from rigd.accum import DEFAULT_EFFICIENCY, DEFAULT_MAX_ACCUM, parse_accum
-from rigd.cli import queueargs
+from rigd.cli import commands, hints, queueargs
 from rigd.cli.common import add_power_options, verb_parser, whole_number
+from rigd.cli.ownranks import Survey
 from rigd.errors import BadInput
 from rigd.options import Parser
 from rigd.paths import find_socket
@@ -23,8 +24,8 @@ _PARAM_SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10*
 class JobArguments(NamedTuple):
     options: argparse.Namespace
     request: Record
-    python: str | None  # set where rigctl starts the script with it
-    source: bytes
+    python: str | None  # the interpreter that runs the job, where the command shows it
+    survey: Survey
 
 
 def _parameter_count(value: str) -> int:
@@ -89,8 +90,7 @@ def launch_parser(verb: str, description: str, examples: str) -> Parser:
     add(
         "--launcher",
         choices=("ddp", "none"),
-        default="ddp",
-        help="one rank for each card, or the command once",
+        help="one rank for each card, or the command once (default: once if it starts ranks itself)",
     )
     add("--python", metavar="PATH", help="the interpreter (default: python on your PATH)")
     add(
@@ -134,33 +134,32 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
     split = arguments.index("--") if "--" in arguments else len(arguments)
     own, passed = arguments[:split], arguments[split + 1 :]
     options, rest = parser.parse_known_args(own)
-    script = _script_among(rest)
-    if script is not None:
-        rest.remove(script)
-    if rest:
-        raise _misplaced(parser, own, rest, passed, script)
+    script = hints.script_among(rest)
+    if rest != ([] if script is None else [script]):
+        raise hints.misplaced(parser, own, rest, passed, script)
     if script is None and passed and passed[0].endswith(".py"):
         script, passed = passed[0], passed[1:]
-
-    python = None
     if script is None:
-        command = passed
-    elif _is_program(script):
-        command = [os.path.abspath(script), *passed]
+        command = commands.for_words(passed, options.python)
     else:
-        python = find_python(options.python)
-        command = [python, script, *passed]
+        command = commands.for_script(
+            script, passed, options.python, hints.as_command(parser, own, rest, passed)
+        )
+    # The interpreter of --python may bear any name.
+    python = commands.find_python(options.python) if options.python else None
+    by_name = ["python" if word == python else word for word in command]
+    survey = Survey(by_name)
     if options.accum is None:
         options.accum = os.environ.get("RIGD_ACCUM") if options.global_batch is None else None
     sizing = _sizing(options)
-    source = _read(script) if script else b""
+    source = commands.read(script) if script else survey.python_source
     request = {
         "gpus": options.gpus,
-        "launcher": options.launcher,
+        "launcher": options.launcher or ("none" if survey.starts_ranks else "ddp"),
         "command": command,
         "script": script and os.path.realpath(script),
-        "script_digest": f"{zlib.crc32(source):x}" if script else None,
-        "uses_helper": bool(_USES_HELPER.search(source)),
+        "script_digest": f"{zlib.crc32(source):x}" if script or source else None,
+        "uses_helper": bool(_USES_HELPER.search(survey.python_source)),
         "accumulate": bool(options.global_batch or (options.accum and sizing["accum"] != 1)),
         "observe": not options.no_observe,
         "fix_sync": options.fix_sync,
@@ -173,7 +172,9 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
     }
     if "detach" in options:
         request |= _for_daemon(options)
-    return JobArguments(options, request, python, source)
+    return JobArguments(
+        options, request, python if python in command else commands.interpreter(command), survey
+    )
 
 
 def _sizing(options: argparse.Namespace) -> Record:
@@ -199,66 +200,5 @@ def _for_daemon(options: argparse.Namespace) -> Record:
             "mlflow": options.mlflow,
         }
     if options.hosts or "trackers" in request:
-        request["python"] = find_python(options.python)
+        request["python"] = commands.find_python(options.python)
     return request
-
-
-def _script_among(words: list[str]) -> str | None:
-    """A Python file wherever it stands, as an unknown option may come first; else the first word."""
-    for word in words:
-        if word.endswith(".py") and not word.startswith("-"):
-            return word
-    return words[0] if words and not words[0].startswith("-") else None
-
-
-def _misplaced(
-    parser: Parser, own: list[str], rest: list[str], passed: list[str], script: str | None
-) -> BadInput:
-    """Shows the command as it was probably meant."""
-    import difflib
-
-    known = re.findall(r"--[a-z-]+", parser.format_help().removesuffix(f"{parser.epilog}\n"))
-    name = rest[0].partition("=")[0]
-    if close := difflib.get_close_matches(name, known, n=1, cutoff=0.85):
-        meant = [close[0] + word[len(name) :] if word == rest[0] else word for word in own]
-        command = shlex.join([*meant, *(["--", *passed] if passed else [])])
-        return BadInput(f"unknown option {name}.", f"Did you mean: {parser.prog} {command}")
-    kept, moving = [], list(rest)
-    for word in own:
-        if moving and word == moving[0]:
-            moving.pop(0)
-        else:
-            kept.append(word)
-    problem = f"unknown option {name}" if name.startswith("-") else f"unexpected argument {name!r}"
-    whose = "The script's own arguments go" if script else "A command goes"
-    return BadInput(
-        f"{problem}.", f"{whose} after --: {parser.prog} {shlex.join([*kept, '--', *rest, *passed])}"
-    )
-
-
-def _is_program(script: str) -> bool:
-    """Whether it starts by itself instead of under Python. Refuses what is no file."""
-    if not os.path.isfile(script):
-        if os.path.isdir(script):
-            raise BadInput(f"{script} is a folder.", "Give the script inside it.")
-        advice = "Check the path; it counts from the current folder."
-        if shutil.which(script):
-            advice = f"A command goes after --: rigctl run --launcher none -- {shlex.quote(script)}"
-        raise BadInput(f"there is no script {script}.", advice)
-    return not script.endswith(".py") and os.access(script, os.X_OK)
-
-
-def _read(script: str) -> bytes:
-    try:
-        with open(script, "rb") as file:
-            return file.read(2**22)
-    except OSError as error:
-        raise BadInput(f"cannot read {script}: {error.strerror}.", "Check its permissions.") from None
-
-
-def find_python(given: str | None) -> str:
-    found = shutil.which(given) if given else shutil.which("python") or shutil.which("python3")
-    if found is None:
-        cause = f"{given} is no program that can be run." if given else "there is no python on your PATH."
-        raise BadInput(cause, "Activate your environment, or give its interpreter with --python.")
-    return os.path.abspath(found)  # not resolved: a venv's python is a link out of the venv

@@ -1,58 +1,94 @@
 """Looks at the job's interpreter before anything is queued."""
 
 import functools
+import json
+import os
 import subprocess
+from collections.abc import Callable
+from typing import Any
 
+from rigd import cudafit
 from rigd.errors import BadInput
+from rigd.rows import Record
 
 # Importing torch takes seconds, so this finds it and reads its version file instead. It has to parse
-# in any Python, and it answers on its last lines.
+# in any Python, and it answers on its last line. Asking libcuda for its version does not start CUDA.
 _PROBE = """
-import ctypes, importlib.util, os, runpy, sys
+import ctypes, importlib.util, json, os, runpy, sys
 sys.path[0] = sys.argv[1]
-spec = importlib.util.find_spec("torch")
-if spec is None or not spec.origin:
-    print("absent")
-else:
+spec, facts, driver = importlib.util.find_spec("torch"), None, ctypes.c_int(0)
+if spec is not None and spec.origin:
     try:
-        facts = runpy.run_path(os.path.join(os.path.dirname(spec.origin), "version.py"))
+        found = runpy.run_path(os.path.join(os.path.dirname(spec.origin), "version.py"))
     except Exception:
-        facts = {"cuda": "unknown"}
-    cuda = facts.get("cuda")
-    print(facts.get("__version__"))
-    try:
-        ctypes.CDLL("libcuda.so.1") if cuda else None
-        print("cuda" if cuda else "cpu")
-    except OSError:
-        print("no-libcuda")
+        found = {"cuda": "unknown"}
+    facts = {"torch": str(found.get("__version__")), "cuda": found.get("cuda"), "libcuda": False}
+    if facts["cuda"]:
+        try:
+            library, facts["libcuda"] = ctypes.CDLL("libcuda.so.1"), True
+            library.cuDriverGetVersion(ctypes.byref(driver))
+        except (OSError, AttributeError):
+            pass
+    facts["driver_cuda"] = driver.value // 1000
+print("\\n" + json.dumps(facts))
 """
-_WARNINGS = {
-    "cpu": "this torch is built without CUDA, so the job will train on the CPU.",
-    "no-libcuda": "this torch sees no CUDA (libcuda.so.1 does not load), so the job will train on the CPU.",
-}
+_ADVICE = "Activate the environment that has torch, give --python, or use --launcher none."
 
 
-def check_torch(python: str, script_dir: str) -> str | None:
-    """Refuses a Python without torch. Returns a warning for a torch that will not see the cards."""
-    return _WARNINGS.get(_ask(python, script_dir)[-1])
+def require_torch(python: str, script_dir: str) -> str:
+    """Returns the version of this Python's torch, and refuses a Python that has none."""
+    if (facts := _ask(python, script_dir)) is None:
+        raise BadInput(f"{python} has no torch.", _ADVICE)
+    return str(facts["torch"])
 
 
-def torch_version(python: str, script_dir: str) -> str:
-    return _ask(python, script_dir)[0]
+def too_old(python: str, script_dir: str, driver_version: str | None) -> tuple[str, str] | None:
+    """Returns the cause and the mend where the driver is too old for this Python's torch."""
+    if (facts := _ask(python, script_dir)) is None:
+        return None
+    build = cudafit.Build(python, facts["torch"], facts["cuda"])
+    return cudafit.too_old(build, driver_version, facts["driver_cuda"])
+
+
+def check_cuda(
+    python: str, script_dir: str, trains: bool, several_cards: bool, read_status: Callable[[], Record]
+) -> str | None:
+    """Refuses to train with a torch that the driver is too old for. Returns a warning for lesser trouble."""
+    try:
+        facts = _ask(python, script_dir)
+    except BadInput:  # A command may run any Python.
+        return None
+    if facts is None or not (trains or facts["cuda"]):
+        return None
+    build, status = cudafit.Build(python, facts["torch"], facts["cuda"]), read_status()
+    if found := too_old(python, script_dir, status["driver_version"]):
+        cause, mend = found
+        if trains and os.environ.get(cudafit.ALLOW_CPU_VARIABLE) != "1":
+            raise BadInput(f"{cause}, so the job would train on the CPU.", mend)
+        return f"{cause}, so it can use only the CPU. {mend}"
+    if not trains:
+        return None
+    if not build.cuda:
+        return "{}, so it can use only the CPU. {}".format(
+            *cudafit.why_no_cuda(build, status["driver_version"])
+        )
+    if not facts["libcuda"]:
+        return "this torch sees no CUDA (libcuda.so.1 does not load), so it can use only the CPU."
+    return (
+        cudafit.crashes_on(build, [card["model"] or "" for card in status["gpus"]]) if several_cards else None
+    )
 
 
 @functools.cache
-def _ask(python: str, script_dir: str) -> list[str]:
-    advice = "Activate the environment that has torch, give --python, or use --launcher none."
+def _ask(python: str, script_dir: str) -> Any:
     try:
         probe = subprocess.run(
             [python, "-c", _PROBE, script_dir], stdin=subprocess.DEVNULL, capture_output=True, timeout=60
         )
+        return json.loads(probe.stdout.rstrip().rpartition(b"\n")[2])
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise BadInput(f"{python} does not run: {getattr(error, 'strerror', 'it hangs')}.", advice) from None
-    answer = probe.stdout.decode(errors="replace").split()[-2:]
-    if probe.returncode or not answer:
-        raise BadInput(f"{python} does not work as Python 3 (exit code {probe.returncode}).", advice)
-    if answer[-1] == "absent":
-        raise BadInput(f"{python} has no torch.", advice)
-    return answer
+        raise BadInput(f"{python} does not run: {getattr(error, 'strerror', 'it hangs')}.", _ADVICE) from None
+    except ValueError:
+        raise BadInput(
+            f"{python} does not work as Python 3 (exit code {probe.returncode}).", _ADVICE
+        ) from None

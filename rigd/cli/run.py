@@ -9,10 +9,12 @@ from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN
 from rigd.rows import Record
 
 DESCRIPTION = """Queues a job and shows its output until it ends; the exit code is the job's.
-Ctrl-C cancels the job. Closing the terminal leaves it running."""
+Ctrl-C interrupts the script, as under torchrun, and cancels the job.
+Closing the terminal leaves it running."""
 EXAMPLES = """examples:
   rigctl run train.py --gpus all
   rigctl run train.py --gpus 4 --accum 8 -- --lr 3e-4
+  rigctl run --gpus 8 -- torchrun --nproc-per-node 8 train.py
   rigctl run finetune.py --gpus 0-7 --params 350M --step-ms 120 -- --accumulation {accum}
   rigctl run train.py --gpus all --power 200 --clock 1500
   rigctl run -d train.py --share 6G --time-limit 2h --sweep lr=1e-3,3e-4 -- --lr {lr}
@@ -21,7 +23,7 @@ EXAMPLES = """examples:
   rigctl run -d --gpus 1 --launcher none -- sh -c 'make eval'"""
 
 
-def main(arguments: list[str]) -> int:
+def main(arguments: list[str], ctrl_c_reaches_job: bool = True) -> int:
     parser = jobargs.parser_for("run", DESCRIPTION, EXAMPLES)
     if (options := jobargs.own_options(parser, arguments)).hosts is not None:
         from rigd.cli.hosts import leader, survey
@@ -35,7 +37,7 @@ def main(arguments: list[str]) -> int:
         return submit.detach(job, asked.options.json)
     if len(job["ids"]) > 1:
         return _attend_sweep(client, job["ids"], asked.options.json)
-    return _attend(client, job, asked.options.json)
+    return _attend(client, job, asked.options.json, ctrl_c_reaches_job)
 
 
 def _attend_sweep(client: Client, job_ids: list[int], as_json: bool) -> int:
@@ -44,11 +46,11 @@ def _attend_sweep(client: Client, job_ids: list[int], as_json: bool) -> int:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
         return wait.wait(client, job_ids, as_json)
     except KeyboardInterrupt:
-        cancel.cancel(client, job_ids, as_json)
+        cancel.cancel(client, job_ids, as_json, ctrl_c=True)
         return EXIT_CANCELLED
 
 
-def _attend(client: Client, job: Record, as_json: bool) -> int:
+def _attend(client: Client, job: Record, as_json: bool, ctrl_c_reaches_job: bool) -> int:
     job_id = job["id"]
     relay = attach.Relay(client, job_id, sys.stderr if as_json else sys.stdout, attempt=1)
     try:
@@ -56,7 +58,9 @@ def _attend(client: Client, job: Record, as_json: bool) -> int:
         job = relay.follow()
     except KeyboardInterrupt:
         try:
-            attach.insist(lambda: client.call("POST", f"jobs/{job_id}/cancel"))
+            attach.insist(
+                lambda: client.call("POST", f"jobs/{job_id}/cancel", {"ctrl_c": ctrl_c_reaches_job})
+            )
             note(f"cancelling job {job_id}, which may save a checkpoint first. Ctrl-C again stops watching.")
             job = relay.follow()
         except KeyboardInterrupt:

@@ -4,9 +4,10 @@ import os
 import re
 import shutil
 import signal
+from collections.abc import Callable
 
 from rigd import text
-from rigd.cli import attach, jobargs
+from rigd.cli import attach, commands, jobargs
 from rigd.cli.common import current_folder, ending, not_run, note, print_json
 from rigd.client import Client
 from rigd.errors import EXIT_NOT_RUN, BadInput, HungUp, RigError
@@ -17,11 +18,11 @@ _KNOWS_RANKS = re.compile(rb"(?i)distributed|ddp|rank|accelerate|lightning|train
 
 def submit(client: Client, asked: jobargs.JobArguments, interrupts: set[signal.Signals]) -> Record:
     """These signals become KeyboardInterrupt, and wait until `until_started` has an id to cancel."""
-    warnings = check(asked)
+    warnings = check(asked, lambda: client.call("GET", "status"))
     for number in interrupts:
         signal.signal(number, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_BLOCK, interrupts)
-    job = _send(client, asked.request, interrupts)
+    job = _send(client, in_context(asked), interrupts)
     for warning in warnings:
         note(f"warning: {warning}")
     return job
@@ -50,22 +51,29 @@ def until_started(client: Client, job: Record, interrupts: set[signal.Signals]) 
     return job
 
 
-def check(asked: jobargs.JobArguments) -> list[str]:
-    request, options = asked.request, asked.options
+def check(asked: jobargs.JobArguments, read_status: Callable[[], Record]) -> list[str]:
+    """Refuses a job that could not train, and returns warnings for one that may not train as is meant."""
+    request, options, survey = asked.request, asked.options, asked.survey
     command = request["command"]
     if not command:
         raise BadInput("there is nothing to run.", "Give a script, as in: rigctl run train.py --gpus all")
-    if not shutil.which(command[0]):
+    if not shutil.which(command[0], path=_environment(asked).get("PATH")):
         raise BadInput(f"there is no command {command[0]}.", "Check its spelling and your PATH.")
-    warnings = []
-    if asked.python and options.launcher == "ddp":
-        from rigd.cli.preflight import check_torch  # other commands start sooner without it
+    warnings = [_lost_hooks(asked), options.python and commands.unheeded_python(command, options.python)]
+    several = request["gpus"].strip() != "1" and not request["gpus"].endswith(",")
+    if asked.python:
+        from rigd.cli import preflight  # other commands start sooner without it
 
-        warnings.append(check_torch(asked.python, os.path.dirname(request["script"])))
+        trains = options.launcher != "none"
+        if request["script"] and trains:
+            preflight.require_torch(asked.python, os.path.dirname(request["script"]))
+        folder = os.path.dirname(request["script"] or "")
+        warnings.append(preflight.check_cuda(asked.python, folder, trains, several, read_status))
         if (
-            request["gpus"].strip() != "1"
-            and "," not in request["gpus"][-1:]
-            and not _KNOWS_RANKS.search(asked.source)
+            request["script"]
+            and request["launcher"] == "ddp"
+            and several
+            and not _KNOWS_RANKS.search(survey.python_source)
         ):
             warnings.append(
                 "the script shows no sign of DDP. Unless it imports that from elsewhere, "
@@ -74,15 +82,35 @@ def check(asked: jobargs.JobArguments) -> list[str]:
     return [warning for warning in warnings if warning]
 
 
-def in_context(request: Record) -> Record:
-    """With the caller's folder, environment and umask."""
+def _lost_hooks(asked: jobargs.JobArguments) -> str | None:
+    request, script = asked.request, asked.survey.loses_hooks_in
+    if script is None:
+        return None
+    cause = f"{script} replaces PYTHONPATH, through which rigd enters the ranks"
+    mend = "Keep what is on it, as in PYTHONPATH=.:$PYTHONPATH."
+    if request["accumulate"] or request["fix_sync"] or request["compress"]:
+        raise BadInput(f"{cause}, so --accum, --fix-sync and --compress cannot apply.", mend)
+    return f"{cause}, so they are not observed. {mend}" if request["observe"] else None
+
+
+def _environment(asked: jobargs.JobArguments) -> dict[str, str]:
+    """Puts the folder of --python first on the PATH, for the programs that the command starts by name."""
+    env = dict(os.environ)
+    if asked.options.python and asked.python not in asked.request["command"]:
+        folder = os.path.dirname(commands.find_python(asked.options.python))
+        env["PATH"] = os.pathsep.join((folder, env.get("PATH", os.defpath)))
+    return env
+
+
+def in_context(asked: jobargs.JobArguments) -> Record:
+    """Returns the request with the caller's folder, environment and umask."""
     umask = os.umask(0)
     os.umask(umask)
-    return {**request, "cwd": current_folder(), "env": dict(os.environ), "umask": umask}
+    return {**asked.request, "cwd": current_folder(), "env": _environment(asked), "umask": umask}
 
 
 def _send(client: Client, request: Record, interrupts: set[signal.Signals]) -> Record:
-    body = {**in_context(request), "token": os.urandom(16).hex()}
+    body = {**request, "token": os.urandom(16).hex()}
     try:
         try:
             job: Record = client.call("POST", "jobs", body)

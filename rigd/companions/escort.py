@@ -56,10 +56,12 @@ class Escort:
     def _answered(self, now: float) -> bool:
         return now - self._heard_at[0] < SILENCE_S / 2
 
-    def _conclude(self, exit_code: int, reason: str, stop: jobfiles.Stop | None = None) -> None:
+    def _conclude(
+        self, exit_code: int, reason: str, stop: jobfiles.Stop | None = None, ctrl_c: bool = False
+    ) -> None:
         if not self._concluded.is_set():
             self._concluded.set()
-            self._supervisor.tell(verdict=jobfiles.outcome(exit_code, reason, stop))
+            self._supervisor.tell(verdict={**jobfiles.outcome(exit_code, reason, stop), "ctrl_c": ctrl_c})
 
     def _talk(self) -> None:
         try:
@@ -146,7 +148,9 @@ class Escort:
         if ending["stop"] == "timed_out":
             self._conclude(EXIT_TIMED_OUT, ending["reason"], "timed_out")
         elif ending["stop"]:
-            self._conclude(EXIT_NOT_RUN, f"its part on {name} was stopped")
+            self._conclude(
+                EXIT_NOT_RUN, f"its part on {name} was stopped", ctrl_c=ending.get("ctrl_c", False)
+            )
         else:
             self._conclude(int(ending["exit_code"]), f"on {name}, {ending['reason']}")
 

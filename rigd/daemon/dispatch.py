@@ -183,7 +183,12 @@ class Dispatcher:
         )
         machine, settings = rig.machine, rig.config.jobs
         site = launch.Site(
-            self._package_dir, machine.job_python_path, machine.job_env, machine.job_prefix, settings
+            self._package_dir,
+            machine.job_python_path,
+            machine.job_env,
+            machine.job_prefix,
+            settings,
+            rig.inventory.driver_version,
         )
         folder.prepare(launch.launch(job, order, setting, site), ticket, order.caller)
         rig.jobs.commit(entry, job, order if seat else None)
@@ -209,6 +214,7 @@ class Dispatcher:
         near = {seen.bus_id: seen.slot.cpus for seen in rig.inventory.sightings if seen.slot}
         return launch.Setting(
             card_ids=launch.card_ids(order.request, cards, confined),
+            card_numbers=launch.card_numbers(cards, confined),
             cpus=[near.get(card.bus_id, ()) for card in cards],
             rig=teams.describe(order.seat) if order.seat else describe_rig(cards),
             folder=folder,

@@ -31,6 +31,10 @@ class Inventory:
         self._at: dict[str, Identity] = {}
         self._driver: Driver | None = None
 
+    @property
+    def driver_version(self) -> str | None:
+        return self.nvml.driver.version if self.nvml.driver else None
+
     def remember(self, identity: Identity) -> None:
         self._known.setdefault(identity.uuid, identity)
 

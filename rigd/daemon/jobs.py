@@ -125,12 +125,12 @@ class Jobs:
         entry.job = job
         entry.changed.ring()
 
-    def cancel(self, job_id: int) -> None:
+    def cancel(self, job_id: int, ctrl_c: bool = False) -> None:
         if not (entry := self.entry(job_id)):
             return
         if entry.run:
             self.note(entry, replace(entry.job, cancelling=True))  # a full disk must not prevent this
-            entry.run.stop()
+            entry.run.stop(ctrl_c)
         else:
             when = "while it was held" if entry.job.state == "held" else "before it started"
             self.end(entry, Ending("cancelled", EXIT_CANCELLED, f"cancelled {when}"))

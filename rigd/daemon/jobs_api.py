@@ -38,6 +38,10 @@ class _Log(Fields):
     attempt: Annotated[int, Meta(ge=1, le=2**62)] | None = None
 
 
+class _Cancel(Fields):
+    ctrl_c: bool = False
+
+
 class _Retry(Fields):
     gpus: str | None = None
     power: str | float | None = None
@@ -123,7 +127,8 @@ async def wait(call: Call) -> object:
 
 
 async def cancel(call: Call) -> object:
-    call.rig.jobs.cancel(call.job_id)
+    asked = await call.body(_Cancel) if call.http.body_exists else _Cancel()
+    call.rig.jobs.cancel(call.job_id, asked.ctrl_c)
     return _shown(call, call.job)
 
 

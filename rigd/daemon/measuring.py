@@ -240,7 +240,12 @@ class Measuring:
             uplink: [list(paths).index(b) for b in below] for uplink, below in links.uplinks(paths).items()
         }
         return Task(
-            kind=kind, cards=targets, uplinks=uplinks, sysfs_root=self._inventory.sysfs.root, seconds=seconds
+            kind=kind,
+            cards=targets,
+            uplinks=uplinks,
+            sysfs_root=self._inventory.sysfs.root,
+            seconds=seconds,
+            driver_version=self._inventory.driver_version,
         )
 
 

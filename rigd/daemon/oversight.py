@@ -18,7 +18,7 @@ from rigd.model.cards import Card
 from rigd.model.config import EnergySettings
 from rigd.model.jobs import Order
 from rigd.policy import records, retry, teams
-from rigd.policy.ending import Ending, ending
+from rigd.policy.ending import STARTS_ONCE, Ending, after_measuring, ending, overruled
 from rigd.policy.energy import Span
 from rigd.store.store import Store
 
@@ -105,8 +105,13 @@ class Oversight:
             self._store.save_setpoint(job.uid, entry.order.request.subject, best)
         entry.job = job = replace(job, tuning=tuning, stall=None if run.succeeded else job.stall)
         final: Ending | None = end
-        if end.state == "failed" and (refusal := run.folder.read(jobfiles.REFUSAL, str)):
-            final = Ending("failed", EXIT_NOT_RUN, f"stopped: {refusal[:1000]}", end.at_unix_s)
+        objections = (run.folder.read(name, str) for name in (jobfiles.REFUSAL, jobfiles.NEVER_UPDATED))
+        if (failure := overruled(end, *objections)) and not (tuning and tuning.complete):
+            final = failure
+        elif run.halt == "own_ranks" and not (job.hosts or job.cancelling or job.fault):
+            order = replace(entry.order, request=replace(entry.order.request, launcher="none"))
+            self._again(entry, dataclasses.replace(end, reason=STARTS_ONCE), order, job.retries_left)
+            final = None
         elif end.state == "succeeded" and job.measuring and not job.cancelling:
             final = self._after_measuring(entry, run, end)
         elif job.retries_left and end.state in ("failed", "lost", "held") and not job.cancelling:
@@ -119,7 +124,7 @@ class Oversight:
 
     def _after_measuring(self, entry: OpenJob, run: Run, end: Ending) -> Ending | None:
         """None once the job is queued again, as with `_retry`."""
-        part_measured = entry.order.seat and entry.job.observed
+        part_measured = entry.order.seat and (run.timing or run.halt)
         if (run.remembered or part_measured) and not entry.order.measured:
             done = dataclasses.replace(end, reason="its measuring run is done")
             order = replace(
@@ -127,10 +132,7 @@ class Oversight:
             )
             self._again(entry, done, order, entry.job.retries_left)
             return None
-        if entry.job.observed:  # and so the hooks ended it
-            why = "its measuring run saw no DDP all-reduce to size k by; give --accum K"
-            return Ending("failed", EXIT_NOT_RUN, why, end.at_unix_s)
-        return dataclasses.replace(end, reason="it ended within its measuring run, without a sized k")
+        return after_measuring(end, was_halted=bool(run.halt or entry.job.observed))
 
     def _retry(self, entry: OpenJob, end: Ending, cards: Sequence[Card]) -> Ending | None:
         try:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from rigd import jobfiles, text
-from rigd.costmodel import Observation, Plan, Report, Timing
+from rigd.costmodel import Report, Timing
 from rigd.daemon.events import Events
 from rigd.daemon.jobs import Jobs
 from rigd.daemon.openjob import OpenJob
@@ -39,17 +39,13 @@ class Reports:
     def _take(self, entry: OpenJob, run: Run, cards: Sequence[Card]) -> None:
         if report := run.folder.read(jobfiles.REPORT, Report):
             self._from_helper(entry, run, cards, report)
-        numbers = range(entry.job.first_rank, entry.job.first_rank + len(cards))
-        found = ((rank, run.folder.read(jobfiles.observation(rank), Observation)) for rank in numbers)
-        if ranks := {rank: each for rank, each in found if each}:
+        if ranks := run.folder.observations():
             self._from_hooks(entry, run, cards, ranks)
             if run.exited_at is None and entry.order.request.observe:
                 self._notice_stall(entry, ranks)
         request, job = entry.order.request, entry.job
-        unconfirmed = not (report or job.measuring or any(each.plan for each in ranks.values()))
-        if run.exited_at and request.is_driven and job.plan.accum and unconfirmed and run.succeeded:
-            unused = f"--accum {job.plan.accum} had no effect: rigd saw no step of plain DDP to apply it to."
-            entry.job = replace(job, plan=Plan(), micro_batches=None, advice=(*job.advice, unused))
+        if run.exited_at and run.succeeded and not (report or job.measuring):
+            entry.job = observation.with_unused_flags(job, request, ranks)
 
     def _from_helper(self, entry: OpenJob, run: Run, cards: Sequence[Card], report: Report) -> None:
         entry.job = job = replace(entry.job, measured=report.measured)
@@ -63,17 +59,23 @@ class Reports:
     def _from_hooks(self, entry: OpenJob, run: Run, cards: Sequence[Card], ranks: observation.Ranks) -> None:
         request, first = entry.order.request, ranks[min(ranks)]
         if first.plan and first.plan != entry.job.plan:
-            counted = first.plan.micro_batches(first.ranks)
+            # A retry fills {accum} from this, so it follows the count only where {accum} is that total.
+            as_filled = request.fills_accum and first.plan.accum_argument is None
+            counted = entry.job.micro_batches if as_filled else first.plan.micro_batches(first.ranks)
             self._jobs.note(entry, replace(entry.job, plan=first.plan, micro_batches=counted))
         job = entry.job = replace(entry.job, measuring=entry.job.measuring or first.measuring)
         seat = entry.order.seat
+        if first.trial:
+            run.timing = first.trial
+            if not (run.remembered or seat):
+                self._remember(entry, run, cards, first.trial, request.sizing.micro_batch, 0)
         seen = observation.summarise(ranks, elsewhere=seat.world_size - len(job.gpus) if seat else 0)
         if not seen or not (request.observe or job.measuring):
             return
         if seen.layout == "helper":
             entry.job = replace(job, observed=seen)
             return
-        run.timing = unit = observation.timing(seen, first, request)
+        run.timing = unit = observation.timing(seen, first, request, job.plan)
         busbw_gb_per_s = None if unit or seat else self._busbw_gb_per_s(cards)
         advice = observation.advise(seen, unit, request, job.plan.accum, busbw_gb_per_s)
         measured = observation.measured(seen, job.plan.global_batch)

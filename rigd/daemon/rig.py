@@ -261,7 +261,7 @@ class Rig:
         )
 
     def status(self) -> Status:
-        cards, driver = self.cards(), self.inventory.nvml.driver
+        cards = self.cards()
         circuits, psus = self.power.budget_use(cards)
         held = self.jobs.entries("held")
         warnings = self._warnings(cards)
@@ -288,7 +288,7 @@ class Rig:
                 warnings.append(energy.describe_outage(outage))
         return Status(
             simulated=self.simulated,
-            driver_version=driver.version if driver else None,
+            driver_version=self.inventory.driver_version,
             gpus=cards,
             circuits=circuits,
             psus=psus,

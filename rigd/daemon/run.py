@@ -48,11 +48,15 @@ class Run:
     def succeeded(self) -> bool:
         return self.outcome is not None and self.outcome["exit_code"] == 0
 
-    def stop(self) -> None:
+    @property
+    def halt(self) -> jobfiles.Halt | None:
+        return self.outcome.get("halt") if self.outcome else None
+
+    def stop(self, ctrl_c: bool = False) -> None:
         self._stop_asked = True
         if self._control is not None:
             with suppress(BrokenPipeError, BlockingIOError):
-                os.write(self._control, b"c")
+                os.write(self._control, jobfiles.CTRL_C if ctrl_c else jobfiles.CANCEL)
 
     async def _follow(
         self, job: Job, launch: Coroutine[None, None, None] | None, on_change: Callable[[], None]

@@ -2,256 +2,256 @@
 
 Each loss is divided by k. In all but the last of the k steps the sync is skipped, and after each backward
 pass the gradients are lifted off the parameters. So the script's own clipping, zeroing and stepping find
-nothing to work on, and in the last step they find the whole sum.
+nothing to work on, and in the last step they find the whole sum. Each optimizer counts its own k steps.
 """
 
 import atexit
 import sys
-from collections.abc import Callable
-from dataclasses import replace
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils import clip_grad
+from torch import Tensor
 from torch.optim import Optimizer
 
-from rigd.costmodel import Choice, Timing
-from rigd.hooks import rehearsal, sizing
+from rigd import text
+from rigd.costmodel import Choice
 from rigd.hooks.exactness import Checks
-from rigd.hooks.rank import WAY_FORWARD, Rank
-from rigd.patching import patch
+from rigd.hooks.merging import Merging
+from rigd.hooks.owed import OwedSyncs
+from rigd.hooks.rank import WAY_FORWARD, Rank, held_by, synced_by
+from rigd.hooks.sums import Sums, divided
 
 
 class Accumulator:
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: Rank, owed: OwedSyncs, passes_wanted: Choice | None) -> None:
+        """With `passes_wanted`, k is whatever brings the script's own passes in a step to that number."""
+        self.checks = Checks(rank)
         self._rank = rank
-        self._checks = Checks(rank)
-        self._active = True
-        self._choice: Choice | None = None
-        self._timing: Timing | None = None
-        self._chosen_for = 1  # passes in a step
-        self._position = 0  # among the k steps
-        self._earlier: dict[Tensor, Tensor] = {}  # the sums of the steps before this one
-        self._lifted: dict[Tensor, Tensor] = {}  # of this step
-        # With several passes in a step the script may yet discard some, so those are summed apart.
-        self._apart = self._mixed = False
-        self._unstepped: set[Optimizer] = set()  # since the last backward pass
-        self._norm: Tensor | None = None
-        self._was_read = self._in_step = self._announced = False
-        self._guarded: set[type] = set()
-        self._on_step: Callable[[], None] = lambda: None
+        self._owed = owed
+        self._merging = Merging(rank, passes_wanted)
+        self._sums = Sums()
+        self._skipped: dict[Tensor, int] = {}  # each parameter's steps since its last update
+        self._fresh: set[Tensor] = set()  # They have gradients that no optimizer has been called for.
+        self._stepped: set[Tensor] = set()  # since the last pass
+        self._ready: set[Tensor] = set()  # for use, since the last pass
+        self._never_updated: set[Tensor] = set()
+        self._updated: set[Tensor] = set()
+        self._scalers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._hooks: list[Any] = []
+        # With several backward calls in a step the script may yet discard some, so those are summed apart.
+        self._apart = False
+        self._found_none = False
+        atexit.register(self._finish)
 
     @property
     def _k(self) -> int:
-        return round(self._choice.accum) if self._choice else 1
+        return self._rank.merged_steps
 
-    @property
-    def _merging(self) -> bool:
-        return self._active and self._k > 1
+    def _withholds(self, parameter: Tensor) -> bool:
+        return parameter in self._skipped and self._skipped[parameter] < self._k - 1
 
-    @property
-    def _skipping(self) -> bool:
-        return self._merging and self._position < self._k - 1
+    def withholds_all(self, tensors: list[Tensor | None]) -> bool:
+        """Returns True if these parameters, or these gradients of theirs, leave nothing to clip."""
+        present = [each for each in tensors if each is not None]
+        if any(not (self._withholds(each) or (each.is_leaf and _idle(each))) for each in present):
+            return False
+        withheld = any(map(self._withholds, present or self._fresh))
+        self._found_none &= not withheld
+        return withheld
 
-    def retire(self) -> None:
-        self._active = False
+    def skips(self, optimizer: Optimizer) -> bool:
+        return any(map(self._withholds, held_by(optimizer)))
 
-    def is_due(self, model: Any, args: Any, kwargs: Any) -> bool:
-        """Whether a pass that the script wants synced is to be."""
-        if self._choice is None:
-            self._choose(lambda: rehearsal.measure(self._rank, model, args, kwargs))
-        if self._merging:
-            self._checks.model(model)
-        return not self._skipping
+    def should_sync(self, model: Any, args: Any, kwargs: Any) -> bool:
+        self._track()
+        if self._merging.choose_before_sync(model, args, kwargs):
+            self._begin_merging()
+        if self._k == 1 or self.checks.must_sync(model):
+            return True
+        tracked = [parameter for parameter in model.parameters() if parameter in self._skipped]
+        return not (tracked and all(map(self._withholds, tracked)))
 
-    def _choose(self, measure: Callable[[], Timing]) -> None:
-        """At the first sync, by when a script that uses no_sync has shown how many passes it makes."""
+    def _track(self) -> None:
+        """Takes up new parameters and drops those that are gone.
+
+        One that no optimizer has stepped yet keeps pace with the others of its optimizer or its model.
+        """
+        rank, known = self._rank, self._skipped
+        stepped = set(rank.stepped_parameters())
+        models = [group for group in map(synced_by, rank.models) if not stepped.isdisjoint(group)]
+        self._skipped = {}
+        for group in (*map(held_by, rank.optimizers), *models):
+            leading = [known[each] for each in group if each in known and self._has_stepped(each)]
+            for parameter in group:
+                if self._has_stepped(parameter) and parameter in known:
+                    self._skipped[parameter] = known[parameter]
+                elif leading or parameter not in self._skipped:
+                    self._skipped[parameter] = leading[0] if leading else 0
+        if not known.keys() <= self._skipped.keys():
+            self._sums.keep_only(self._skipped)
+            for held in (self._fresh, self._updated, self._never_updated):
+                held.intersection_update(self._skipped)
+
+    def _has_stepped(self, parameter: Tensor) -> bool:
+        return parameter in self._updated or parameter in self._never_updated
+
+    def _begin_merging(self) -> None:
+        """Treats the passes that ran before k was known as if it had been."""
+        for parameter in self._fresh if self._k > 1 else ():
+            if parameter.grad is not None:
+                parameter.grad.div_(self._k)
+            self._sums.lift(parameter)
+
+    def before_backward(self, tensors: Any, options: dict[str, Any]) -> Any:
         rank = self._rank
-        self._chosen_for = passes = rank.passes + 1 if rank.models else 1
-        self._choice = sizing.choose(rank, passes, None)
-        if self._choice is None:
-            one = measure()
-            self._timing = replace(one, micro_s=one.micro_s * passes)
-            self._choice = sizing.choose(rank, passes, self._timing)
-        rank.merged_steps = self._k
-        if self._merging:
-            if self._in_step:
-                self._checks.closure()
-            self._checks.begin()
-            for parameter in rank.parameters() if rank.passes else ():
-                if parameter.grad is not None:
-                    parameter.grad.div_(self._k)
-
-    def before_backward(self, tensors: Any, synced: bool) -> Any:
-        if self._choice is None and not self._rank.models:
-            self._choose(lambda: Timing(1, 1, 0, 0))
-        if not self._merging:
+        self._track()
+        if self._merging.choose_before_backward():
+            self._begin_merging()
+        if self._k == 1:
             return tensors
-        self._checks.backward()
-        _put_back(self._lifted)
-        if self._earlier and (not self._apart or (not self._skipping and (synced or not self._rank.models))):
-            self._mixed = True
-            _put_back(self._earlier)
-        with torch.enable_grad():
-            return tensors / self._k if isinstance(tensors, Tensor) else [each / self._k for each in tensors]
+        self.checks.before_backward([each for each in self._skipped if self._withholds(each)])
+        self.checks.note_changes(self._fresh)
+        waiting = {
+            each for model, state in rank.models.items() if not state.will_sync for each in synced_by(model)
+        }
+        for parameter in self._skipped:
+            due = not (self._withholds(parameter) or parameter in waiting)
+            self._sums.put_back(parameter, earlier_too=due or not self._apart)
+        tensors, self._hooks = divided(tensors, options, self._skipped, self._k)
+        return tensors
 
-    def after_backward(self) -> None:
-        self._unstepped, self._was_read = set(self._rank.optimizers), False
-        if self._skipping:
-            self._rank.unwatched(self._lift)
-            self._rank.watch_gradients(
-                lambda: setattr(self, "_was_read", True), lambda one: self._discard([one])
-            )
+    def after_backward(self, reached: set[Tensor], synced: set[Any]) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        self._fresh |= reached & self._skipped.keys()
+        self._found_none, self._ready = False, set()
+        if self._k == 1:
+            return
+        for parameter in self._skipped:
+            if parameter in self._sums.mixed and parameter not in self._fresh:
+                self._sums.take_back(parameter)
+            elif parameter in self._fresh and self._withholds(parameter):  # Any other may yet be zeroed.
+                self._sums.lift(parameter)
+        self._sums.release()
+        self._owe_syncs({each for each in reached & self._sums.mixed if not self._withholds(each)}, synced)
+        self.checks.after_backward(reached, self._fresh)
 
-    def _lift(self) -> None:
-        for parameter in self._rank.parameters():
-            if (gradient := parameter.grad) is not None:
-                self._lifted[parameter], parameter.grad = gradient, None
+    def _owe_syncs(self, parameters: set[Tensor], synced: set[Any]) -> None:
+        for model in self._rank.models if parameters else ():
+            if model not in synced and not parameters.isdisjoint(model.parameters()):
+                self._owed.owe(model)
+
+    def before_use(self, parameters: list[Tensor], stepping: bool) -> None:
+        """Puts back what is due of the sums that this step's last pass did not reach."""
+        rank = self._rank
+        if stepping and rank.in_backward and self._k > 1:
+            rank.stop("its optimizer steps during the backward pass")
+        if self._fresh and not rank.in_backward and self._merging.choose_before_use():
+            self._begin_merging()
+            for model in rank.models if self._k > 1 else ():
+                model.require_forward_param_sync = False  # as after a pass under no_sync
+        self._found_none |= not stepping and any(map(self._withholds, parameters))
+        waiting = [each for each in parameters if not (self._withholds(each) or each in self._ready)]
+        if not (waiting and self._sums.earlier):
+            return
+        related = self._related(waiting)
+        if stepping or related & self._fresh:  # Otherwise their part of the step is still to come.
+            self._ready |= related
+            due = {each for each in related & self._sums.earlier.keys() if not self._withholds(each)}
+            for parameter in due:
+                self._sums.put_back(parameter, earlier_too=True)
+            self._sums.release()
+            self._owe_syncs(due, set())
+            self.checks.after_backward(set(), self._fresh)
+
+    def _related(self, parameters: list[Tensor]) -> set[Tensor]:
+        """Returns these with the others of their optimizers and models, which are synced together."""
+        related = set(parameters)
+        for group in (*map(held_by, self._rank.optimizers), *map(synced_by, self._rank.models)):
+            if not related.isdisjoint(group):
+                related.update(group)
+        return related
+
+    def before_clearing(self, parameters: list[Tensor]) -> None:
+        unused = self._fresh.intersection(parameters)
+        self._fresh -= unused
+        if self._k == 1:
+            return
+        mixed = self._sums.mixed.intersection(parameters) - self._stepped
+        if self._stepped:  # Another optimizer had its turn, and these gradients are only a by-product.
+            self.checks.note_turn({each for each in unused | mixed if self._has_stepped(each)})
+        elif unused or mixed:
+            self.checks.discard(separable=not mixed)
+        for parameter in unused:
+            self._sums.lifted.pop(parameter, None)
+
+    def count_step(self, optimizer: Optimizer) -> None:
+        rank, held = self._rank, [each for each in held_by(optimizer) if each in self._skipped]
+        if not rank.backwards or self._stepped.issuperset(held):
+            return
+        self._merging.count_step()
+        if self._k > 1:
+            self.checks.step(held, skipped=self.skips(optimizer))
+            self._apart |= rank.backwards > 1
+        self._stepped.update(held)
+        self._fresh.difference_update(held)
+        was_waiting = bool(self._never_updated)
+        if self.skips(optimizer):
+            self._never_updated.update(each for each in held if each not in self._updated)
+        else:
+            self._updated.update(held)
+            self._never_updated.difference_update(held)
+        if was_waiting != bool(self._never_updated):
+            cause = f"the model was never updated, since the script made fewer than k = {self._k} steps"
+            rank.expect_update(None if was_waiting else f"{cause}. Give a smaller --accum.")
 
     def next_step(self) -> None:
-        if not self._merging:
+        stepped, self._stepped = self._stepped, set()
+        if self._k == 1:
             return
-        self._checks.next_step(unchanged=self._skipping)
-        for parameter, gradient in self._lifted.items():
-            self._earlier[parameter] = (
-                self._earlier[parameter].add_(gradient) if parameter in self._earlier else gradient
-            )
-        self._lifted, self._mixed, self._unstepped = {}, False, set()
-        self._position = (self._position + 1) % self._k
+        self.checks.next_step()
+        self.checks.note_turn({each for each in self._fresh if self._has_stepped(each)})
+        # Parameters that no optimizer holds follow their model, since the script may clip them with it.
+        idle = self._skipped.keys() - set(self._rank.stepped_parameters())
+        self._fresh -= idle
+        for parameter in stepped | idle:
+            self._sums.end_step(parameter)
+        for parameter in stepped & self._skipped.keys():
+            self._skipped[parameter] = (self._skipped[parameter] + 1) % self._k
 
-    def guard(self, on_step: Callable[[], None]) -> None:
-        self._on_step = on_step
-        patch(Optimizer, "zero_grad", self._zero_optimizer)
-        patch(nn.Module, "zero_grad", self._zero_module)
-        for name in ("clip_grad_norm_", "clip_grad_value_"):
-            patch(clip_grad, name, self._clip, nn.utils)
-        for name in {"clip_grads_with_norm_", "get_total_norm"} & set(dir(nn.utils)):
-            patch(nn.utils, name, self._clip)
-        patch(torch.amp.GradScaler, "step", self._scaler_step)
-        for name in ("unscale_", "update"):
-            patch(
-                torch.amp.GradScaler,
-                name,
-                lambda call, *args, **kwargs: None if self._skipping else call(*args, **kwargs),
-            )
-        atexit.register(self._finish)
+    def note_scaler(self, scaler: Any, optimizer: Optimizer) -> None:
+        self._scalers[optimizer] = id(scaler)
 
-    def guard_step(self, kind: type) -> None:
-        if kind not in self._guarded:
-            self._guarded.add(kind)
-            patch(kind, "step", self._step)
-
-    def _step(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if self._in_step or not self._active:  # an optimizer inside another
-            return step(optimizer, *args, **kwargs)
-        closure = args[0] if args else kwargs.get("closure")
-        if closure and self._merging:
-            self._checks.closure()
-        self._count(optimizer)
-        if self._skipping:
-            return None
-        self._in_step = True
-        try:
-            return step(optimizer, *args, **kwargs)
-        finally:
-            self._in_step = False
-
-    def _scaler_step(
-        self, step: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if self._skipping:
-            return optimizer.step(
-                *args, **kwargs
-            )  # which does nothing, but a scheduler wants to see it called
-        result = step(scaler, optimizer, *args, **kwargs)
-        if self._active:
-            self._count(optimizer)  # even if it met an overflow, and did not call it
-        return result
-
-    def _count(self, optimizer: Optimizer) -> None:
-        if not self._rank.passes:
-            return
-        if self._choice is None:
-            self._checks.unsynced()
-        if self._merging:
-            self._checks.step(optimizer)
-            self._unstepped.discard(optimizer)
-            self._apart |= self._rank.passes > 1
-            if not self._skipping and self._earlier:
-                self._checks.unsynced()
-        if self._skipping:
-            self._on_step()
-        if not self._announced:
-            self._announce(self._choice)
-
-    def _announce(self, choice: Choice) -> None:
-        rank, timing = self._rank, self._timing
-        self._announced = True
-        if rank.passes != self._chosen_for:
-            if (
-                rank.sizing.global_batch
-                and (meant := sizing.choose(rank, rank.passes, None))
-                and meant != choice
-            ):
-                why = f"the script makes {rank.passes} passes in a step, which its first did not show"
-                rank.stop(
-                    why, f"Give --accum {meant.accum} in place of --global-batch.", "the batch cannot be met"
-                )
-            timing = None  # it syncs in each pass, and the prediction does not cover that
-        note = "The script's schedule, and any EMA, still advance with each of its own steps."
-        sizing.announce(rank, choice, rank.passes, timing, 1, *[note] * self._merging)
-
-    def _clip(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """A step that is skipped is told the last real norm."""
-        if self._skipping:
-            self._was_read = False
-            return (
-                torch.zeros((), device=self._rank.ranks().device)
-                if self._norm is None
-                else self._norm.clone()
-            )
-        result = clip(*args, **kwargs)
-        self._norm = result.detach() if self._merging and isinstance(result, Tensor) else self._norm
-        return result
-
-    def _zero_optimizer(
-        self, zero: Callable[..., None], optimizer: Optimizer, *args: Any, **kwargs: Any
-    ) -> None:
-        if self._merging and optimizer in self._unstepped:
-            self._discard([parameter for group in optimizer.param_groups for parameter in group["params"]])
-        self._rank.unwatched(lambda: zero(optimizer, *args, **kwargs))
-
-    def _zero_module(self, zero: Callable[..., None], module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        if self._merging and self._unstepped:
-            self._discard(list(module.parameters()))
-        self._rank.unwatched(lambda: zero(module, *args, **kwargs))
-
-    def _discard(self, parameters: list[Tensor]) -> None:
-        """Of gradients that no optimizer has used."""
-        waiting = {
-            p for optimizer in self._unstepped for group in optimizer.param_groups for p in group["params"]
-        }
-        if discarded := waiting.intersection(parameters):
-            self._checks.discard(separable=not self._mixed)
-            for parameter in discarded:
-                self._lifted.pop(parameter, None)
+    @contextmanager
+    def following_scale(self, scaler: Any) -> Iterator[None]:
+        """Rescales the sums of an optimizer that is still accumulating when another changes the scale."""
+        held = [p for each, its in self._scalers.items() if its == id(scaler) for p in held_by(each)]
+        sums = [kept[p] for kept in (self._sums.earlier, self._sums.lifted) for p in held if p in kept]
+        before = scaler.scale(torch.ones((), device=sums[0].device)) if sums else None
+        yield
+        if before is not None:
+            ratio = scaler.scale(torch.ones_like(before)) / before
+            for gradient in sums:
+                gradient.mul_(ratio)
 
     def _finish(self) -> None:
         rank = self._rank
-        if not self._merging:
+        if self._k == 1:
             return
         if hasattr(sys, "last_value"):
-            if self._skipping and self._was_read:
+            if self._found_none and isinstance(sys.last_value, AttributeError | TypeError):
                 why = "the script uses .grad itself, which is None in all but the last of the k steps"
                 rank.stop(why, f"Skip parameters whose .grad is None. Or: {WAY_FORWARD}")
-        elif not self._announced:
-            self._checks.never_stepped()
-        elif self._skipping:
-            rank.say(sizing.leftover(self._position + 1, self._k, updated=rank.steps >= self._k))
+        elif rank.backwards and not (self._updated or self._never_updated):
+            self.checks.never_stepped()
+        elif left := max(((n + (p in self._stepped)) % self._k for p, n in self._skipped.items()), default=0):
+            rank.say(
+                f"The script's last {text.counted(left, 'step')} did not fill k = {self._k}, and went unused."
+            )
 
 
-def _put_back(gradients: dict[Tensor, Tensor]) -> None:
-    for parameter, gradient in gradients.items():
-        parameter.grad = gradient if parameter.grad is None else parameter.grad.add_(gradient)
-    gradients.clear()
+def _idle(parameter: Tensor) -> bool:
+    return isinstance(parameter, torch.nn.Parameter) and parameter.grad is None

@@ -4,30 +4,36 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import GradBucket
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
 from rigd.hooks.rank import Rank
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def register(rank: Rank, model: Any, name: str) -> None:
-    def rigd_compress(group: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
-        whole = bucket.buffer()
-        if whole.is_sparse or whole.element_size() <= 2:
-            short = whole.div_(group.size())
-        else:
-            short = whole.div_(group.size()).to(DTYPES[name])  # divided first, so that the sum stays in range
-        work: Any = dist.all_reduce(short, group=group, async_op=True)
-        widened: torch.futures.Future[torch.Tensor] = work.get_future().then(
-            lambda done: whole.copy_(done.value()[0])
-        )
-        return widened
-
+def register(rank: Rank, model: Any) -> None:
+    """Gives the model the hook, unless it has it already."""
+    if any(hook is rigd_compress for hook, _ in model._comm_hooks):
+        return
     if model._comm_hooks:
         rank.stop(
             "the script has a communication hook of its own",
             "Leave out --compress.",
             what="--compress cannot apply",
         )
-    model.register_comm_hook(model.process_group, rigd_compress)
+    # A script may pickle its DDP model, hooks and all, and a process group cannot be pickled.
+    group = None if model.process_group is dist.group.WORLD else model.process_group
+    model.register_comm_hook((group, DTYPES[rank.brief["compress"] or ""]), rigd_compress)
+
+
+def rigd_compress(state: tuple[Any, torch.dtype], bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+    group, dtype = state
+    whole = bucket.buffer().div_(
+        dist.get_world_size(group)
+    )  # It is divided first, so the sum stays in range.
+    short = whole if whole.is_sparse or whole.element_size() <= 2 else whole.to(dtype)
+    work: Any = dist.all_reduce(short, group=group, async_op=True)
+    widened: torch.futures.Future[torch.Tensor] = work.get_future().then(
+        lambda done: whole.copy_(done.value()[0])
+    )
+    return widened

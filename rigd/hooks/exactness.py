@@ -1,11 +1,11 @@
 """Stops a script whose steps cannot be merged without training something else."""
 
-import weakref
 from typing import Any, NoReturn
 
 import torch
-from torch.optim import Optimizer
+from torch import Tensor
 
+from rigd import devices
 from rigd.hooks.rank import Rank
 
 MOST_PASSES = 4096  # without a step
@@ -15,39 +15,58 @@ CHECKED_STEPS = 3
 class Checks:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self._last_steps: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._discarded_in = -1  # so that a discard in the first step counts as a habit
-        self._norms: list[torch.Tensor] | None = None
+        self._norms: dict[Tensor, Tensor] | None = None
+        self._passed_over: set[Tensor] = set()
+        self._versions: dict[Tensor, int] = {}
+        self._changed: set[Tensor] = set()
 
-    def begin(self) -> None:
-        if not self._rank.optimizers:
-            self.never_stepped()
-
-    def model(self, model: Any) -> None:
-        if model.static_graph:
-            self._rank.stop(
-                "DDP cannot skip a sync with static_graph=True", "Take that out, or use --accum off."
-            )
+    def must_sync(self, model: Any) -> bool:
+        """Returns True where DDP cannot skip this pass's sync. The sum is the same with it."""
         if model._join_config.enable or getattr(model, "_delay_all_reduce_params", None):
             self._rank.stop("the script uses DDP's join() or delayed all-reduce")
+        return bool(model.static_graph and self._rank.steps < 2)  # It learns its graph from those.
 
-    def backward(self) -> None:
-        if self._rank.passes >= MOST_PASSES:
+    def before_backward(self, withheld: list[Tensor]) -> None:
+        rank = self._rank
+        if rank.backwards >= MOST_PASSES or (rank.backwards and not rank.optimizers):
             self.never_stepped()
-        if self._rank.steps < CHECKED_STEPS and self._norms is None:
-            self._norms = self._weights()
+        if devices.is_capturing():
+            rank.stop("the script records its steps in a CUDA graph, which replays them without Python")
+        if rank.steps < CHECKED_STEPS and self._norms is None:
+            self._norms = {parameter: _norm(parameter) for parameter in withheld if parameter.requires_grad}
 
-    def step(self, optimizer: Optimizer) -> None:
-        now = self._rank.steps
-        if self._last_steps.get(optimizer, now) < now - 1:
-            self._rank.stop(
-                "its optimizers take turns, as in a GAN, and each needs the other's latest weights"
-            )
-        self._last_steps[optimizer] = now
+    def note_changes(self, fresh: set[Tensor]) -> None:
+        """Notes the gradients that the script has changed in place since its last backward call."""
+        self._changed = {
+            parameter
+            for parameter, version in self._versions.items()
+            if parameter in fresh and parameter.grad is not None and parameter.grad._version != version
+        }
 
-    def next_step(self, unchanged: bool) -> None:
-        before, self._norms = self._norms, None
-        if unchanged and before and not all(map(torch.equal, before, self._weights())):
+    def after_backward(self, reached: set[Tensor], fresh: set[Tensor]) -> None:
+        if self._changed & reached:
+            self._rank.stop("the script changes its gradients between the passes of a step")
+        self._versions = {each: each.grad._version for each in fresh if each.grad is not None}
+
+    def note_turn(self, parameters: set[Tensor]) -> None:
+        """Notes parameters that got gradients in a step which was another optimizer's."""
+        self._passed_over |= parameters
+
+    def step(self, parameters: list[Tensor], skipped: bool) -> None:
+        rank = self._rank
+        if not self._passed_over.isdisjoint(parameters):
+            rank.stop("its optimizers take turns, as in a GAN, and each needs the other's latest weights")
+        if skipped and any(each.grad is not None and each.grad.any() for each in parameters):
+            rank.stop("the script sets .grad itself")
+        held = set(parameters)
+        for model, state in rank.models.items():
+            if not skipped and state.passes and not state.wanted_sync and held & set(model.parameters()):
+                rank.stop("the script stepped without a pass that DDP syncs")
+
+    def next_step(self) -> None:
+        before, self._norms, self._versions = self._norms or {}, None, {}
+        if not all(torch.equal(norm, _norm(parameter)) for parameter, norm in before.items()):
             self._rank.stop("the script changes its weights outside its optimizer")
 
     def discard(self, separable: bool) -> None:
@@ -61,18 +80,14 @@ class Checks:
             )
         self._discarded_in = self._rank.steps
 
-    def closure(self) -> NoReturn:
-        self._rank.stop("its optimizer takes a closure, and decides itself when to compute gradients")
-
-    def unsynced(self) -> NoReturn:
-        self._rank.stop("the script stepped without a pass that DDP syncs")
+    def closure(self) -> None:
+        if self._rank.merged_steps > 1 or self._rank.sizing.global_batch:
+            self._rank.stop("its optimizer takes a closure, and decides itself when to compute gradients")
 
     def never_stepped(self) -> NoReturn:
         self._rank.stop("the script updates its weights without a torch optimizer")
 
-    def _weights(self) -> list[torch.Tensor]:
-        return [
-            torch.linalg.vector_norm(each.detach()).nan_to_num()
-            for each in self._rank.parameters()
-            if each.requires_grad
-        ]
+
+def _norm(parameter: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(parameter.detach()).nan_to_num()
+    return norm

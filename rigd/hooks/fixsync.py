@@ -1,106 +1,108 @@
 """Drops the redundant all-reduces of a script that accumulates without no_sync.
 
-The mean over ranks of a sum is the sum of the means, so only a step's last pass needs one. That holds unless
-the script looks at its gradients between passes. The first step runs as it is, to see that and count them.
+The mean over ranks of a sum is the sum of the means, so each model needs a sync only in its last pass before
+its optimizer steps. Its earlier steps say which pass that is. A wrong guess costs time and changes nothing,
+since a sync that is still owed is made up for before any gradient is used.
 """
 
-from collections.abc import Callable
+import weakref
+from collections import deque
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch import nn
-from torch.nn.utils import clip_grad
+from torch import Tensor
 from torch.optim import Optimizer
 
-from rigd.hooks.rank import Rank
-from rigd.patching import patch
+from rigd.hooks.owed import OwedSyncs
+from rigd.hooks.rank import Rank, held_by, synced_by
+
+STEPS_REMEMBERED = 3
+
+
+@dataclass
+class _Habit:
+    """What one model does between two steps of its optimizer."""
+
+    parameters: set[Tensor]
+    passes: int = 0  # that asked for a sync since the last step
+    earlier: deque[int] = field(default_factory=lambda: deque(maxlen=STEPS_REMEMBERED))
+    safe: bool | None = None  # It is None until a step of several passes has run as it is.
+    asked: bool = False  # for a sync, in the pass in hand
+    dropped: bool = False
+    used: bool = False  # its gradients, since its last pass
+    used_between_passes: bool = False
 
 
 class SyncFixer:
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: Rank, owed: OwedSyncs) -> None:
         self._rank = rank
-        self._active = True
-        self._passes: int | None = None  # in a step, once that is known
-        self._looked = False  # since the last pass
-        self._unsafe = False
-        self._asked = False
-        self._owed = False  # a sync that was dropped has not been made up for
-        self._guarded: set[type] = set()
+        self._owed = owed
+        self._habits: weakref.WeakKeyDictionary[Any, _Habit] = weakref.WeakKeyDictionary()
+        self._said: set[str] = set()
 
-    def retire(self) -> None:
-        self._active = False
+    def should_sync(self, model: Any) -> bool:
+        if model not in self._habits:
+            self._habits[model] = _Habit(set(synced_by(model)))
+        habit = self._habits[model]
+        habit.asked = True
+        # join() may begin at any time, and needs each rank to sync in every pass.
+        may_drop = habit.safe and not model._join_config.enable
+        habit.dropped = bool(may_drop and habit.passes + 1 < max(habit.earlier))
+        return not habit.dropped
 
-    def is_due(self, model: Any) -> bool:
-        """Whether a pass that the script wants synced is to be."""
-        if not self._active:
-            return True
-        self._asked = True
-        if self._passes is None:
-            hooks = [hook for hook, _ in model._comm_hooks if not hook.__module__.startswith("rigd.")]
-            self._unsafe |= bool(hooks or model.static_graph or model._join_config.enable)
-            return True
-        return self._rank.passes + 1 >= self._passes
+    def keep_buffers_synced(self, model: Any) -> None:
+        """DDP broadcasts buffers only after a pass that syncs, and a model may compute with its buffers."""
+        if model in self._habits and self._habits[model].dropped:
+            model.require_forward_param_sync = True
 
-    def after_backward(self, synced: bool) -> None:
-        self._owed = not synced and (self._owed or self._asked)
-        self._unsafe |= self._looked and self._rank.passes > 1
-        self._looked = self._asked = False
-        if self._active and (self._owed or self._passes is None):
-            self._rank.watch_gradients(self._on_look, lambda _: None)
+    def after_backward(self, reached: set[Tensor], synced: set[Any]) -> None:
+        for model, habit in self._habits.items():
+            if reached.isdisjoint(habit.parameters):
+                continue
+            if habit.dropped and model not in synced:
+                self._owed.owe(model)
+            if habit.asked:
+                habit.used_between_passes |= habit.used and habit.passes > 0
+                habit.passes += 1
+            habit.asked = habit.used = False
 
-    def _on_look(self) -> None:
-        self._looked = True
-        if self._owed:  # a sync here could hang, since perhaps only one rank is looking
-            why = "the script has now read .grad between the passes of a step"
-            self._rank.stop(why, "Leave out --fix-sync.", what="--fix-sync would not be exact")
+    def note_use(self, parameters: list[Tensor]) -> None:
+        for habit in self._habits.values():
+            if habit.safe is None and not habit.parameters.isdisjoint(parameters):
+                habit.used = True
 
-    def guard(self) -> None:
-        for name in ("clip_grad_norm_", "clip_grad_value_"):
-            patch(clip_grad, name, self._use, nn.utils)
-        for name in ("unscale_", "step"):
-            patch(torch.amp.GradScaler, name, self._use)
-        for owner in (Optimizer, nn.Module):
-            patch(
-                owner,
-                "zero_grad",
-                lambda zero, *args, **kwargs: self._rank.unwatched(lambda: zero(*args, **kwargs)),
+    def count_step(self, optimizer: Optimizer) -> None:
+        stepped = held_by(optimizer)
+        for model, habit in self._habits.items():
+            if habit.parameters.isdisjoint(stepped):
+                continue
+            habit.asked = False  # That was a forward pass with no backward pass, as in an evaluation.
+            if not habit.passes:
+                continue
+            habit.earlier.append(habit.passes)
+            if habit.safe is None and habit.passes > 1:
+                self._judge(model, habit)
+            elif habit.safe is None and len(habit.earlier) == 2 and not self._said:
+                self._say("--fix-sync has nothing to drop: the script syncs each model once in a step.")
+            habit.passes, habit.dropped = 0, False
+
+    def _judge(self, model: Any, habit: _Habit) -> None:
+        """Decides for all ranks, which come here together."""
+        hooks = [
+            hook for hook, _ in model._comm_hooks if not getattr(hook, "__module__", "").startswith("rigd.")
+        ]
+        unsafe = bool(habit.used_between_passes or hooks or model.static_graph or model._join_config.enable)
+        # Under join(), some ranks may have left already.
+        habit.safe = not (model._join_config.enable or any(self._rank.ranks().gather([unsafe])[0]))
+        if habit.safe:
+            self._say(
+                f"--fix-sync: of the script's {habit.passes} passes in a step, only the last syncs now."
             )
-
-    def guard_step(self, kind: type) -> None:
-        if kind not in self._guarded:
-            self._guarded.add(kind)
-            patch(kind, "step", self._use)
-
-    def _use(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Every rank comes here together. An epoch's short last step gets here before its sync."""
-        self._looked = True
-        if self._owed:
-            self._owed = False
-            self._rank.unwatched(self._sync)
-        return self._rank.unwatched(lambda: call(*args, **kwargs))
-
-    def end_step(self) -> None:
-        if not (self._active and self._passes is None):
-            return
-        rank = self._rank
-        unsafe, passes = rank.ranks().gather([self._unsafe, rank.passes])
-        self._passes = rank.passes
-        if any(unsafe) or len(set(passes)) > 1:
-            why = "reads .grad between passes, or uses a communication hook, static_graph or join()"
-            rank.say(f"--fix-sync is not safe for this script, which {why}. It runs as it is.")
-        elif rank.passes == 1:
-            rank.say("--fix-sync has nothing to drop: the script makes one pass in a step.")
         else:
-            rank.say(f"--fix-sync: of the script's {rank.passes} passes in a step, only the last syncs now.")
-            return
-        self.retire()
+            why = "reads .grad between passes, or uses a communication hook, static_graph or join()"
+            self._say(f"--fix-sync is not safe for this script, which {why}. It runs as it is.")
 
-    def _sync(self) -> None:
-        for model in self._rank.models:
-            parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-            used = self._rank.ranks().gather([parameter.grad is not None for parameter in parameters])
-            for parameter, by_rank in zip(parameters, used, strict=True):
-                if any(by_rank):
-                    parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                    dist.all_reduce(parameter.grad.div_(self._rank.size))
+    def _say(self, line: str) -> None:
+        if line not in self._said:
+            self._said.add(line)
+            self._rank.say(line)

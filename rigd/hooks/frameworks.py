@@ -1,119 +1,236 @@
-"""Gives k to Accelerate, Trainer and Lightning through their own settings, and checks the result."""
+"""Gives k to Accelerate, Trainer and Lightning through their own settings, and counts the result."""
 
+import inspect
+import json
+import multiprocessing
+import os
+import sys
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from rigd import startup
+from rigd import devices, text
 from rigd.costmodel import Choice
-from rigd.hooks import sizing
+from rigd.hooks import job, sizing
 from rigd.hooks.rank import Rank
 from rigd.patching import patch
 
-_driver: "Driver"
+# Lightning's ddp_spawn hands its ranks a Trainer that was made in their parent.
+_SETTING_VARIABLE = "RIGD_FRAMEWORK_SETTING"
+COUNTED_STEPS = 2  # A resumed run may begin with a short step.
+_ACCELERATE_NOTE = (
+    "Its scheduler moves only at optimizer steps: unless the script sizes it from "
+    "accelerator.gradient_accumulation_steps, it will not run its whole course."
+)
 
 
-class Driver:
+@dataclass(frozen=True)
+class _Setting:
+    framework: str
+    own_accum: int  # what the script had set
+    accum: int | None = None  # None where rigd leaves it so
+    why: str = ""
+    note: str = ""
+    measuring: bool = False
+
+
+class Frameworks:
     def __init__(self, rank: Rank) -> None:
-        global _driver  # a module's import can only be answered by a function's name
-        _driver = self
         self._rank = rank
-        self._choice: Choice | None = None
-        self._own_accum = 1
-        self._note = ""
-        self._inside_trainer = False
-        startup.after_import("accelerate.accelerator", f"{__name__}:on_accelerate")
-        startup.after_import("transformers.trainer", f"{__name__}:on_transformers")
-        for package in ("lightning.pytorch", "pytorch_lightning"):
-            startup.after_import(f"{package}.trainer.trainer", f"{__name__}:on_lightning")
+        self._setting: _Setting | None = None
+        self._accelerator: Any = None  # the script's own, until its loop is seen to use accumulate()
+        self._script_knows_k = self._inside_trainer = False
+        self._passes = 0
+        # This is set where Accelerate's setting does not drive the script's loop, so steps have to be merged.
+        self.passes_wanted: Choice | None = None
 
-    def accelerator(self, init: Callable[..., None], accelerator: Any, *args: Any, **kwargs: Any) -> None:
-        init(accelerator, *args, **kwargs)
+    @property
+    def accumulates(self) -> bool:
+        """Says whether k is a framework's affair."""
+        return self._setting is not None and self.passes_wanted is None
+
+    def attach_accelerate(self, module: Any) -> None:
+        patch(module.Accelerator, "__init__", self._after_init(self._set_in_accelerator))
+        if self._rank.brief["accumulate"]:
+            patch(module.Accelerator, "accumulate", self._accumulate)
+            setting = module.Accelerator.gradient_accumulation_steps
+
+            def read(accelerator: Any) -> Any:
+                if not sys._getframe(1).f_globals.get("__name__", "").startswith(("accelerate.", "rigd.")):
+                    self._before_script_reads_k()
+                return setting.fget(accelerator)
+
+            module.Accelerator.gradient_accumulation_steps = property(read, setting.fset)
+
+    def attach_transformers(self, module: Any) -> None:
+        patch(module.Trainer, "__init__", self._new_trainer)
+
+    def attach_lightning(self, module: Any) -> None:
+        patch(module.Trainer, "__init__", self._after_init(self._set_in_lightning))
+        if self._rank.brief["accumulate"]:
+            patch(module.Trainer, "fit", self._fit)
+
+    def _after_init(self, adjust: Callable[[Any], None]) -> Callable[..., None]:
+        def around(init: Callable[..., None], made: Any, *args: Any, **kwargs: Any) -> None:
+            init(made, *args, **kwargs)
+            self._rank.attempt(adjust, made)
+
+        return around
+
+    def _set_in_accelerator(self, accelerator: Any) -> None:
+        if self._inside_trainer:
+            return
         plain = accelerator.distributed_type.name in ("NO", "MULTI_CPU", "MULTI_GPU")
-        if not self._inside_trainer:
-            note = (
-                "Its scheduler moves only at optimizer steps: unless the script sizes it from "
-                "accelerator.gradient_accumulation_steps, it will not run its whole course."
-            )
-            own = accelerator.gradient_accumulation_steps
-            accelerator.gradient_accumulation_steps = self._accum("Accelerate", own, plain, note)
+        own, ranks = accelerator.gradient_accumulation_steps, accelerator.num_processes
+        if accum := self._choose("Accelerate", own, ranks, plain, _ACCELERATE_NOTE):
+            accelerator.gradient_accumulation_steps = accum
+            self._accelerator, self._script_knows_k = accelerator, False
 
-    def trainer(self, init: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def _accumulate(self, accumulate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._accelerator = None
+        return accumulate(*args, **kwargs)
+
+    def _before_script_reads_k(self) -> None:
+        if self._accelerator and not self._script_knows_k:
+            if _script_calls_accumulate():
+                self._script_knows_k = True
+            else:
+                self._merge_steps_instead()
+
+    def _merge_steps_instead(self) -> None:
+        """Without accumulate(), Accelerate's setting would only divide the script's losses."""
+        setting = self._setting
+        assert setting and setting.accum
+        if self._script_knows_k and setting.accum != setting.own_accum:
+            self._rank.stop(
+                f"the script has read Accelerate's k of {setting.accum}, and its loop does not follow it",
+                "The loop needs `with accelerator.accumulate(model):`. Or use --accum off.",
+            )
+        self._accelerator.gradient_accumulation_steps, self._accelerator = setting.own_accum, None
+        self.passes_wanted = Choice(setting.accum, setting.why)
+
+    def _new_trainer(self, init: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
         if settings := kwargs.get("args") or (args[1] if len(args) > 1 else None):
-            self._set_in_trainer(settings)
+            self._rank.attempt(self._set_in_trainer, settings)
         self._inside_trainer = True
         try:
             init(trainer, *args, **kwargs)
         finally:
             self._inside_trainer = False
         if not settings:
-            self._set_in_trainer(trainer.args)
+            self._rank.attempt(lambda: self._set_in_trainer(trainer.args))
 
     def _set_in_trainer(self, settings: Any) -> None:
         plain = not (getattr(settings, "fsdp", None) or getattr(settings, "deepspeed", None))
-        own = settings.gradient_accumulation_steps
-        settings.gradient_accumulation_steps = self._accum(
-            "Trainer", own, plain, _fixed_steps(settings.max_steps)
-        )
+        own, note = settings.gradient_accumulation_steps, _fixed_steps(settings.max_steps)
+        if accum := self._choose("Trainer", own, settings.world_size, plain, note):
+            settings.gradient_accumulation_steps = accum
 
-    def lightning(self, init: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
-        init(trainer, *args, **kwargs)
-        plain = any(
-            kind.__name__ in ("DDPStrategy", "SingleDeviceStrategy")
-            for kind in type(trainer.strategy).__mro__
-        )
-        own = trainer.accumulate_grad_batches
-        trainer.accumulate_grad_batches = self._accum(
-            "Lightning", own, plain, _fixed_steps(trainer.max_steps)
-        )
+    def _set_in_lightning(self, trainer: Any) -> None:
+        kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+        plain = bool(kinds & {"DDPStrategy", "SingleDeviceStrategy"}) and "DeepSpeedStrategy" not in kinds
+        # The environment does not tell yet, where Lightning is about to start the other ranks itself.
+        ranks = trainer.num_devices * trainer.num_nodes
+        own, note = trainer.accumulate_grad_batches, _fixed_steps(trainer.max_steps)
+        if accum := self._choose("Lightning", own, ranks, plain, note):
+            trainer.accumulate_grad_batches = accum
 
-    def _accum(self, framework: str, own: int, plain: bool, note: str) -> int:
-        rank = self._rank
-        rank.framework = framework
-        if not rank.brief["accumulate"]:
-            return own
-        if not plain:
+    def _fit(self, fit: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        model, setting = args[0] if args else kwargs.get("model"), self._setting
+        accumulates = setting and (setting.measuring or (setting.accum or 1) > 1)
+        if accumulates and not getattr(model, "automatic_optimization", True):
+            self._rank.stop("Lightning does not accumulate for a module that steps its optimizers itself")
+        return fit(trainer, *args, **kwargs)
+
+    def _choose(self, framework: str, own: int, ranks: int, plain: bool, note: str) -> int | None:
+        """Returns the k to set, or None to leave the script's own."""
+        rank, setting = self._rank, _Setting(framework, own)
+        if rank.brief["accumulate"] and not plain:
             rank.keep_batch(f"the script has {framework} shard its model")
-            return own
-        choice = sizing.choose(rank, 1, None)
-        if choice is None:  # the framework plans its steps before the model has run
-            rank.measuring = True
-            rank.say(f"{framework} needs k before it starts, so this is a measuring run of a few steps.")
-            return own
-        if not rank.sizing.fixed and choice.accum < own:
-            choice = Choice(own, "the script's own, which is enough")
-        self._choice, self._own_accum, self._note = choice, own, note
-        return round(choice.accum)
+        elif rank.brief["accumulate"]:
+            if choice := sizing.choose(rank, ranks, 1, None):
+                if not rank.sizing.fixed and choice.accum < own:
+                    choice = Choice(own, "the script's own, which is enough")
+                setting = _Setting(framework, own, round(choice.accum), choice.why, note)
+            else:  # The framework plans its steps before the model has run.
+                setting = _Setting(framework, own, measuring=True)
+                job.say_once(
+                    rank.brief,
+                    "measuring",
+                    f"{framework} needs k before it starts, so this is a measuring run.",
+                )
+        if rank.brief["accumulate"]:
+            os.environ[_SETTING_VARIABLE] = json.dumps(asdict(setting))
+        self._adopt(setting)
+        return setting.accum
 
-    def verify(self) -> None:
-        """At the first optimizer step, by what DDP really did."""
-        rank, choice = self._rank, self._choice
-        if choice is None or rank.steps:
-            return
-        setting = f"{rank.framework} was set to k = {choice.accum}"
-        if rank.passes != choice.accum:
-            rank.stop(
-                f"{setting}, and its first optimizer step had {rank.passes} of those passes",
-                "Under Accelerate, the loop needs `with accelerator.accumulate(model):`. "
-                "An epoch needs at least k batches for each card. Or use --accum off.",
+    def _adopt(self, setting: _Setting) -> None:
+        self._setting, self._rank.framework = setting, setting.framework
+        self._rank.measuring |= setting.measuring
+
+    def begin(self) -> None:
+        """Settles, at the first pass, whether a framework does the accumulating."""
+        if self._setting is None and multiprocessing.parent_process() and _SETTING_VARIABLE in os.environ:
+            self._adopt(_Setting(**json.loads(os.environ[_SETTING_VARIABLE])))
+        if self._accelerator:
+            self._merge_steps_instead()
+        if setting := self._in_force():
+            cause = (
+                f"the model was never updated, since the script made fewer than k = {setting.accum} passes"
             )
-        counted = (
-            f"{setting}. Counted in its first step: {rank.passes} passes, and {rank.syncs} of them synced."
-        )
-        more = [self._note] * bool(self._note and choice.accum != self._own_accum)
-        sizing.announce(rank, choice, 1, None, self._own_accum, counted, *more)
+            if setting.accum != setting.own_accum:
+                self._rank.expect_update(f"{cause}. Give a smaller --accum.")
+
+    def _in_force(self) -> _Setting | None:
+        return self._setting if self._setting and self._setting.accum and self.accumulates else None
+
+    def after_backward(self) -> None:
+        setting = self._in_force()
+        if setting and setting.own_accum == 1 != setting.accum and self._rank.backwards == 1:
+            devices.keep_gradients(self._rank.parameters())
+
+    def end_step(self) -> None:
+        """Announces the batch by what DDP really did in the first steps."""
+        rank, setting = self._rank, self._in_force()
+        if not setting or not setting.accum or rank.steps >= COUNTED_STEPS:
+            return
+        rank.expect_update(None)
+        if rank.passes > self._passes:
+            self._passes = passes = rank.passes
+            made = text.counted(passes, "pass", "passes")
+            counted = (
+                f"{setting.framework} was set to k = {setting.accum}. "
+                f"Counted in a step: {made}, and {rank.syncs} of them synced."
+            )
+            choice = (
+                Choice(setting.accum, setting.why)
+                if passes >= setting.accum
+                else Choice(passes, "as counted")
+            )
+            notes = [setting.note] if setting.note and setting.accum != setting.own_accum else []
+            sizing.announce(rank, choice, 1, None, setting.own_accum, counted, *notes)
+        if rank.steps == COUNTED_STEPS - 1 and self._passes < setting.accum and rank.sizing.global_batch:
+            why = (
+                f"{setting.framework} was set to k = {setting.accum}, and made only {self._passes} in a step"
+            )
+            rank.stop(why, "An epoch needs at least k batches for each card.", "the batch cannot be met")
 
 
 def _fixed_steps(max_steps: int) -> str:
     return f"Its max_steps of {max_steps:,} stays, so it reads more data instead." if max_steps > 0 else ""
 
 
-def on_accelerate(module: Any) -> None:
-    patch(module.Accelerator, "__init__", _driver.accelerator)
-
-
-def on_transformers(module: Any) -> None:
-    patch(module.Trainer, "__init__", _driver.trainer)
-
-
-def on_lightning(module: Any) -> None:
-    patch(module.Trainer, "__init__", _driver.lightning)
+def _script_calls_accumulate() -> bool:
+    """Looks through the files that are running, and those of the user's that have been imported."""
+    files = {inspect.getattr_static(module, "__file__", None) for module in list(sys.modules.values())}
+    files = {file for file in files if isinstance(file, str) and job.is_users_code(file)}
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if not frame.f_globals.get("__name__", "").startswith("rigd."):
+            files.add(frame.f_code.co_filename)
+    for file in files:
+        with suppress(OSError), open(file, "rb") as source:
+            if b".accumulate(" in source.read():
+                return True
+    return False

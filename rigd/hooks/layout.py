@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rigd import text
 from rigd.hooks.rank import Rank
 from rigd.jobfiles import Layout
 
@@ -42,6 +43,21 @@ def classify(rank: Rank) -> Layout:
     if rank.models:
         return "ddp"
     return "single" if rank.size == 1 else "manual" if dist.is_initialized() else "copies"
+
+
+def warn_of_waste(rank: Rank) -> None:
+    cards = rank.brief["cards"]
+    if rank.layout == "copies":
+        rank.say(
+            f"Warning: the script does not use DDP, so this is {rank.size} separate copies of it, "
+            "and no faster than one. Use --gpus 1, or wrap the model in DDP or rigd.train."
+        )
+    elif rank.layout == "ddp" and rank.size != cards:
+        rank.say(
+            f"Warning: the command has started {text.counted(rank.size, 'rank')} on "
+            f"{text.counted(cards, 'card')}. Make its count and --gpus agree; {{world_size}} in its "
+            "arguments becomes the number of cards."
+        )
 
 
 def collectives() -> int | None:

@@ -17,7 +17,7 @@ def store_options() -> dict[str, bool]:
     return {"use_libuv": False} if TorchVersion(torch.__version__) < "2.8" else {}
 
 
-def attach(_torch: object) -> None:
+def attach(_brief: jobfiles.Brief) -> None:
     own_port = os.environ.get(jobfiles.LOOPBACK_VARIABLE)
     if not (own_port and dist.is_available()):
         return

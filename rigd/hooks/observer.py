@@ -7,8 +7,7 @@ import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -17,7 +16,7 @@ import torch
 from rigd import devices, jobfiles
 from rigd.costmodel import Observation
 from rigd.devices import Ranks
-from rigd.hooks import layout
+from rigd.hooks import job, layout
 from rigd.hooks.rank import Rank
 
 WARM_UP_STEPS = 2  # the first compiles and tunes kernels, and DDP regroups its buckets in the second
@@ -29,8 +28,8 @@ GAP_PATIENCE = 3  # times the longest pause that it has come back from
 
 
 @dataclass
-class _Pass:
-    backward: Any  # marks
+class _Backward:
+    start: Any  # marks
     computed: Any = None
     end: Any = None
     synced: bool = False
@@ -40,7 +39,9 @@ class _Pass:
 class _Step:
     start: Any
     end: Any = None
-    passes: list[_Pass] = field(default_factory=list)
+    backwards: list[_Backward] = field(default_factory=list)
+    passes: int = 0
+    syncs: int = 0
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Observer:
         self._pid: int | None = None
         self._ranks: Ranks | None = None
         self._step: _Step | None = None
+        self._backward: tuple[_Backward, list[Any]] | None = None  # in hand, with its hooks
         self._merged = 0  # of the script's steps, in the step in hand
         self._pending: deque[_Step] = deque()  # that the card may not have finished
         self._times: deque[_Times] = deque(maxlen=STEPS_KEPT)
@@ -69,7 +71,10 @@ class Observer:
         self._writing = threading.Lock()
 
     def start(self) -> None:
-        if self._pid is None and (self._rank.brief["observe"] or self._rank.brief["accumulate"]):
+        brief = self._rank.brief
+        if self._pid != os.getpid() and (
+            brief["observe"] or brief["filled_accum"] or job.changing_flags(brief)
+        ):
             self._pid, self._alive_at = os.getpid(), time.monotonic()
             threading.Thread(target=self._keep_writing, name="rigd", daemon=True).start()
             atexit.register(self._finish)
@@ -82,43 +87,44 @@ class Observer:
 
     def begin_pass(self) -> None:
         self._ranks = self._ranks or self._rank.ranks()
-        if self._step is None and not self._capturing():
+        if self._step is None and not devices.is_capturing():
             self._step = _Step(self._ranks.mark())
 
-    @contextmanager
-    def backward(self, tensors: Any, synced: bool) -> Iterator[None]:
+    def before_backward(self, tensors: Any, synced: bool) -> None:
         """DDP waits for its all-reduces in a callback at the end. One that is queued earlier runs first."""
         self.begin_pass()
         self.alive()
-        ranks, step = self._ranks, self._step
-        if not (ranks and step) or self._capturing():
-            yield
+        if not ((ranks := self._ranks) and self._step) or devices.is_capturing():
             return
-        this = _Pass(ranks.mark(), synced=synced)
+        this, attempt = _Backward(ranks.mark(), synced=synced), self._rank.attempt
+
+        def mark_computed() -> None:
+            this.computed = ranks.mark()
 
         def on_first_gradient(_: object) -> None:
-            engine = torch.autograd.Variable._execution_engine
-            engine.queue_callback(lambda: setattr(this, "computed", ranks.mark()))
+            attempt(torch.autograd.Variable._execution_engine.queue_callback, lambda: attempt(mark_computed))
 
         roots = [root for root in devices.tensors_in(tensors, 1) if root.requires_grad][:1] if synced else []
-        handles = [root.register_hook(on_first_gradient) for root in roots]
-        try:
-            yield
-        finally:
-            for handle in handles:
-                handle.remove()
-        this.end = ranks.mark()
-        if len(step.passes) < 10_000:  # a script without an optimizer never ends its step
-            step.passes.append(this)
+        self._backward = this, [root.register_hook(on_first_gradient) for root in roots]
+
+    def after_backward(self) -> None:
+        if not (self._backward and self._ranks and self._step):
+            return
+        (this, handles), self._backward = self._backward, None
+        for handle in handles:
+            handle.remove()
+        this.end = self._ranks.mark()
+        if len(self._step.backwards) < 10_000:  # a script without an optimizer never ends its step
+            self._step.backwards.append(this)
 
     def end_step(self) -> None:
         self.alive()
+        if not (self._ranks and (step := self._step)) or devices.is_capturing():
+            return
         self._merged += 1
-        if (
-            not (self._ranks and (step := self._step))
-            or self._merged < self._rank.merged_steps
-            or self._capturing()
-        ):
+        step.passes += self._rank.passes
+        step.syncs += self._rank.syncs
+        if self._merged < self._rank.merged_steps:
             return
         step.end = self._ranks.mark()
         self._step, self._merged, self._steps = _Step(step.end), 0, self._steps + 1
@@ -130,10 +136,7 @@ class Observer:
             self._model = {**self._model, "layout": "copies" if quiet else "manual"}
         if self._steps * self._rank.merged_steps > WARM_UP_STEPS and self._steps > 1:
             self._pending.append(step)
-        self._take_finished(wait=False)
-
-    def _capturing(self) -> bool:
-        return bool(self._ranks and self._ranks.on_cuda and torch.cuda.is_current_stream_capturing())
+        self._take_finished()
 
     def _describe_model(self) -> None:
         rank = self._rank
@@ -145,35 +148,36 @@ class Observer:
             "sent_bytes": devices.sent_size_bytes(trained, bool(rank.brief["compress"])),
         }
 
-    def _take_finished(self, wait: bool) -> None:
-        while self._ranks and self._pending and (wait or self._ranks.has_passed(self._pending[0].end)):
+    def _take_finished(self) -> None:
+        while self._ranks and self._pending and self._ranks.has_passed(self._pending[0].end):
             step, seconds = self._pending.popleft(), self._ranks.seconds
-            synced = [each for each in step.passes if each.synced and each.computed]
+            synced = [each for each in step.backwards if each.synced and each.computed]
             times = _Times(
                 step_s=seconds(step.start, step.end),
-                backward_s=sum(seconds(each.backward, each.computed or each.end) for each in step.passes),
+                backward_s=sum(seconds(each.start, each.computed or each.end) for each in step.backwards),
                 waited_s=sum(seconds(each.computed, each.end) for each in synced),
-                passes=len(step.passes),
-                syncs=len(synced),
+                passes=step.passes,
+                syncs=step.syncs,
             )
             self._times.append(times)
 
     def _finish(self) -> None:
         if os.getpid() == self._pid:  # not in a child that it forked
             with suppress(RuntimeError):  # CUDA may be why the script is ending
-                self._take_finished(wait=False)
-            self.write(wait=False, ended=True)
+                self._take_finished()
+            self._rank.attempt(self.write, True)
 
     def _keep_writing(self) -> None:
-        while True:
+        while not self._rank.given_up:
             time.sleep(min(WRITE_EVERY_S, self._rank.brief["stall_s"] / 2))
-            self._write(False)
+            self._rank.attempt(self.write)
+        with suppress(OSError):  # Its last figures would pass for a stall.
+            os.unlink(self._path())
 
-    def write(self, wait: bool = True, ended: bool = False) -> None:
-        self._take_finished(wait) if wait else None
-        self._write(ended)
+    def _path(self) -> str:
+        return os.path.join(self._rank.brief["folder"], jobfiles.observation(self._rank.number))
 
-    def _write(self, ended: bool) -> None:
+    def write(self, ended: bool = False) -> None:
         rank = self._rank
         with self._writing, suppress(OSError):  # training matters more than its statistics
             patience_s = rank.brief["stall_s"] * (1 if self._steps else STARTING_PATIENCE)
@@ -186,14 +190,14 @@ class Observer:
                 merged_steps=rank.merged_steps,
                 measuring=rank.measuring,
                 plan=rank.plan,
+                trial=rank.trial,
                 due_unix_s=None if ended else time.time() - idle_s + patience_s,
                 idle_since_unix_s=time.time() - idle_s,
                 stack=_main_stack() if idle_s >= patience_s and not ended else None,
                 **self._model,
                 **_typical(list(self._times)),
             )
-            path = os.path.join(rank.brief["folder"], jobfiles.observation(rank.number))
-            jobfiles.write_json(path, asdict(observation), durable=False)
+            jobfiles.write_json(self._path(), asdict(observation), durable=False)
 
 
 def _typical(times: list[_Times]) -> dict[str, Any]:

@@ -1,23 +1,36 @@
 """What the hooks in one rank know in common, and how they speak."""
 
 import os
-import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
-from rigd import jobfiles, text
-from rigd.costmodel import Plan, Sizing
+from rigd import jobfiles
+from rigd.costmodel import Plan, Sizing, Timing
 from rigd.devices import Ranks
-from rigd.errors import EXIT_NOT_RUN
+from rigd.hooks import job
+
+T = TypeVar("T")
 
 WAY_FORWARD = "Run it with --accum off, or accumulate in the script and pass it {accum}."
-_GRAD: Any = torch.Tensor.grad
+
+
+@dataclass
+class Model:
+    """Where one DDP model stands. Its pass is one or more forward calls and the backward call after them."""
+
+    number: int  # the same on every rank
+    passes: int = 0  # in the step in hand
+    syncs: int = 0
+    in_pass: bool = False
+    wanted_sync: bool = True  # the script ran its latest pass outside no_sync
+    will_sync: bool = False  # DDP was told to sync that pass
 
 
 class Rank:
@@ -26,39 +39,54 @@ class Rank:
         given: dict[str, Any] = brief["sizing"]
         self.sizing = Sizing(**given)
         self.measuring = brief["measuring"]
-        self.number = int(os.environ.get("RANK") or 0)
+        self.number = int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0)
         self.size = int(os.environ.get("WORLD_SIZE") or 1)
-        # As sets that keep their order, which has to be the same on every rank.
-        self.models: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+        # These keep their order, which has to be the same on every rank.
+        self.models: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
         self.optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, None] = weakref.WeakKeyDictionary()
         self.layout: jobfiles.Layout | None = None
-        self.framework: str | None = None  # whose own setting does the accumulating
+        self.framework: str | None = None
         self.plan: Plan | None = None
+        self.trial: Timing | None = None  # from a measuring run
         self.merged_steps = 1  # how many of the script's steps are made one
-        self.steps = self.syncs = 0
-        self.passes = 0  # of the step in hand
-        self.rehearsing = False
-        self._watchers: list[tuple[Callable[[], None], Callable[[nn.Parameter], None]]] = []
+        self.steps = 0
+        self.backwards = 0  # in the step in hand
+        self.bare_passes = 0  # those of them that began at a loss, which count where there is no DDP
+        self.in_backward = False
+        self.own_passes = False  # rigd is running a pass of its own, which the hooks leave alone
+        self.given_up = False
+
+    @property
+    def passes(self) -> int:
+        """The micro-batches in the step so far. Two models that see the same one count it once."""
+        if not self.models:
+            return self.bare_passes
+        return max(min(self.backwards, 1), *(state.passes for state in self.models.values()))
+
+    @property
+    def syncs(self) -> int:
+        return max((state.syncs for state in self.models.values()), default=0)
 
     def joined(self) -> None:
         self.number, self.size = dist.get_rank(), dist.get_world_size()
 
     def parameters(self) -> list[torch.Tensor]:
-        """Those of its optimizers, then any others that DDP syncs."""
-        stepped = (p for each in self.optimizers for group in each.param_groups for p in group["params"])
-        return list(dict.fromkeys((*stepped, *self.synced_parameters())))
+        """Returns the parameters of its optimizers, and then any others that DDP syncs."""
+        return list(dict.fromkeys((*self.stepped_parameters(), *self.synced_parameters())))
+
+    def stepped_parameters(self) -> list[torch.Tensor]:
+        return [parameter for optimizer in self.optimizers for parameter in held_by(optimizer)]
 
     def synced_parameters(self) -> list[torch.Tensor]:
-        return [p for model in self.models for p in model.parameters() if p.requires_grad]
+        return [parameter for model in self.models for parameter in synced_by(model)]
 
     def ranks(self) -> Ranks:
         parameters = self.synced_parameters() or self.parameters()
         return Ranks(parameters[0].device if parameters else torch.device("cpu"))
 
     def say(self, *lines: str) -> None:
-        """On standard error, since the script may have given its standard output a meaning."""
         if self.number == 0:
-            _print(self.brief["prefix"], lines)
+            job.say(self.brief, *lines)
 
     def keep_batch(self, why: str) -> None:
         if self.plan is None:
@@ -68,49 +96,47 @@ class Rank:
     def stop(
         self, why: str, way_forward: str = WAY_FORWARD, what: str = "--accum would not be exact"
     ) -> NoReturn:
-        """At once: an exception could be caught, or let a `finally` save what was not meant."""
-        _print(self.brief["prefix"], (f"Stopped: {what}, since {why}.", way_forward))
-        with suppress(OSError):
-            path = os.path.join(self.brief["folder"], jobfiles.REFUSAL)
-            jobfiles.write_json(path, f"{what}, since {why}. {way_forward}")
-        os._exit(EXIT_NOT_RUN)
+        job.refuse(self.brief, f"{what}, since {why}", way_forward)
 
-    def leave(self) -> NoReturn:
-        """Ends a measuring run, before the script can save anything of it."""
-        self.ranks().barrier()
-        _print("", ())
-        os._exit(0)
+    def expect_update(self, otherwise: str | None) -> None:
+        """Leaves word of why the job must not count as a success, or with None takes it back.
 
-    def watch_gradients(self, on_read: Callable[[], None], on_clear: Callable[[nn.Parameter], None]) -> None:
-        """Until the next pass or step, tells of each use of a parameter's .grad."""
+        The file speaks even for a process that ends without Python's exit handlers.
+        """
+        path = os.path.join(self.brief["folder"], jobfiles.NEVER_UPDATED)
+        if self.number == 0:
+            with suppress(OSError):
+                if otherwise:
+                    jobfiles.write_json(path, otherwise, durable=False)
+                else:
+                    os.unlink(path)
 
-        def read(parameter: nn.Parameter) -> Any:
-            for watcher, _ in self._watchers:
-                watcher()
-            return _GRAD.__get__(parameter)
+    def give_up(self, why: str) -> None:
+        self.given_up = True
+        job.give_up(self.brief, why)
 
-        def write(parameter: nn.Parameter, gradient: torch.Tensor | None) -> None:
-            for on_use, watcher in self._watchers:
-                watcher(parameter) if gradient is None else on_use()
-            _GRAD.__set__(parameter, gradient)
-
-        self._watchers.append((on_read, on_clear))
-        nn.Parameter.grad = property(read, write, lambda parameter: write(parameter, None))  # type: ignore[assignment]
-
-    def unwatch_gradients(self) -> None:
-        if self._watchers:
-            self._watchers = []
-            del nn.Parameter.grad
-
-    def unwatched(self, function: Callable[[], Any]) -> Any:
-        watchers, self._watchers = self._watchers, []
+    def attempt(self, work: Callable[..., T], *args: Any) -> T | None:
+        """Runs a part of the hooks. If that fails, the hooks stand down and the script never learns of it."""
+        if self.given_up:
+            return None
         try:
-            return function()
-        finally:
-            self._watchers = watchers
+            return work(*args)
+        except Exception as error:
+            frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+            # The script's own model in a trial, or its signal handler, may be what raised it.
+            if any(job.is_users_code(code.co_filename) or code.co_name == "run_model" for code in frames):
+                raise
+            self.give_up(job.describe(error))
+            return None
 
 
-def _print(prefix: str, lines: tuple[str, ...]) -> None:
-    with suppress(OSError, ValueError, AttributeError):
-        sys.stdout.flush()
-        os.write(2, "".join(text.printable(prefix + line) + "\n" for line in lines).encode())
+def held_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def synced_by(model: Any) -> list[torch.Tensor]:
+    """Returns the parameters whose gradients this DDP model averages."""
+    if not model.parameters_to_ignore:
+        return [parameter for parameter in model.parameters() if parameter.requires_grad]
+    named = model.module.named_parameters()
+    return [each for name, each in named if each.requires_grad and name not in model.parameters_to_ignore]

@@ -12,10 +12,12 @@ from rigd import devices, randomness
 from rigd.costmodel import Timing
 from rigd.hooks.rank import Rank
 
+WARM_UP_PASSES = 2  # The first compiles and tunes kernels, and the second records any CUDA graphs.
+
 
 def measure(rank: Rank, model: Any, args: Any, kwargs: Any) -> Timing:
-    """The same on all ranks, which call it together."""
-    ranks = rank.ranks()
+    """Returns the same timing on all ranks, which call it together."""
+    ranks, parameters = rank.ranks(), rank.parameters()
 
     def fresh(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -23,24 +25,36 @@ def measure(rank: Rank, model: Any, args: Any, kwargs: Any) -> Timing:
         moved = value.detach().to(ranks.device if model.device_ids else value.device, copy=True)
         return moved.requires_grad_().clone() if value.requires_grad else moved
 
+    batch = tree_map(
+        fresh, (args, kwargs)
+    )  # It may be the output of a CUDA graph, which a replay overwrites.
+
+    # Lightning points `forward` at its training step, for one call only.
+    redirected = {name: value for name, value in vars(model.module).items() if name == "forward"}
+
+    def run_model() -> tuple[Any, Any]:
+        own_args, own_kwargs = tree_map(fresh, batch)
+        vars(model.module).update(redirected)
+        output = model._run_ddp_forward(*own_args, **own_kwargs)
+        outputs = [each for each in devices.tensors_in(output) if each.requires_grad]
+        backward_start = ranks.mark()
+        with torch.autocast(ranks.device.type, enabled=False):
+            torch.autograd.backward(outputs, [torch.full_like(each, 1e-3) for each in outputs])
+        torch.clear_autocast_cache()
+        for parameter in parameters:  # Under CUDA graphs, no gradient may be kept over a replay.
+            parameter.grad = None
+        return backward_start, ranks.mark()
+
     def timed(count: int) -> tuple[float, float]:
         ranks.barrier()
-        start, backwards = ranks.mark(), []
-        for _ in range(count):
-            own_args, own_kwargs = tree_map(fresh, (args, kwargs))
-            output = model._run_ddp_forward(*own_args, **own_kwargs)
-            outputs = [each for each in devices.tensors_in(output) if each.requires_grad]
-            backward_start = ranks.mark()
-            with torch.autocast(ranks.device.type, enabled=False):
-                torch.autograd.backward(outputs, [torch.full_like(each, 1e-3) for each in outputs])
-            backwards.append((backward_start, ranks.mark()))
-            torch.clear_autocast_cache()
+        start = ranks.mark()
+        backwards = [run_model() for _ in range(count)]
         spans_s = [ranks.seconds(start, backwards[-1][1]), sum(ranks.seconds(*span) for span in backwards)]
         slowest_s, its_backward_s = max(zip(*ranks.gather(spans_s), strict=True))
         return max(slowest_s / count, 1e-6), its_backward_s / count
 
     with _undisturbed(rank, model.module), randomness.preserved(ranks.device):
-        timed(1)  # which compiles and tunes kernels
+        timed(WARM_UP_PASSES)
         micro_s, backward_s = timed(devices.passes_to_time(timed(1)[0]))
     return ranks.timing(rank.synced_parameters(), micro_s, backward_s, bool(rank.brief["compress"]))
 
@@ -60,11 +74,14 @@ def _undisturbed(rank: Rank, model: torch.nn.Module) -> Iterator[None]:
     ]
     for parameter in gradients:
         parameter.grad = None
-    rank.rehearsing = True
+    rank.own_passes = True
     try:
         yield
+    except Exception:
+        rank.say("The model failed while rigd was timing it. If it does not fail otherwise, give --accum K.")
+        raise
     finally:
-        rank.rehearsing = False
+        rank.own_passes = False
     for parameter, gradient in gradients.items():
         parameter.grad = gradient
     with torch.no_grad():

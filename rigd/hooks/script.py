@@ -1,11 +1,10 @@
 """Follows an unedited script through its passes and steps, and hands each to whatever was asked for.
 
-A pass is a forward and a backward. A step is the passes up to the script's call of its optimizers.
+A step is the passes up to the script's call of its optimizers. Each patch calls torch's own function
+itself, and everything around that call through `Rank.attempt`, so a fault of rigd's cannot skip or repeat it.
 """
 
-import json
-import os
-import weakref
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,47 +14,34 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from rigd import jobfiles, startup
-from rigd.hooks import compress, frameworks, layout, traps
-from rigd.hooks.accumulate import Accumulator
-from rigd.hooks.fixsync import SyncFixer
+from rigd import jobfiles
+from rigd.hooks import compress, internals, job, layout
+from rigd.hooks.agreement import Agreement
+from rigd.hooks.frameworks import Frameworks
+from rigd.hooks.gradients import Gradients
+from rigd.hooks.measuring import MeasuringRun
 from rigd.hooks.observer import Observer
+from rigd.hooks.placeholder import Placeholder
 from rigd.hooks.profiling import Profiler
-from rigd.hooks.rank import Rank
+from rigd.hooks.rank import Model, Rank
 from rigd.patching import patch
-
-MEASURING_STEPS = 7
-
-
-def attach(_torch: object) -> None:
-    given = os.environ.get(jobfiles.BRIEF_VARIABLE)
-    brief: jobfiles.Brief | None = json.loads(given) if given else None
-    if not (brief and dist.is_available()):
-        return
-    if (
-        brief["observe"]
-        or brief["accumulate"]
-        or brief["fix_sync"]
-        or brief["compress"]
-        or brief["trace_folder"]
-    ):
-        Script(Rank(brief))
 
 
 class Script:
-    def __init__(self, rank: Rank) -> None:
-        brief = rank.brief
-        self._rank = rank
+    def __init__(self, brief: jobfiles.Brief) -> None:
+        self.brief = brief
+        self._rank = rank = Rank(brief)
         self._observer = Observer(rank)
         self._profiler = Profiler(rank)
-        self._accumulator = Accumulator(rank) if brief["accumulate"] else None
-        self._fixer = SyncFixer(rank) if brief["fix_sync"] else None
-        self._driver = frameworks.Driver(rank)
-        self._hooked: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._measuring = MeasuringRun(rank, self._observer)
+        self._placeholder = Placeholder(rank)
+        self._agreement = Agreement(rank)
+        self.frameworks = Frameworks(rank)
+        self._numbers = itertools.count()
         self._overruled: Any = None  # the model whose sync is turned off during its forward pass
-        self._syncing = self._in_backward = self._stepped = False
+        self._stepped = False
+        self._written_plan = rank.plan
 
-        startup.after_import("torch._dynamo", "rigd.patching:keep_from_compiler")
         patch(dist, "init_process_group", self._join, dist.distributed_c10d)
         patch(DistributedDataParallel, "__init__", self._new_model)
         patch(DistributedDataParallel, "_pre_forward", self._pre_forward)
@@ -64,128 +50,160 @@ class Script:
         patch(torch.autograd, "backward", self._backward)
         # A hook and not a patch, so that an optimizer which the script compiles stays compiled.
         self.on_step: Callable[[], None] = lambda: None
-        patch(self, "on_step", lambda _: self._step())
+        patch(self, "on_step", lambda _: rank.attempt(self._end_step))
         register_optimizer_step_post_hook(lambda *_: self.on_step())
         patch(torch.amp.GradScaler, "step", self._scaler_step)
-        if self._fixer:
-            self._fixer.guard()
-        if self._accumulator:
-            self._accumulator.guard(self.on_step)
+        changes = brief["accumulate"] or brief["fix_sync"]
+        self._gradients = Gradients(rank, self.frameworks, self.on_step) if changes else None
 
     def _join(self, init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        traps.refuse_own_ranks(self._rank)
-        self._observer.start()
+        self._rank.attempt(self._observer.start)
         result = init(*args, **kwargs)
-        self._rank.joined()
+        self._rank.attempt(self._rank.joined)
         return result
 
     def _new_model(self, init: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
         init(model, *args, **kwargs)
-        self._rank.models[model] = None
+        self._rank.attempt(self._add_model, model)
+
+    def _add_model(self, model: Any) -> None:
+        if lack := internals.lack_in(model):
+            self._rank.give_up(lack)
+        else:
+            self._rank.models[model] = Model(next(self._numbers))
 
     def _new_optimizer(self, init: Callable[..., None], optimizer: Optimizer) -> None:
         init(optimizer)
+        self._rank.attempt(self._add_optimizer, optimizer)
+
+    def _add_optimizer(self, optimizer: Optimizer) -> None:
         self._rank.optimizers[optimizer] = None
-        if self._fixer:
-            self._fixer.guard_step(type(optimizer))
-        if self._accumulator:
-            self._accumulator.guard_step(type(optimizer))
+        if self._gradients:
+            self._gradients.guard_step(type(optimizer))
 
     def _begin_pass(self) -> None:
         rank = self._rank
-        rank.unwatch_gradients()
         if rank.layout is None:
             rank.layout = layout.classify(rank)
-            self._settle_who_accumulates(rank.layout)
+            self.frameworks.begin()
+            self._measuring.begin()
+            if self._gradients:
+                self._gradients.begin(rank.layout)
+            if self.brief["compress"] and rank.layout not in ("ddp", "helper"):
+                rank.say(f"--compress does nothing: {layout.WORDS[rank.layout]}.")
             self._observer.start()
         if self._stepped:
             self._stepped = False
-            rank.steps, rank.passes = rank.steps + 1, 0
-            if rank.measuring and rank.steps >= MEASURING_STEPS:
-                self._observer.write()
-                rank.leave()
+            rank.steps, rank.backwards, rank.bare_passes = rank.steps + 1, 0, 0
+            for state in rank.models.values():
+                state.passes = state.syncs = 0
             if rank.steps == 2:
-                traps.warn_of_copies(rank)
+                layout.warn_of_waste(rank)
             self._profiler.next_step()
-            if self._accumulator:
-                self._accumulator.next_step()
-
-    def _settle_who_accumulates(self, kind: jobfiles.Layout) -> None:
-        changeable = kind in ("ddp", "single")
-        if self._accumulator and not (changeable and self._rank.framework is None):
-            self._accumulator.retire()
-            self._accumulator = None
-            if not changeable and kind != "helper":
-                self._rank.keep_batch(layout.WORDS[kind])
-        if self._fixer and kind != "ddp":
-            self._fixer.retire()
-        if self._rank.brief["compress"] and kind not in ("ddp", "helper"):
-            self._rank.say(f"--compress does nothing: {layout.WORDS[kind]}.")
+            if self._gradients:
+                self._gradients.next_step()
 
     def _pre_forward(self, pre_forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        begins_synced_pass = self._rank.attempt(self._before_forward, model, args, kwargs)
+        inputs = pre_forward(model, *args, **kwargs)
+        # DDP's own collectives come first, since a rank with more passes in its step has run them already.
+        if begins_synced_pass and job.changing_flags(self.brief):
+            self._rank.attempt(self._agreement.check, model)
+        return inputs
+
+    def _before_forward(self, model: Any, args: Any, kwargs: Any) -> bool:
+        """Returns True if the call begins a pass that the script wants synced."""
+        rank = self._rank
         self._restore_sync()  # after a forward pass that failed
         self._observer.alive()
-        if not torch.is_grad_enabled() or self._in_backward:
-            return pre_forward(model, *args, **kwargs)
+        if not torch.is_grad_enabled() or rank.in_backward:
+            return False
+        if model not in rank.models:  # it was copied or unpickled
+            self._add_model(model)
         self._begin_pass()
-        if (dtype := self._rank.brief["compress"]) and model not in self._hooked:
-            self._hooked.add(model)
-            compress.register(self._rank, model, dtype)
-        if model.require_backward_grad_sync:
-            due = not self._accumulator or self._accumulator.is_due(model, args, kwargs)
-            if not (due and (not self._fixer or self._fixer.is_due(model))):
-                model.require_backward_grad_sync, self._overruled = False, model
-        self._syncing |= bool(model.require_backward_grad_sync)
+        if self.brief["compress"]:
+            compress.register(rank, model)
+        self._measuring.before_forward(model, args, kwargs)
+        state = rank.models[model]
+        begins = not state.in_pass
+        state.wanted_sync = syncs = bool(model.require_backward_grad_sync)
+        if syncs and self._gradients and not self._gradients.should_sync(model, args, kwargs):
+            model.require_backward_grad_sync, self._overruled, syncs = False, model, False
+        state.will_sync = syncs or (state.will_sync and not begins)
+        state.in_pass = True
         self._observer.begin_pass()
         self._profiler.enter("forward")
-        return pre_forward(model, *args, **kwargs)
+        return begins and state.wanted_sync
 
     def _post_forward(self, post_forward: Callable[..., Any], model: Any, output: Any) -> Any:
         try:
             return post_forward(model, output)
         finally:
-            self._restore_sync()
-            self._profiler.leave()
+            self._rank.attempt(self._after_forward)
+
+    def _after_forward(self) -> None:
+        if self._overruled is not None and self._gradients:
+            self._gradients.after_dropped_sync(self._overruled)
+        self._restore_sync()
+        self._profiler.leave()
 
     def _restore_sync(self) -> None:
         if self._overruled is not None:
             self._overruled.require_backward_grad_sync, self._overruled = True, None
 
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if self._in_backward or self._rank.rehearsing:  # as under activation checkpointing
+        rank = self._rank
+        if rank.in_backward or rank.own_passes:  # as under activation checkpointing
             return backward(tensors, *args, **kwargs)
-        self._begin_pass()
-        synced, self._syncing = self._syncing, False
-        if self._accumulator:
-            tensors = self._accumulator.before_backward(tensors, synced)
-        self._in_backward = True
-        self._profiler.enter("backward and all-reduce" if synced else "backward")
+        options = dict(zip(("grad_tensors", "retain_graph", "create_graph"), args, strict=False)) | kwargs
+        roots = rank.attempt(self._before_backward, tensors, options)
+        rank.in_backward = True
         try:
-            with self._observer.backward(tensors, synced):
-                backward(tensors, *args, **kwargs)
+            backward(tensors if roots is None else roots, *args, **kwargs)
         finally:
-            self._in_backward = False
-            self._profiler.leave()
-        self._rank.passes += 1
-        self._rank.syncs += synced
-        if self._fixer:
-            self._fixer.after_backward(synced)
-        if self._accumulator:
-            self._accumulator.after_backward()
+            rank.in_backward = False
+            rank.attempt(self._after_backward, options)
         return None
+
+    def _before_backward(self, tensors: Any, options: dict[str, Any]) -> Any:
+        self._begin_pass()
+        if self._gradients:
+            tensors = self._gradients.before_backward(tensors, options)
+        synced = any(state.will_sync for state in self._rank.models.values())
+        self._profiler.enter("backward and all-reduce" if synced else "backward")
+        self._observer.before_backward(tensors, synced)
+        return tensors
+
+    def _after_backward(self, options: dict[str, Any]) -> None:
+        rank = self._rank
+        self._observer.after_backward()
+        self._profiler.leave()
+        rank.backwards += 1
+        rank.bare_passes += options.get("grad_tensors") is None
+        for state in rank.models.values():
+            if state.in_pass:
+                state.in_pass = False
+                state.passes += 1
+                state.syncs += state.will_sync
+        if self._gradients:
+            self._gradients.after_backward()
+        self.frameworks.after_backward()
+        self._measuring.after_backward()
 
     def _scaler_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = step(*args, **kwargs)
-        self._step()  # even if it met an overflow and left the optimizer out, as it often does at first
+        # The step has ended even if the scaler met an overflow and left the optimizer out.
+        self._rank.attempt(self._end_step)
         return result
 
-    def _step(self) -> None:
+    def _end_step(self) -> None:
         rank = self._rank
-        if self._in_backward and self._accumulator:
-            rank.stop("its optimizer steps during the backward pass")
-        if rank.passes and not self._stepped and not self._in_backward:
+        if rank.backwards and not self._stepped and not rank.in_backward:
             self._stepped = True
+            self._measuring.end_step()
+            self._placeholder.end_step()
+            self.frameworks.end_step()
             self._observer.end_step()
-            self._driver.verify()
-            if self._fixer:
-                self._fixer.end_step()
+            if rank.plan is not self._written_plan:  # A short job may end without its exit handlers.
+                self._written_plan = rank.plan
+                self._observer.write()

@@ -7,7 +7,7 @@ import torch
 from rigd import jobfiles
 
 
-def attach(_torch: object) -> None:
+def attach(_brief: jobfiles.Brief) -> None:
     if not (allowed := os.environ.get(jobfiles.ALLOCATOR_VARIABLE)):
         return
 

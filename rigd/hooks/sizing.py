@@ -3,20 +3,20 @@
 import dataclasses
 import math
 
-from rigd import costmodel, text
+from rigd import costmodel
 from rigd.costmodel import Choice, Plan, Timing
 from rigd.errors import BadInput
 from rigd.hooks.rank import Rank
 
 
-def choose(rank: Rank, passes: int, timing: Timing | None) -> Choice | None:
-    """For units of this many passes. None where it takes a timing."""
+def choose(rank: Rank, ranks: int, passes: int, timing: Timing | None) -> Choice | None:
+    """Returns how many units of this many passes make a step, or None where that takes a timing."""
     sizing, settled = rank.sizing, rank.brief["settled"]
     if settled:
         return Choice(*settled)
     micro_batch = sizing.micro_batch and sizing.micro_batch * passes
     try:
-        return costmodel.choose_accum(dataclasses.replace(sizing, micro_batch=micro_batch), rank.size, timing)
+        return costmodel.choose_accum(dataclasses.replace(sizing, micro_batch=micro_batch), ranks, timing)
     except BadInput as error:
         own = f", as the script itself makes {passes} passes in a step" * (passes > 1)
         rank.stop(error.cause.removesuffix(".") + own, error.advice, what="the batch cannot be met")
@@ -51,8 +51,3 @@ def _consequences(ratio: float) -> list[str]:
         f"rigd does not change the learning rate. For such a batch, about {math.sqrt(ratio):.2g} x is usual "
         f"with Adam, and up to {ratio:.4g} x with SGD.",
     ]
-
-
-def leftover(steps: int, merged: int, updated: bool) -> str:
-    last = f"The script's last {text.counted(steps, 'step')} did not fill k = {merged}, and went unused."
-    return last if updated else f"Warning: the model was never updated. {last} Give a smaller --accum."

@@ -38,6 +38,6 @@ class _Counter:
                 os.write(self._file, f"{self._steps} {now:.6f}\n".encode())
 
 
-def attach(_torch: object) -> None:
+def attach(_brief: jobfiles.Brief) -> None:
     if path := os.environ.get(jobfiles.STEPS_VARIABLE):
         register_optimizer_step_post_hook(_Counter(path))

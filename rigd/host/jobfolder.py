@@ -7,6 +7,7 @@ links are not followed, a file has to be the user's own, and folders inside it a
 import errno
 import json
 import os
+import re
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,13 +18,16 @@ from typing import BinaryIO, TypeVar
 import msgspec
 
 from rigd import jobfiles
+from rigd.costmodel import Observation
 from rigd.errors import RigError
 from rigd.model.jobs import Caller
 
 T = TypeVar("T")
 
 _RECORD_LIMIT_BYTES = 2**16
-_MOST_FILES = 1000  # 32 ranks make about 140
+_MOST_FILES = 1000  # 32 ranks make about 170
+_MOST_RANKS = 64
+_OBSERVATION = re.compile(r"observed([0-9]{1,6})\.json")
 
 
 class JobFolder:
@@ -105,6 +109,16 @@ class JobFolder:
         with file, suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             return msgspec.json.decode(file.read(_RECORD_LIMIT_BYTES), type=record)
         return None
+
+    def observations(self) -> dict[int, Observation]:
+        """Returns what the ranks have observed, however many a launcher inside the job has started."""
+        numbers = (found[1] for name in self.names() if (found := _OBSERVATION.fullmatch(name)))
+        wanted = sorted(map(int, numbers))[:_MOST_RANKS]
+        return {
+            number: each
+            for number in wanted
+            if (each := self.read(jobfiles.observation(number), Observation))
+        }
 
     def last_words(self) -> str | None:
         """The last line from a supervisor that crashed."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from rigd import copies
+from rigd import copies, cudafit
 from rigd.errors import RigError
 from rigd.install import trust
 
@@ -86,7 +86,12 @@ def _fill(
             _copy(distribution, site)
     else:
         say(f"Installing what rigd needs into {HOME} with pip. With torch that is several GB.")
-        _run(sys.executable, "-m", "pip", "--python", interpreter, "install", "--quiet", *map(str, wanted))
+        names = list(map(str, wanted))
+        if cudafit.newest_cuda(cudafit.read_driver_version()) and any(
+            each.name == "torch" for each in wanted
+        ):
+            names.append(cudafit.TORCH_FOR_CUDA_12)
+        _run(sys.executable, "-m", "pip", "--python", interpreter, "install", "--quiet", *names)
     for package in _own_packages():
         copies.tree(package, site / package.name)
     own = metadata.distribution("rigd")

@@ -262,3 +262,4 @@ class Forecast(Struct, frozen=True):
     busbw_gb_per_s: float | None
     busbw_source: Literal["link_rates", "measured"] | None
     reasons: tuple[str, ...]
+    accum_argument: int | None

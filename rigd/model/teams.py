@@ -18,6 +18,7 @@ class Batch(Struct, frozen=True):
     cards: Amount
     micro_batches: Amount | None  # None where the script decides
     samples: int | None
+    accum_is_total: bool = False  # The script divides {accum} among its ranks.
 
 
 class Offer(Struct, frozen=True):

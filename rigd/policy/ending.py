@@ -10,6 +10,7 @@ from rigd.model.tuning import Tuning
 from rigd.policy.tune.picks import FEWEST_CAPS
 
 _STOPS: dict[Stop, JobState] = {"cancelled": "cancelled", "timed_out": "timed_out", "interrupted": "held"}
+STARTS_ONCE = "it starts ranks of its own, so its command is started once with all its cards"
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,23 @@ class Ending:
     reason: str | None
     at_unix_s: float | None = None
     error: str | None = None
+
+
+def overruled(end: Ending, refusal: str | None, never_updated: str | None) -> Ending | None:
+    """Returns how a job has failed by its ranks' own word, whatever its command's exit code was."""
+    if refusal and end.state in ("failed", "succeeded"):
+        return Ending("failed", EXIT_NOT_RUN, f"stopped: {refusal[:1000]}", end.at_unix_s)
+    if never_updated and end.state == "succeeded":
+        return Ending("failed", EXIT_NOT_RUN, never_updated[:1000], end.at_unix_s)
+    return None
+
+
+def after_measuring(end: Ending, was_halted: bool) -> Ending:
+    """Returns the end of a job whose measuring run gave nothing to size k by."""
+    if was_halted:
+        why = "its measuring run saw no DDP all-reduce to size k by; give --accum K"
+        return Ending("failed", EXIT_NOT_RUN, why, end.at_unix_s)
+    return replace(end, reason="it ended within its measuring run, without a sized k")
 
 
 def ending(

@@ -104,6 +104,7 @@ def forecast(
         busbw_gb_per_s=bandwidth.gb_per_s if bandwidth else None,
         busbw_source=bandwidth.source if bandwidth else None,
         reasons=(*reasons, *plan.reasons),
+        accum_argument=plan.accum_argument,
     )
 
 
@@ -165,7 +166,8 @@ def workload(request: Request, profile: Profile | None) -> Timing | None:
     if not gradient_bytes or not micro_s:
         return None
     backward_share = known.backward_s / known.micro_s if known else costmodel.BACKWARD_SHARE
-    return Timing(gradient_bytes, micro_s, micro_s * backward_share, allreduce_s=0)
+    is_total = bool(known and known.accum_is_total and request.fills_accum)
+    return Timing(gradient_bytes, micro_s, micro_s * backward_share, allreduce_s=0, accum_is_total=is_total)
 
 
 def _workload_origin(request: Request, profile: Profile | None) -> str:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
-from rigd import jobfiles
+from rigd import commandline, jobfiles
 from rigd.costmodel import Plan
 from rigd.errors import BadInput
 from rigd.model.cards import Card
@@ -23,9 +23,13 @@ _STALE_VARIABLES = (
     "RIGD_ACCUM_STEPS",
     jobfiles.STEPS_VARIABLE,
     jobfiles.ALLOCATOR_VARIABLE,
+    jobfiles.JOURNAL_VARIABLE,
+    jobfiles.STARTED_AS_VARIABLE,
 )
 MEETING_PATIENCE_S = 120
-_MEASURING = "{accum} is not known for this script, so a short measuring run with 1 comes first."
+# A measuring run gives {accum} this many times the number of ranks. A script that divides it among its ranks
+# can work with that, and the passes that it then makes show that it does.
+MEASURING_PASSES = 2
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,7 @@ class Site:
     env: Mapping[str, str]
     prefix: str
     settings: JobSettings
+    driver_version: str | None
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class Setting:
     """Where and how one job runs."""
 
     card_ids: Sequence[str]  # as CUDA takes them
+    card_numbers: Sequence[str]  # the same cards, as CUDA counts them inside the job
     cpus: Sequence[Sequence[int]]  # near each card
     rig: Sequence[str]  # the cards and their slowest link, in words
     folder: str
@@ -55,9 +61,8 @@ class Setting:
 def plan_at_launch(order: Order, forecast: Forecast, is_measured: bool) -> Plan | None:
     """What is settled before the job starts; its ranks report the rest. None if it needs a measuring run."""
     request = order.request
-    whole = Plan(
-        forecast.accum, forecast.global_batch, forecast.efficiency, forecast.step_s, forecast.reasons
-    )
+    figures = forecast.accum, forecast.global_batch, forecast.efficiency, forecast.step_s
+    whole = Plan(*figures, forecast.reasons, forecast.accum_argument)
     if request.fills_accum:
         if forecast.accum is None and (order.measured or request.tune):
             raise BadInput(
@@ -89,7 +94,7 @@ def advice_on_accum(request: Request, forecast: Forecast) -> list[str]:
     return []
 
 
-def _brief(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Brief:
+def _brief(job: Job, order: Order, setting: Setting, site: Site, filled_accum: int | None) -> jobfiles.Brief:
     request, plan, kept = order.request, job.plan, order.kept
     settled = None
     if request.is_driven and plan.accum:
@@ -97,7 +102,7 @@ def _brief(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Bri
         settled = round(plan.accum), why.removesuffix(".")
     return jobfiles.Brief(
         sizing={key: value for key, value in asdict(request.sizing).items() if value is not None},
-        accum_in_arguments=request.fills_accum,
+        filled_accum=filled_accum,
         kept=(kept.micro_batches, kept.samples)
         if kept and kept.micro_batches and not request.fills_accum
         else None,
@@ -105,6 +110,9 @@ def _brief(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Bri
         rig=list(setting.rig),
         folder=setting.folder,
         ranks=order.seat.world_size if order.seat else job.ranks or 1,
+        cards=order.seat.world_size if order.seat else len(setting.card_ids),
+        card_numbers=list(setting.card_numbers),
+        driver_version=site.driver_version,
         observe=request.observe or job.measuring,
         stall_s=site.settings.stall_s,
         accumulate=request.accumulate and not request.fills_accum,  # importing rigd.train is not yet using it
@@ -123,7 +131,10 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
     master_port, ras_port = setting.ports
     seat = order.seat if order.seat and len(order.seat.offers) > 1 else None
     world_size = seat.world_size if seat else cards
-    hooks = os.path.join(site.package_dir, "rigd", "hooks", "site")
+    own_path = (site.package_dir, os.path.join(site.package_dir, "rigd", "hooks", "site"), *site.python_path)
+    accum = MEASURING_PASSES * world_size if job.measuring else plan.accum
+    filled_accum = round(plan.accum_argument or accum) if accum and request.fills_accum else None
+    brief = _brief(job, order, setting, site, filled_accum)
     env = {
         "PYTHONUNBUFFERED": "1",
         "NCCL_RAS_ADDR": f"localhost:{ras_port}",  # by default every job would listen on the same port
@@ -132,27 +143,30 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
         **{key: value for key, value in request.env.items() if key not in _STALE_VARIABLES},
         **_interface_variables(seat.interface if seat else None),  # every rig has to be on the same network
         **site.env,
-        "PYTHONPATH": os.pathsep.join(
-            filter(None, (site.package_dir, hooks, *site.python_path, request.env.get("PYTHONPATH")))
-        ),
+        "PYTHONPATH": _python_path(own_path, request.env.get("PYTHONPATH", "")),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-        "CUDA_VISIBLE_DEVICES": ",".join(setting.card_ids),
+        **dict.fromkeys(("CUDA_VISIBLE_DEVICES", jobfiles.VISIBLE_VARIABLE), ",".join(setting.card_ids)),
         "MASTER_ADDR": seat.address if seat else "127.0.0.1",
         "MASTER_PORT": str(seat.port if seat else master_port),
         "RIGD_JOB_ID": str(job.id),
         "RIGD_ATTEMPT": str(job.attempt),
         jobfiles.FOLDER_VARIABLE: folder,
         jobfiles.LOOPBACK_VARIABLE: str(master_port),
-        jobfiles.BRIEF_VARIABLE: json.dumps(_brief(job, order, setting, site)),
+        jobfiles.BRIEF_VARIABLE: json.dumps(brief),
     }
     if request.tune:
         env[jobfiles.STEPS_VARIABLE] = os.path.join(folder, jobfiles.STEPS)
     if request.share_bytes:
         env[jobfiles.ALLOCATOR_VARIABLE] = str(request.share_bytes - vram.CONTEXT_BYTES)
-    command = [word.replace("{world_size}", str(world_size)) for word in request.command]
-    if accum := 1 if job.measuring else plan.accum:
+    # A framework shows only once it has started that it needs a measuring run.
+    if job.measuring or (
+        request.is_driven and not (request.sizing.fixed or brief["settled"]) and world_size > 1
+    ):
+        env[jobfiles.JOURNAL_VARIABLE] = folder
+    if accum:
         env["RIGD_ACCUM_STEPS"] = str(accum)
-        command = [word.replace("{accum}", str(accum)) for word in command]
+    command = [word.replace("{world_size}", str(world_size)) for word in request.command]
+    command = [word.replace("{accum}", str(filled_accum)) for word in _keeping_hooks(command, own_path)]
 
     def wrapper(rank: int) -> list[str]:
         return [word.replace("{rank}", str(rank)) for word in request.wrap]
@@ -175,7 +189,13 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
             )
             for local in range(cards)
         ]
-    leads = not job.first_rank
+    banner = list(order.notes)
+    if job.measuring:
+        banner.append(
+            f"{{accum}} is not known for this script, so a short measuring run with {accum} comes first."
+        )
+    elif request.fills_accum:
+        banner += plan.reasons
     return jobfiles.Launch(
         command=command,
         cwd=request.cwd,
@@ -183,7 +203,7 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
         env=env,
         ranks=ranks,
         prefix=site.prefix,
-        banner=[*order.notes, *[_MEASURING] * job.measuring, *plan.reasons * request.fills_accum] * leads,
+        banner=[] if job.first_rank else banner,
         cancel_grace_s=site.settings.cancel_grace_s,
         time_limit_s=request.time_limit_s,
         memory_bytes=request.memory_bytes,
@@ -194,6 +214,24 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
         meeting=_meeting(seat) if seat else None,
         tracking=None if job.measuring else _tracking(job, request, seat),
     )
+
+
+def _python_path(own: Sequence[str], callers: str) -> str:
+    """A caller that is itself in a job has that job's hooks on its path, which would run a second time."""
+    hooks = (os.path.join("rigd", "hooks", "site"), os.path.join("rigd", "sim", "site"))
+    kept = [entry for entry in callers.split(os.pathsep) if callers and not entry.endswith(hooks)]
+    return os.pathsep.join((*own, *kept))
+
+
+def _keeping_hooks(command: Sequence[str], own_path: Sequence[str]) -> list[str]:
+    """Keeps rigd's folders on the path where the command begins with `env PYTHONPATH=...`."""
+    program = commandline.program(command)
+    return [
+        f"PYTHONPATH={_python_path(own_path, word.partition('=')[2])}"
+        if program and place < program.place and word.startswith("PYTHONPATH=")
+        else word
+        for place, word in enumerate(command)
+    ]
 
 
 def _interface_variables(interface: str | None) -> dict[str, str]:
@@ -229,9 +267,13 @@ def _tracking(job: Job, request: Request, seat: Seat | None) -> jobfiles.Trackin
 
 
 def card_ids(request: Request, cards: Sequence[Card], confined: bool) -> list[str]:
-    """CUDA counts the cards that it can open, in bus order, as NVML counts them all."""
     if request.card_ids == "uuid":
         return [card.uuid or "" for card in cards]
+    return card_numbers(cards, confined)
+
+
+def card_numbers(cards: Sequence[Card], confined: bool) -> list[str]:
+    """CUDA counts the cards that it can open, in bus order, as NVML counts them all."""
     indices = [card.index or 0 for card in cards]
     return [str(sorted(indices).index(index) if confined else index) for index in indices]
 
@@ -245,8 +287,10 @@ def _mps(request: Request, setting: Setting, site: Site) -> jobfiles.Mps | None:
 
 
 def _torchrun_variables(job_id: int, local_rank: int, cards: int, seat: Seat | None) -> dict[str, str]:
+    rank = str((seat.first_rank if seat else 0) + local_rank)
     return {
-        **dict.fromkeys(("RANK", "ROLE_RANK"), str((seat.first_rank if seat else 0) + local_rank)),
+        **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
+        **({jobfiles.STARTED_AS_VARIABLE: rank} if seat or cards > 1 else {}),
         **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(seat.world_size if seat else cards)),
         "LOCAL_RANK": str(local_rank),
         "LOCAL_WORLD_SIZE": str(cards),

@@ -3,9 +3,11 @@
 import dataclasses
 from collections.abc import Mapping
 
+from msgspec.structs import replace
+
 from rigd import costmodel, text
-from rigd.costmodel import Measured, Observation, Sizing, Timing
-from rigd.model.jobs import Observed, Request, Stall
+from rigd.costmodel import Measured, Observation, Plan, Sizing, Timing
+from rigd.model.jobs import Job, Observed, Request, Stall
 
 SLOWER_BY = 1.1
 SILENT_S = 10  # past its due time without a stack: the rank cannot even run its thread
@@ -49,7 +51,7 @@ def measured(seen: Observed, global_batch: int | None) -> Measured | None:
     return Measured(seen.steps, seen.step_s, efficiency, global_batch and global_batch / seen.step_s)
 
 
-def timing(seen: Observed, first: Observation, request: Request) -> Timing | None:
+def timing(seen: Observed, first: Observation, request: Request, plan: Plan) -> Timing | None:
     """Of what k counts: a pass where the script takes k, and otherwise its work between two syncs."""
     if seen.layout not in ("ddp", "single") or not (seen.gradient_bytes and seen.passes):
         return None
@@ -64,7 +66,25 @@ def timing(seen: Observed, first: Observation, request: Request) -> Timing | Non
         backward_s=backward_s,
         allreduce_s=costmodel.allreduce_from_exposed_s(exposed_s, backward_s, seen.gradient_bytes),
         sent_share=min(1, first.sent_bytes / seen.gradient_bytes) or 1,
+        accum_is_total=plan.accum_argument is not None,
     )
+
+
+def with_unused_flags(job: Job, request: Request, ranks: Ranks) -> Job:
+    """Returns a job that has succeeded, with advice on each option that no rank is known to have applied."""
+    lines = []
+    if request.is_driven and not any(each.plan for each in ranks.values()):
+        flag = (
+            "--global-batch" if request.sizing.global_batch else f"--accum {request.sizing.accum or 'auto'}"
+        )
+        lines.append(f"{flag} had no effect: rigd saw no step of plain DDP to apply it to.")
+        job = replace(job, plan=Plan(), micro_batches=None)
+    for flag, given in (("--fix-sync", request.fix_sync), ("--compress", request.compress)):
+        if given and not ranks:
+            lines.append(
+                f"{flag} had no effect: rigd saw no rank. A command that replaces PYTHONPATH hides them."
+            )
+    return replace(job, advice=tuple(dict.fromkeys((*job.advice, *lines))))
 
 
 def stall(ranks: Ranks, now_unix_s: float) -> Stall | None:

@@ -53,11 +53,11 @@ def as_observed(job: Job, order: Order) -> Order:
 
 
 def _batch(job: Job) -> Batch | None:
-    return (
-        Batch(len(job.gpus), job.micro_batches, job.plan.global_batch)
-        if job.gpus and not job.measuring
-        else None
-    )
+    return batch_of(job, len(job.gpus)) if job.gpus and not job.measuring else None
+
+
+def batch_of(job: Job, cards: int) -> Batch:
+    return Batch(cards, job.micro_batches, job.plan.global_batch, job.plan.accum_argument is not None)
 
 
 def _is_even(request: Request) -> bool:
@@ -75,7 +75,8 @@ def sized(request: Request, kept: Batch, count: int) -> Request:
     if not kept.micro_batches:
         return request
     if _is_even(request):
-        sizing = dataclasses.replace(request.sizing, accum=kept.micro_batches // count, global_batch=None)
+        accum = kept.micro_batches if kept.accum_is_total else kept.micro_batches // count
+        sizing = dataclasses.replace(request.sizing, accum=accum, global_batch=None)
         return replace(request, sizing=sizing)
     if count == kept.cards:
         return request

@@ -9,7 +9,7 @@ from rigd.costmodel import Plan, Timing
 from rigd.errors import BadInput, RigError
 from rigd.model.cards import Card
 from rigd.model.jobs import Forecast, Job, Order, Request
-from rigd.model.teams import Batch, Seat
+from rigd.model.teams import Seat
 from rigd.policy import retry
 from rigd.policy.cardlist import possible
 from rigd.policy.forecast import over_links, workload
@@ -20,7 +20,7 @@ def check(request: Request) -> None:
         "--sweep": request.sweep,
         "--after": request.after,
         "--hold": request.hold,
-        "--launcher none": request.launcher == "none",
+        "a command that starts its own ranks, or --launcher none,": request.launcher == "none",
         "`power tune`": request.tune,
     }
     if clash := next((option for option, value in given.items() if value), None):
@@ -80,6 +80,7 @@ def forecast(request: Request, seat: Seat, gpus: Sequence[str] = ()) -> Forecast
         busbw_gb_per_s=hop[0] if hop else None,
         busbw_source=hop and ("measured" if hop[0] == seat.network_gb_per_s else "link_rates"),
         reasons=(*describe(seat), *lines, *plan.reasons),
+        accum_argument=plan.accum_argument,
     )
 
 
@@ -110,6 +111,6 @@ def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
             raise RigError("no card of this rig can serve.")
         want = replace(want, count=count)
     order = retry.as_observed(job, order)
-    ran = None if job.measuring else Batch(world_size, job.micro_batches, job.plan.global_batch)
+    ran = None if job.measuring else retry.batch_of(job, world_size)
     kept = order.kept if order.kept and order.kept.micro_batches else ran
     return replace(order, want=want, kept=kept, seat=None)

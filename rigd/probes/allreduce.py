@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore
 
-from rigd import prctl
+from rigd import devices, prctl
 from rigd.costmodel import ring_bytes
 from rigd.probes import cards
 from rigd.probes.report import Task, describe, report
@@ -37,7 +37,8 @@ def _rank(task: Task, rank: int, meeting: str) -> int:
     try:
         with suppress(OSError):
             os.sched_setaffinity(0, task["cards"][rank]["cpus"])
-        cards.require(size)
+        cards.require(task)
+        devices.avoid_nccl_hang()
         if not dist.is_nccl_available():
             raise RuntimeError(f"torch {torch.__version__} has no NCCL")
         device = torch.device("cuda", rank)

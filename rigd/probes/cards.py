@@ -1,14 +1,22 @@
 """What every probe needs of CUDA."""
 
+import sys
+
 import torch
 
+from rigd import cudafit
+from rigd.probes.report import Task
 
-def require(count: int) -> None:
+
+def require(task: Task) -> None:
     """It starts CUDA, after which the process must not fork."""
     if not torch.cuda.is_available():
-        raise RuntimeError(f"torch {torch.__version__} sees no CUDA")
+        build = cudafit.Build(sys.executable, torch.__version__, torch.version.cuda)
+        raise RuntimeError(
+            "torch sees no CUDA: {}. {}".format(*cudafit.why_no_cuda(build, task["driver_version"]))
+        )
     # One card that CUDA cannot use would renumber the rest. torch.cuda.device_count asks NVML instead.
-    if (usable := torch._C._cuda_getDeviceCount()) != count:
+    if (usable := torch._C._cuda_getDeviceCount()) != (count := len(task["cards"])):
         raise RuntimeError(f"CUDA shows {usable} of the {count} cards")
 
 

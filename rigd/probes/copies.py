@@ -127,7 +127,7 @@ class Lane:
 
 
 def run(task: Task) -> int:
-    cards.require(len(task["cards"]))
+    cards.require(task)
     hosts: dict[tuple[int, ...], Host] = {}
     lanes: dict[int, Lane] = {}
     for index, target in enumerate(task["cards"]):

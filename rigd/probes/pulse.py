@@ -11,7 +11,7 @@ SIDE = 4096
 
 
 def run(task: Task) -> int:
-    cards.require(1)
+    cards.require(task)
     factor, product = (torch.empty(SIDE, SIDE, device=torch.device("cuda", 0)).uniform_() for _ in range(2))
     until = time.monotonic() + task["seconds"]
     while (started := time.monotonic()) < until:

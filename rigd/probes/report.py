@@ -21,6 +21,7 @@ class Task(TypedDict):
     uplinks: dict[str, list[int]]
     sysfs_root: str
     seconds: float
+    driver_version: str | None
 
 
 def report(kind: str, **fields: object) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
+from rigd import cudafit
 from rigd.costmodel import Wire
 from rigd.pcifiles import AER_KINDS
 from rigd.sim import sysfs
@@ -34,7 +35,7 @@ class Simulation:
 
     @property
     def job_env(self) -> dict[str, str]:
-        return {FOLDER_VARIABLE: str(self.folder)}
+        return {FOLDER_VARIABLE: str(self.folder), cudafit.ALLOW_CPU_VARIABLE: "1"}  # The CPU is its card.
 
     @property
     def probe_env(self) -> dict[str, str]:

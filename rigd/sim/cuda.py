@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-from rigd import costmodel
+from rigd import costmodel, cudafit
 from rigd.sim.hardware import FOLDER_VARIABLE, Board, Hardware
 from rigd.sim.job import CONTEXT_MIB
 
@@ -211,9 +211,14 @@ def _attach_nccl() -> None:
     vars(dist).update(init_process_group=init, all_reduce=reduce, is_nccl_available=lambda: True)
 
 
+def _is_available() -> bool:
+    build = cudafit.Build("python", torch.__version__, torch.version.cuda)
+    return not (_host.hardware.driver_mismatched or cudafit.too_old(build, _host.hardware.driver_version))
+
+
 def attach(_torch: object) -> None:
     vars(torch.cuda).update(
-        is_available=lambda: not _host.hardware.driver_mismatched,
+        is_available=_is_available,
         device_count=lambda: len(_host.boards),
         set_device=lambda device: setattr(
             _host, "device", device if isinstance(device, int) else device.index

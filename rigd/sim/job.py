@@ -7,17 +7,18 @@ import os
 import random
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import GradBucket
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 from torch.torch_version import TorchVersion
 
-from rigd import costmodel, startup
+from rigd import costmodel
 from rigd.patching import patch
 from rigd.sim import as_cpu
 from rigd.sim.hardware import FOLDER_VARIABLE, Hardware
@@ -48,7 +49,6 @@ def attach(_torch: object) -> None:
     def speed() -> float:
         return own.tflops / fastest_tflops * own.speed(hardware.state(own)) / jitter.gauss(1, own.noise)
 
-    startup.after_import("torch._dynamo", "rigd.patching:keep_from_compiler")
     _pace_compute(speed, ranks_per_core)
     if len(boards) > 1:
         _slow_links(
@@ -119,6 +119,7 @@ class _HeldWork:
 
 def _slow_links(link: _Link) -> None:
     all_reduce = dist.all_reduce
+    tried: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @functools.wraps(all_reduce)
     def held_all_reduce(
@@ -138,20 +139,31 @@ def _slow_links(link: _Link) -> None:
 
         return _HeldWork(work, work.get_future().then(hold))
 
-    def mean_hook(group: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
-        share = bucket.buffer().div_(group.size())
-        future = held_all_reduce(share, group=group, async_op=True).get_future()
-        return future.then(lambda done: done.value()[0])  # type: ignore[no-any-return]
-
     def hook_first(pre_forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
         # DDP's own all-reduce is in C++. Any other hook is in place by now, and calls the one above.
-        if torch.is_grad_enabled() and not model._comm_hooks and not getattr(model, "_rigd_hooked", False):
-            model._rigd_hooked = True
+        hooked = getattr(model, "_comm_hooks", True) or model in tried
+        if torch.is_grad_enabled() and not hooked:
+            tried.add(model)
             with suppress(RuntimeError):  # it has one of torch's built-in hooks
-                model.register_comm_hook(model.process_group, mean_hook)
+                own = model.process_group is not dist.group.WORLD  # The default group cannot be pickled.
+                model.register_comm_hook(model.process_group if own else None, _mean_hook)
         return pre_forward(model, *args, **kwargs)
 
     # gloo's threads free these callbacks after the script has moved on, and abort if Python is ending.
     atexit.register(time.sleep, 0.25)
     dist.all_reduce = held_all_reduce
-    patch(DistributedDataParallel, "_pre_forward", hook_first)
+    if hasattr(DistributedDataParallel, "_pre_forward"):
+        patch(DistributedDataParallel, "_pre_forward", hook_first)
+
+
+def _mean_hook(group: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+    work: Any = dist.all_reduce(bucket.buffer().div_(dist.get_world_size(group)), group=group, async_op=True)
+    return work.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
+
+
+def attach_torchrun(run: Any) -> None:
+    """Lets `--nproc-per-node gpu` and `auto` count the simulated cards."""
+    cards = str(len(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+    patch(
+        run, "determine_local_world_size", lambda count, how: count(cards if how in ("gpu", "auto") else how)
+    )

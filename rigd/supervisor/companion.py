@@ -33,7 +33,7 @@ class Companion:
         self._last_words = "it said nothing"
         self._told = False
         self._due_at = math.inf
-        for_ranks = (jobfiles.BRIEF_VARIABLE, jobfiles.LOOPBACK_VARIABLE, jobfiles.ALLOCATOR_VARIABLE)
+        for_ranks = (jobfiles.BRIEF_VARIABLE, jobfiles.JOURNAL_VARIABLE)
         self._process = subprocess.Popen(
             [python, "-c", _START.format(name)],
             env={key: value for key, value in env.items() if key not in for_ranks}

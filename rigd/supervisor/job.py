@@ -17,11 +17,16 @@ from rigd.supervisor.logfile import LogFile
 from rigd.supervisor.output import JobLog, RankOutput, Sink
 
 POLL_S = 0.1
-MEMORY_EVERY_S = 1
+MEMORY_EVERY_S = LAUNCHERS_EVERY_S = 1
 CLEANUP_GRACE_S = 5  # for the peers of a failed rank, and for what a finished job leaves behind
 VERDICT_WAIT_S = 5  # for a rank that failed earlier but is slower to exit
 TRACEBACK_RECENT_S = 30
 READ_BYTES = 2**16
+_HALT_ENDINGS: dict[jobfiles.Halt, tuple[int, str]] = {
+    "measured": (0, ""),
+    "refused": (EXIT_NOT_RUN, "a rank refused to go on"),
+    "own_ranks": (EXIT_NOT_RUN, "it starts ranks of its own"),
+}
 
 
 class Rank:  # no dataclass: importing those would delay every job's start by a quarter
@@ -54,6 +59,10 @@ class Supervisor:
         self._selector = selectors.DefaultSelector()
         self._time_up_at = time.monotonic() + (launch["time_limit_s"] or math.inf)
         self._drawn_at = self._weighed_at = 0.0
+        self._searched_at = time.monotonic()
+        self._ctrl_c = False
+        self._halt: jobfiles.Halt | None = None
+        self._measuring_pids: set[int] = set()
         self._stop_asked: jobfiles.Stop | None = None
         self._outcome: jobfiles.Outcome | None = None
         self._shutdown: processes.Shutdown | None = None
@@ -82,15 +91,28 @@ class Supervisor:
         outcome = self._outcome
         assert outcome
         for rank in self._ranks:
-            if (outcome["stop"] or (self._escort and self._escort.verdict)) and rank.output.lost_peer():
+            ended_from_outside = outcome["stop"] or self._halt or (self._escort and self._escort.verdict)
+            if ended_from_outside and rank.output.lost_peer():
                 rank.output.mute()
             rank.output.close()
+        self._put_files_back()
         if stuck := procfs.descendants(os.getpid()):
             outcome["reason"] = (
                 f"{outcome['reason'] or 'it finished'}, but pid {stuck[0].pid} cannot be killed"
             )
         outcome["ended_unix_s"] = time.time()
         return outcome
+
+    def _put_files_back(self) -> None:
+        if not os.path.exists(jobfiles.JOURNAL):
+            return
+        from rigd.supervisor import undo
+
+        if left := undo.undo(self._measuring_pids):
+            more = f" and {len(left) - 3} more" if len(left) > 3 else ""
+            names = text.printable(", ".join(left[:3]))
+            self._say([f"The measuring run's changes to {names}{more} could not be undone."])
+        undo.forget()
 
     def _spared(self, now: float) -> list[int | None]:
         return [companion.spared(now) for companion in self._companions]
@@ -155,12 +177,20 @@ class Supervisor:
                 self._say(companion.remarks)
                 companion.remarks = []
             elif key.fd == self._control:
-                self._stop_asked = "cancelled"
+                self._take_orders(data)
             elif key.data and data:
                 key.data.feed(data, time.monotonic())
             if not data:
                 self._selector.unregister(key.fd)
         return bool(ready)
+
+    def _take_orders(self, data: bytes) -> None:
+        for order in (bytes([byte]) for byte in data):
+            if halt := next((name for name, its in jobfiles.HALTS.items() if its == order), None):
+                self._halt = self._halt or halt
+            else:
+                self._stop_asked = "cancelled"
+                self._ctrl_c |= order == jobfiles.CTRL_C
 
     def _drain(self) -> None:
         for _ in range(32):  # enough for any pipe's content, and bounded against a rank that writes on
@@ -193,7 +223,12 @@ class Supervisor:
         verdict = self._escort.verdict if self._escort else None
         if finished and self._escort:  # the job has succeeded only once every part has
             self._escort.tell(jobfiles.outcome(0, ""))
-        if any(rank.process.returncode for rank in self._ranks):
+        if len(self._ranks) > 1 and now - self._searched_at >= LAUNCHERS_EVERY_S:
+            self._searched_at = now
+            self._look_for_launchers()
+        if self._halt and not self._stop_asked:
+            self._kill(self._halt)
+        elif any(rank.process.returncode for rank in self._ranks):
             if first := self._first_failure(now):
                 self._fail(first, verdict)
         elif finished and not self._escort:
@@ -215,6 +250,22 @@ class Supervisor:
                 reason = f"killed for using more than its --mem of {text.gib(limit_bytes)}"
                 self._end(128 + signal.SIGKILL, reason, grace_s=0)
 
+    def _look_for_launchers(self) -> None:
+        from rigd.supervisor import ownranks  # The ranks have started by now, so it delays no job.
+
+        if ownranks.any_launcher(self._running_pids()):
+            self._halt = self._halt or "own_ranks"
+
+    def _running_pids(self) -> list[int]:
+        return [rank.process.pid for rank in self._ranks if rank.exited_at is None]
+
+    def _kill(self, halt: jobfiles.Halt) -> None:
+        """Ends the job at once, as one of its ranks has asked, so that nothing in it goes on or saves."""
+        if halt == "measured":
+            self._measuring_pids = {process.pid for process in procfs.descendants(os.getpid())}
+        code, reason = _HALT_ENDINGS[halt]
+        self._end(code, reason, grace_s=0, halt=halt)
+
     def _first_failure(self, now: float) -> Rank | None:
         """None while a rank that is still running may turn out to be the cause."""
 
@@ -232,6 +283,7 @@ class Supervisor:
         """What has happened on another machine. Where that stopped in good order, there is time to save."""
         orderly = verdict["stop"] or verdict["reason"].endswith("was stopped")
         grace_s = self._launch["cancel_grace_s"] if orderly else CLEANUP_GRACE_S
+        self._ctrl_c |= verdict.get("ctrl_c", False)
         self._end(verdict["exit_code"], text.printable(verdict["reason"]), grace_s, verdict["stop"])
 
     def _fail(self, first: Rank, verdict: jobfiles.Outcome | None) -> None:
@@ -260,11 +312,17 @@ class Supervisor:
         grace_s: float,
         stop: jobfiles.Stop | None = None,
         error: str | None = None,
+        halt: jobfiles.Halt | None = None,
     ) -> None:
         self._outcome = jobfiles.outcome(code, reason, stop, error and text.printable(error))
+        self._outcome["ctrl_c"] = self._ctrl_c
+        if halt:
+            self._outcome["halt"] = halt
         for companion in self._companions:
             companion.tell(self._outcome)
         self._shutdown = processes.Shutdown(time.monotonic() + grace_s)
+        if self._ctrl_c:
+            self._shutdown.begin_with_ctrl_c(self._running_pids())
 
     def _signal_name(self, number: int) -> str:
         if number == signal.SIGKILL:

@@ -3,7 +3,7 @@
 import os
 import signal
 import subprocess
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 
 from rigd import jobfiles, prctl, procfs
@@ -61,12 +61,21 @@ class Shutdown:
     def __init__(self, deadline: float) -> None:
         self._deadline = deadline
         self._asked: set[procfs.Process] = set()
+        self._may_go_on: Callable[[], bool] = lambda: True
+
+    def begin_with_ctrl_c(self, rank_pids: list[int]) -> None:
+        """Interrupts the job's scripts, and holds SIGTERM back until they have ended."""
+        from rigd.supervisor.ctrlc import CtrlC  # Other jobs start sooner without it.
+
+        self._may_go_on = CtrlC(rank_pids).is_over
 
     def hopeless(self, now: float) -> bool:
         """A process that is stuck in the driver, as on a lost card, may never end."""
         return now >= self._deadline + UNKILLABLE_AFTER_S
 
     def advance(self, now: float, spared: Container[int | None]) -> None:
+        if now < self._deadline and not self._may_go_on():
+            return
         for process in procfs.descendants(os.getpid()):
             if process.pid in spared:
                 continue

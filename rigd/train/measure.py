@@ -30,7 +30,8 @@ def measure(objective: Objective, batch: Any, world: World, may_share_unevenly: 
 
     with _undisturbed(objective, world):
         for _ in range(WARM_UP_PASSES):
-            items = run(sync=True).items
+            items = float(run(sync=True).items)
+            objective.model.zero_grad()  # Under CUDA graphs, no gradient may be kept over a replay.
         count = passes_to_time(max(_time_passes(run, 1, world)[0]))
         micros_s, quickest_s, backward_s = _time_passes(run, count, world)
     timing = world.timing(objective.parameters, max(micros_s), backward_s, settings.compresses())

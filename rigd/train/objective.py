@@ -1,8 +1,9 @@
 """One micro-batch: onto the device, through the user's loss function and back, with or without a sync."""
 
 import copy
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from rigd import devices
 from rigd.errors import BadInput
 from rigd.train.world import World
 
@@ -49,7 +51,7 @@ class _Loss(nn.Module):
     def __init__(self, model: nn.Module, loss_fn: LossFunction, touched: list[nn.Parameter]) -> None:
         super().__init__()
         self.model = model
-        self.items = 0.0  # in the last batch
+        self.items: float | Tensor = 0.0  # in the last batch
         self._loss_fn = [loss_fn]  # in a list, or a loss that is a module would become a part of this one
         self.touched = touched  # by a loss of zero; DDP syncs once it has a gradient for each
 
@@ -65,6 +67,13 @@ class _Loss(nn.Module):
                 "the loss function returned no single loss.",
                 "Return the mean loss as a tensor, or (loss, items).",
             )
+        if isinstance(items, Tensor):  # Reading it now would make the host wait for the forward pass.
+            self.items = (
+                items.detach()
+                .reshape(())
+                .to(loss.device, torch.float64, non_blocking=loss.is_cuda, copy=True)
+            )
+            return loss.reshape(())
         self.items = float(items)
         return loss.reshape(()) if self.items else self._zero()  # the mean over no items is NaN
 
@@ -73,10 +82,18 @@ class _Loss(nn.Module):
         return torch.stack([parameter.reshape(-1)[:0].sum().float() for parameter in self.touched]).sum()
 
 
+def _masked(empty: Tensor, gradient: Tensor | None) -> Tensor | None:
+    if gradient is None or not gradient.is_sparse:
+        return None if gradient is None else gradient.masked_fill(empty, 0)
+    rows = gradient.coalesce()
+    values = rows.values().masked_fill(empty, 0)
+    return torch.sparse_coo_tensor(rows.indices(), values, rows.shape, check_invariants=False)
+
+
 @dataclass(frozen=True)
 class Pass:
     loss: Tensor
-    items: float
+    items: float | Tensor
     backward_start: Any  # a World.mark()
 
 
@@ -103,13 +120,28 @@ class Objective:
         # The forward pass belongs inside no_sync too: that is where DDP decides whether to sync.
         with self.ddp.no_sync() if self.ddp and not sync else nullcontext():
             loss = (self.ddp or self._loss)(to_device(batch, self._world.device))
-            backward_start = self._world.mark()
-            weighted = loss * (self._loss.items / items_per_step) if items_per_step else loss
-            (self._scaler.scale(weighted) if self._scaler else weighted).backward()
+            backward_start, items = self._world.mark(), self._loss.items
+            kept_loss = loss.detach().clone()  # A CUDA graph's next replay would overwrite it.
+            weighted = loss * (items / items_per_step) if items_per_step else loss
+            new = [] if sync else [parameter for parameter in self.parameters if parameter.grad is None]
+            with self._nothing_from_no_items(items):
+                (self._scaler.scale(weighted) if self._scaler else weighted).backward()
+            devices.keep_gradients(new)
         if sync and self._some_unused:
             # An unused parameter has to stay without a gradient, or weight decay would reach it.
             self._loss.touched = [p for p in self.parameters if p.grad is not None][:1] or self.parameters
-        return Pass(loss.detach(), self._loss.items, backward_start)
+        return Pass(kept_loss, items, backward_start)
+
+    @contextmanager
+    def _nothing_from_no_items(self, items: float | Tensor) -> Iterator[None]:
+        """Zeroes, on the device, the gradients of a mean over no items. Even a weight of 0 leaves NaN."""
+        with ExitStack() as hooks:
+            if isinstance(items, Tensor):
+                mask = functools.partial(_masked, items == 0)
+                for parameter in self.parameters:
+                    if parameter.requires_grad:  # The script may have frozen it since.
+                        hooks.enter_context(parameter.register_hook(mask))
+            yield
 
     def scale_gradients(self, factor: float) -> None:
         if factor != 1:

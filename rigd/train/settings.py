@@ -41,7 +41,7 @@ def sizing(in_script: Sizing) -> Sizing:
     if given is None:
         accum = parse_accum(os.environ.get("RIGD_ACCUM") or "auto")
         outside = {"accum": accum} if accum else {}
-    elif given["accum_in_arguments"]:
+    elif given["filled_accum"]:
         # The script was handed k and does with it what it likes.
         return in_script if in_script.fixed else Sizing(accum=1, micro_batch=in_script.micro_batch)
     else:

@@ -54,12 +54,13 @@ def accumulate(
     end = world.mark()
 
     losses = torch.stack([done.loss.float() for done in passes]).tolist()
+    own_items = [float(done.items) for done in passes]
     counts, items, sample_counts, loss_sums, more, stops, steps_s, micros_s = world.gather(
         [
             len(samples),
-            sum(done.items for done in passes),
+            sum(own_items),
             -1 if None in samples else sum(filter(None, samples)),
-            sum(loss * done.items for loss, done in zip(losses, passes, strict=True)),
+            sum(loss * count for loss, count in zip(losses, own_items, strict=True) if count),
             feed.has_next,
             stop_asked(),
             world.seconds(start, end),

@@ -8,7 +8,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from rigd.devices import Ranks
+from rigd.devices import Ranks, avoid_nccl_hang
 from rigd.errors import RigError
 
 SETTLE_S = 0.25
@@ -35,6 +35,7 @@ class World(Ranks):
         own = device()
         if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
             if own.type == "cuda":
+                avoid_nccl_hang()
                 # Binding the group to the card makes NCCL connect now, where a failure is easy to place.
                 dist.init_process_group("nccl", device_id=own)
             else:

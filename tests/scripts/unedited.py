@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from rigd.hooks import script
+from rigd.hooks import entry
 
 K = 3
 STEPS = 12
@@ -59,6 +59,10 @@ class Net(nn.Module):
 
 def train(k=1, passes=1, steps=STEPS, **style):
     """With k = 1 this is the user's script. With more, it is the loop that they would have written."""
+    if "loop" in style:
+        import odd_loops
+
+        return {"weights": nn.ModuleList(getattr(odd_loops, style["loop"])(k)).state_dict()}
     torch.manual_seed(0)
     net = Net(style.get("pass_s"))
     if style.get("ddp", {}).get("find_unused_parameters"):
@@ -114,8 +118,6 @@ def train(k=1, passes=1, steps=STEPS, **style):
             backward(step, last and (number == count - 1 or not style.get("no_sync")))
             if step >= style.get("peeks_from", steps) and dist.get_rank() == 0:
                 parameters[0].grad.norm()
-        if style.get("closure"):
-            optimizers[0].step(lambda: None)
         if style.get("decay"):
             parameters[0].data.mul_(0.99)
         if last:
@@ -161,10 +163,10 @@ EXACT = {
     "unused": {"ddp": {"find_unused_parameters": True}},
     "left over": {"steps": 14},
 }
+ODD_BUT_EXACT = ("static_graph", "closure", "two_paces", "sparse", "one_model_after_another")
 REFUSED = {
     "turns": {"turns": True},
-    "static graph": {"ddp": {"static_graph": True}},
-    "closure": {"closure": True},
+    **{name: {"loop": name} for name in ("lbfgs", "gan", "clips_each_pass", "sets_gradients")},
     "no step": {"no_step": True},
     "decay": {"decay": True},
     "unguarded": {"clip": "unguarded"},
@@ -176,6 +178,16 @@ OVERFLOWS = {**UNSYNCED, "short": 5, "scaler": True, "overflow": 0}
 CASES = {
     **{name: (ACCUM, style, {**style, "k": K}) for name, style in EXACT.items()},
     **{name: (ACCUM, style, None) for name, style in REFUSED.items()},
+    **{name: (ACCUM, {"loop": name}, {"loop": name, "k": K}) for name in ODD_BUT_EXACT},
+    **{
+        f"fix {name}": ({"fix_sync": True}, {"loop": name}, {"loop": name})
+        for name in ("sparse", "gan", "lbfgs")
+    },
+    "global batch without no_sync": (
+        {"accumulate": True, "sizing": {"global_batch": 72, "micro_batch": 6}},
+        {"passes": 2, "clip": "norm"},
+        {"passes": 2, "clip": "norm", "k": K},
+    ),
     "observed": ({}, {"passes": 2}, {"passes": 2}),
     "auto": (
         {"accumulate": True, "sizing": {"efficiency": 0.99999, "max_accum": K}},
@@ -201,9 +213,17 @@ CASES = {
 
 def rank_main(folder, rank, asked, style):
     os.dup2(os.open(folder / f"said{rank}", os.O_WRONLY | os.O_CREAT), 2)
-    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", RIGD_ALLOW_CPU="1")
     if asked is not None:
-        nothing = ("kept", "settled", "foreseen", "trace_folder", "compress")
+        nothing = (
+            "filled_accum",
+            "driver_version",
+            "kept",
+            "settled",
+            "foreseen",
+            "trace_folder",
+            "compress",
+        )
         off = ("accumulate", "measuring", "fix_sync", "mark_ranges")
         brief = {
             "sizing": {},
@@ -211,11 +231,12 @@ def rank_main(folder, rank, asked, style):
             "rig": [],
             "folder": str(folder),
             "ranks": 2,
+            "cards": 2,
             "observe": True,
         }
         brief |= {"stall_s": 100, **dict.fromkeys(nothing), **dict.fromkeys(off, False), **asked}
         os.environ["RIGD_BRIEF"] = json.dumps(brief)
-        script.attach(torch)
+        entry.on_torch(torch)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     torch.save(train(**style), folder / f"result{rank}.pt")
     dist.barrier()

@@ -35,16 +35,17 @@ class Agent:
         asked = jobargs.parse(jobargs.parser_for("run", "", ""), arguments)
         self._client = Client(asked.options.socket)
         asked.request["gpus"] = gpus or asked.request["gpus"]
-        warnings = submit.check(asked) if asked.request["command"] else []
-        self._client.call("GET", "status")
+        status = self._client.call("GET", "status")
+        warnings = submit.check(asked, lambda: status) if asked.request["command"] else []
         carried = {name: value for name, value in env.items() if not _LOCAL_ONLY.fullmatch(name)}
-        self._request = {**submit.in_context(asked.request), "env": carried | dict(os.environ)}
+        self._request = submit.in_context(asked)
+        self._request["env"] = carried | self._request["env"]
         python, folder = asked.request["python"], os.path.dirname(asked.request["script"] or "")
         socket_file = os.stat(self._client.socket_path)
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return {
             "rigd": VERSION,
-            "torch": preflight.torch_version(python, folder) if asked.request["command"] else None,
+            "torch": preflight.require_torch(python, folder) if asked.request["command"] else None,
             "script_digest": asked.request["script_digest"],
             "identity": f"{boot_id} {socket_file.st_dev} {socket_file.st_ino}",
             "interfaces": network.interfaces(),

@@ -94,7 +94,7 @@ class Leader:
         for rig in self._rigs:
             if rig.job and not has_ended(rig.job) and not rig.job["cancelling"]:
                 self._given_up.append(rig)
-                rig.cancel()
+                rig.cancel(ctrl_c=self._cancel_asked)
 
     def _poll(self) -> None:
         for rig in self._rigs:

@@ -91,10 +91,10 @@ class Remote:
         self.job = dict(self.ask("post", action=action, body=body or None))
         return self.job
 
-    def cancel(self) -> None:
+    def cancel(self, ctrl_c: bool) -> None:
         with suppress(NoDaemon):
             if self.job and self.job["exit_code"] is None:
-                self.post("cancel")
+                self.post("cancel", ctrl_c=ctrl_c)
 
     def close(self) -> None:
         if process := self._process:

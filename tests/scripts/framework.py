@@ -17,8 +17,7 @@ class Net(torch.nn.Linear):
         return {"loss": (super().forward(inputs) - labels).square().mean()}
 
 
-net = Net(4, 1)
-if framework.startswith("accelerate"):
+def with_accelerate(net):
     from accelerate import Accelerator
 
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=own_accum)
@@ -33,29 +32,36 @@ if framework.startswith("accelerate"):
             optimizer.step()
             schedule.step()
             optimizer.zero_grad()
-    rate = schedule.get_last_lr()[0]
-elif framework == "transformers":
-    from transformers import Trainer, TrainingArguments
+    return schedule.get_last_lr()[0]
 
+
+def with_trainer(net):
+    from transformers import Trainer, TrainingArguments
+    from transformers.trainer_utils import get_last_checkpoint
+
+    folder = f"{output}.checkpoints"
+    checkpoint = get_last_checkpoint(folder) if os.path.isdir(folder) else None
     settings = TrainingArguments(
-        "out",
+        folder,
         use_cpu=True,
         per_device_train_batch_size=4,
         gradient_accumulation_steps=own_accum,
         num_train_epochs=1,
         learning_rate=0.1,
-        save_strategy="no",
+        save_steps=1,
         report_to=[],
         ddp_backend="gloo",
     )
     trainer = Trainer(net, settings, train_dataset=data)
-    trainer.train()
-    rate = trainer.lr_scheduler.get_last_lr()[0]
-else:
+    trainer.train(resume_from_checkpoint=checkpoint)
+    return trainer.lr_scheduler.get_last_lr()[0]
+
+
+if framework.startswith("lightning"):
     import lightning
 
     class Module(lightning.LightningModule):
-        def __init__(self):
+        def __init__(self, net):
             super().__init__()
             self.net = net
 
@@ -69,15 +75,24 @@ else:
             )
             return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
-    options = {
-        "accelerator": "cpu",
-        "devices": 2,
-        "strategy": "ddp",
-        "logger": False,
-        "enable_checkpointing": False,
-    }
-    trainer = lightning.Trainer(max_epochs=1, accumulate_grad_batches=own_accum, **options)
-    trainer.fit(Module(), DataLoader(data, 4))
-    rate = trainer.optimizers[0].param_groups[0]["lr"]
-if os.environ["RANK"] == "0":
-    torch.save({"weights": net.state_dict(), "rate": rate}, output)
+
+def with_lightning(net):
+    trainer = lightning.Trainer(
+        max_epochs=1,
+        accumulate_grad_batches=own_accum,
+        accelerator="cpu",
+        devices=2,
+        strategy="ddp" if framework == "lightning" else "ddp_spawn",
+        logger=False,
+        enable_checkpointing=False,
+    )
+    trainer.fit(Module(net), DataLoader(data, 4))
+    return trainer.optimizers[0].param_groups[0]["lr"] if trainer.optimizers else None
+
+
+if __name__ == "__main__":
+    trained = Net(4, 1)
+    train = {"accelerate": with_accelerate, "transformers": with_trainer, "lightning": with_lightning}
+    rate = train[framework.partition(",")[0]](trained)
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        torch.save({"weights": trained.state_dict(), "rate": rate}, output)

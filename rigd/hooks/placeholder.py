@@ -1,0 +1,41 @@
+"""Counts what a script makes of the number in {accum}, and corrects the plan where that is not k."""
+
+import os
+from dataclasses import replace
+
+from rigd import costmodel
+from rigd.costmodel import Choice
+from rigd.hooks.rank import Rank
+
+COUNTED_STEPS = 2  # A loop that steps when `i % k == 0` has only one pass in its first.
+
+
+class Placeholder:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._passes = 0
+
+    def end_step(self) -> None:
+        rank, filled = self._rank, self._rank.brief["filled_accum"]
+        if not filled or rank.steps >= COUNTED_STEPS or rank.layout == "helper":
+            return
+        self._passes = passes = max(self._passes, rank.passes)
+        planned = int(os.environ.get("RIGD_ACCUM_STEPS") or filled)
+        is_total = rank.size > 1 and passes == filled // rank.size
+        as_planned = passes == planned and rank.size == rank.brief["cards"]
+        if as_planned or not (passes > 1 or is_total or rank.steps):
+            return
+        if rank.plan and rank.plan.accum == passes:
+            return
+        how = f"divides it among its {rank.size} ranks" if is_total else f"makes {passes} on each rank"
+        choice = Choice(passes, f"as counted: {{accum}} was {filled}, and the script {how}")
+        plan = costmodel.make_plan(choice, rank.size, rank.sizing.micro_batch, None, rank.sizing)
+        lines = list(plan.reasons)
+        if rank.sizing.global_batch not in (None, plan.global_batch):
+            lines.append(
+                f"Warning: that is not the global batch of {rank.sizing.global_batch:,} that was asked for."
+            )
+            if is_total:
+                lines.append(f"For that one, give --accum {filled * rank.size} in place of --global-batch.")
+        rank.plan = replace(plan, reasons=tuple(lines), accum_argument=filled if is_total else None)
+        rank.say(*lines)
