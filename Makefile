@@ -3,17 +3,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test test-all test-integrations test-systemd lint format picture venv
+.PHONY: demo test quick tools test-integrations test-systemd lint format picture venv
 
 demo: $(READY)
 	$(BIN)/rigctl demo
 
-test: PICK = -m 'not slow and not gpu'
-test test-all: $(READY)
+quick: PICK = -m 'not slow and not gpu'
+test quick: $(READY)
 	$(BIN)/python -m compileall -q rigd tui benchmarks # the tests start these thousands of times
 	$(BIN)/pytest -n 4 $(PICK)
 
-# In a venv of its own, since these packages are large and change what torch imports.
+# The tests that need these programs are skipped without them.
+tools: $(READY)
+	tests/install-tools $(VENV)
+
+# In a venv of its own, since Horovod is built against one torch.
 test-integrations:
 	$(MAKE) venv VENV=$(VENV)-integrations
 	tests/integrations/install $(VENV)-integrations

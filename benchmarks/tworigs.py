@@ -1,7 +1,7 @@
 """Two rigs on one machine: each has its own network and /run, a daemon and a real sshd. A cable joins them.
 
 The cards are simulated, and every delay on the cable is the kernel's. Needs root, iproute2 and ssh, and
-the sshd that `make test-integrations` unpacks.
+the sshd that `make tools` unpacks.
 """
 
 import os

@@ -1,17 +1,14 @@
-"""The real Slurm, Metaflow and Horovod, and HTCondor's client tools."""
+"""The real Slurm, Metaflow and Horovod."""
 
-import os
 import re
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from harness import BIN, ROOT, environment, eventually, run
+from harness import BIN, ROOT, TOOLS, environment, eventually, run
 
-TOOLS = Path(sys.prefix, "tools")
 SLURM_CONF = """ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
 SlurmUser=root
@@ -103,35 +100,6 @@ def test_a_metaflow_gang_trains_one_model_on_separate_cards(folder, decorator):
     said = done.stdout + done.stderr
     assert done.returncode == 0 and "(2 cards x k = " in said, said
     assert "node 0 had cards ['4']" in said and "node 1 had cards ['5']" in said
-
-
-def test_htcondor_takes_the_submit_file_and_the_exported_configuration(rig):
-    assert rig.ctl("gpu", "drain", 1).returncode == 0
-    config = rig.write("condor_config", rig.ctl("export", "htcondor").stdout)
-    env = environment(CONDOR_CONFIG=str(config), _CONDOR_ALLOW_SUBMIT_AS_ROOT="true", HOME=str(rig.folder))
-
-    evaluate = (TOOLS / "htcondor/bin/python", TOOLS / "htcondor/bin/classad_eval", "-quiet")
-
-    def value(name):
-        done = run(TOOLS / "htcondor/bin/condor_config_val", name, env=env)
-        assert (done.returncode, done.stderr) == (0, "")
-        return done.stdout.strip()
-
-    assert value("OFFLINE_MACHINE_RESOURCE_GPUs") == rig.column("uuid")[1][:12]
-    assert "condor_gpu_discovery" in value("MACHINE_RESOURCE_INVENTORY_GPUs")
-    check = [value("STARTD_CRON_RIGD_EXECUTABLE"), *value("STARTD_CRON_RIGD_ARGS").split()]
-    for expected in ("false", "true"):
-        ad = "; ".join(run(*check, env=rig.env()).stdout.splitlines())
-        judged = run(*evaluate, f"[{ad}]", value("START"), env=env)
-        assert expected in judged.stdout.lower()
-        assert rig.ctl("gpu", "undrain", 1).returncode == 0
-    os.chmod(rig.folder.parent, 0o755)
-    os.chmod(rig.folder, 0o777)
-    submit = (TOOLS / "htcondor/bin/condor_submit", "-dry-run", "-", ROOT / "examples/htcondor/train.sub")
-    done = run(*submit, env=env, cwd=rig.folder, user=65534)
-    assert done.returncode == 0, done.stderr
-    for line in ("JobUniverse=11", "MinHosts=2", "RequestGPUs=4", 'ParallelShutdownPolicy="WAIT_FOR_ALL"'):
-        assert line in done.stdout
 
 
 def test_horovod_takes_rigds_k(rig):

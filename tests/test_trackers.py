@@ -3,15 +3,13 @@
 import json
 import re
 import socket
-import sys
-from pathlib import Path
 
-import mlflow
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+import pytest
 
-from harness import EXAMPLE, ROOT, eventually, run
+from harness import EXAMPLE, ROOT, TOOLS, eventually, needs_tools, run
 
-PROMTOOL = Path(sys.prefix, "tools/debian/usr/bin/promtool")
+pytestmark = pytest.mark.slow
+PROMTOOL = TOOLS / "debian/usr/bin/promtool"
 EXAMPLES = ROOT / "examples" / "prometheus"
 JOB = ("run", EXAMPLE, "--gpus", 2)
 
@@ -21,6 +19,7 @@ def free_port():
         return probe.getsockname()[1]
 
 
+@needs_tools
 def test_promtool_accepts_the_metrics_and_the_examples_use_only_those(start):
     rig = start("rack26")
     rig.sim("link", 25, "gen4", "x1")
@@ -41,6 +40,9 @@ def test_promtool_accepts_the_metrics_and_the_examples_use_only_those(start):
 
 
 def test_tensorboard_and_mlflow_get_the_plan_and_the_jobs_own_cards(rig):
+    import mlflow  # Here, since every worker of pytest imports this file, and these take seconds.
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     uri = f"sqlite:///{rig.folder}/mlflow.db"
     client = mlflow.MlflowClient(uri)
     done = rig.ctl(

@@ -6,9 +6,10 @@ import subprocess
 import pytest
 
 import tworigs
-from harness import SCRIPTS, eventually
+from harness import SCRIPTS, eventually, needs_tools
 from terminal import Terminal
 
+pytestmark = [needs_tools, pytest.mark.slow]
 JOB = ("run", SCRIPTS / "ranks.py", "--hosts", "a,b", "--gpus", "all")
 
 
