@@ -74,7 +74,7 @@ def interrupt(rig, *words, **env):
         ("python main.py term,int", "int finally"),
         ("python main.py term,except", "except finally"),
         ("python -E main.py except", "except finally"),
-        ("env -u PYTHONPATH python main.py term", "term finally"),
+        ("python -E main.py term", "term finally"),
         ("bash rank.sh except", "except finally"),
         ("bash background.sh term", "term finally"),
         ("uv run --no-project --offline main.py except", "except finally"),

@@ -102,3 +102,34 @@ def test_lightning_has_one_k_when_it_starts_its_own_ranks(rig, framework, option
     assert rig.ctl("run", *JOB, "--", "lightning", 3, "own.pt").returncode == 0
     ours, theirs = (torch.load(rig.folder / name) for name in ("driven.pt", "own.pt"))
     torch.testing.assert_close(ours["weights"], theirs["weights"], atol=1e-6, rtol=0)
+
+
+STAGED = """
+    import sys, time, torch
+    from accelerate import Accelerator
+    accelerator = Accelerator(cpu=True)
+    torch.manual_seed(0)
+    net = torch.nn.Linear(8, 1)
+    model, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), lr=0.1))
+    torch.manual_seed(1 + accelerator.process_index)
+    for number in range(12):
+        with accelerator.accumulate(model):
+            output, how = model(torch.randn(4, 8)), number % 4 if sys.argv[1] == "varied" else 0
+            detached = output.detach().requires_grad_() if how > 1 else output
+            loss = (detached - 1).square().mean()
+            loss.backward() if how == 1 else accelerator.backward(loss)
+            if how == 2:
+                accelerator.backward(output, gradient=detached.grad)
+            elif how == 3:
+                output.backward(detached.grad)
+            optimizer.step()
+            optimizer.zero_grad()
+    accelerator.print(f"result {net.weight.sum():.5f}")
+    accelerator.wait_for_everyone()
+    time.sleep(0.3)
+"""
+
+
+def test_under_accelerate_every_way_to_call_backward_is_divided_once(rig):
+    job = ("run", rig.write("train.py", STAGED), "--gpus", 2, "--accum", 3, "--")
+    assert result(rig.ctl(*job, "varied")) == result(rig.ctl(*job, "plain"))

@@ -1,4 +1,4 @@
-"""Several rigs, with a stand-in for ssh. tests/integrations has the real one, and a cable to cut."""
+"""Several rigs, with a stand-in for ssh. test_rigs.py has the real one, and a cable to cut."""
 
 import json
 import signal
@@ -92,6 +92,23 @@ def test_it_holds_no_card_while_it_waits_and_ctrl_c_withdraws_it(rigs):
         leader.send_signal(signal.SIGINT)
         assert leader.wait(30) == 130
     assert (a.states(), b.states()) == (["cancelled", "succeeded"], ["running", "cancelled"])
+
+
+@pytest.mark.slow
+def test_ctrl_c_interrupts_the_ranks_on_every_rig(rigs):
+    a, _ = rigs
+    source = """
+        import os, time
+        try:
+            open("ready" + os.environ["RANK"], "w"); time.sleep(100)
+        except KeyboardInterrupt:
+            time.sleep(1); open("saved" + os.environ["RANK"], "w")
+    """
+    with a.spawn("run", a.write("ranks.py", source), "--hosts", "a,b", "--gpus", "all") as leader:
+        eventually(lambda: len(list(a.folder.glob("ready?"))) == 3, 120)
+        leader.send_signal(signal.SIGINT)
+        leader.stdout.read()
+    assert (leader.returncode, len(list(a.folder.glob("saved?")))) == (130, 3)
 
 
 @pytest.mark.slow

@@ -134,3 +134,14 @@ def test_exec_measures_and_undoes_too(rig):
     job = json.loads(done.stdout)
     assert (job["exit_code"], job["attempt"], job["plan"]["accum"]) == (0, 2, 3), done.stderr
     assert "batch 24" in done.stderr
+
+
+def test_a_job_that_never_reaches_the_number_in_accum_does_not_succeed(rig):
+    source = (
+        LOOP.format("")
+        .replace("range(k):", "range(3):")
+        .replace("optimizer.step()", "k > 18 or optimizer.step()")
+    )
+    script = rig.write("train.py", source)
+    assert rig.ctl("run", script, "--gpus", 2, "--accum", 19, "--", "{accum}").returncode == 125
+    assert "never updated" in rig.job(1)["reason"]

@@ -83,7 +83,7 @@ def test_a_torch_without_a_private_name_runs_unobserved_and_refuses_the_flags(ri
     "trouble",
     [
         "torch.optim.SGD.__hash__ = None; torch.optim.SGD.zero_grad = lambda self: model.zero_grad()",
-        "model.register_forward_hook(lambda *_: setattr(torch.Tensor, 'register_hook', None))",
+        "model.register_forward_hook(lambda *_: setattr(torch.Tensor, 'register_hook', lambda *_: len(0)))",
     ],
     ids=["at the start", "in a pass"],
 )

@@ -74,6 +74,7 @@ def test_it_says_what_it_did(case):
     [
         ("turns", "take turns"),
         ("gan", "take turns"),
+        ("shared_by_turns", "take turns"),
         ("lbfgs", "closure"),
         ("clips_each_pass", "changes its gradients between the passes"),
         ("sets_gradients", "sets .grad itself"),

@@ -18,11 +18,12 @@ from torch.optim import Optimizer
 
 from rigd import text
 from rigd.costmodel import Choice
+from rigd.hooks.dividing import Divider
 from rigd.hooks.exactness import Checks
 from rigd.hooks.merging import Merging
 from rigd.hooks.owed import OwedSyncs
-from rigd.hooks.rank import WAY_FORWARD, Rank, held_by, synced_by
-from rigd.hooks.sums import Sums, divided
+from rigd.hooks.rank import WAY_FORWARD, Rank, held_by
+from rigd.hooks.sums import Sums
 
 
 class Accumulator:
@@ -40,10 +41,11 @@ class Accumulator:
         self._never_updated: set[Tensor] = set()
         self._updated: set[Tensor] = set()
         self._scalers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._hooks: list[Any] = []
+        self._divider = Divider()
         # With several backward calls in a step the script may yet discard some, so those are summed apart.
         self._apart = False
         self._found_none = False
+        self._tracked_at: tuple[int, ...] = ()
         atexit.register(self._finish)
 
     @property
@@ -53,12 +55,11 @@ class Accumulator:
     def _withholds(self, parameter: Tensor) -> bool:
         return parameter in self._skipped and self._skipped[parameter] < self._k - 1
 
-    def withholds_all(self, tensors: list[Tensor | None]) -> bool:
-        """Returns True if these parameters, or these gradients of theirs, leave nothing to clip."""
-        present = [each for each in tensors if each is not None]
-        if any(not (self._withholds(each) or (each.is_leaf and _idle(each))) for each in present):
+    def withholds_all(self, parameters: list[Tensor]) -> bool:
+        """Returns True if these leave nothing to clip. With none given, it speaks of this step's."""
+        if any(each.grad is not None and not self._withholds(each) for each in parameters):
             return False
-        withheld = any(map(self._withholds, present or self._fresh))
+        withheld = any(map(self._withholds, parameters or self._fresh))
         self._found_none &= not withheld
         return withheld
 
@@ -71,7 +72,9 @@ class Accumulator:
             self._begin_merging()
         if self._k == 1 or self.checks.must_sync(model):
             return True
-        tracked = [parameter for parameter in model.parameters() if parameter in self._skipped]
+        tracked = [
+            parameter for parameter in self._rank.models[model].parameters if parameter in self._skipped
+        ]
         return not (tracked and all(map(self._withholds, tracked)))
 
     def _track(self) -> None:
@@ -80,8 +83,13 @@ class Accumulator:
         One that no optimizer has stepped yet keeps pace with the others of its optimizer or its model.
         """
         rank, known = self._rank, self._skipped
+        if (moment := (rank.steps, len(rank.optimizers), len(rank.models))) == self._tracked_at:
+            return
+        self._tracked_at = moment
         stepped = set(rank.stepped_parameters())
-        models = [group for group in map(synced_by, rank.models) if not stepped.isdisjoint(group)]
+        models = [
+            state.parameters for state in rank.models.values() if not stepped.isdisjoint(state.parameters)
+        ]
         self._skipped = {}
         for group in (*map(held_by, rank.optimizers), *models):
             leading = [known[each] for each in group if each in known and self._has_stepped(each)]
@@ -114,18 +122,14 @@ class Accumulator:
             return tensors
         self.checks.before_backward([each for each in self._skipped if self._withholds(each)])
         self.checks.note_changes(self._fresh)
-        waiting = {
-            each for model, state in rank.models.items() if not state.will_sync for each in synced_by(model)
-        }
+        waiting = {each for state in rank.models.values() if not state.will_sync for each in state.parameters}
         for parameter in self._skipped:
             due = not (self._withholds(parameter) or parameter in waiting)
             self._sums.put_back(parameter, earlier_too=due or not self._apart)
-        tensors, self._hooks = divided(tensors, options, self._skipped, self._k)
-        return tensors
+        return self._divider.before_backward(tensors, options, self._skipped, self._k)
 
     def after_backward(self, reached: set[Tensor], synced: set[Any]) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        self._divider.after_backward()
         self._fresh |= reached & self._skipped.keys()
         self._found_none, self._ready = False, set()
         if self._k == 1:
@@ -140,8 +144,8 @@ class Accumulator:
         self.checks.after_backward(reached, self._fresh)
 
     def _owe_syncs(self, parameters: set[Tensor], synced: set[Any]) -> None:
-        for model in self._rank.models if parameters else ():
-            if model not in synced and not parameters.isdisjoint(model.parameters()):
+        for model, state in self._rank.models.items() if parameters else ():
+            if model not in synced and not parameters.isdisjoint(state.parameters):
                 self._owed.owe(model)
 
     def before_use(self, parameters: list[Tensor], stepping: bool) -> None:
@@ -170,7 +174,8 @@ class Accumulator:
     def _related(self, parameters: list[Tensor]) -> set[Tensor]:
         """Returns these with the others of their optimizers and models, which are synced together."""
         related = set(parameters)
-        for group in (*map(held_by, self._rank.optimizers), *map(synced_by, self._rank.models)):
+        models = (state.parameters for state in self._rank.models.values())
+        for group in (*map(held_by, self._rank.optimizers), *models):
             if not related.isdisjoint(group):
                 related.update(group)
         return related
@@ -194,6 +199,8 @@ class Accumulator:
             return
         self._merging.count_step()
         if self._k > 1:
+            if len({self._skipped[each] for each in held}) > 1:
+                rank.stop("its optimizers take turns, and step some of the same parameters")
             self.checks.step(held, skipped=self.skips(optimizer))
             self._apart |= rank.backwards > 1
         self._stepped.update(held)
@@ -251,7 +258,3 @@ class Accumulator:
             rank.say(
                 f"The script's last {text.counted(left, 'step')} did not fill k = {self._k}, and went unused."
             )
-
-
-def _idle(parameter: Tensor) -> bool:
-    return isinstance(parameter, torch.nn.Parameter) and parameter.grad is None

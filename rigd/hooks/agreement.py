@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from rigd import devices
 from rigd.hooks import job
-from rigd.hooks.rank import Rank, synced_by
+from rigd.hooks.rank import Rank
 
 SAMPLE = 256  # values of each parameter
 RAREST = 1024
@@ -36,7 +36,7 @@ class Agreement:
         self._passes[model] = passes = self._passes.get(model, 0) + 1
         if passes.bit_count() > 1 and passes % RAREST:
             return
-        parameters = [parameter for parameter in synced_by(model) if parameter.numel()]
+        parameters = [parameter for parameter in rank.models[model].parameters if parameter.numel()]
         # Under join() some ranks have left, and nothing may be read while a CUDA graph is being recorded.
         if rank.layout not in ("ddp", "helper") or rank.size == 1 or model._join_config.enable:
             return

@@ -6,8 +6,11 @@ handles SIGTERM and has made no plan for SIGINT would die unsaved, so it gets SI
 
 import functools
 import sys
+from contextlib import suppress
 from types import FrameType
 from typing import Any
+
+from rigd import jobfiles
 
 _SCRIPT = "__main__"
 
@@ -40,6 +43,8 @@ def attach(signal: Any) -> None:
         return before
 
     signal.signal = install_and_follow
+    with suppress(ValueError):  # Only the main thread may set a handler.
+        install(jobfiles.HOOKED_SIGNAL, lambda *_: None)
 
 
 def _owner(frame: FrameType) -> str:

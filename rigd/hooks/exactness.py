@@ -60,8 +60,13 @@ class Checks:
         if skipped and any(each.grad is not None and each.grad.any() for each in parameters):
             rank.stop("the script sets .grad itself")
         held = set(parameters)
-        for model, state in rank.models.items():
-            if not skipped and state.passes and not state.wanted_sync and held & set(model.parameters()):
+        for state in rank.models.values():
+            if (
+                not skipped
+                and state.passes
+                and not state.wanted_sync
+                and not held.isdisjoint(state.parameters)
+            ):
                 rank.stop("the script stepped without a pass that DDP syncs")
 
     def next_step(self) -> None:
@@ -81,7 +86,7 @@ class Checks:
         self._discarded_in = self._rank.steps
 
     def closure(self) -> None:
-        if self._rank.merged_steps > 1 or self._rank.sizing.global_batch:
+        if self._rank.merged_steps > 1:
             self._rank.stop("its optimizer takes a closure, and decides itself when to compute gradients")
 
     def never_stepped(self) -> NoReturn:

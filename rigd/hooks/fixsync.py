@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rigd.hooks.owed import OwedSyncs
-from rigd.hooks.rank import Rank, held_by, synced_by
+from rigd.hooks.rank import Rank, held_by
 
 STEPS_REMEMBERED = 3
 
@@ -42,7 +42,7 @@ class SyncFixer:
 
     def should_sync(self, model: Any) -> bool:
         if model not in self._habits:
-            self._habits[model] = _Habit(set(synced_by(model)))
+            self._habits[model] = _Habit(set(self._rank.models[model].parameters))
         habit = self._habits[model]
         habit.asked = True
         # join() may begin at any time, and needs each rank to sync in every pass.

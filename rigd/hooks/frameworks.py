@@ -1,18 +1,16 @@
 """Gives k to Accelerate, Trainer and Lightning through their own settings, and counts the result."""
 
-import inspect
 import json
 import multiprocessing
 import os
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from rigd import devices, text
 from rigd.costmodel import Choice
 from rigd.hooks import job, sizing
+from rigd.hooks.accelerate_loop import AccelerateLoop
 from rigd.hooks.rank import Rank
 from rigd.patching import patch
 
@@ -39,29 +37,19 @@ class Frameworks:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._setting: _Setting | None = None
-        self._accelerator: Any = None  # the script's own, until its loop is seen to use accumulate()
-        self._script_knows_k = self._inside_trainer = False
+        self.accelerate = AccelerateLoop(rank)
+        self._inside_trainer = False
         self._passes = 0
-        # This is set where Accelerate's setting does not drive the script's loop, so steps have to be merged.
-        self.passes_wanted: Choice | None = None
 
     @property
     def accumulates(self) -> bool:
         """Says whether k is a framework's affair."""
-        return self._setting is not None and self.passes_wanted is None
+        return self._setting is not None and self.accelerate.passes_wanted is None
 
     def attach_accelerate(self, module: Any) -> None:
         patch(module.Accelerator, "__init__", self._after_init(self._set_in_accelerator))
         if self._rank.brief["accumulate"]:
-            patch(module.Accelerator, "accumulate", self._accumulate)
-            setting = module.Accelerator.gradient_accumulation_steps
-
-            def read(accelerator: Any) -> Any:
-                if not sys._getframe(1).f_globals.get("__name__", "").startswith(("accelerate.", "rigd.")):
-                    self._before_script_reads_k()
-                return setting.fget(accelerator)
-
-            module.Accelerator.gradient_accumulation_steps = property(read, setting.fset)
+            self.accelerate.attach(module.Accelerator)
 
     def attach_transformers(self, module: Any) -> None:
         patch(module.Trainer, "__init__", self._new_trainer)
@@ -83,32 +71,8 @@ class Frameworks:
             return
         plain = accelerator.distributed_type.name in ("NO", "MULTI_CPU", "MULTI_GPU")
         own, ranks = accelerator.gradient_accumulation_steps, accelerator.num_processes
-        if accum := self._choose("Accelerate", own, ranks, plain, _ACCELERATE_NOTE):
-            accelerator.gradient_accumulation_steps = accum
-            self._accelerator, self._script_knows_k = accelerator, False
-
-    def _accumulate(self, accumulate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._accelerator = None
-        return accumulate(*args, **kwargs)
-
-    def _before_script_reads_k(self) -> None:
-        if self._accelerator and not self._script_knows_k:
-            if _script_calls_accumulate():
-                self._script_knows_k = True
-            else:
-                self._merge_steps_instead()
-
-    def _merge_steps_instead(self) -> None:
-        """Without accumulate(), Accelerate's setting would only divide the script's losses."""
-        setting = self._setting
-        assert setting and setting.accum
-        if self._script_knows_k and setting.accum != setting.own_accum:
-            self._rank.stop(
-                f"the script has read Accelerate's k of {setting.accum}, and its loop does not follow it",
-                "The loop needs `with accelerator.accumulate(model):`. Or use --accum off.",
-            )
-        self._accelerator.gradient_accumulation_steps, self._accelerator = setting.own_accum, None
-        self.passes_wanted = Choice(setting.accum, setting.why)
+        if choice := self._choose("Accelerate", own, ranks, plain, _ACCELERATE_NOTE):
+            self.accelerate.set_accum(accelerator, choice)
 
     def _new_trainer(self, init: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
         if settings := kwargs.get("args") or (args[1] if len(args) > 1 else None):
@@ -124,8 +88,8 @@ class Frameworks:
     def _set_in_trainer(self, settings: Any) -> None:
         plain = not (getattr(settings, "fsdp", None) or getattr(settings, "deepspeed", None))
         own, note = settings.gradient_accumulation_steps, _fixed_steps(settings.max_steps)
-        if accum := self._choose("Trainer", own, settings.world_size, plain, note):
-            settings.gradient_accumulation_steps = accum
+        if choice := self._choose("Trainer", own, settings.world_size, plain, note):
+            settings.gradient_accumulation_steps = choice.accum
 
     def _set_in_lightning(self, trainer: Any) -> None:
         kinds = {kind.__name__ for kind in type(trainer.strategy).__mro__}
@@ -133,8 +97,8 @@ class Frameworks:
         # The environment does not tell yet, where Lightning is about to start the other ranks itself.
         ranks = trainer.num_devices * trainer.num_nodes
         own, note = trainer.accumulate_grad_batches, _fixed_steps(trainer.max_steps)
-        if accum := self._choose("Lightning", own, ranks, plain, note):
-            trainer.accumulate_grad_batches = accum
+        if choice := self._choose("Lightning", own, ranks, plain, note):
+            trainer.accumulate_grad_batches = choice.accum
 
     def _fit(self, fit: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         model, setting = args[0] if args else kwargs.get("model"), self._setting
@@ -143,7 +107,7 @@ class Frameworks:
             self._rank.stop("Lightning does not accumulate for a module that steps its optimizers itself")
         return fit(trainer, *args, **kwargs)
 
-    def _choose(self, framework: str, own: int, ranks: int, plain: bool, note: str) -> int | None:
+    def _choose(self, framework: str, own: int, ranks: int, plain: bool, note: str) -> Choice | None:
         """Returns the k to set, or None to leave the script's own."""
         rank, setting = self._rank, _Setting(framework, own)
         if rank.brief["accumulate"] and not plain:
@@ -163,7 +127,7 @@ class Frameworks:
         if rank.brief["accumulate"]:
             os.environ[_SETTING_VARIABLE] = json.dumps(asdict(setting))
         self._adopt(setting)
-        return setting.accum
+        return Choice(setting.accum, setting.why) if setting.accum else None
 
     def _adopt(self, setting: _Setting) -> None:
         self._setting, self._rank.framework = setting, setting.framework
@@ -173,8 +137,7 @@ class Frameworks:
         """Settles, at the first pass, whether a framework does the accumulating."""
         if self._setting is None and multiprocessing.parent_process() and _SETTING_VARIABLE in os.environ:
             self._adopt(_Setting(**json.loads(os.environ[_SETTING_VARIABLE])))
-        if self._accelerator:
-            self._merge_steps_instead()
+        self.accelerate.settle()
         if setting := self._in_force():
             cause = (
                 f"the model was never updated, since the script made fewer than k = {setting.accum} passes"
@@ -186,6 +149,7 @@ class Frameworks:
         return self._setting if self._setting and self._setting.accum and self.accumulates else None
 
     def after_backward(self) -> None:
+        self.accelerate.after_backward()
         setting = self._in_force()
         if setting and setting.own_accum == 1 != setting.accum and self._rank.backwards == 1:
             devices.keep_gradients(self._rank.parameters())
@@ -219,18 +183,3 @@ class Frameworks:
 
 def _fixed_steps(max_steps: int) -> str:
     return f"Its max_steps of {max_steps:,} stays, so it reads more data instead." if max_steps > 0 else ""
-
-
-def _script_calls_accumulate() -> bool:
-    """Looks through the files that are running, and those of the user's that have been imported."""
-    files = {inspect.getattr_static(module, "__file__", None) for module in list(sys.modules.values())}
-    files = {file for file in files if isinstance(file, str) and job.is_users_code(file)}
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        if not frame.f_globals.get("__name__", "").startswith("rigd."):
-            files.add(frame.f_code.co_filename)
-    for file in files:
-        with suppress(OSError), open(file, "rb") as source:
-            if b".accumulate(" in source.read():
-                return True
-    return False

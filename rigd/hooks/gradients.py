@@ -4,9 +4,10 @@ Both leave a parameter's .grad other than the script expects it for a while. So 
 here first: reading it, clipping, unscaling, stepping and zeroing.
 """
 
+import functools
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -24,7 +25,6 @@ from rigd.hooks.rank import Rank, held_by
 from rigd.patching import patch
 
 _GRAD: Any = Tensor.grad
-_NOT_THE_SCRIPT = ("rigd.", "torch._")  # The compiler reads .grad of every parameter that it meets.
 
 
 class Gradients:
@@ -39,14 +39,15 @@ class Gradients:
         self._guarded: set[type] = set()
         self._used_scalers: set[int] = set()  # since their last update
         self._norm: Tensor | None = None
-        self._together = self._zeroing = self._in_step = self._had_closure = False
+        self._watching = self._in_step = self._had_closure = False
 
         patch(Optimizer, "zero_grad", self._zero)
         patch(nn.Module, "zero_grad", self._zero)
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             patch(clip_grad, name, self._clip, nn.utils)
-        for name in {"clip_grads_with_norm_", "get_total_norm"} & set(dir(nn.utils)):
-            patch(nn.utils, name, self._clip)
+        if hasattr(nn.utils, "get_total_norm"):  # since torch 2.6
+            patch(nn.utils, "clip_grads_with_norm_", self._clip)
+            patch(nn.utils, "get_total_norm", self._total_norm)
         patch(torch.amp.GradScaler, "unscale_", self._unscale)
         patch(torch.amp.GradScaler, "step", self._scaler_step)
         patch(torch.amp.GradScaler, "update", self._update_scale)
@@ -61,12 +62,13 @@ class Gradients:
         rank = self._rank
         if rank.brief["accumulate"] and not (rank.measuring or self._frameworks.accumulates):
             if kind in ("ddp", "single"):
-                self._accumulator = Accumulator(rank, self._owed, self._frameworks.passes_wanted)
+                self._accumulator = Accumulator(rank, self._owed, self._frameworks.accelerate.passes_wanted)
             elif kind != "helper":
                 rank.keep_batch(layout.WORDS[kind])
         if rank.brief["fix_sync"] and kind == "ddp":
             self._fixer = SyncFixer(rank, self._owed)
         if self._accumulator or self._fixer:
+            self._watching = True
             nn.Parameter.grad = property(self._read, self._write, self._write)  # type: ignore[assignment]
 
     def should_sync(self, model: Any, args: Any, kwargs: Any) -> bool:
@@ -106,66 +108,77 @@ class Gradients:
             self._accumulator.after_backward(reached, synced)
 
     def _read(self, parameter: nn.Parameter) -> Any:
-        if not sys._getframe(1).f_globals.get("__name__", "").startswith(_NOT_THE_SCRIPT):
+        if self._watching and not _is_internal(sys._getframe(1)):
             self._use([parameter])
         return _GRAD.__get__(parameter)
 
     def _write(self, parameter: nn.Parameter, gradient: Tensor | None = None) -> None:
-        if not sys._getframe(1).f_globals.get("__name__", "").startswith(_NOT_THE_SCRIPT):
+        if self._watching and not _is_internal(sys._getframe(1)):
             if gradient is None:
                 self._clear([parameter])
             else:
                 self._use([parameter])
         _GRAD.__set__(parameter, gradient)
 
-    def _use(self, parameters: list[Tensor], stepping: bool = False) -> None:
+    def _use(self, parameters: list[Tensor], stepping: bool = False, together: bool = False) -> None:
         """Makes these gradients what the script takes them for."""
-        if self._zeroing or self._rank.own_passes:
+        if not self._watching or self._rank.own_passes:
             return
         if self._accumulator:
             self._accumulator.before_use(parameters, stepping)
         if self._fixer:
             self._fixer.note_use(parameters)
-        self._owed.settle(parameters, together=stepping or self._together)
+        self._owed.settle(parameters, together=together or stepping or self._had_closure)
 
     def _clear(self, parameters: list[Tensor]) -> None:
-        if not (self._zeroing or self._rank.own_passes):
+        if self._watching and not self._rank.own_passes:
             if self._accumulator:
                 self._accumulator.before_clearing(parameters)
             self._owed.before_clearing(parameters)
 
-    @contextmanager
-    def _all_ranks_together(self) -> Iterator[None]:
-        before, self._together = self._together, True
+    def _unwatched(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Runs a call whose gradients have been readied all at once, which is quicker than one by one."""
+        before, self._watching = self._watching, False
         try:
-            yield
+            return call(*args, **kwargs)
         finally:
-            self._together = before
+            self._watching = before
 
     def _zero(self, zero: Callable[..., None], owner: Any, *args: Any, **kwargs: Any) -> None:
-        if self._accumulator or self._fixer:
-            self._clear(held_by(owner) if isinstance(owner, Optimizer) else list(owner.parameters()))
-        before, self._zeroing = self._zeroing, True
-        try:
+        if not self._watching:
             zero(owner, *args, **kwargs)
-        finally:
-            self._zeroing = before
+            return
+        self._clear(held_by(owner) if isinstance(owner, Optimizer) else list(owner.parameters()))
+        self._unwatched(zero, owner, *args, **kwargs)
 
     def _clip(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Clips, or in a step that is skipped returns the last real norm."""
-        with self._all_ranks_together():
-            if not (accumulator := self._accumulator):
-                return clip(*args, **kwargs)
-            given = args[0] if args else kwargs.pop("parameters", None) or kwargs.pop("tensors")
-            tensors = [given] if isinstance(given, Tensor) else list(given)
-            self._use([each for each in tensors if each is not None])
-            if accumulator.withholds_all(tensors):
-                device = self._rank.ranks().device
-                return torch.zeros((), device=device) if self._norm is None else self._norm.clone()
-            result = clip(tensors, *args[1:], **kwargs)
-        if isinstance(result, Tensor):
+        if not self._watching:
+            return clip(*args, **kwargs)
+        given = args[0] if args else kwargs.pop("parameters")
+        tensors = [given] if isinstance(given, Tensor) else list(given)
+        self._use(tensors, together=True)
+        if self._accumulator and self._accumulator.withholds_all(tensors):
+            return self._last_norm()
+        result = self._unwatched(clip, tensors, *args[1:], **kwargs)
+        if self._accumulator and isinstance(result, Tensor):
             self._norm = result.detach().clone()
         return result
+
+    def _total_norm(self, norm_of: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        """Returns the last real norm for gradients that are all withheld, and so None."""
+        if not self._accumulator:
+            return norm_of(tensors, *args, **kwargs)
+        tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+        if all(each is None for each in tensors) and self._accumulator.withholds_all([]):
+            return self._last_norm()
+        norm = norm_of(tensors, *args, **kwargs)
+        if not any(isinstance(each, nn.Parameter) for each in tensors):
+            self._norm = norm.detach().clone()
+        return norm
+
+    def _last_norm(self) -> Tensor:
+        return torch.zeros((), device=self._rank.ranks().device) if self._norm is None else self._norm.clone()
 
     def _skips(self, optimizer: Optimizer) -> bool:
         """Readies the optimizer's gradients, and returns True if this step is merged into a later one."""
@@ -189,8 +202,9 @@ class Gradients:
             return loss
         self._in_step, self._had_closure = True, callable(closure)
         try:
-            with self._all_ranks_together():
-                result = step(optimizer, *args, **kwargs)
+            # A closure makes passes of its own, and their gradients have yet to be readied.
+            run = step if self._had_closure else functools.partial(self._unwatched, step)
+            result = run(optimizer, *args, **kwargs)
         finally:
             self._in_step = self._had_closure = False
         self._count_step(optimizer)
@@ -230,9 +244,14 @@ class Gradients:
         self._used_scalers.discard(id(scaler))
 
 
+def _is_internal(caller: FrameType) -> bool:
+    """Returns True for rigd's own code and the compiler's, which reads .grad of every parameter it meets."""
+    return str(caller.f_globals.get("__name__")).startswith(("rigd.", "torch._"))
+
+
 def _version(parameter: Tensor) -> tuple[Tensor | None, int]:
     """Returns what changes whenever a gradient is replaced or added to."""
-    gradient = parameter.grad
+    gradient = _GRAD.__get__(parameter)
     return gradient, 0 if gradient is None else gradient._version
 
 

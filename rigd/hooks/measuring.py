@@ -45,6 +45,7 @@ class MeasuringRun:
             self._leave()
 
     def _leave(self) -> NoReturn:
+        self._rank.expect_update(None)
         self._observer.write()
         self._rank.ranks().barrier()
         time.sleep(SETTLE_S)

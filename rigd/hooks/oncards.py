@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,7 +26,8 @@ def attach(brief: jobfiles.Brief) -> None:
         nonlocal checked
         if not checked:
             checked = True
-            _check(brief, optimizer)
+            with suppress(Exception):  # An optimizer of the script's own making may be of any shape.
+                _check(brief, optimizer)
 
     hook = SimpleNamespace(call=lambda optimizer: None)
     patch(hook, "call", check)

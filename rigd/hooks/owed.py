@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rigd.hooks import job
-from rigd.hooks.rank import Rank, synced_by
+from rigd.hooks.rank import Rank
 
 # How long a rank waits for the others to want the same sync. All of them step and clip, but a script may
 # read .grad on one rank alone, and an all-reduce from that rank would hang or be paired with another.
@@ -33,7 +33,7 @@ class OwedSyncs:
 
     def owe(self, model: Any) -> None:
         if model not in self._owed:
-            self._owed[model] = set(synced_by(model))
+            self._owed[model] = set(self._rank.models[model].parameters)
 
     def after_backward(self, reached: set[Tensor]) -> set[Any]:
         """Returns the models that DDP has synced in this backward call."""
@@ -41,7 +41,7 @@ class OwedSyncs:
         self._pass_s, self._backward_at = now - self._backward_at, now
         synced = set()
         for model, state in self._rank.models.items():
-            if reached.isdisjoint(model.parameters()):
+            if reached.isdisjoint(state.parameters):
                 continue
             if state.will_sync:
                 state.will_sync = False
@@ -74,7 +74,7 @@ class OwedSyncs:
         """Runs an empty backward pass, so that DDP syncs in its own buckets and through its own hooks."""
         rank, state = self._rank, self._rank.models[model]
         del self._owed[model]
-        parameters = synced_by(model)
+        parameters = state.parameters
         absent = [parameter for parameter in parameters if parameter.grad is None]
         if len(absent) == len(parameters) and not model.find_unused_parameters:
             return
@@ -84,7 +84,8 @@ class OwedSyncs:
             why = "the script has now read .grad between the passes of a step, and not on every rank"
             rank.stop(why, f"Leave out {flags}.", what=f"{flags} would not be exact")
         if model.find_unused_parameters:
-            parameters = [each for each in parameters if each.grad is not None] or parameters[:1]
+            trained = [each for each in parameters if each.requires_grad]  # Some may be frozen by now.
+            parameters = [each for each in trained if each.grad is not None] or trained[:1]
             absent = []
         rank.own_passes = True
         try:

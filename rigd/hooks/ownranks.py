@@ -6,6 +6,7 @@ job starts again with the command once.
 
 import fcntl
 import inspect
+import multiprocessing
 import os
 from collections.abc import Callable
 from types import CodeType
@@ -29,10 +30,11 @@ def attach(brief: jobfiles.Brief) -> None:
 
     def join(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if started_as := os.environ.get(jobfiles.STARTED_AS_VARIABLE):
+            rank, size = _place(args, kwargs)
+            if size == "1" and not multiprocessing.parent_process():  # A helper program may do that.
+                return init(*args, **kwargs)
             is_child = os.getsid(0) != os.getpid()  # The supervisor starts each rank as a session's leader.
-            if is_child and not (
-                _place(args, kwargs) == (started_as, str(brief["ranks"])) and _is_only(brief)
-            ):
+            if is_child and not ((rank, size) == (started_as, str(brief["ranks"])) and _is_only(brief)):
                 job.halt(brief, "own_ranks")
             # From here on it is a rank, and what it starts, such as an inference server, is its own affair.
             del os.environ[jobfiles.STARTED_AS_VARIABLE]

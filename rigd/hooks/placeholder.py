@@ -15,10 +15,21 @@ class Placeholder:
         self._rank = rank
         self._passes = 0
 
+    def after_backward(self) -> None:
+        rank, filled = self._rank, self._rank.brief["filled_accum"]
+        if not filled or rank.steps or not rank.optimizers or rank.layout == "helper":
+            return
+        if rank.passes == filled:
+            rank.expect_update(None)  # Whatever keeps it from stepping now, it is not our number.
+        elif rank.backwards == 1:
+            cause = f"the model was never updated, since the script made fewer than {filled} passes"
+            rank.expect_update(f"{cause}. Give a smaller --accum.")
+
     def end_step(self) -> None:
         rank, filled = self._rank, self._rank.brief["filled_accum"]
         if not filled or rank.steps >= COUNTED_STEPS or rank.layout == "helper":
             return
+        rank.expect_update(None)
         self._passes = passes = max(self._passes, rank.passes)
         planned = int(os.environ.get("RIGD_ACCUM_STEPS") or filled)
         is_total = rank.size > 1 and passes == filled // rank.size

@@ -1,6 +1,7 @@
 """What the hooks in one rank know in common, and how they speak."""
 
 import os
+import signal
 import traceback
 import weakref
 from collections.abc import Callable
@@ -26,6 +27,7 @@ class Model:
     """Where one DDP model stands. Its pass is one or more forward calls and the backward call after them."""
 
     number: int  # the same on every rank
+    parameters: list[torch.Tensor]  # whose gradients DDP averages, which is settled when it is made
     passes: int = 0  # in the step in hand
     syncs: int = 0
     in_pass: bool = False
@@ -78,7 +80,7 @@ class Rank:
         return [parameter for optimizer in self.optimizers for parameter in held_by(optimizer)]
 
     def synced_parameters(self) -> list[torch.Tensor]:
-        return [parameter for model in self.models for parameter in synced_by(model)]
+        return [parameter for state in self.models.values() for parameter in state.parameters]
 
     def ranks(self) -> Ranks:
         parameters = self.synced_parameters() or self.parameters()
@@ -122,21 +124,18 @@ class Rank:
         try:
             return work(*args)
         except Exception as error:
-            frames = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-            # The script's own model in a trial, or its signal handler, may be what raised it.
-            if any(job.is_users_code(code.co_filename) or code.co_name == "run_model" for code in frames):
+            if _is_the_scripts(error):
                 raise
             self.give_up(job.describe(error))
             return None
 
 
+def _is_the_scripts(error: Exception) -> bool:
+    """Returns True for an error from the script's model in a trial, or from one of its signal handlers."""
+    handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
+    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(code in handlers or code.co_name == "run_model" for code in codes)
+
+
 def held_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def synced_by(model: Any) -> list[torch.Tensor]:
-    """Returns the parameters whose gradients this DDP model averages."""
-    if not model.parameters_to_ignore:
-        return [parameter for parameter in model.parameters() if parameter.requires_grad]
-    named = model.module.named_parameters()
-    return [each for name, each in named if each.requires_grad and name not in model.parameters_to_ignore]

@@ -69,8 +69,12 @@ class Script:
     def _add_model(self, model: Any) -> None:
         if lack := internals.lack_in(model):
             self._rank.give_up(lack)
-        else:
-            self._rank.models[model] = Model(next(self._numbers))
+            return
+        named = model.module.named_parameters()
+        synced = [
+            each for name, each in named if each.requires_grad and name not in model.parameters_to_ignore
+        ]
+        self._rank.models[model] = Model(next(self._numbers), synced)
 
     def _new_optimizer(self, init: Callable[..., None], optimizer: Optimizer) -> None:
         init(optimizer)
@@ -169,6 +173,7 @@ class Script:
         self._begin_pass()
         if self._gradients:
             tensors = self._gradients.before_backward(tensors, options)
+        tensors = self.frameworks.accelerate.before_backward(tensors, options)
         synced = any(state.will_sync for state in self._rank.models.values())
         self._profiler.enter("backward and all-reduce" if synced else "backward")
         self._observer.before_backward(tensors, synced)
@@ -189,6 +194,7 @@ class Script:
             self._gradients.after_backward()
         self.frameworks.after_backward()
         self._measuring.after_backward()
+        self._placeholder.after_backward()
 
     def _scaler_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = step(*args, **kwargs)

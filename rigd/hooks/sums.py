@@ -1,9 +1,7 @@
-"""Holds the gradients that --accum keeps out of a script's sight, and divides each backward call by k."""
+"""Holds the gradients that --accum keeps out of a script's sight."""
 
-from collections.abc import Container, Iterable
-from typing import Any
+from collections.abc import Container
 
-import torch
 from torch import Tensor
 
 
@@ -54,40 +52,3 @@ class Sums:
             for parameter in [each for each in held if each not in parameters]:
                 del held[parameter]
                 self.mixed.discard(parameter)
-
-
-def divided(
-    tensors: Any, options: dict[str, Any], parameters: Iterable[Tensor], k: int
-) -> tuple[Any, list[Any]]:
-    """Returns the roots for a backward call that adds 1/k of its gradients, and hooks to remove after it.
-
-    An ordinary loss is divided, as it would be by hand. But a call may leave gradients on other tensors, from
-    which a later call goes on, as in GradCache or a chunked loss. Those have to keep their size, or they
-    would be divided twice, so such a call is divided where it arrives at each parameter.
-    """
-    known, roots = set(parameters), [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    ordinary = all(isinstance(root, Tensor) and root.grad_fn for root in roots) and all(
-        value is None or value is False for value in options.values()
-    )
-    if ordinary and not _reaches_other_leaves(roots, known):
-        with torch.enable_grad():
-            return [root / k for root in roots], []
-    return tensors, [
-        parameter.register_hook(lambda gradient: None if gradient is None else gradient / k)
-        for parameter in known
-        if parameter.requires_grad
-    ]
-
-
-def _reaches_other_leaves(roots: list[Tensor], parameters: set[Tensor]) -> bool:
-    nodes: list[Any] = [root.grad_fn for root in roots]
-    seen = {None, *nodes}
-    for node in nodes:
-        inputs = node.next_functions
-        if not inputs and hasattr(node, "variable") and node.variable not in parameters:
-            return True
-        for before, _ in inputs:
-            if before not in seen:
-                seen.add(before)
-                nodes.append(before)
-    return False

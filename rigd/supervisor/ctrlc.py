@@ -9,9 +9,8 @@ import signal
 from collections.abc import Iterable
 from contextlib import suppress
 
-from rigd import commandline, procfs
+from rigd import commandline, jobfiles, procfs
 
-_HOOKS = os.path.join("rigd", "hooks", "site").encode()
 _LOADER_WORKER = "pt_data_worker"  # Its rank may need batches until it has saved, and ends it afterwards.
 
 
@@ -49,7 +48,9 @@ class CtrlC:
             self._paused.append(shell)
             _send(shell, signal.SIGSTOP)
         # Without the hooks, nothing inside can turn the SIGINT into the SIGTERM that the script may want.
-        wants_sigterm = _catches_sigterm(process) and _HOOKS not in procfs.contents(process.pid, "environ")
+        wants_sigterm = _catches_sigterm(process) and not procfs.has_signal(
+            process.pid, "SigCgt", jobfiles.HOOKED_SIGNAL
+        )
         if wants_sigterm or procfs.has_signal(process.pid, "SigIgn", signal.SIGINT):
             self._winding_down.append(process)
             _send(process, signal.SIGTERM)

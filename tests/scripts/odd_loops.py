@@ -129,3 +129,15 @@ def one_model_after_another(k):
             if step % k == 0:
                 update(optimizer)
     return models
+
+
+def shared_by_turns(k):
+    """Two optimizers step after passes of their own, and both hold the first layer."""
+    (model,), _ = build(lambda: nn.Sequential(nn.Linear(8, 8), linear()))
+    first, last = model.module
+    optimizers = [torch.optim.SGD([*first.parameters(), own], lr=0.1) for own in last.parameters()]
+    for step in range(STEPS):
+        model.zero_grad()
+        loss_of(model).backward()
+        optimizers[step % 2].step()
+    return [model]

@@ -166,7 +166,10 @@ EXACT = {
 ODD_BUT_EXACT = ("static_graph", "closure", "two_paces", "sparse", "one_model_after_another")
 REFUSED = {
     "turns": {"turns": True},
-    **{name: {"loop": name} for name in ("lbfgs", "gan", "clips_each_pass", "sets_gradients")},
+    **{
+        name: {"loop": name}
+        for name in ("lbfgs", "gan", "clips_each_pass", "sets_gradients", "shared_by_turns")
+    },
     "no step": {"no_step": True},
     "decay": {"decay": True},
     "unguarded": {"clip": "unguarded"},
