@@ -1,6 +1,6 @@
 """Horovod on cards that rigd gives, with rigd's k:
 
-rigctl run --gpus 2 --launcher none --params 350M --step-ms 120 -- \\
+rigctl run --gpus 2 --params 350M --step-ms 120 -- \\
     horovodrun -np {world_size} --gloo python examples/horovod/train.py {accum}
 """
 
