@@ -38,17 +38,18 @@ def newest_cuda(driver_version: str | None) -> int | None:
 
 
 def too_old(
-    build: Build, driver_version: str | None, driver_cuda: int | None = None
+    build: Build, driver_version: str | None, driver_cuda: str | None = None
 ) -> tuple[str, str] | None:
     """Returns the cause and the mend where the driver is too old for this build.
 
-    `driver_cuda` is the major version that libcuda itself reports, which settles it where it is known.
+    `driver_cuda` is the version of CUDA that libcuda itself reports, which settles it where it is known.
     """
-    needed, runs = _major(build.cuda), driver_cuda or newest_cuda(driver_version)
+    needed, runs = _major(build.cuda), _major(driver_cuda) or newest_cuda(driver_version)
     if needed is None or runs is None or needed <= runs:
         return None
     needs = f"driver {OLDEST_DRIVERS[needed]} or newer" if needed in OLDEST_DRIVERS else "a newer driver"
-    has = f"driver {driver_version}" if driver_version else f"a driver for CUDA {runs}"
+    has = f"driver {driver_version}" if driver_version else "a driver"
+    has += f" for CUDA {driver_cuda}" if driver_cuda else ""
     cause = f"torch {build.torch} is built for CUDA {build.cuda}, which needs {needs}, and this rig has {has}"
     if runs != 12:
         return cause, f"Install {needs}, and reboot."

@@ -2,7 +2,6 @@
 
 import math
 import os
-import statistics
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -79,7 +78,8 @@ class Ranks:
                 dist.all_reduce(bucket)
             # The rank that came last waited for nobody.
             rounds_s.append(min(self.gather([self.seconds(start, self.mark())])[0]))
-        return statistics.median(rounds_s) * buckets / timed
+        # Every job imports this file, and `statistics` is a likely name for a file of the user's own.
+        return sorted(rounds_s)[ALLREDUCE_ROUNDS // 2] * buckets / timed
 
     def timing(
         self, parameters: Sequence[torch.Tensor], micro_s: float, backward_s: float, compress: bool

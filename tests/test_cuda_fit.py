@@ -1,11 +1,14 @@
 """A torch that cannot use the cards is named with the driver, and with the command that mends it."""
 
+import shutil
 import sys
 
 import pytest
 
 from harness import BIN, SCRIPTS, assert_refused, cards_toml, environment, run
 from rigd import cudafit
+
+pytestmark = pytest.mark.skipif(bool(cudafit.read_driver_version()), reason="the real driver would answer")
 
 NAMED = ("torch 2.13.0", "CUDA 13.0", "driver 580", "driver 570.133.07", "-m pip install 'torch<2.11'")
 # What the kernel's module says of itself, in its closed and its open form.
@@ -44,8 +47,8 @@ def test_a_job_whose_torch_needs_a_newer_driver_is_refused_before_it_is_queued(s
         ("12.8", "525.60.13", None, None),
         ("12.1", "610.1", None, None),
         ("13.0", None, None, None),
-        ("13.0", "570.1", 13, None),  # libcuda from NVIDIA's forward compatibility package
-        ("13.0", None, 12, "torch<2.11"),
+        ("13.0", "570.1", "13.0", None),  # libcuda from NVIDIA's forward compatibility package
+        ("13.0", None, "12.4", "torch<2.11"),
         ("13.0", "470.256.02", None, "Install driver 580 or newer"),
         ("12.4", "470.256.02", None, "Install driver 525 or newer"),
     ],
@@ -53,6 +56,16 @@ def test_a_job_whose_torch_needs_a_newer_driver_is_refused_before_it_is_queued(s
 def test_which_drivers_run_which_builds(cuda, driver, driver_cuda, mend):
     found = cudafit.too_old(cudafit.Build("python", "2.13.0", cuda), driver, driver_cuda)
     assert found is None if mend is None else mend in found[1]
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_libcuda_is_asked_which_cuda_it_runs(rig):
+    source = rig.write("cuda.c", "int cuDriverGetVersion(int *version) { *version = 12040; return 0; }")
+    assert run("cc", "-shared", "-o", rig.folder / "libcuda.so.1", source).returncode == 0
+    env = with_torch(rig.folder) | {"LD_LIBRARY_PATH": str(rig.folder)}
+    assert_refused(
+        rig.ctl("exec", rig.write("train.py", ""), env=env), 2, "CUDA 13.0", "a driver for CUDA 12.4"
+    )
 
 
 def test_torch_27_is_warned_of_on_the_cards_where_its_nccl_crashes():
@@ -96,7 +109,6 @@ def test_a_probe_names_both_versions(start, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(cudafit.read_driver_version() is not None, reason="this torch may see real cards")
 @pytest.mark.parametrize(("disguise", "named"), [(AS_PYPIS, NAMED), ("pass", ("CUDA", "RIGD_ALLOW_CPU=1"))])
 def test_a_job_that_would_train_on_the_cpu_beside_real_cards_is_stopped(start, disguise, named):
     rig = on_driver(start, "570.133.07")

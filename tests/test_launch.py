@@ -58,6 +58,8 @@ FILES = {
             ddp.py "$@" 2>&1 | tee log
     """,
     "variable.sh": 'CMD="python -m torch.distributed.run --nproc-per-node 2"\nif :; then $CMD ddp.py; fi',
+    "found.sh": "PYTHON=$(which python)\n$PYTHON -m torch.distributed.run ddp.py",
+    "eval.sh": 'command="accelerate launch ddp.py"\neval "$command"',
     "outer.sh": 'cd "$(dirname "$0")"\n[[ -e ddp.py ]] && bash launch.sh',
     "loop.sh": "for r in 0 1; do\n  RANK=$r WORLD_SIZE=2 python ddp.py &\ndone\nwait",
     "hidden.sh": "PYTHONPATH=. $(echo torchrun) --nproc-per-node 2 ddp.py",
@@ -117,7 +119,10 @@ def rig(rig):
         (f"-- env -u A B=a.py nice -n 5 timeout 1h {TORCHRUN}", "none"),
         (f"-- bash -eo pipefail -lc 'cd . && {TORCHRUN}'", "none"),
         ("-- deepspeed ddp.py", "none"),
-        *((name, "none") for name in ("launch.sh", "variable.sh", "outer.sh", "loop.sh")),
+        *(
+            (name, "none")
+            for name in ("launch.sh", "variable.sh", "found.sh", "eval.sh", "outer.sh", "loop.sh")
+        ),
         *(
             (name, "none")
             for name in ("spawns.py", "processes.py", "-- uv run spawns.py", "-- python -m spawner")
@@ -164,6 +169,7 @@ def test_each_command_trains_once_and_the_flags_reach_its_ranks(rig, typed, atte
     assert (done.returncode, weights(done.stdout)) == (0, under_torchrun(3)), done.stdout + done.stderr
     job = rig.job(1)
     assert (job["attempt"], job["ranks"], job["plan"]["accum"]) == (attempts, ranks, 3)
+    assert (job["observed"]["ranks"], job["observed"]["steps"]) == (2, 4)
     assert typed != "launch.sh" or (rig.folder / "starts").read_text() == "it's started\n"
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import SCRIPTS
+from harness import SCRIPTS, run
 
 pytestmark = pytest.mark.slow
 
@@ -123,3 +123,24 @@ def test_a_job_that_accum_kept_from_any_update_fails_even_if_it_ends_abruptly(ri
     assert rig.ctl("run", script, "--gpus", 2, "--accum", 13).returncode == 125
     assert "the model was never updated" in rig.job(1)["reason"]
     assert rig.ctl("run", script, "--gpus", 2, "--accum", 12).returncode == 0
+
+
+def test_one_rank_may_evaluate_alone_without_no_grad_while_the_other_waits(rig):
+    alone = "optimizer.zero_grad(); step < 2 or dist.get_rank() or model(torch.ones(1, 8)); dist.barrier()"
+    script = rig.write("train.py", DDP.replace("optimizer.zero_grad()", alone))
+    assert weights(rig.ctl("run", script, "--gpus", 2, "--fix-sync")) == weights(
+        rig.ctl("run", script, "--gpus", 2)
+    )
+
+
+def test_the_hooks_import_no_module_with_a_name_that_users_give_their_files(rig):
+    script = rig.write(
+        "modules.py", "import sys, torch; print(*{name.partition('.')[0] for name in sys.modules})"
+    )
+    alone = set(run("python", script).stdout.split())
+    command = ("env", "-u", "RIGD_SIM_DIR", "python", script)
+    hooked = set(
+        rig.ctl("run", "--gpus", 2, "--accum", "auto", "--", *command).stdout.splitlines()[-1].split()
+    )
+    added = {name for name in hooked - alone if not name.startswith(("_", "["))}
+    assert "torch" in alone and {"rigd"} <= added <= {"rigd", "sitecustomize", "shlex", "sysconfig"}

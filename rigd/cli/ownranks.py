@@ -62,9 +62,12 @@ class Survey:
                     if variable == "PYTHONPATH" and "PYTHONPATH" not in value:
                         self.loses_hooks_in = name
                     self._variables[variable] = self._expand(value)
-            expanded = [self._expand(word) for word in words]
-            if words and "$" in words[0]:  # A variable may hold a whole command.
-                expanded = [*expanded[0].split(), *expanded[1:]]
+            # A variable may hold a whole command, or a Python that only the shell can find.
+            expanded = [
+                part for word in words for part in (self._expand(word).split() if "$" in word else [word])
+            ]
+            if words[1:2] == ["-m"] and "$" in words[0]:
+                expanded = ["python", *words[1:]]
             if expanded and expanded[0] in ("source", "."):
                 expanded[0] = "sh"
             self._look(expanded, depth + 1)

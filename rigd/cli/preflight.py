@@ -29,7 +29,7 @@ if spec is not None and spec.origin:
             library.cuDriverGetVersion(ctypes.byref(driver))
         except (OSError, AttributeError):
             pass
-    facts["driver_cuda"] = driver.value // 1000
+    facts["driver_cuda"] = "%d.%d" % divmod(driver.value // 10, 100) if driver.value else None
 print("\\n" + json.dumps(facts))
 """
 _ADVICE = "Activate the environment that has torch, give --python, or use --launcher none."

@@ -60,8 +60,13 @@ class AccelerateLoop:
                 f"the script has read Accelerate's k of {change.choice.accum}, which its loop ignores",
                 "The loop needs `with accelerator.accumulate(model):`. Or use --accum off.",
             )
-        change.accelerator.gradient_accumulation_steps = change.own_accum
-        self._change, self.passes_wanted = None, change.choice
+        self.withdraw()
+        self.passes_wanted = change.choice
+
+    def withdraw(self) -> None:
+        if change := self._change:
+            change.accelerator.gradient_accumulation_steps = change.own_accum
+        self._change = self.passes_wanted = None
 
     def _accumulate(self, accumulate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._change:

@@ -5,7 +5,6 @@ pass the gradients are lifted off the parameters. So the script's own clipping, 
 nothing to work on, and in the last step they find the whole sum. Each optimizer counts its own k steps.
 """
 
-import atexit
 import sys
 import weakref
 from collections.abc import Iterator
@@ -18,6 +17,7 @@ from torch.optim import Optimizer
 
 from rigd import text
 from rigd.costmodel import Choice
+from rigd.hooks import job
 from rigd.hooks.dividing import Divider
 from rigd.hooks.exactness import Checks
 from rigd.hooks.merging import Merging
@@ -46,7 +46,7 @@ class Accumulator:
         self._apart = False
         self._found_none = False
         self._tracked_at: tuple[int, ...] = ()
-        atexit.register(self._finish)
+        job.at_exit(self._finish)
 
     @property
     def _k(self) -> int:

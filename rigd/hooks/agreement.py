@@ -1,6 +1,6 @@
 """Stops a job whose ranks no longer hold the same weights, wherever rigd has changed how they sync.
 
-The ranks compare a sample of each parameter before their 1st, 2nd, 4th, 8th... pass, and then before every
+The ranks compare a sample of each parameter after their 1st, 2nd, 4th, 8th... pass, and then after every
 1,024th. Only passes that the script wants synced are counted, so every rank comes here at the same moment.
 """
 
@@ -51,7 +51,7 @@ class Agreement:
                 name = next(name for name, each in model.module.named_parameters() if each is parameter)
                 flags = " and ".join(job.changing_flags(rank.brief))
                 rank.stop(
-                    f"{name} differs by up to {float(spread.max()):.2g} after {passes - 1:,} passes",
+                    f"{name} differs by up to {float(spread.max()):.2g} in pass {passes:,}",
                     f"Run it without {flags}. If its ranks are not meant to differ, the script may have a "
                     "pass that DDP does not sync.",
                     what="its ranks no longer train the same model",

@@ -67,7 +67,8 @@ class Frameworks:
         return around
 
     def _set_in_accelerator(self, accelerator: Any) -> None:
-        if self._inside_trainer:
+        # Every Accelerator shares one setting, so a helper's must not disturb that of the Trainer in charge.
+        if self._inside_trainer or self._rank.framework not in (None, "Accelerate"):
             return
         plain = accelerator.distributed_type.name in ("NO", "MULTI_CPU", "MULTI_GPU")
         own, ranks = accelerator.gradient_accumulation_steps, accelerator.num_processes
@@ -110,6 +111,8 @@ class Frameworks:
     def _choose(self, framework: str, own: int, ranks: int, plain: bool, note: str) -> Choice | None:
         """Returns the k to set, or None to leave the script's own."""
         rank, setting = self._rank, _Setting(framework, own)
+        if framework != "Accelerate":
+            self.accelerate.withdraw()
         if rank.brief["accumulate"] and not plain:
             rank.keep_batch(f"the script has {framework} shard its model")
         elif rank.brief["accumulate"]:

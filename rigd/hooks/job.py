@@ -3,11 +3,12 @@
 Nothing here imports torch, so it still works where torch is what went wrong.
 """
 
+import atexit
 import json
 import os
 import sys
-import sysconfig
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
@@ -78,11 +79,21 @@ def give_up(brief: jobfiles.Brief, why: str) -> None:
     say_once(brief, "unobserved", f"The script runs on, but is not observed, since {why}.")
 
 
+def at_exit(function: Callable[[], None]) -> None:
+    """Runs a function as the process ends, even in a fork by multiprocessing, which skips `atexit`."""
+    import multiprocessing.util
+
+    if multiprocessing.parent_process():
+        multiprocessing.util.Finalize(None, function, exitpriority=0)
+    else:
+        atexit.register(function)
+
+
 def describe(error: Exception) -> str:
     return f"rigd's hooks failed ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
 
 
 def is_users_code(file: str) -> bool:
     """Returns False for Python's own library, installed packages, generated code and rigd."""
-    elsewhere = ("<", sysconfig.get_path("stdlib") + os.sep, os.path.dirname(jobfiles.__file__) + os.sep)
+    elsewhere = ("<", os.path.dirname(os.__file__) + os.sep, os.path.dirname(jobfiles.__file__) + os.sep)
     return not (file.startswith(elsewhere) or "/site-packages/" in file or "/dist-packages/" in file)

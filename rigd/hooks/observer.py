@@ -1,6 +1,5 @@
 """Times a script's steps without changing them. It adds no collective and never waits for a card."""
 
-import atexit
 import os
 import sys
 import threading
@@ -77,7 +76,7 @@ class Observer:
         ):
             self._pid, self._alive_at = os.getpid(), time.monotonic()
             threading.Thread(target=self._keep_writing, name="rigd", daemon=True).start()
-            atexit.register(self._finish)
+            job.at_exit(self._finish)
 
     def alive(self) -> None:
         now = time.monotonic()

@@ -1,12 +1,12 @@
 """Names the parts of each pass for profilers, and records torch's trace of a few steps."""
 
-import atexit
 import os
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
+from rigd.hooks import job
 from rigd.hooks.rank import Rank
 
 FIRST_STEP, STEPS = 2, 3  # optimizer steps
@@ -42,7 +42,7 @@ class Profiler:
         if rank.steps == end - count:
             self._trace = torch.profiler.profile(record_shapes=True)
             self._trace.start()
-            atexit.register(self._save)
+            job.at_exit(self._save)
         elif rank.steps == end:
             self._save()
 

@@ -108,20 +108,15 @@ class Script:
                 self._gradients.next_step()
 
     def _pre_forward(self, pre_forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-        begins_synced_pass = self._rank.attempt(self._before_forward, model, args, kwargs)
-        inputs = pre_forward(model, *args, **kwargs)
-        # DDP's own collectives come first, since a rank with more passes in its step has run them already.
-        if begins_synced_pass and job.changing_flags(self.brief):
-            self._rank.attempt(self._agreement.check, model)
-        return inputs
+        self._rank.attempt(self._before_forward, model, args, kwargs)
+        return pre_forward(model, *args, **kwargs)
 
-    def _before_forward(self, model: Any, args: Any, kwargs: Any) -> bool:
-        """Returns True if the call begins a pass that the script wants synced."""
+    def _before_forward(self, model: Any, args: Any, kwargs: Any) -> None:
         rank = self._rank
         self._restore_sync()  # after a forward pass that failed
         self._observer.alive()
         if not torch.is_grad_enabled() or rank.in_backward:
-            return False
+            return
         if model not in rank.models:  # it was copied or unpickled
             self._add_model(model)
         self._begin_pass()
@@ -129,15 +124,13 @@ class Script:
             compress.register(rank, model)
         self._measuring.before_forward(model, args, kwargs)
         state = rank.models[model]
-        begins = not state.in_pass
         state.wanted_sync = syncs = bool(model.require_backward_grad_sync)
         if syncs and self._gradients and not self._gradients.should_sync(model, args, kwargs):
             model.require_backward_grad_sync, self._overruled, syncs = False, model, False
-        state.will_sync = syncs or (state.will_sync and not begins)
+        state.will_sync = syncs or (state.will_sync and state.in_pass)
         state.in_pass = True
         self._observer.begin_pass()
         self._profiler.enter("forward")
-        return begins and state.wanted_sync
 
     def _post_forward(self, post_forward: Callable[..., Any], model: Any, output: Any) -> Any:
         try:
@@ -185,11 +178,13 @@ class Script:
         self._profiler.leave()
         rank.backwards += 1
         rank.bare_passes += options.get("grad_tensors") is None
-        for state in rank.models.values():
+        for model, state in rank.models.items():
             if state.in_pass:
                 state.in_pass = False
                 state.passes += 1
                 state.syncs += state.will_sync
+                if state.wanted_sync and job.changing_flags(self.brief):
+                    self._agreement.check(model)
         if self._gradients:
             self._gradients.after_backward()
         self.frameworks.after_backward()
