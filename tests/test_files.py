@@ -30,6 +30,22 @@ def test_config_check_prints_the_settings_as_understood(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("watts", "price", "expected"),
+    [
+        ("1,600 W", "$0.12", (1600, 0.12)),
+        ("1,6 kW", "0,30", (1600, 0.3)),
+        ("1,600.5", "0,305 €/kWh", (1600.5, 0.305)),
+        ("850,25", "IDR 1,444.70 per kWh", (850.25, 1444.7)),
+    ],
+)
+def test_commas_and_currencies_mean_what_they_say(tmp_path, watts, price, expected):
+    file = tmp_path / "rigd.toml"
+    file.write_text(f'[[psu]]\nname = "a"\nwatts = "{watts}"\n[energy]\nprice_per_kwh = "{price}"\n')
+    config = load_config(file)
+    assert (config.psus[0].watts, config.energy.price_per_kwh) == expected
+
+
 def test_the_example_configuration_fits_its_budgets():
     config = load_config(ROOT / "examples/rigd.toml")
     assert [circuit.budget_w for circuit in config.circuits] == [1920]
@@ -49,6 +65,9 @@ def test_the_example_configuration_fits_its_budgets():
         ("[energy]\nprice_per_kwh = -1", "energy.price_per_kwh"),
         ("[energy]\nprice_per_kwh = nan", "energy.price_per_kwh"),
         (CIRCUIT.format("a", "01:00.0") + "other_watts = 2000", "leaves nothing of circuit a"),
+        (CIRCUIT.format("a", "01:00.0") + "watts = 1800", "unknown key 'watts'. Give the breaker's volts"),
+        ('[energy]\nprice_per_kwh = "12¢"', "energy.price_per_kwh"),
+        ('[energy]\nprice_per_kwh = "1,250"', "could be read as two. Write it in whole units"),
         ("[powers]", "unknown key 'powers'. Did you mean 'power'?"),
         ("[[gpu]]\nid = 0", "gpu #1.id: 0 is no bus address or UUID"),
         ('[[gpu]]\nid = "01:00.0"\nname = "3"', "would not read '3' as a name"),

@@ -1,6 +1,7 @@
 """Takes the values of a file as people type them: in quotes, with a unit, in either letter case."""
 
 import re
+import unicodedata
 from typing import Any
 
 from msgspec import inspect
@@ -23,8 +24,24 @@ _UNITS: dict[str, dict[str, float]] = {
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 
 
+def without_commas(typed: str) -> str:
+    """Takes the commas in "1,600" for thousands, and the one in "0,30" for a decimal point."""
+    if re.match(r"[1-9][0-9]{0,2}(,[0-9]{3})+(?![0-9,])", typed):
+        return typed.replace(",", "")
+    return typed.replace(",", ".", 1)
+
+
+def _without_currency(typed: str) -> str:
+    """Cents are left in, and so refused, since the price is in whole units."""
+    amount = "".join(each for each in typed if each == "¢" or unicodedata.category(each) != "Sc")
+    return re.sub(r"^[A-Z]{3}|[A-Z]{3}$", "", re.sub(r"(?i)\s*(/|per)\s*kwh\s*$", "", amount).strip())
+
+
 def _number(key: str, typed: str, whole: bool) -> object:
-    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,12})?)\s*(\S*)", typed.strip().lower())
+    plain = (_without_currency(typed) if key.startswith("price") else typed).strip()
+    if key.startswith("price") and re.fullmatch(r"[1-9][0-9]{0,2},[0-9]{3}", plain):
+        return typed  # Some currencies have such prices with a thousands mark, and others with a decimal one.
+    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]{1,12})?)\s*(\S*)", without_commas(plain).lower())
     units = {"": 1, **_UNITS.get("" if "_per_" in key else key.rpartition("_")[2], {})}
     if not (match and match[2] in units):
         return typed

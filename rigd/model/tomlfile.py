@@ -75,6 +75,9 @@ def _explain(path: Path, record: type, message: str) -> BadInput:
     key = re.sub(r"\[(\d+)\]", lambda match: f" #{int(match[1]) + 1}", place)
     where = f"{path}: {key}" if key else str(path)
     if unknown := re.fullmatch(r"Object contains unknown field `(.*)`", problem, re.DOTALL):
+        if place.startswith("circuit") and re.fullmatch(r"(max_|budget_)?w(atts?)?", unknown[1].lower()):
+            # The key that looks most like it, other_watts, means the opposite.
+            return BadInput(f"{where}: unknown key {unknown[1]!r}.", "Give the breaker's volts and amps.")
         known = _keys_at(record, place)
         close = difflib.get_close_matches(unknown[1].lower(), known, n=1)
         advice = f"Did you mean {close[0]!r}?" if close else f"The keys there are {', '.join(known)}."
@@ -89,6 +92,9 @@ def _explain(path: Path, record: type, message: str) -> BadInput:
         return BadInput(f"{where}: that is too many watts.", "If it is in milliwatts, divide it by 1000.")
     if re.search(r"(derate|efficiency|headroom)$", place) and "<" in problem:
         return BadInput(f"{where}: that is more than the whole.", 'Write a share like 0.8, or "80%".')
+    if place.endswith("price_per_kwh") and problem.endswith("got `str`"):
+        advice = "Write it in whole units of the currency, without a comma, like 0.30."
+        return BadInput(f"{where}: that is no price, or could be read as two.", advice)
     if problem.startswith("Expected"):
         problem = re.sub(r"`(\w+)[^`]*`", lambda match: _TYPE_WORDS.get(match[1], match[1]), problem)
         problem = "e" + problem[1:]

@@ -4,6 +4,7 @@ import ipaddress
 import re
 
 from rigd.costmodel import LANE_GB_PER_S
+from rigd.model.lenient import without_commas
 from rigd.pcifiles import LINK_WIDTHS
 
 _BUS_ID = re.compile(r"(?:pci:)?(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}):([0-9a-f]{2})(?:\.([0-7]))?")
@@ -50,7 +51,7 @@ class PowerLimit(str):
 
     @classmethod
     def parse(cls, value: object) -> "PowerLimit":
-        match = _LIMIT.fullmatch(str(value).strip().lower())
+        match = _LIMIT.fullmatch(without_commas(str(value).strip().lower()))
         if not match:
             raise ValueError(f"{value!r} is no power limit; write it like 240, 240W or 55%")
         amount = float(match[1])
