@@ -2,6 +2,7 @@
 
 import os
 
+SYSTEM_CONFIG = "/etc/rigd/rigd.toml"
 SYSTEM_SOCKET = "/run/rigd/rigd.sock"
 GROUP = "rigd"  # may use that socket
 ADMIN_GROUP = "rigd-admin"
@@ -14,8 +15,9 @@ def _xdg(variable: str, fallback: str) -> str:
 
 
 def config_file() -> str:
-    folder = "/etc/rigd" if os.geteuid() == 0 else _xdg("XDG_CONFIG_HOME", "~/.config")
-    return os.path.join(folder, "rigd.toml")
+    if os.geteuid() == 0:
+        return SYSTEM_CONFIG
+    return os.path.join(_xdg("XDG_CONFIG_HOME", "~/.config"), "rigd.toml")
 
 
 def state_dir() -> str:

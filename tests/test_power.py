@@ -165,3 +165,24 @@ def test_the_temperature_settles_without_hunting():
     assert max(temperatures_c) < 87
     assert len(set(limits_w[600:])) == 1
     assert 75 < temperatures_c[-1] <= 80
+
+
+def test_only_a_power_set_that_names_a_card_raises_it_above_its_own_limit(start):
+    rig = start(config='[[gpu]]\nid = "01:00.0"\nlimit = 170')
+    assert "raises only if it names the card" in rig.ctl("power", "set", 240).stdout
+    assert rig.true_limits_w() == [170, 240, 240, 240]
+    rig.json("power", "reset", "--gpus", 3)
+    assert rig.true_limits_w() == [170, 240, 240, 350]
+    assert "above the card's [[gpu]] limit of 170 W" in rig.ctl("power", "set", 200, "--gpus", 0).stdout
+    assert rig.true_limits_w() == [200, 240, 240, 350]
+
+
+def test_reload_names_a_limit_that_a_stored_one_overrides(rig):
+    rig.json("power", "set", 240, "--gpus", "0-1")
+    rig.configure("[power]\nlimit = 200")
+    said = rig.ctl("reload").stdout
+    assert "in force" not in said and "rigctl power reset" in said
+    assert "On cards 0-1, 240 W from `rigctl power set` holds, and not 200 W from [power] limit." in said
+    assert rig.true_limits_w() == [240, 240, 200, 200]
+    rig.json("power", "reset")
+    assert "is in force" in rig.ctl("reload").stdout

@@ -11,8 +11,10 @@ from pathlib import Path
 import pytest
 
 from harness import BIN, assert_refused, cards_toml, environment, eventually, run, until
+from rigd import paths
 from rigd.cli import init
 from rigd.daemon import gate
+from rigd.errors import BadInput
 from rigd.install import trust
 
 CIRCUIT = """
@@ -92,6 +94,14 @@ def test_init_writes_a_file_that_changes_nothing_until_its_comments_are_taken_of
         [gpu["id"] for gpu in understood["gpu"]] == understood["circuit"][0]["gpus"] == rig.column("bus_id")
     )
     assert understood["power"]["limit"] == "240 W"
+
+
+def test_init_never_gives_the_real_rig_simulated_cards(rig, monkeypatch):
+    real = rig.folder / "etc/rigd.toml"
+    monkeypatch.setattr(paths, "SYSTEM_CONFIG", str(real))
+    with pytest.raises(BadInput, match="this rig is simulated"):
+        init.main(["--socket", str(rig.socket), str(real)])
+    assert not real.parent.exists()
 
 
 def test_without_a_daemon_init_reads_the_drivers_list(folder):

@@ -70,6 +70,12 @@ def main(arguments: list[str]) -> int:
         print(content(status["gpus"]), end="")
         return 0
     path = Path(options.file or status["config_file"])
+    real_files = map(os.path.realpath, (paths.SYSTEM_CONFIG, paths.config_file()))
+    if status.get("simulated") and os.path.realpath(path) in real_files:
+        raise BadInput(
+            f"this rig is simulated, and {path} is the configuration of the real one.",
+            "Give another file, and start the simulated daemon with --config FILE.",
+        )
     _create(path, content(status["gpus"]))
     cards = text.counted(len(status["gpus"]), "card")
     say(f"Wrote {path} for {cards}. Edit it, then run `sudo rigctl reload`.")

@@ -12,5 +12,6 @@ def main(arguments: list[str]) -> int:
     if options.json:
         print_json(answer)
     else:
-        say(f"{answer['config_file']} is in force.", *answer["warnings"])
+        how = "has been read, but not all its limits hold" if answer["overridden"] else "is in force"
+        say(f"{answer['config_file']} {how}.", *answer["overridden"], *answer["warnings"])
     return 0

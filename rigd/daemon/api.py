@@ -38,7 +38,12 @@ async def status(call: Call) -> object:
 async def reload(call: Call) -> object:
     await call.rig.reload(call.caller.name)
     now = call.rig.status()
-    return {"simulated": now.simulated, "config_file": now.config_file, "warnings": now.warnings}
+    return {
+        "simulated": now.simulated,
+        "config_file": now.config_file,
+        "overridden": call.rig.power.overridden(now.gpus),
+        "warnings": now.warnings,
+    }
 
 
 async def events(call: Call) -> object:

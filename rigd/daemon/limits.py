@@ -48,10 +48,13 @@ class Limits:
     def _with(self, limit: PowerLimit, uuids: Sequence[str] | None) -> dict[str, PowerLimit]:
         return {asks.ALL_CARDS: limit} if uuids is None else self._overrides | dict.fromkeys(uuids, limit)
 
-    def reset(self, uuids: Sequence[str] | None, everyone: Sequence[str]) -> None:
+    def reset(self, uuids: Sequence[str] | None, everyone: Sequence[Identity]) -> None:
         overrides = {} if uuids is None else dict(self._overrides)
         if rig_wide := overrides.pop(asks.ALL_CARDS, None):
-            overrides = dict.fromkeys(everyone, rig_wide) | overrides
+            followers = (
+                each.uuid for each in everyone if asks.follows_rig_wide(each, self._config, rig_wide)
+            )
+            overrides = dict.fromkeys(followers, rig_wide) | overrides
         self._override({uuid: limit for uuid, limit in overrides.items() if uuid not in (uuids or ())})
 
     def return_to_default(self, identities: Iterable[Identity]) -> None:
@@ -63,6 +66,9 @@ class Limits:
 
     def of_owner(self, identity: Identity) -> Ask | None:
         return asks.of_owner(identity, self._config, self._overrides)
+
+    def overridden(self, identity: Identity) -> str | None:
+        return asks.overridden(identity, self._config, self._overrides)
 
     def ask(self, identity: Identity, use: Use | None, budgeted: bool) -> Ask | None:
         ask = self._when_cool(identity, use, budgeted)

@@ -9,7 +9,7 @@ from rigd import text
 from rigd.daemon.events import Events
 from rigd.daemon.inventory import Inventory
 from rigd.daemon.limits import Limits
-from rigd.model.cards import Card
+from rigd.model.cards import Card, name_cards
 from rigd.model.config import Circuit, Config, Psu
 from rigd.model.power import Budget, Cap, Preview
 from rigd.model.readings import Fault, LockClocks, SetLimit, Sighting
@@ -88,7 +88,7 @@ class Power:
 
     def reset_limit(self, uuids: Sequence[str] | None) -> None:
         known = [(seen.identity, self._is_budgeted(seen)) for seen in self._seen.values() if seen.identity]
-        self._limits.reset(uuids, [identity.uuid for identity, _ in known])
+        self._limits.reset(uuids, [identity for identity, _ in known])
         self._limits.return_to_default(
             identity
             for identity, was_budgeted in known
@@ -181,6 +181,16 @@ class Power:
                 else report.on_dormant(pool, seats)
             )
         return found
+
+    def overridden(self, cards: Sequence[Card]) -> list[str]:
+        """Names the cards on which a stored limit holds in place of the configuration's."""
+        alike: dict[str, list[Card]] = {}
+        for card in cards:
+            seen = self._seen.get(card.bus_id)
+            if seen and seen.identity and (what := self._limits.overridden(seen.identity)):
+                alike.setdefault(what, []).append(card)
+        lines = [f"On {name_cards(group)}, {what}." for what, group in alike.items()]
+        return [*lines, "`rigctl power reset` returns to the configuration's limits."] if lines else []
 
     def _pools(self) -> list[budgets.Pool]:
         return self._governor.pools or budgets.find_pools(self._groups, list(self._seen.values()))

@@ -104,9 +104,13 @@ def test_the_sandbox_scores_well(capsys):
 
 
 def test_init_and_reload():
-    sh("rigctl init")
     config = Path("/etc/rigd/rigd.toml")
-    good = config.read_text().replace("# limit = 240", "limit = 240", 1) + "[bench]\nauto = false\n"
+    assert (sh("rigctl init", check=False).returncode, config.exists()) == (
+        2,
+        False,
+    )  # The cards are simulated.
+    config.parent.mkdir(exist_ok=True)
+    good = (sh("rigctl init -") + "\n").replace("# limit = 240", "limit = 240", 1) + "[bench]\nauto = false\n"
     good = good.replace("# cancel_grace_s = 30", "cancel_grace_s = 3")
     good += '[[notify]]\ncommand = ["sh", "-c", "id -un > /dev/shm/notified"]\non = ["config"]\n'
     config.write_text(good)
@@ -222,6 +226,19 @@ def test_nothing_outlives_a_cancel_or_a_supervisor():
     assert sh(f"rigctl wait {orphaned}", check=False).returncode == 125
     assert [pid for pid in pids if Path(f"/proc/{pid}").exists()] == []
     eventually(lambda: sh("systemctl list-units --all --no-legend 'rigd-job-*'") == "")
+
+
+def test_ctrl_c_reaches_a_script_behind_a_shell_and_a_rank_can_end_its_job():
+    script = "import time\ntry: print('up'); time.sleep(1000)\nexcept KeyboardInterrupt: print('saved')\n"
+    Path("/tmp/saves.py").write_text(script)
+    job = submit("python3 /tmp/saves.py; echo went on")
+    output(job)
+    cancel = f"Client().call('POST', 'jobs/{job}/cancel', dict(ctrl_c=True))"
+    sh(f'{VENV}/bin/python -c "from rigd.client import Client; {cancel}"', "alice")
+    assert (sh(f"rigctl wait {job}", check=False).returncode, output(job)) == (130, "up\nsaved\n")
+    Path("/tmp/refuses.py").write_text("from rigd.hooks import job\njob.refuse(job.read_brief(), 'no', '')\n")
+    job = submit("python3 /tmp/refuses.py; echo went on")
+    assert (sh(f"rigctl wait {job}", check=False).returncode, "went on" in output(job)) == (125, False)
 
 
 def test_the_kernel_holds_a_job_to_its_memory_and_a_stop_leaves_time_for_a_checkpoint():

@@ -43,9 +43,29 @@ def _from(identity: Identity, limit: PowerLimit | None, source: str) -> Ask | No
 
 
 def _explicit(identity: Identity, config: Config, overrides: Mapping[str, PowerLimit]) -> Ask | None:
-    typed = overrides.get(identity.uuid) or overrides.get(ALL_CARDS)
-    own = config.settings_for(identity.bus_id, identity.uuid).limit
-    return _from(identity, typed, "`rigctl power set`") or _from(identity, own, "[[gpu]] limit")
+    """Only a `power set` that names a card may raise it above its [[gpu]] limit."""
+    named = overrides.get(identity.uuid)
+    typed = _from(identity, named or overrides.get(ALL_CARDS), "`rigctl power set`")
+    own = _from(identity, config.settings_for(identity.bus_id, identity.uuid).limit, "[[gpu]] limit")
+    if not (typed and typed.limit_w and own and own.limit_w and own.limit_w < typed.limit_w):
+        return typed or own
+    if named:
+        return Ask(typed.limit_w, f"{typed.reason}, above the card's [[gpu]] limit of {own.limit_w:g} W")
+    return Ask(own.limit_w, f"{own.reason}, which `rigctl power set` raises only if it names the card")
+
+
+def follows_rig_wide(identity: Identity, config: Config, limit: PowerLimit) -> bool:
+    """Returns False for a card that its [[gpu]] limit keeps below a `power set` for the whole rig."""
+    rig_wide, named = (_explicit(identity, config, {key: limit}) for key in (ALL_CARDS, identity.uuid))
+    return bool(rig_wide and named and rig_wide.limit_w == named.limit_w)
+
+
+def overridden(identity: Identity, config: Config, overrides: Mapping[str, PowerLimit]) -> str | None:
+    """Says which limit holds, where a stored one keeps the configuration's from being in force."""
+    configured, holds = of_owner(identity, config, {}), of_owner(identity, config, overrides)
+    if configured and holds and configured.limit_w != holds.limit_w:
+        return f"{holds.reason} holds, and not {configured.reason}"
+    return None
 
 
 def of_owner(identity: Identity, config: Config, overrides: Mapping[str, PowerLimit]) -> Ask | None:
