@@ -144,3 +144,10 @@ def test_the_hooks_import_no_module_with_a_name_that_users_give_their_files(rig)
     )
     added = {name for name in hooked - alone if not name.startswith(("_", "["))}
     assert "torch" in alone and {"rigd"} <= added <= {"rigd", "sitecustomize", "shlex", "sysconfig"}
+
+
+def test_a_rank_that_fails_in_its_first_backward_pass_ends_the_job_with_its_own_error(rig):
+    fails = "    model.module.bias.register_hook(lambda gradient: gradient * (1 // (1 - dist.get_rank())))\n"
+    script = rig.write("train.py", DDP.replace("    optimizer = ", fails + "    optimizer = "))
+    assert rig.ctl("run", script, "--gpus", 2, "--fix-sync").returncode == 1
+    assert "rank 1 exited with code 1: ZeroDivisionError" in rig.job(1)["reason"]

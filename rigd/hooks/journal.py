@@ -60,14 +60,15 @@ class _Journal:
 
         def write_and_count(data: Any) -> Any:
             written = write(data)
-            if self.recording and path:
-                file.flush()
+            file.flush()  # The file is now in a reference cycle, and may be closed late or never.
+            if self.recording:
                 size = len(data.encode(file.encoding, file.errors)) if isinstance(data, str) else written
                 with suppress(OSError):
                     self._note("wrote", path, size)
             return written
 
-        file.write = write_and_count
+        if path:
+            file.write = write_and_count
 
     def _on_open(self, file: Any, _mode: object, flags: int) -> None:
         if not flags & (os.O_WRONLY | os.O_RDWR | os.O_CREAT) or not (path := self._place(file, follow=True)):

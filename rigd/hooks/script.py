@@ -159,7 +159,11 @@ class Script:
             backward(tensors if roots is None else roots, *args, **kwargs)
         finally:
             rank.in_backward = False
-            rank.attempt(self._after_backward, options)
+            ended = rank.attempt(self._after_backward, options)
+        # A rank that has run out of memory has to fail with its own error, and not wait for the others.
+        for model in ended or ():
+            if rank.models[model].wanted_sync and job.changing_flags(self.brief):
+                rank.attempt(self._agreement.check, model)
         return None
 
     def _before_backward(self, tensors: Any, options: dict[str, Any]) -> Any:
@@ -172,24 +176,24 @@ class Script:
         self._observer.before_backward(tensors, synced)
         return tensors
 
-    def _after_backward(self, options: dict[str, Any]) -> None:
+    def _after_backward(self, options: dict[str, Any]) -> list[Any]:
+        """Returns the models whose pass this call has ended."""
         rank = self._rank
         self._observer.after_backward()
         self._profiler.leave()
         rank.backwards += 1
         rank.bare_passes += options.get("grad_tensors") is None
-        for model, state in rank.models.items():
-            if state.in_pass:
-                state.in_pass = False
-                state.passes += 1
-                state.syncs += state.will_sync
-                if state.wanted_sync and job.changing_flags(self.brief):
-                    self._agreement.check(model)
+        ended = {model: state for model, state in rank.models.items() if state.in_pass}
+        for state in ended.values():
+            state.in_pass = False
+            state.passes += 1
+            state.syncs += state.will_sync
         if self._gradients:
             self._gradients.after_backward()
         self.frameworks.after_backward()
         self._measuring.after_backward()
         self._placeholder.after_backward()
+        return list(ended)
 
     def _scaler_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = step(*args, **kwargs)
