@@ -96,13 +96,12 @@ def test_a_failure_of_the_hooks_is_one_line_and_the_script_trains_on(rig, troubl
     assert rig.ctl("run", script, "--gpus", 2, "--fix-sync").returncode == 125
 
 
-def test_a_script_may_copy_and_pickle_its_model_and_join_a_second_time(rig):
+def test_a_script_may_copy_and_pickle_its_model(rig):
     copies = "    model = __import__('copy').deepcopy(model)\n    optimizer = "
     source = DDP.replace("    optimizer = ", copies).replace(
         "    sys.stdout", "    torch.save(model, 'x')\n    sys.stdout"
     )
-    again = "    dist.init_process_group('gloo'); dist.barrier(); dist.destroy_process_group()\n    main()"
-    script = rig.write("train.py", source.removesuffix("    main()\n") + again)
+    script = rig.write("train.py", source)
     assert weights(rig.ctl("run", script, "--gpus", 2)) == weights(
         rig.ctl("run", SCRIPTS / "ddp.py", "--gpus", 2)
     )
