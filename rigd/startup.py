@@ -22,7 +22,8 @@ class _AfterImport:
         finders = [finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec")]
         others = (finder.find_spec(name, path, target) for finder in finders)
         spec = next(filter(None, others), None)
-        if spec is None or spec.loader is None:
+        # Another library's import hook may have brought a loader that takes no attribute of ours.
+        if spec is None or not (hasattr(spec.loader, "exec_module") and hasattr(spec.loader, "__dict__")):
             return spec
         loader: Any = spec.loader
         load = loader.exec_module
