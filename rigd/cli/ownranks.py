@@ -11,8 +11,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from rigd import commandline
+from rigd.cli import commands
+from rigd.errors import BadInput
 
-MOST_BYTES = 2**22
 MOST_DEPTH = 4  # of scripts that run scripts
 _KEYWORDS = ("if", "then", "elif", "else", "while", "until", "do", "!", "{", "export", "local", "readonly")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
@@ -78,10 +79,9 @@ class Survey:
     def _read(self, name: str) -> bytes:
         """A script is often found from the folder of the one that runs it."""
         for folder in self._folders:
-            with suppress(OSError, ValueError):
-                if os.path.isfile(path := os.path.join(folder, name)):
-                    with open(path, "rb") as file:
-                        return file.read(MOST_BYTES)
+            if os.path.isfile(path := os.path.join(folder, name)):
+                with suppress(BadInput):
+                    return commands.read(path)
         return b""
 
 

@@ -64,10 +64,9 @@ def check(asked: jobargs.JobArguments, read_status: Callable[[], Record]) -> lis
     if asked.python:
         from rigd.cli import preflight  # other commands start sooner without it
 
-        trains = options.launcher != "none"
+        trains, folder = options.launcher != "none", os.path.dirname(request["script"] or "")
         if request["script"] and trains:
-            preflight.require_torch(asked.python, os.path.dirname(request["script"]))
-        folder = os.path.dirname(request["script"] or "")
+            preflight.require_torch(asked.python, folder)
         warnings.append(preflight.check_cuda(asked.python, folder, trains, several, read_status))
         if (
             request["script"]

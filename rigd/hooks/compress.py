@@ -28,9 +28,8 @@ def register(rank: Rank, model: Any) -> None:
 
 def rigd_compress(state: tuple[Any, torch.dtype], bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
     group, dtype = state
-    whole = bucket.buffer().div_(
-        dist.get_world_size(group)
-    )  # It is divided first, so the sum stays in range.
+    # It is divided first, so the sum stays in range.
+    whole = bucket.buffer().div_(dist.get_world_size(group))
     short = whole if whole.is_sparse or whole.element_size() <= 2 else whole.to(dtype)
     work: Any = dist.all_reduce(short, group=group, async_op=True)
     widened: torch.futures.Future[torch.Tensor] = work.get_future().then(

@@ -11,12 +11,11 @@ from rigd import devices, text
 from rigd.costmodel import Choice
 from rigd.hooks import job, sizing
 from rigd.hooks.accelerate_loop import AccelerateLoop
-from rigd.hooks.rank import Rank
+from rigd.hooks.rank import COUNTED_STEPS, Rank
 from rigd.patching import patch
 
 # Lightning's ddp_spawn hands its ranks a Trainer that was made in their parent.
 _SETTING_VARIABLE = "RIGD_FRAMEWORK_SETTING"
-COUNTED_STEPS = 2  # A resumed run may begin with a short step.
 _ACCELERATE_NOTE = (
     "Its scheduler moves only at optimizer steps: unless the script sizes it from "
     "accelerator.gradient_accumulation_steps, it will not run its whole course."

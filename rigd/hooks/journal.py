@@ -37,12 +37,12 @@ class _Journal:
         self._copied_bytes = 0
         self._handlers: dict[str, Callable[..., None]] = {
             "open": self._on_open,
-            "os.mkdir": self._on_mkdir,
+            "os.mkdir": lambda name, _, folder: self._on_new_name(name, folder),
             "os.remove": self._on_remove,
             "os.rename": self._on_rename,
             "os.rmdir": self._on_rmdir,
-            "os.symlink": lambda _, link, folder: self._on_link(link, folder),
-            "os.link": lambda _, link, __, folder: self._on_link(link, folder),
+            "os.symlink": lambda _, link, folder: self._on_new_name(link, folder),
+            "os.link": lambda _, link, __, folder: self._on_new_name(link, folder),
         }
 
     def audit(self, event: str, args: tuple[Any, ...]) -> None:
@@ -81,10 +81,7 @@ class _Journal:
             elif flags & os.O_TRUNC or os.path.getsize(path) <= MOST_IN_PLACE_BYTES:
                 self._save(path, may_link=False)
 
-    def _on_mkdir(self, name: Any, _mode: int, folder: int | None) -> None:
-        self._on_link(name, folder)
-
-    def _on_link(self, name: Any, folder: int | None) -> None:
+    def _on_new_name(self, name: Any, folder: int | None) -> None:
         if (path := self._place(name, folder)) and not os.path.lexists(path):
             self._note("made", path)
 

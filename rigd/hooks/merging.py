@@ -5,10 +5,9 @@ from typing import Any
 
 from rigd.costmodel import Choice, Timing
 from rigd.hooks import rehearsal, sizing
-from rigd.hooks.rank import Rank
+from rigd.hooks.rank import COUNTED_STEPS, Rank
 
 _NOTE = "The script's schedule, and any EMA, still advance with each of its own steps."
-COUNTED_STEPS = 2  # A loop that steps when `i % n == 0` shows its n only in the second.
 
 
 class Merging:

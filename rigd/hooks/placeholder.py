@@ -5,9 +5,7 @@ from dataclasses import replace
 
 from rigd import costmodel
 from rigd.costmodel import Choice
-from rigd.hooks.rank import Rank
-
-COUNTED_STEPS = 2  # A loop that steps when `i % k == 0` has only one pass in its first.
+from rigd.hooks.rank import COUNTED_STEPS, Rank
 
 
 class Placeholder:

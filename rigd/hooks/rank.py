@@ -20,6 +20,9 @@ from rigd.hooks import job
 T = TypeVar("T")
 
 WAY_FORWARD = "Run it with --accum off, or accumulate in the script and pass it {accum}."
+# One step is too few to count passes by. A loop that steps when `i % n == 0` has only one pass in its first,
+# and a resumed run may begin with a short step.
+COUNTED_STEPS = 2
 
 
 @dataclass

@@ -25,9 +25,8 @@ def measure(rank: Rank, model: Any, args: Any, kwargs: Any) -> Timing:
         moved = value.detach().to(ranks.device if model.device_ids else value.device, copy=True)
         return moved.requires_grad_().clone() if value.requires_grad else moved
 
-    batch = tree_map(
-        fresh, (args, kwargs)
-    )  # It may be the output of a CUDA graph, which a replay overwrites.
+    # The batch may be the output of a CUDA graph, which a replay overwrites.
+    batch = tree_map(fresh, (args, kwargs))
 
     # Lightning points `forward` at its training step, for one call only.
     redirected = {name: value for name, value in vars(model.module).items() if name == "forward"}
