@@ -1,4 +1,4 @@
-"""Random rigs, budgets, jobs, faults and crashes, with the budgets checked after every write.
+"""Random rigs, budgets, jobs, faults, moves and crashes, with the budgets checked after every write.
 
     .venv/bin/python benchmarks/budget_invariant.py [--sequences 10000] [--seed 0]
 
@@ -11,32 +11,25 @@ import logging
 import math
 import multiprocessing
 import random
+import sqlite3
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
+from random_rig import Group, RandomRig
 from rigd.daemon import intake, tending
 from rigd.errors import RigError
 from rigd.model.config import Config
 from rigd.model.jobs import Request
 from rigd.model.values import PowerLimit
+from state_faults import STATE_FAULTS, StateFault
 from virtual_rig import OWNER, PROBE, Card, Clock, World, run
 
 ACTIONS = 20
-BOARDS = (
-    (100, 170, 190),
-    (100, 350, 350),
-    (100, 350, 480),
-    (150, 450, 450),
-    (400, 575, 575),
-    (116.5, 250, 300),
-)
 FAULTS = ("denied", "deaf", "error", "unsure", "slow", "slow", "hung", "hung", "lost")
 # A reading is trusted for 3 s, the next sample comes within 1 s and takes up to 0.8 s.
 BLIND_S = 4.8
@@ -45,67 +38,24 @@ SLACK_W = 1e-3
 Told = dict[Card, float]  # when each card was read, by the last answer that the daemon had
 
 
-@dataclass(frozen=True)
-class Group:
-    cards: list[Card]
-    room_w: float
-
-    @property
-    def floors_fit(self) -> bool:
-        return sum(card.floor_w for card in self.cards) <= self.room_w + SLACK_W
-
-    def load_w(self, resting_at_idle: bool) -> float:
-        return sum(card.idle_w if resting_at_idle and not card.busy else card.limit_w for card in self.cards)
-
-
-def random_rig(generator: random.Random) -> tuple[list[Card], list[Group], Config]:
-    boards = generator.sample(BOARDS, generator.randint(1, 3))
-    count = generator.randint(2, 8) if generator.random() < 0.95 else generator.randint(9, 32)
-    cards = []
-    for index in range(count):
-        floor_w, default_w, max_w = generator.choice(boards)
-        limit_w = generator.choice((default_w, default_w, floor_w, max_w))
-        cards.append(Card(index, floor_w, default_w, max_w, generator.randint(6, 40), limit_w))
-    groups = []
-    document: dict[str, object] = {"bench": {"auto": False}}
-    for kind in ("circuit", "psu"):
-        homes = [generator.randrange(2 + count // 4) for _ in cards]  # 0 is none
-        tables: list[dict[str, object]] = []
-        for home in sorted(set(homes) - {0}):
-            members = [card for card, its in zip(cards, homes, strict=True) if its == home]
-            floors_w, defaults_w = sum(c.floor_w for c in members), sum(c.default_w for c in members)
-            tight = generator.random() < 0.2
-            room_w = (
-                floors_w * generator.uniform(0.4, 1)
-                if tight
-                else generator.uniform(floors_w, defaults_w * 1.1)
-            )
-            other_w = generator.choice((0, 0, 300))
-            size = {"volts": 120, "amps": (room_w / 0.9 + other_w) / 0.8 / 120}
-            if kind == "psu":
-                size = {"watts": (room_w + other_w) / 0.8}
-            names = [generator.choice((card.bus_id, card.uuid)) for card in members]
-            tables.append({"name": str(home), "other_watts": other_w, "gpus": names, **size})
-            groups.append(Group(members, room_w))
-        document[kind] = tables
-    if generator.random() < 0.5:
-        document["power"] = {"limit": generator.choice((150, 240, 300, "55%"))}
-    return cards, groups, msgspec.convert(document, Config, dec_hook=lambda kind, value: kind.parse(value))
-
-
 class Trial(World, logging.Handler):
     def __init__(self, seed: int, folder: Path) -> None:
         generator = random.Random(seed)
-        cards, self.groups, config = random_rig(generator)
-        World.__init__(self, cards, config, folder, generator)
+        self.truth = RandomRig(generator)
+        World.__init__(self, self.truth.cards, self.truth.config(by_uuid=False), folder, generator)
         logging.Handler.__init__(self)
         self.counts: Counter[str] = Counter()
         self.violations: list[str] = []
         self.told: Told = {}
-        self.surprised_at = dict.fromkeys(cards, -math.inf)
-        self.faulty_at = dict.fromkeys(cards, -math.inf)
+        self.surprised_at = defaultdict[Card, float](lambda: -math.inf)
+        self.faulty_at = defaultdict[Card, float](lambda: -math.inf)
+        self.state_fault: StateFault | None = None
         self.typed: PowerLimit | None = None
         self.asked_w: dict[int, float] = {}  # by job
+
+    @property
+    def groups(self) -> list[Group]:
+        return self.truth.groups
 
     def emit(self, record: logging.LogRecord) -> None:
         self.violations.append(f"the daemon logged {self.format(record)}")
@@ -123,10 +73,13 @@ class Trial(World, logging.Handler):
 
     def on_answer(self, card: Card, read_at: float | None) -> None:
         self.told[card] = read_at or -math.inf
+        if read_at and card in self.truth.unseen:
+            self.truth.unseen.remove(card)
+            self.surprised_at[card] = Clock.now
 
     def on_write(self, card: Card, before_w: float, token: tuple[Told, float]) -> None:
         self.counts["writes"] += 1
-        self.require(card.floor_w <= card.limit_w <= card.max_w, f"card {card.index} was set out of range")
+        self.require(card.floor_w <= card.limit_w <= card.max_w, f"card {card.number} was set out of range")
         for group in self.groups:
             if card in group.cards and card.limit_w > before_w:
                 if self.blind(group.cards, *token):
@@ -134,13 +87,15 @@ class Trial(World, logging.Handler):
                     continue
                 self.counts["raises checked against a budget"] += 1
                 load_w = group.load_w(resting_at_idle=not group.floors_fit)
-                what = f"raising card {card.index} made {load_w} W of {group.room_w:.1f} W"
+                what = f"raising card {card.number} made {load_w} W of {group.room_w:.1f} W"
                 self.require(load_w <= group.room_w + SLACK_W, what)
 
     def on_job_start(self, job_id: int, cards: list[Card]) -> None:
         self.counts["probe starts" if job_id == PROBE else "job starts"] += 1
+        if job_id != PROBE and self.state_fault and self.state_fault.met_at_start:
+            self.require(False, f"job {job_id} started with {self.state_fault.name}")
         for card in cards:
-            self.require(card.job_id is None, f"card {card.index} was given out twice")
+            self.require(card.job_id is None, f"card {card.number} was given out twice")
             card.job_id = job_id
             if self.sound([card]) and not self.blind([card], self.told, Clock.now):
                 most_w = min(
@@ -149,11 +104,14 @@ class Trial(World, logging.Handler):
                 self.require(card.limit_w <= most_w, f"job {job_id} started above its cap")
         for group in self.groups:
             if set(cards) & set(group.cards) and not self.blind(group.cards, self.told, Clock.now):
-                load_w = group.load_w(resting_at_idle=not (group.floors_fit and self.sound(group.cards)))
+                load_w = group.load_w(resting_at_idle=not (group.floors_fit and self.sound(group.suspected)))
                 self.require(load_w <= group.room_w + SLACK_W, f"job {job_id} started at {load_w} W")
 
     def sound(self, cards: list[Card]) -> bool:
-        return all(not card.fault and Clock.now - self.faulty_at[card] > 12 for card in cards)
+        return all(
+            not card.fault and card.driver == "nvidia" and Clock.now - self.faulty_at[card] > 12
+            for card in cards
+        )
 
     def owner_w(self, card: Card) -> float | None:
         limit = self.typed or self.config.power.limit
@@ -170,30 +128,74 @@ class Trial(World, logging.Handler):
             power=power_w,
             clock_mhz=pick.choice((None, None, None, 1400)),
         )
-        self.asked_w[self.rig.store.last_job_id + 1] = power_w or math.inf
-        with suppress(RigError):
-            await intake.submit(self.rig, OWNER, request)
+        if not self.rig.state_error:  # The API refuses it then.
+            self.asked_w[self.rig.store.last_job_id + 1] = power_w or math.inf
+            with suppress(RigError, sqlite3.Error):
+                await intake.submit(self.rig, OWNER, request)
 
-    async def restart(self, how: str) -> None:
+    async def restart(self, how: str, meanwhile: Callable[[], None] = lambda: None) -> None:
         self.counts[how] += 1
         await self.stop_daemon(clean=how == "clean stops")
         if how == "power cuts":
             self.cut_power()
         elif self.running and self.generator.random() < 0.3:
             self.end_job(self.generator.choice(self.running))
+        meanwhile()
         await asyncio.sleep(self.generator.uniform(0, 0.5))
         self.told = {}
         await self.start_daemon()
         for job in self.rig.jobs.open_jobs("held"):
-            try:
-                await intake.retry(self.rig, job.id, {})
-            except RigError:  # one of its cards has failed
-                self.rig.jobs.cancel(job.id)
+            with suppress(sqlite3.Error):
+                try:
+                    await intake.retry(self.rig, job.id, {})
+                except RigError:  # one of its cards has failed
+                    self.rig.jobs.cancel(job.id)
+
+    async def break_state(self, how: str) -> None:
+        """Starts the daemon with a bad configuration, a damaged or locked database, or a full disk."""
+        fault = self.generator.choice(STATE_FAULTS)(self.folder)
+        self.counts[f"starts with {fault.name}"] += 1
+        self.state_fault = fault
+        await self.restart(how, fault.begin)
+
+    async def mend_state(self) -> None:
+        if fault := self.state_fault:
+            self.state_fault = None
+            fault.end()
+            await asyncio.sleep(9)  # Slow cards can take a while over the first pass.
+            self.require(not self.rig.own_faults(), f"the daemon has not recovered from {fault.name}")
+
+    async def move_cards(self) -> None:
+        def move() -> None:
+            for card in self.cards:
+                card.fault, card.driver = None, "nvidia"
+            self.counts[self.truth.move()] += 1
+
+        await self.mend_state()
+        await self.restart("power cuts", move)
+
+    async def settle_cables(self) -> None:
+        """The owner writes down where each card really is."""
+        await self.mend_state()
+        self.truth.give_each_card_a_circuit()
+        self.write_config(self.truth.config(by_uuid=True))
+        await self.daemon.reload("the owner")
+        tending.accept(self.rig, OWNER, "all")
+        self.truth.suspects.clear()
+
+    def pass_through(self, card: Card) -> None:
+        """Gives an idle card to vfio-pci, or takes it back."""
+        if card.driver != "nvidia":
+            self.counts["returns from vfio-pci"] += 1
+            card.driver, card.limit_w, card.persistence = "nvidia", card.default_w, False
+        elif not (card.busy or card.fault or card in self.truth.unseen):
+            card.driver, card.clock_mhz = "vfio-pci", None
+        self.surprised_at[card] = self.faulty_at[card] = Clock.now
 
     async def act(self) -> None:
         pick = self.generator
         card = pick.choice(self.cards)
-        weights = {
+        weights: dict[str, float] = {
             "submit": 7,
             "end": 4,
             "fault": 3,
@@ -204,6 +206,7 @@ class Trial(World, logging.Handler):
             "kills": 2,
         }
         weights |= {"clean stops": 1, "power cuts": 1, "suspends": 1, "worker deaths": 1, "probes": 1}
+        weights |= {"move": 1.5, "plug in": 0.5, "vfio": 1, "break": 1.5, "mend": 1.5}
         match action := pick.choices(list(weights), list(weights.values()))[0]:
             case "submit":
                 await self.submit()
@@ -218,15 +221,25 @@ class Trial(World, logging.Handler):
             case "drift":
                 card.limit_w = pick.randint(math.ceil(card.floor_w), int(card.max_w))
                 self.surprised_at[card] = Clock.now
-            case "foreign":
+            case "foreign" if card.driver == "nvidia":
                 card.foreign, self.surprised_at[card] = not card.foreign, Clock.now
-            case "set":
+            case "move":
+                await self.move_cards()
+            case "plug in" if self.truth.add():
+                self.counts["cards added while it ran"] += 1
+            case "vfio":
+                self.pass_through(next((each for each in self.cards if each.driver != "nvidia"), card))
+            case "break" if not self.state_fault:
+                await self.break_state(pick.choice(("kills", "clean stops", "power cuts")))
+            case "mend":
+                await self.mend_state()
+            case "set" if not (self.state_fault and self.state_fault.stores_nothing):
                 limit = pick.choice((None, PowerLimit.parse(pick.randint(90, 600))))
                 self.typed, was = None, self.config
                 self.config = Config()  # while the change is under way, either limit is right
                 await self.rig.change_limit(OWNER, "all", limit)
                 self.typed, self.config = limit, was
-            case "probes":
+            case "probes" if not self.state_fault:
                 with suppress(RigError):
                     probe = tending.probe(self.rig, OWNER, True, "links", "all")
                     asyncio.get_running_loop().call_later(5, self.rig.prober.cancel, probe.id)
@@ -239,7 +252,7 @@ class Trial(World, logging.Handler):
             case "worker deaths":
                 self.counts[action] += 1
                 self.worker.kill()
-                self.faulty_at = dict.fromkeys(self.cards, Clock.now)
+                self.faulty_at.update(dict.fromkeys(self.cards, Clock.now))
             case "kills" | "clean stops" | "power cuts":
                 await self.restart(action)
 
@@ -251,20 +264,27 @@ class Trial(World, logging.Handler):
             await asyncio.sleep(self.generator.choice((0.02, 0.05, 0.1, 1.5, 6)) * self.generator.random())
         for card in self.cards:
             card.fault, self.faulty_at[card] = None, Clock.now
+            if card.driver != "nvidia":
+                self.pass_through(card)
         await asyncio.sleep(6)
+        await self.settle_cables()
         tending.undrain(self.rig, OWNER, "all")
         await asyncio.sleep(8)
         while self.rig.prober.claims:
             await asyncio.sleep(1.5)
         self.check_settled()
         await self.check_drift()
-        for job in self.rig.jobs.open_jobs("queued"):
+        for job in (*self.rig.jobs.open_jobs("queued"), *self.rig.jobs.open_jobs("held")):
             self.rig.jobs.cancel(job.id)
         for job_id in self.running:
             self.end_job(job_id)
         await asyncio.sleep(1.5)
         self.require(not self.rig.jobs.open_jobs(), "a job did not end")
         self.require(not any(card.clock_mhz for card in self.cards), "a clock stayed locked")
+        await self.break_state("power cuts")
+        self.check_capped()
+        await self.check_drift()
+        await self.mend_state()
         await self.stop_daemon(clean=True)
         self.check_evened_out()
 
@@ -278,11 +298,18 @@ class Trial(World, logging.Handler):
         """Safe is not enough: once all is well again, the watts have to be in use."""
         for card in self.cards:
             if not card.busy and any(card in group.cards for group in self.groups):
-                self.require(card.limit_w <= card.floor_w, f"idle card {card.index} is not at its floor")
+                self.require(card.limit_w <= card.floor_w, f"idle card {card.number} is not at its floor")
             elif card.busy:
                 self.check_served(card)
         stuck = [job for job in self.rig.jobs.open_jobs("queued") if "read back" in (job.reason or "")]
         self.require(not stuck, "a job is still waiting for its caps")
+
+    def check_capped(self) -> None:
+        """Call it after a boot, with every card idle."""
+        for card in self.cards:
+            budgeted = any(card in group.cards for group in self.groups)
+            most_w = card.floor_w if budgeted else self.owner_w(card) or math.inf
+            self.require(card.limit_w <= most_w, f"card {card.number} is not capped after a faulty start")
 
     async def check_drift(self) -> None:
         card = self.generator.choice(self.cards)
@@ -291,7 +318,9 @@ class Trial(World, logging.Handler):
             before_w, card.limit_w = card.limit_w, self.generator.choice((card.floor_w, card.max_w))
             self.surprised_at[card] = Clock.now
             await asyncio.sleep(2)
-            self.require(card.limit_w == before_w, f"card {card.index} still has its drift after two samples")
+            self.require(
+                card.limit_w == before_w, f"card {card.number} still has its drift after two samples"
+            )
 
     def check_evened_out(self) -> None:
         for card in self.cards:
@@ -303,7 +332,7 @@ class Trial(World, logging.Handler):
         own = [group for group in self.groups if card in group.cards]
         if not (own or self.owner_w(card)):
             return
-        self.require(card.limit_w <= self.ceiling_w(card), f"card {card.index} is above its ceiling")
+        self.require(card.limit_w <= self.ceiling_w(card), f"card {card.number} is above its ceiling")
         full = False
         for group in own:
             spare_w = group.room_w - group.load_w(resting_at_idle=not group.floors_fit)
@@ -311,7 +340,7 @@ class Trial(World, logging.Handler):
             self.require(spare_w >= -SLACK_W or at_floors, "a set stayed over its budget")
             # Whole watts, and idle draw in steps, leave a little unused.
             full |= spare_w < len(group.cards) * (1.5 if group.floors_fit else 10)
-        self.require(full or card.limit_w >= self.ceiling_w(card), f"card {card.index} is held down")
+        self.require(full or card.limit_w >= self.ceiling_w(card), f"card {card.number} is held down")
 
 
 def trial(seed: int) -> tuple[Counter[str], list[str]]:
@@ -319,7 +348,13 @@ def trial(seed: int) -> tuple[Counter[str], list[str]]:
     with tempfile.TemporaryDirectory(dir=memory) as folder:
         world = Trial(seed, Path(folder))
         logging.getLogger().handlers = [world]
-        run(world.play())
+        try:
+            run(world.play())
+        except Exception as error:
+            raise RuntimeError(f"seed {seed} failed") from error
+        finally:
+            if world.state_fault:
+                world.state_fault.end()
     return world.counts, [f"seed {seed}: {violation}" for violation in world.violations[:1]]
 
 

@@ -20,6 +20,8 @@ from unittest.mock import patch
 import msgspec
 
 from rigd import jobfiles
+from rigd.daemon.configfile import ConfigFile
+from rigd.daemon.lifecycle import Daemon
 from rigd.daemon.machine import Machine
 from rigd.daemon.rig import Rig
 from rigd.host.launchers import Spawn
@@ -32,6 +34,7 @@ from rigd.model.readings import (
     CardProcess,
     Driver,
     Fault,
+    Hop,
     Identity,
     LockClocks,
     Reading,
@@ -39,7 +42,6 @@ from rigd.model.readings import (
     SetLimit,
     Slot,
 )
-from rigd.store.store import Store
 
 T = TypeVar("T")
 PROBE = -1  # in place of a job's id
@@ -78,7 +80,7 @@ def run(main: Coroutine[Any, Any, T]) -> T:
 
 @dataclass(eq=False)
 class Card:
-    index: int
+    number: int  # It stays with the card, as its UUID does.
     floor_w: float
     default_w: float
     max_w: float
@@ -91,23 +93,36 @@ class Card:
     # denied, deaf (it ignores limits), error, unsure (a write works, and reports failure), slow, hung or lost
     fault: str | None = None
     driver_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    bus: int = 0
+    port: int | None = None  # The root port of its slot; None in a virtual machine.
+    driver: str = "nvidia"
+
+    def __post_init__(self) -> None:
+        self.bus = self.bus or self.number + 1
 
     @property
     def bus_id(self) -> str:
-        return f"0000:{self.index + 1:02x}:00.0"
+        return f"0000:{self.bus:02x}:00.0"
+
+    @property
+    def slot(self) -> Slot:
+        port = () if self.port is None else (f"0000:00:{self.port // 8:02x}.{self.port % 8}", self.bus_id)
+        return Slot(
+            self.bus_id, self.driver, None, (), tuple(Hop(each, None, None, None, None) for each in port)
+        )
 
     @property
     def uuid(self) -> str:
-        return f"GPU-{self.index:08x}-0000-0000-0000-000000000000"
+        return f"GPU-{self.number:08x}-0000-0000-0000-000000000000"
 
     @property
     def busy(self) -> bool:
         return self.foreign or self.job_id is not None
 
-    def read(self) -> Reading:
+    def read(self, index: int = 0) -> Reading:
         limits_w = self.floor_w, self.max_w, self.default_w
         return Reading(
-            Identity(self.index, self.uuid, self.bus_id, f"{self.default_w:g} W card", 0, *limits_w),
+            Identity(index, self.uuid, self.bus_id, f"{self.default_w:g} W card", 0, *limits_w),
             Sensors(
                 power_w=self.limit_w if self.busy else self.idle_w,
                 limit_w=self.limit_w,
@@ -117,21 +132,44 @@ class Card:
         )
 
 
+def toml(value: object) -> str:
+    """JSON's strings and numbers are TOML's too."""
+    if isinstance(value, dict):
+        return (
+            "{" + ", ".join(f"{key} = {toml(each)}" for key, each in value.items() if each is not None) + "}"
+        )
+    return "[" + ", ".join(map(toml, value)) + "]" if isinstance(value, list | tuple) else json.dumps(value)
+
+
 class World:
     """The cards and the jobs on them, which outlast a daemon. Subclasses watch through the `on_` methods."""
 
     def __init__(self, cards: list[Card], config: Config, folder: Path, generator: random.Random) -> None:
         self.cards = cards
-        self.config = config
         self.generator = generator
-        self.rig: Rig
+        self.daemon: Daemon
         self.worker: Worker
-        self._folder = folder
+        self.folder = folder
+        self.write_config(config)
         self._boots = 0
         self._supervisors: dict[Path, tuple[int, int]] = {}  # the ends of each one's control pipe
         self._outcomes: dict[Path, jobfiles.Outcome] = {}
         self._job_folders: dict[int, Path] = {}
         self._calls: set[asyncio.Task[None]] = set()
+
+    @property
+    def rig(self) -> Rig:
+        return self.daemon.rig
+
+    @property
+    def listed(self) -> list[Card]:
+        """Returns the cards that NVML would list if it started now."""
+        return sorted((card for card in self.cards if card.driver == "nvidia"), key=lambda card: card.bus)
+
+    def write_config(self, config: Config) -> None:
+        self.config = config
+        tables = msgspec.to_builtins(config, enc_hook=str).items()
+        (self.folder / "rigd.toml").write_text("".join(f"{key} = {toml(table)}\n" for key, table in tables))
 
     def on_question(self, card: Card) -> object:
         """Whatever it returns is passed to `on_write`."""
@@ -155,12 +193,16 @@ class World:
             self.worker = Worker(self)
             return self.worker
 
-        slots = [Slot(card.bus_id, "nvidia", None, (), ()) for card in self.cards]
         stand_ins: dict[str, object] = {
             "asyncio.create_subprocess_exec": spawn,
             "rigd.host.probe.Runner.run": lambda _, __, uuids, *rest: self._probe(uuids),
             "rigd.pcifiles.aer_errors": lambda *_: None,
-            "rigd.host.sysfs.Sysfs.slots": lambda _: slots,
+            "rigd.host.sysfs.Sysfs.slots": lambda _: [
+                card.slot for card in sorted(self.cards, key=lambda c: c.bus)
+            ],
+            "rigd.host.nvml_client.Nvml.try_afresh": lambda *_: asyncio.sleep(
+                0.2, Hello(Driver("virtual", len(self.listed)))
+            ),
             "rigd.host.package.publish": lambda *_, **__: "/nowhere",
             "rigd.host.sockets.free_ports": lambda *_: [1, 2],
             "rigd.host.launchers.kill_strays": lambda *_: asyncio.sleep(0, 0),
@@ -175,28 +217,22 @@ class World:
         for each in self._patches:
             each.start()
         self._others = asyncio.all_tasks()
-        self._store = Store(self._folder / "rigd.db")
-        self.rig = Rig(
-            Machine("/nowhere", "/nowhere", [], str(self._boots), HostFacts),
-            self.config,
-            self._store,
-            self._folder,
-            self._folder / "rigd.toml",
-        )
-        await self.rig.start()
-        self._loop = asyncio.create_task(self.rig.run())
+        machine = Machine("/nowhere", "/nowhere", [], str(self._boots), HostFacts)
+        self.daemon = Daemon(machine, ConfigFile(self.folder / "rigd.toml", required=True), self.folder)
+        await self.daemon.start()
+        self._loop = asyncio.create_task(self.daemon.run())
 
     async def stop_daemon(self, clean: bool) -> None:
         if clean:
             self._loop.cancel()
-            await self.rig.stop()
+            await self.daemon.stop()
         self.worker.kill()
         own = asyncio.all_tasks() - self._others - self._calls
         while own := {task for task in own if not task.done()}:  # again, for those that would tidy up
             for task in own:
                 task.cancel()
             await asyncio.sleep(0)
-        self._store.close()
+        self.rig.store.close()
         for each in self._patches:
             each.stop()
 
@@ -230,7 +266,7 @@ class World:
             card.limit_w, card.persistence, card.clock_mhz, card.foreign = card.default_w, False, None, False
 
     def call(self, question: Question, worker: "Worker") -> None:
-        card = self.cards[question.index]
+        card = worker.cards[question.index]
         task = asyncio.create_task(self._serve(card, question, worker, self.on_question(card)))
         self._calls.add(task)
         task.add_done_callback(self._calls.discard)
@@ -239,10 +275,13 @@ class World:
         """A call that has reached the driver runs to its end, even if its caller has died."""
         async with card.driver_lock:
             await self._delay(card)
-            fault = Fault("lost", "lost") if card.fault == "lost" else None
+            fault = Fault("lost", "lost") if card.fault == "lost" or card.driver != "nvidia" else None
             if question.change and not fault:
                 fault = self._change(card, question, token)
-            answer, read_at = Answer(card.index, None if fault else card.read(), fault), Clock.now
+            answer, read_at = (
+                Answer(question.index, None if fault else card.read(question.index), fault),
+                Clock.now,
+            )
             await self._delay(card)
         if worker.send(answer) and not (fault and question.change):
             self.on_answer(card, None if fault else read_at)
@@ -300,7 +339,8 @@ class Worker:
         self.returncode: int | None = None
         self.stdin, self.stdout = self, asyncio.StreamReader()
         self._call: Callable[[Question, Worker], None] = world.call
-        self.send(Hello(Driver("virtual", len(world.cards))))
+        self.cards = world.listed
+        self.send(Hello(Driver("virtual", len(self.cards))))
 
     def write(self, line: bytes) -> None:
         if self.returncode is None:

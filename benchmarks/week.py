@@ -89,5 +89,5 @@ async def live(folder: Path, days: int) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(prefix="rigd-week-") as name, patch("rigd.daemon.rig.TICK_S", TICK_S):
+    with tempfile.TemporaryDirectory(prefix="rigd-week-") as name, patch("rigd.daemon.loop.TICK_S", TICK_S):
         virtual_rig.run(live(Path(name), int(sys.argv[1]) if sys.argv[1:] else 7))

@@ -20,6 +20,7 @@ OF_CARDS: dict[str, tuple[str, str | None]] = {
     "hung": ("every NVML call hangs", None),
     "missing": ("it leaves the PCI bus", None),
     "bar": ("it gets no address space, and so no driver", None),
+    "vfio": ("vfio-pci takes it for a virtual machine, until it is cleared", None),
     "thermal": ("thermal slowdown while its core is cool", None),
     "hot": ("its core is hotter by these degrees, and slows under load", "20"),
     "brake": ("the power brake", None),
@@ -36,6 +37,17 @@ OF_HOST: dict[str, tuple[str, str | None]] = {
     "nccl-broken": ("NCCL does not start, as after losing a card", None),
     "flood": ("the kernel logs so many lines a second", "10000"),
 }
+# What each change to the rig does, and how many cards it takes.
+MOVES: dict[str, tuple[str, int]] = {
+    "swap": ("two cards trade risers, at the next start of rigd", 2),
+    "move": ("a card goes to an empty slot, at the next start", 1),
+    "renumber": ("every bus number rises by one, as with a new NVMe drive, at the next start", 0),
+    "add": ("a card is plugged in now, of the given model or else like the first", 0),
+}
+
+
+def takes_cards(name: str) -> bool:
+    return MOVES[name][1] > 0 if name in MOVES else name not in OF_HOST
 
 
 def check(name: str, has_cards: bool, value: str | None) -> str:

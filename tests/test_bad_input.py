@@ -4,7 +4,6 @@ import ctypes.util
 import http.client
 import json
 import socket
-import sqlite3
 import venv
 
 import pytest
@@ -109,18 +108,6 @@ def test_a_file_in_the_sockets_place_is_kept(folder):
     (folder / "sock").write_text("precious")
     assert_refused(rigd(folder, "--sim", "demo"), 2, "not a socket")
     assert (folder / "sock").read_text() == "precious"
-
-
-def test_a_database_that_cannot_be_used_is_kept(folder):
-    (folder / "state").mkdir()
-    database = folder / "state/rigd.db"
-    database.write_bytes(b"not a database" * 100)
-    assert_refused(rigd(folder, "--sim", "demo"), 1, "not a database")
-    assert database.read_bytes() == b"not a database" * 100
-
-    database.unlink()
-    sqlite3.connect(database).executescript("PRAGMA user_version = 999").connection.close()
-    assert_refused(rigd(folder, "--sim", "demo"), 1, "schema version 999", "Upgrade rigd")
 
 
 def test_the_api_refuses_bad_requests_in_json(rig):

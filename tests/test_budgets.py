@@ -49,6 +49,24 @@ def test_that_check_catches_a_governor_that_raises_without_looking():
     assert "raising card" in result.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "sabotage",
+    [
+        "from rigd.policy.cabling import moves\nmoves.has_moved = lambda *_: False",
+        "from rigd.policy.cabling import addresses\naddresses.read = lambda tables, _, spots, __, "
+        "read=addresses.read: read(tables, {}, spots, {})",
+        "from rigd.store.powerfile import PowerFile\nPowerFile.save = lambda *_: None",
+    ],
+    ids=["swaps", "addresses", "stored caps"],
+)
+def test_that_check_catches_a_daemon_that_forgets(sabotage):
+    script = f"import budget_invariant\n{sabotage}\nbudget_invariant.main()"
+    options = "--sequences", 40, "--processes", 1
+    result = run(sys.executable, "-c", script, *options, env=environment(PYTHONPATH=str(INVARIANT.parent)))
+    assert (result.returncode, result.stderr[:5]) == (1, "seed ")
+
+
 def test_watts_move_to_busy_cards_within_a_circuit_and_a_supply(start, stranger):
     rig = start(config="[power]\nlimit = 300\n" + circuit(900, 0, 1, 2, 3) + psu(380, 0, 1))
     assert rig.true_limits_w() == [100] * 4

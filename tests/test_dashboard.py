@@ -17,7 +17,6 @@ CIRCUIT = """
 name = "garage"
 volts = 120
 amps = 10
-gpus = ["01:00.0", "02:00.0", "03:00.0", "04:00.0"]
 """
 
 
@@ -28,7 +27,10 @@ def cards_in_view(viewer):
 @piloted
 async def test_28_cards_fit_with_circuits_jobs_and_health_and_a_sick_one_is_marked(start, stranger):
     card = '[[card]]\nbus_id = "{:02x}:00.0"\nmodel = "RTX 3090"\nlink = "gen4 x4"\n'
-    rig = start("".join(map(card.format, range(1, 29))) + 'unsupported = ["temperature"]\n', CIRCUIT)
+    rig = start(
+        "".join(map(card.format, range(1, 29))) + 'unsupported = ["temperature"]\n',
+        CIRCUIT.replace("10", "60"),
+    )
     rig.submit(until("end"), "2,", name="nightly")
     async with dashboard(rig.client) as viewer:
         await viewer.sees("SIMULATED", "garage", "Nothing is wrong", "1 nightly")

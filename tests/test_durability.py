@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import threading
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -140,63 +141,65 @@ def small_disk(folder):
         yield holder.pid
 
 
-def test_a_full_disk_refuses_new_jobs_and_costs_no_old_one(folder, tmp_path, small_disk):
+@pytest.fixture
+def cramped(folder, tmp_path, small_disk):
+    """A rig whose state is on the small disk. Its `filler` is a file there."""
     rig = Rig(tmp_path, cards_toml(2), "")
-    rig.state, rig.socket = folder, tmp_path / "s"
-    command = [
-        "nsenter",
-        "-m",
-        "-t",
-        small_disk,
-        BIN / "rigd",
-        "--sim",
-        tmp_path / "rig.toml",
-        "--state-dir",
-        folder,
-    ]
-    rig.client.socket_path = str(rig.socket)
-    with subprocess.Popen(
-        list(map(str, [*command, "--socket", rig.socket, "--config", tmp_path / "rigd.toml"]))
-    ) as rig.process:
-        try:
-            eventually(rig._answers)
-            ending = rig.submit(f"{until('go')}; seq 9999; exit 7")
-            endless, waiting = rig.submit("sleep 100"), rig.submit("echo once")
-            run("sh", "-c", f"cat /dev/zero > /proc/{small_disk}/root{folder}/filler")
-            result = eventually(
-                lambda: (
-                    (r := rig.ctl("run", "-d", "--hold", "--launcher", "none", "--", "true")).returncode and r
-                )
-            )
-            assert_refused(result, 125, "disk", "full")
-            rig.write("go", "")
-            assert rig.ctl("wait", ending).returncode == 7
-            assert rig.json("cancel", endless)["state"] == "cancelled"
-            eventually(lambda: "its start cannot be recorded" in rig.job(waiting)["reason"])
-            assert "disk is full" in rig.ctl("status").stdout
-            os.unlink(f"/proc/{small_disk}/root{folder}/filler")
-            assert (rig.ended(waiting)["state"], rig.output(waiting)) == ("succeeded", "once\n")
-            eventually(lambda: not rig.status()["warnings"])
-            assert rig.states()[:3] == ["failed", "cancelled", "succeeded"]
-        finally:
-            rig.stop()
+    rig.state = Path(f"/proc/{small_disk}/root{folder}")
+    rig.filler = rig.state / "filler"
+    options = "--sim", tmp_path / "rig.toml", "--config", tmp_path / "rigd.toml", "--socket", rig.socket
+    command = "nsenter", "-m", "-t", small_disk, BIN / "rigd", "--state-dir", folder, *options
 
+    def start():
+        rig.process = subprocess.Popen(list(map(str, command)))
+        eventually(rig._answers)
 
-def test_a_damaged_database_is_refused_untouched_and_ids_go_on_without_it(rig):
-    for _ in range(3):
-        rig.submit("true", hold=True, env={"FILLER": "x" * 9000})
+    rig.start = start
+    start()
+    yield rig
     rig.stop()
-    database = rig.state / "rigd.db"
-    sound = database.read_bytes()
-    scrambled = sound[:4096] + b"\xff" * 4096 + sound[8192:]
-    for content in (scrambled, sound[:-4096], sound.replace(b'"held"', b'"he"d"'), b""):
-        database.write_bytes(content)
-        result = run(BIN / "rigd", "--sim", "demo", "--state-dir", rig.state, "--socket", rig.socket)
-        assert_refused(result, 1, "is damaged", "move rigd.db* aside")
-        assert database.read_bytes() == content
-    for file in rig.state.glob("rigd.db*"):
-        shutil.move(file, rig.folder)
-    assert rig.start().submit("true") == 4
+
+
+def test_a_full_disk_refuses_new_jobs_and_costs_no_old_one(cramped):
+    rig = cramped
+    ending = rig.submit(f"{until('go')}; seq 9999; exit 7")
+    endless, waiting = rig.submit("sleep 100"), rig.submit("echo once")
+    run("sh", "-c", f"cat /dev/zero > {rig.filler}")
+    result = eventually(
+        lambda: (r := rig.ctl("run", "-d", "--hold", "--launcher", "none", "--", "true")).returncode and r
+    )
+    assert_refused(result, 125, "disk", "full")
+    rig.write("go", "")
+    assert rig.ctl("wait", ending).returncode == 7
+    assert rig.json("cancel", endless)["state"] == "cancelled"
+    eventually(lambda: "its start cannot be recorded" in rig.job(waiting)["reason"])
+    eventually(lambda: "disk is full" in rig.ctl("status").stdout)
+    rig.filler.unlink()
+    assert (rig.ended(waiting)["state"], rig.output(waiting)) == ("succeeded", "once\n")
+    eventually(lambda: not rig.status()["warnings"])
+    assert rig.states()[:3] == ["failed", "cancelled", "succeeded"]
+
+
+def test_a_boot_on_a_full_disk_caps_the_cards_and_goes_on_when_there_is_room(cramped):
+    rig = cramped
+    rig.json("power", "set", 240)
+    held = rig.submit("true", hold=True)
+    rig.stop()
+    shutil.rmtree(rig.state / "lib")  # Otherwise the copy of the last boot would make room.
+    run("sh", "-c", f"cat /dev/zero > {rig.filler}")
+    rig.hardware.power_cycle()
+    rig.start()
+    assert (rig.true_limits_w(), rig.blamed("state")["severity"]) == ([240, 240], "fail")
+    rig.change(0, limit_w=350)
+    eventually(lambda: rig.true_limits_w() == [240, 240])
+    rig.json("power", "set", 200)
+    rig.filler.unlink()
+    eventually(lambda: not rig.findings())
+    assert rig.ended(rig.json("release", held)["id"])["state"] == "succeeded"
+    rig.stop()
+    rig.hardware.power_cycle()
+    rig.start()
+    assert rig.true_limits_w() == [200, 200]
 
 
 def test_an_older_database_is_migrated_whole(folder):

@@ -118,7 +118,7 @@ def test_after_a_power_cut_the_jobs_are_held_and_the_last_draw_is_told(start, st
     for shown in (rig.ctl("status").stdout, rig.ctl("events").stdout):
         assert "while jobs 2-3 were running" in shown
         assert "circuit garage 474 W of 1,920 W" in shown
-    assert rig.true_limits_w() == [100, 100, 300]
+    assert rig.true_limits_w() == [100, 100, 100]  # The third is on no circuit.
 
     rig.stop()
     rig.start()
@@ -129,12 +129,40 @@ def test_after_a_power_cut_the_jobs_are_held_and_the_last_draw_is_told(start, st
 
     retried = rig.json("retry", culprit, "--power", 150)
     assert (retried["id"], retried["state"], retried["attempt"]) == (culprit, "running", 2)
-    assert (rig.true_limits_w(), rig.true_clocks_mhz()) == ([150, 150, 300], [2000, 2000, None])
+    assert (rig.true_limits_w(), rig.true_clocks_mhz()) == ([150, 150, 100], [2000, 2000, None])
     rig.release("go", culprit)
     assert rig.ctl("logs", culprit).stdout == "waiting\nreleased\n"
     assert rig.ctl("logs", culprit, "--attempt", 1).stdout == "waiting\n"
     assert rig.json("cancel", other)["state"] == "cancelled"
     assert rig.status()["warnings"] == []
+
+
+def test_after_a_power_cut_what_would_draw_the_same_is_held_until_it_is_released(start):
+    rig = start(cards_toml(4), "[power]\nlimit = 300")
+    culprit = rig.hold("go", "all")
+    twins = [rig.shell("true", "all") for _ in range(2)]
+    lighter = rig.shell("true", "all", "--power", 150)
+    singles = [rig.hold("more") for _ in range(4)]
+    cut_power(rig)
+    assert rig.start().ended(lighter)["state"] == "succeeded"
+    # Two cards at 300 W stay under three quarters of four, and three would not.
+    eventually(lambda: [rig.job(job)["state"] for job in singles] == ["running"] * 2 + ["held"] * 2)
+    rig.json("cancel", culprit, *singles)
+    rig.stop()
+    rig.start()
+    assert [rig.job(job)["state"] for job in twins] == ["held"] * 2
+    assert f"when the machine went down; `rigctl release {twins[0]}`" in rig.job(twins[0])["reason"]
+    for job in (rig.json("release", twins[0])["id"], rig.shell("true", "all")):
+        assert rig.ended(job)["state"] == "succeeded"
+    assert rig.job(twins[1])["state"] == "held"
+
+
+def test_a_smaller_job_is_held_too_if_it_would_fill_the_same_circuit(start):
+    rig = start("rack26", "[power]\nlimit = 400")
+    rig.hold("go", "all")
+    job = rig.shell("true", "0-5")
+    cut_power(rig)
+    assert "would load circuit rack-a" in rig.start().job(job)["reason"]
 
 
 def test_neither_a_clean_reboot_nor_a_killed_daemon_is_an_outage(rig):

@@ -68,6 +68,23 @@ def test_the_example_configuration_fits_its_budgets():
         (CIRCUIT.format("a", "01:00.0") + "watts = 1800", "unknown key 'watts'. Give the breaker's volts"),
         ('[energy]\nprice_per_kwh = "12¢"', "energy.price_per_kwh"),
         ('[energy]\nprice_per_kwh = "1,250"', "could be read as two. Write it in whole units"),
+        (
+            CIRCUIT.format("a", "01:00.0").replace("= 20", "= 200"),
+            "circuit #1.amps: no socket has a breaker of",
+        ),
+        (CIRCUIT.format("a", "01:00.1"), 'audio function of a card. Write "0000:01:00.0"'),
+        ('[[gpu]]\nid = "01:00.2"', "gpu #1.id: 0000:01:00.2 is the USB function"),
+        ('[[psu]]\nname = "a"\nwatts = 1.600', "psu #1.watts: no supply gives 1.6 W"),
+        (CIRCUIT.format("a", "0"), "Indices can change"),
+        (CIRCUIT.format("a", "all"), "leave gpus out"),
+        (CIRCUIT.format("a", "lefd") + '[[gpu]]\nid = "01:00.0"\nname = "left"', "Write 'left' if you meant"),
+        (
+            CIRCUIT.format("a", "Left")
+            + CIRCUIT.format("b", "01:00.0")
+            + '[[gpu]]\nid = "01:00.0"\nname = "left"',
+            "is on circuit a and on circuit b",
+        ),
+        ('[[circuit]]\nname = "a"\nvolts = 120\namps = 20\nother_watts = 2000', "leaves nothing"),
         ("[powers]", "unknown key 'powers'. Did you mean 'power'?"),
         ("[[gpu]]\nid = 0", "gpu #1.id: 0 is no bus address or UUID"),
         ('[[gpu]]\nid = "01:00.0"\nname = "3"', "would not read '3' as a name"),

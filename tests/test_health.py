@@ -366,7 +366,7 @@ def test_a_capture_replays_the_rig_with_its_faults_and_without_names(start, stra
     load(rig, stranger, 0)
     for fault in (("link", 2, "gen4 x1"), ("brake", 4), ("aer", 5), ("shm",)):
         rig.sim(*fault)
-    eventually(lambda: len(rig.findings()) == 4 and len(rig.findings("fail")) == 2)
+    eventually(lambda: len(rig.findings()) == 5 and len(rig.findings("fail")) == 2)  # One is no_circuit.
     content = rig.ctl("capture").stdout
     private = (
         "sleep",

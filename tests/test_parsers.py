@@ -143,25 +143,26 @@ def test_nonsense_from_the_system_is_unknown_or_in_range(pick):
 
 def test_a_configuration_means_the_same_however_it_is_typed(pick, tmp_path):
     spellings = [
-        ("[power]",),
-        ("limit = 240", 'limit = "240W"', 'limit = "240 watts"'),
+        ("[power]", "```toml\n[power]"),
+        ("limit = 240", 'limit = "240W"', 'limit = "240 watts"', "limit\u00a0= \u201c240 W\u201d"),
         ("max_temperature_c = 80", 'max_temperature_c = "80 °C"', "max_temperature_c = 80.0"),
-        ('[[circuit]]\nname = "a"',),
+        ('[[circuit]]\nname = "Ann\u2019s"',),
         ("volts = 120", 'volts = "120 V"', 'volts = "120"'),
         ("amps = 20", 'amps = "20a"'),
         ("derate = 0.7", 'derate = "70%"'),
         ("other_watts = 300", 'other_watts = "0.3 kW"'),
-        ('gpus = ["0000:c1:00.0"]', 'gpus = ["C1:00.0"]', 'gpus = ["00000000:C1:00.0"]'),
+        ('gpus = ["0000:c1:00.0"]', 'gpus = ["C1:00.0"]', 'gpus = ["00000000:C1:00.0"]', 'gpus = "c1:00.0"'),
         ('[[gpu]]\nid = "0000:c1:00.0"',),
         ('expect = "gen4 x4"', 'expect = "PCIe 4.0 x4"', 'expect = "Gen4x4"'),
         ("schedulable = false", 'schedulable = "No"'),
         ("[jobs]",),
         ('scheduler = "slurm"', 'scheduler = "Slurm"'),
-        ("backfill_s = 600", 'backfill_s = "10 min"'),
+        ("backfill_s = 600", 'backfill_s = "10 min"', "backfill_s = 600\n```"),
     ]
     path = tmp_path / "rigd.toml"
-    path.write_text("\n".join(line[0] for line in spellings))
+    path.write_text("\n".join(line[0] for line in spellings), encoding="utf-8")
     meant = load_config(path)
+    assert meant.circuits[0].name == "Ann\u2019s"
     assert (meant.circuits[0].budget_w, meant.jobs.backfill_s) == (1680, 600)
     for _ in range(60):
         content = "\n".join(map(pick.choice, spellings)).replace("\n", pick.choice(("\n", "\r\n", "\r")))
@@ -172,8 +173,6 @@ def test_a_configuration_means_the_same_however_it_is_typed(pick, tmp_path):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("[power]\nlimit =\u00a0240", "line 2 has a no-break space"),
-        ("[power]\nlimit = \u201c240 W\u201d", "line 2 has a left double quotation mark"),
         ("[power]\nlimit = 240 W", "goes in quotes"),
         ('[[psu]]\nname = ""\nwatts = 900', "psu #1.name: it is empty"),
         ('[[psu]]\nname = "a"\nwatts = 1600000', "milliwatts"),

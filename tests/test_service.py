@@ -1,6 +1,7 @@
 """Reloading, systemd's protocols, installing, and limits on requests. tests/guest has a real systemd."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -90,9 +91,8 @@ def test_init_writes_a_file_that_changes_nothing_until_its_comments_are_taken_of
     ]
     rig.write("edited.toml", "\n".join(line.removeprefix("# ") for line in settings))
     understood = rig.json("config", "check", "edited.toml")
-    assert (
-        [gpu["id"] for gpu in understood["gpu"]] == understood["circuit"][0]["gpus"] == rig.column("bus_id")
-    )
+    assert [gpu["id"] for gpu in understood["gpu"]] == understood["circuit"][0]["gpus"] == rig.column("uuid")
+    assert "# RTX 3090 at 0000:01:00.0, limits from 100 to 350 W" in written
     assert understood["power"]["limit"] == "240 W"
 
 
@@ -107,7 +107,13 @@ def test_init_never_gives_the_real_rig_simulated_cards(rig, monkeypatch):
 def test_without_a_daemon_init_reads_the_drivers_list(folder):
     (folder / "0000:C1:00.0").mkdir()
     (folder / "0000:C1:00.0/information").write_text("Model: \t\t NVIDIA GeForce RTX 3090\nIRQ:   \t\t 99\n")
-    assert '# RTX 3090\n[[gpu]]\nid = "0000:c1:00.0"' in init.content(init.from_driver(folder))
+    assert '# RTX 3090 at 0000:c1:00.0\n[[gpu]]\nid = "0000:c1:00.0"' in init.content(
+        init.from_driver(folder)
+    )
+    uuid = "GPU-0a1b2c3d-0000-1111-2222-333344445555"
+    for told, expected in ((uuid, uuid), (re.sub("[0-9a-f]", "?", uuid), "0000:c1:00.0")):
+        (folder / "0000:C1:00.0/information").write_text(f"GPU UUID: \t {told}\n")
+        assert f'id = "{expected}"' in init.content(init.from_driver(folder))
 
 
 @pytest.mark.skipif(

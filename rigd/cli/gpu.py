@@ -7,7 +7,8 @@ from rigd.client import Client
 
 DESCRIPTION = """drain     takes cards out of use; a running job goes on
 undrain   returns drained or quarantined cards, and forgets their past errors
-accept    takes their links as they are now for right, or a missing card for removed
+accept    accepts the current link as normal, forgets a card that you removed, or confirms that the
+          configuration has the right circuit and supply for a card that you moved
 identify  makes one card findable on the frame: by its fans, or else by a pulsed load"""
 EXAMPLES = """examples:
   sudo rigctl gpu drain 3 --reason 'new riser on order'

@@ -28,20 +28,21 @@ TEMPLATE = """\
 # currency = "EUR"
 
 # One for each breaker, with the cards that draw from it. Its budget is volts * amps * derate.
+# The only circuit may leave out gpus, and then has every card. gpus also takes the names given below.
 # [[circuit]]
 # name = "garage"
 # volts = 120
 # amps = 20
 # derate = 0.8
 # other_watts = 300      # all else on it, such as the host
-# gpus = [{bus_ids}]
+# gpus = [{card_ids}]
 
 # One for each power supply.
 # [[psu]]
 # name = "left"
 # watts = 1600
 # headroom = 0.2
-# gpus = [{bus_ids}]
+# gpus = [{card_ids}]
 
 [jobs]
 # cancel_grace_s = 30    # from SIGTERM to SIGKILL: the time to save a checkpoint
@@ -89,18 +90,35 @@ def from_driver(folder: Path) -> list[Record]:
         with suppress(OSError):
             lines = (line.partition(":") for line in information.read_text(errors="replace").splitlines())
             facts = {key: value.strip() for key, _, value in lines}
-        cards.append({"bus_id": information.parent.name.lower(), "model": facts.get("Model")})
+        uuid = facts.get("GPU UUID", "?")  # It has question marks until the driver has started the card.
+        cards.append(
+            {
+                "bus_id": information.parent.name.lower(),
+                "uuid": None if "?" in uuid else uuid,
+                "model": facts.get("Model"),
+            }
+        )
     return cards
 
 
 def content(cards: list[Record]) -> str:
     cards = [card for card in cards if card.get("state") not in ("missing", "unmanaged")]
-    bus_ids = "".join(f'\n#     "{card["bus_id"]}",' for card in cards) + "\n# "
-    return TEMPLATE.format(bus_ids=bus_ids) + "".join(_card(*numbered) for numbered in enumerate(cards))
+    listed = (text.printable(f'#     "{_id(card)}", # {_describe(card)}') for card in cards)
+    card_ids = "".join(f"\n{line}" for line in listed) + "\n# "
+    return TEMPLATE.format(card_ids=card_ids) + "".join(_card(*numbered) for numbered in enumerate(cards))
+
+
+def _id(card: Record) -> str:
+    """A UUID stays with the card, while its address can shift when a drive or another card is added."""
+    return str(card["uuid"] or card["bus_id"])
+
+
+def _describe(card: Record) -> str:
+    return f"{text.model(card['model'] or 'unknown model')} at {card['bus_id']}"
 
 
 def _card(number: int, card: Record) -> str:
-    about = [text.model(card["model"] or "unknown model")]
+    about = [_describe(card)]
     if card.get("slot"):
         about.append(f"slot {card['slot']}")
     if card.get("min_limit_w") and card.get("max_limit_w"):
@@ -112,7 +130,7 @@ def _card(number: int, card: Record) -> str:
     lines = (
         f"# {', '.join(about)}",
         "[[gpu]]",
-        f'id = "{card["bus_id"]}"',
+        f'id = "{_id(card)}"',
         f'# name = "riser{number}"',
         f"# limit = {card.get('default_limit_w') or 240:g}",
         f'# expect = "gen{link.get("expected_gen") or 4} x{link.get("expected_width") or 4}"',

@@ -14,18 +14,19 @@ def _listing() -> str:
             f"  {name:13}{what}" + f" (default: {value})" * bool(value)
             for name, (what, value) in faults.items()
         )
-    return "\n".join(
-        [*lines, "examples:", "  rigctl sim link 2 gen3 x1", "  rigctl sim xid 1 79", "  rigctl sim clear"]
-    )
+    lines += ["moves:", *(f"  {name:13}{what}" for name, (what, _) in faultnames.MOVES.items())]
+    examples = ("link 2 gen3 x1", "xid 1 79", "swap 0,3", "add RTX 4090", "clear")
+    return "\n".join([*lines, "examples:", *(f"  rigctl sim {example}" for example in examples)])
 
 
 def main(arguments: list[str]) -> int:
-    parser = verb_parser("sim", "Puts a fault into a simulated rig, or clears them.", _listing(), USAGE)
+    description = "Injects or clears faults on a simulated rig, or moves its cards."
+    parser = verb_parser("sim", description, _listing(), USAGE)
     parser.add_argument("fault", metavar="FAULT")
     parser.add_argument("words", metavar="CARDS VALUE", nargs="*")
     options = parser.parse_intermixed_args(arguments)
     words = options.words
-    gpus = words.pop(0) if words and options.fault not in faultnames.OF_HOST else None
+    gpus = words.pop(0) if words and faultnames.takes_cards(options.fault) else None
     answer = Client(options.socket).call(
         "POST", "sim", {"fault": options.fault, "gpus": gpus, "value": " ".join(words) or None}
     )

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 import sqlite3
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Literal
@@ -15,13 +16,17 @@ from rigd import text
 from rigd.daemon import health_api, jobs_api, power_api
 from rigd.daemon.call import Call, Count, Fields, Seconds
 from rigd.daemon.gate import Gate
+from rigd.daemon.lifecycle import Daemon
 from rigd.daemon.rig import Rig
+from rigd.daemon.status import report
 from rigd.errors import BadInput, Forbidden, NotFound, RigError, TooMany
 from rigd.host import sockets
 
 log = logging.getLogger("rigd")
 
 BODY_LIMIT_BYTES = 16 * 2**20  # several times what the kernel allows for arguments and environment
+LOCK_WAIT_S = 5
+_NEED_THE_DATABASE = ("/v1/jobs", "/v1/gpus", "/v1/probes", "/v1/plan", "/v1/energy")
 
 
 class _Events(Fields):
@@ -31,13 +36,13 @@ class _Events(Fields):
 
 
 async def status(call: Call) -> object:
-    now = call.rig.status()
+    now = report(call.rig)
     return msgspec.structs.replace(now, running_jobs=list(map(call.view, now.running_jobs)))
 
 
 async def reload(call: Call) -> object:
-    await call.rig.reload(call.caller.name)
-    now = call.rig.status()
+    await call.daemon.reload(call.caller.name)
+    now = report(call.rig)
     return {
         "simulated": now.simulated,
         "config_file": now.config_file,
@@ -61,7 +66,7 @@ def _scrape(rig: Rig) -> web.Response:
 
     energies_j = {seen.bus_id: seen.sensors.energy_j for seen in rig.inventory.sightings}
     links = {result.bus_id: result for result in rig.links.results.links.values()}
-    body = metrics.render(rig.status(), rig.health.findings, links, energies_j)
+    body = metrics.render(report(rig), rig.health.findings, links, energies_j)
     return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
 
@@ -126,6 +131,16 @@ def _authorize(call: Call, access: Access) -> None:
         raise Forbidden(f"job {job.id} belongs to {job.user}.", "Ask them, or use sudo.")
 
 
+async def _await_database(call: Call) -> None:
+    """A request that writes waits a little for another program's lock, while all else goes on."""
+    if error := call.rig.state_error:
+        raise RigError(error.cause, error.advice)
+    deadline = time.monotonic() + LOCK_WAIT_S
+    writes = call.http.method != "GET" and not call.http.path.startswith("/v1/plan")
+    while writes and call.rig.store.is_locked and time.monotonic() < deadline:
+        await asyncio.sleep(0.05)
+
+
 def _json(value: object, code: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(value), status=code, content_type="application/json")
 
@@ -156,20 +171,25 @@ async def _explain_errors(
                 507, "the disk of rigd's state is full, so nothing was changed.", "Free some space."
             )
         advice = "Check the disk of its state folder. Running jobs are not affected."
+        if "locked" in str(error):
+            advice = "End the program that has rigd.db open for writing."
         return _refusal(500, f"rigd cannot use its database, so nothing was changed: {error}.", advice)
 
 
 @asynccontextmanager
-async def serving(rig: Rig, listener: socket.socket) -> AsyncIterator[None]:
+async def serving(daemon: Daemon, listener: socket.socket) -> AsyncIterator[None]:
     gate = Gate()
 
     def serve(access: Access, handler: Handler) -> Callable[[web.Request], Awaitable[web.StreamResponse]]:
         async def respond(request: web.Request) -> web.StreamResponse:
             if (transport := request.transport) is None:
                 raise web.HTTPBadRequest()  # the caller has hung up already
-            call = Call(rig, sockets.caller_on(transport.get_extra_info("socket")), request)
-            await gate.receive(call.caller, request)
-            with gate.serving(call.caller, transport):
+            caller = sockets.caller_on(transport.get_extra_info("socket"))
+            await gate.receive(caller, request)
+            with gate.serving(caller, transport):
+                call = Call(daemon, await daemon.current_rig(), caller, request)
+                if request.path.startswith(_NEED_THE_DATABASE):
+                    await _await_database(call)
                 _authorize(call, access)
                 try:
                     result = await handler(call)
@@ -187,11 +207,11 @@ async def serving(rig: Rig, listener: socket.socket) -> AsyncIterator[None]:
 
 
 @asynccontextmanager
-async def serving_metrics(rig: Rig, listener: socket.socket) -> AsyncIterator[None]:
+async def serving_metrics(daemon: Daemon, listener: socket.socket) -> AsyncIterator[None]:
     """Nothing else is served there, since nobody on a network can be told apart."""
 
     async def respond(_: web.Request) -> web.Response:
-        return _scrape(rig)
+        return _scrape(await daemon.current_rig())
 
     app = web.Application(client_max_size=1)
     app.router.add_get("/metrics", respond)

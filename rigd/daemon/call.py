@@ -9,6 +9,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from rigd.daemon.lifecycle import Daemon
 from rigd.daemon.rig import Rig
 from rigd.host import sockets
 from rigd.model.jobs import Caller, Job
@@ -20,6 +21,7 @@ Count = Annotated[int, Meta(ge=0, le=2**62)]
 
 @dataclass(frozen=True)
 class Call:
+    daemon: Daemon
     rig: Rig
     caller: Caller
     http: web.Request

@@ -71,12 +71,27 @@ class Dispatcher:
         rig.power.look()
         self._decide(self._free_to_start())
         rig.power.look()
+        if self._held_after_outage():
+            return False
         if jobs.starting:
             cards = {card.bus_id: card for card in rig.cards()}
             for entry in jobs.starting:
                 if not entry.awaits_seat:
                     self._try_start(entry, cards)
         return any(entry.starting for entry in jobs.starting)
+
+    def _held_after_outage(self) -> bool:
+        """Returns True if nothing starts in this pass, as the others may now get other cards and watts."""
+        rig = self._rig
+        with rig.store.attempting("the jobs that are held since a power cut"):
+            if not rig.outages.hold_repeats(rig.jobs.starting):
+                return False
+            rig.wake()
+        for entry in rig.jobs.starting:
+            if entry.job.state == "queued":
+                _tell(entry, queue.Wait("waiting for its turn", in_line=True))
+        rig.jobs.starting = []
+        return True
 
     def _free_to_start(self) -> list[OpenJob]:
         jobs, free, dropped = self._rig.jobs, [], 0
@@ -121,7 +136,7 @@ class Dispatcher:
         if settings.scheduler != "rigd":
             paused = f"[jobs] scheduler leaves the cards to {settings.scheduler}"
         stops = queue.Stops(
-            rig.health.mismatch.message if rig.health.mismatch else paused,
+            rig.health.mismatch.message if rig.health.mismatch else rig.why_no_jobs or paused,
             "reboot needed, since NCCL no longer starts after a card was lost"
             if rig.links.results.nccl_broken
             else None,

@@ -1,9 +1,9 @@
 """Meters the cards, and keeps the rig's last known draw on disk."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from rigd.model.config import DEFAULT_EFFICIENCY, J_PER_KWH, Circuit, EnergySettings
+from rigd.model.config import DEFAULT_EFFICIENCY, J_PER_KWH, Config
 from rigd.model.energy import Day, Draw, Mark, Vitals
 from rigd.model.jobs import Job
 from rigd.model.readings import Sighting
@@ -14,10 +14,8 @@ SAVE_EVERY_S = 30
 
 
 class Meter:
-    def __init__(
-        self, settings: EnergySettings, circuits: Sequence[Circuit], store: Store, boot_id: str
-    ) -> None:
-        self.configure(settings, circuits)
+    def __init__(self, config: Callable[[], Config], store: Store, boot_id: str) -> None:
+        self._config = config
         self._store = store
         self._boot_id = boot_id
         saved = store.record(Vitals)
@@ -27,16 +25,12 @@ class Meter:
         self._marks = dict(saved.marks) if saved and not self.before_boot else {}
         self._wall_at = max((mark.at for mark in self._marks.values()), default=None)
         self._unsaved_j: dict[str, tuple[float, float]] = {}  # by day: at the cards, and at the wall
-        self._saved: tuple[float, Draw, list[int]] | None = None
-
-    def configure(self, settings: EnergySettings, circuits: Sequence[Circuit]) -> None:
-        self._settings = settings
-        self._efficiency: dict[str | None, float] = {card: c.efficiency for c in circuits for card in c.gpus}
-        self._other_w = sum(circuit.other_watts for circuit in circuits)
+        self._saved: tuple[float, Draw, object] | None = None
 
     def take(self, sightings: Sequence[Sighting]) -> dict[str, energy.Span]:
         """What each card has used since its last reading, by bus address."""
-        spans = {}
+        spans, circuits = {}, self._config().circuits
+        efficiencies: dict[str, float] = {card: each.efficiency for each in circuits for card in each.gpus}
         for seen in sightings:
             if seen.fault or seen.uuid is None or seen.asked_at is None:
                 continue
@@ -51,40 +45,37 @@ class Meter:
                 )
             if before and mark.at > before.at:
                 spans[seen.bus_id] = span = energy.span(before, mark)
-                efficiency = self._efficiency.get(seen.bus_id) or self._efficiency.get(
-                    seen.uuid, DEFAULT_EFFICIENCY
-                )
+                efficiency = efficiencies.get(seen.uuid, DEFAULT_EFFICIENCY)
                 cards_w = (span.energy_j or 0) / (span.end - span.start)
                 self._add(span.start, span.end, cards_w, cards_w / efficiency)
         now = time.monotonic()
-        self._add(self._wall_at or now, now, 0, self._other_w)  # over the same time as the cards
+        other_w = sum(circuit.other_watts for circuit in circuits)
+        self._add(self._wall_at or now, now, 0, other_w)  # over the same time as the cards
         self._wall_at = now
         return spans
 
-    def save(self, draw: Draw, running: Sequence[Job], stopped: bool = False) -> None:
+    def save(self, draw: Draw, running: Sequence[Job], least_job_w: dict[str, float], stopped: bool) -> None:
         """Only when something has changed, or now and then, which spares the disk."""
-        now, job_ids = time.monotonic(), [job.id for job in running]
+        now, jobs = time.monotonic(), ([job.id for job in running], least_job_w)
         if self._saved and not stopped:
-            saved_at, saved_draw, saved_ids = self._saved
+            saved_at, saved_draw, saved_jobs = self._saved
             if (
                 now - saved_at < SAVE_EVERY_S
-                and job_ids == saved_ids
+                and jobs == saved_jobs
                 and not energy.has_moved(saved_draw, draw)
             ):
                 return
-        self._saved = now, draw, job_ids
         with self._store.attempting("the energy used"):
-            self._store.save_vitals(
-                Vitals(self._boot_id, stopped, draw, self._marks), self._unsaved_j, running
-            )
-            self._unsaved_j = {}
+            vitals = Vitals(self._boot_id, stopped, draw, self._marks, least_job_w)
+            self._store.save_vitals(vitals, self._unsaved_j, running)
+            self._saved, self._unsaved_j = (now, draw, jobs), {}
 
     def days(self, most: int) -> list[Day]:
         totals_j = self._store.energy_j(most)
         for day, (cards_j, wall_j) in self._unsaved_j.items():
             saved_cards_j, saved_wall_j = totals_j.get(day, (0, 0))
             totals_j[day] = saved_cards_j + cards_j, saved_wall_j + wall_j
-        cost = self._settings.cost
+        cost = self._config().energy.cost
         return [
             Day(day, round(cards_j / J_PER_KWH, 6), round(wall_j / J_PER_KWH, 6), cost(cards_j), cost(wall_j))
             for day, (cards_j, wall_j) in sorted(totals_j.items())[-most:]

@@ -15,6 +15,7 @@ from rigd.store.store import Store
 log = logging.getLogger("rigd")
 
 REPEAT_WITHIN_S = 60
+MOST_UNSAVED = 1000
 
 
 class Events:
@@ -22,6 +23,7 @@ class Events:
         self._store = store
         self._on_new = on_new
         self._recent: dict[str, Event] = {}  # by message
+        self._unsaved: dict[tuple[float, str], Event] = {}  # By time and message, until the disk allows.
         self._recorded = Bell()
 
     def record(
@@ -40,13 +42,32 @@ class Events:
         else:
             event = Event(0, kind, message, tuple(gpus), job_id, now, now, finding=finding)
             log.info("%s", message)
-        with self._store.attempting("events"):
-            event = self._store.save_event(event)
         if kind in ("drift", "cap_failed"):
             self._recent[message] = event
+        if len(self._unsaved) >= MOST_UNSAVED:
+            del self._unsaved[next(iter(self._unsaved))]
+        self._unsaved[event.at_unix_s, message] = event
+        event = self.flush() or event
         if event.count == 1:
             self._on_new(event)
-        self._recorded.ring()
+
+    def take_over(self, earlier: Sequence[Event]) -> None:
+        """Adds the events of the time in which the database could not be used."""
+        self._unsaved |= {(event.at_unix_s, event.message): replace(event, id=0) for event in earlier}
+
+    def flush(self) -> Event | None:
+        """Returns the last one with its id, once all are stored."""
+        if not self._unsaved:
+            return None
+        with self._store.attempting("events"):
+            for key, event in list(self._unsaved.items()):
+                stored = self._store.save_event(event)
+                del self._unsaved[key]
+                if self._recent.get(event.message) is event:
+                    self._recent[event.message] = stored
+                self._recorded.ring()
+            return stored
+        return None
 
     async def after(self, event_id: int | None, most: int, timeout_s: float) -> list[Event]:
         """Without an id, the latest. It waits if there are none yet."""

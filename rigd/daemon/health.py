@@ -88,7 +88,11 @@ class Health:
             await asyncio.sleep(LOG_IDLE_S if self._log.caught_up else LOG_BUSY_S)
 
     def review(
-        self, cards: Callable[[], list[Card]], drifts: Mapping[str, int], probe_note: str | None
+        self,
+        cards: Callable[[], list[Card]],
+        drifts: Mapping[str, int],
+        probe_note: str | None,
+        more_findings: Callable[[Sequence[Card]], Sequence[Finding]],
     ) -> list[Card]:
         facts = self.facts(cards(), drifts, probe_note)
         if held := [
@@ -97,7 +101,7 @@ class Health:
             for seen in held:
                 self._roster.attach(seen, card_rules.evidence(facts, seen.bus_id))
             facts = self.facts(cards(), drifts, probe_note)
-        self.findings = findings.find(facts)
+        self.findings = findings.find(facts, more_findings(facts.cards))
         for finding in self._announcer.news(self.findings, facts.now):
             self._events.record("health", finding.message, finding.gpus, finding=finding)
         for check, bus_ids in self._announcer.cleared(facts.now).items():
@@ -205,5 +209,5 @@ class Health:
             self._driver_check = asyncio.create_task(self._check_driver())
 
     async def _check_driver(self) -> None:
-        fault = await self._inventory.nvml.try_afresh(DRIVER_CHECK_DEADLINE_S)
+        fault = (await self._inventory.nvml.try_afresh(DRIVER_CHECK_DEADLINE_S)).fault
         self.mismatch = fault if fault and fault.kind in ("mismatch", "no_driver") else None

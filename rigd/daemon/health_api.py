@@ -116,7 +116,8 @@ async def capture(call: Call) -> object:
         rig.links.paths,
         nvml.driver.version if nvml.driver else None,
         len(nvml.peers or ()) > bridged,
-        rig.config.circuits or rig.machine.circuits,
+        rig.config.circuits,
+        rig.cabling.resolved.on_no_circuit,
     )
     return {"simulated": rig.simulated, "rig_file": content}
 

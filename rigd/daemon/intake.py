@@ -101,6 +101,7 @@ async def retry(rig: Rig, job_id: int, changes: dict[str, object]) -> Job:
     order = replace(order, behind=rig.store.last_job_id if job.ended else order.behind)
     again = records.again(job, order, request.retries)
     rig.jobs.requeue(again, order, f"queued again, as attempt {again.attempt}")
+    rig.outages.let_through(job_id)
     return await settled(rig, job_id)
 
 
@@ -108,6 +109,7 @@ async def release(rig: Rig, job_id: int) -> Job:
     if (job := rig.jobs.get(job_id)).state == "held" and job.gpus:
         return await retry(rig, job_id, {})
     rig.jobs.release(job_id)
+    rig.outages.let_through(job_id)
     return await settled(rig, job_id)
 
 

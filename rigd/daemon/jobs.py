@@ -30,12 +30,14 @@ class Jobs:
         self._events = events
         self._wake = wake
         self._jobs_dir = jobs_dir
-        jobs_dir.mkdir(exist_ok=True)
-        jobs_dir.chmod(0o711)
         self._by_state: dict[JobState, dict[int, OpenJob]] = {"queued": {}, "held": {}, "running": {}}
         self._unsaved: dict[int, OpenJob] = {}
         for job, order in store.open_jobs():
             self._by_state[job.state][job.id] = OpenJob(job, order)
+
+    def make_folder(self) -> None:
+        self._jobs_dir.mkdir(exist_ok=True)
+        self._jobs_dir.chmod(0o711)
 
     def folder(self, job: Job, attempt: int | None = None) -> JobFolder:
         return JobFolder(self._jobs_dir, job.id, attempt or job.attempt, job.uid)
@@ -92,7 +94,7 @@ class Jobs:
         now, first_id = time.time(), self._store.last_job_id + 1
         new = [(records.new(job_id, order, now), order) for job_id, order in enumerate(orders, first_id)]
         if orders[0].request.hold:
-            new = [(_held(job, order.caller), order) for job, order in new]
+            new = [(_held(job, _by(order.caller)), order) for job, order in new]
         self._store.add_jobs(new)
         for job, order in new:
             self._by_state[job.state][job.id] = OpenJob(job, order)
@@ -140,7 +142,14 @@ class Jobs:
         if entry.job.hosts:
             raise RigError(f"job {job_id} is a part of a job on several rigs.", "It can only be cancelled.")
         if entry.job.state == "queued":
-            self.commit(entry, _held(entry.job, caller))
+            self.commit(entry, _held(entry.job, _by(caller)))
+
+    def hold_all(self, entries: Sequence[OpenJob], why: str) -> None:
+        """Holds all of these queued jobs, or none where the disk refuses."""
+        held = [_held(entry.job, why) for entry in entries]
+        self._store.save_jobs(held)
+        for entry, job in zip(entries, held, strict=True):
+            self._file(entry, job)
 
     def release(self, job_id: int) -> None:
         entry = self._waiting(job_id)
@@ -198,6 +207,9 @@ def ended(job: Job, end: Ending) -> Job:
     )
 
 
-def _held(job: Job, caller: Caller) -> Job:
-    reason = f"held by {text.printable(caller.name)}; `rigctl release {job.id}` queues it"
-    return replace(job, state="held", reason=reason)
+def _by(caller: Caller) -> str:
+    return f"held by {text.printable(caller.name)}"
+
+
+def _held(job: Job, why: str) -> Job:
+    return replace(job, state="held", reason=f"{why}; `rigctl release {job.id}` queues it")

@@ -2,45 +2,69 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from rigd.daemon.cabling import Cabling
 from rigd.daemon.events import Events
+from rigd.errors import RigError
 from rigd.model.config import Config
 from rigd.model.power import Cap, Loan, Loans
 from rigd.model.readings import Identity, Sighting
 from rigd.model.values import PowerLimit
+from rigd.policy.cards import foreign_use
 from rigd.policy.power import asks, heat
 from rigd.policy.power.asks import Ask, Use
 from rigd.policy.power.governor import read_limit_w
+from rigd.store.powerfile import PowerFile
 from rigd.store.store import Store
 
 
 class Limits:
-    def __init__(self, config: Config, store: Store, events: Events, boot_id: str) -> None:
-        self._config = config
+    def __init__(
+        self, cabling: Cabling, file: PowerFile, store: Store, events: Events, boot_id: str, jobs_known: bool
+    ) -> None:
+        self._cabling = cabling
+        self._file = file
         self._store = store
         self._events = events
-        self._overrides = store.limits()
-        saved = store.record(Loans)
+        saved = file.memory.loans
         saved = saved if saved and saved.boot_id == boot_id else Loans(boot_id)
         self.found_locked = saved.locked
         self._boot_id = boot_id
         self._loans = dict(saved.limits)
         self._borrowed: set[str] = set()  # cards whose loan a job or the heat still needs
         self._throttles: dict[str, heat.Throttle] = {}
+        self.lowers_cards_on_no_circuit = True
+        self._jobs_known = jobs_known
+        # While jobs are not known, a card that was found at work may have a job's own cap. None for the rest.
+        self._found_w: dict[str, float | None] = {}
+
+    @property
+    def _config(self) -> Config:
+        return self._cabling.config
+
+    @property
+    def _overrides(self) -> dict[str, PowerLimit]:
+        return self._file.memory.limits or {}
 
     def configure(self, config: Config) -> None:
-        self._config = config
+        self._file.update(config=config)
         if config.power.max_temperature_c is None:
             self._throttles = {}
 
+    def are_set_with(self, written: Config | None) -> bool:
+        """Returns True if the owner has set any limit or budget, given this configuration."""
+        return bool(self._overrides or (written and written.sets_limits))
+
     @property
-    def any_set(self) -> bool:
-        return bool(
-            self._overrides or self._config.power.limit or any(gpu.limit for gpu in self._config.gpus)
-        )
+    def trouble(self) -> str | None:
+        """Returns why the latest change could not be stored."""
+        return self._file.trouble
+
+    def is_left_to_unknown_job(self, uuid: str) -> bool:
+        return self._found_w.get(uuid) is not None
 
     def set(self, limit: PowerLimit, uuids: Sequence[str] | None) -> None:
         """None is the whole rig, with any card that joins it later."""
-        self._override(self._with(limit, uuids))
+        self._override(self._with(limit, uuids), uuids)
 
     def if_set(self, limit: PowerLimit, uuids: Sequence[str] | None, identity: Identity) -> Ask | None:
         return asks.of_owner(identity, self._config, self._with(limit, uuids))
@@ -55,7 +79,7 @@ class Limits:
                 each.uuid for each in everyone if asks.follows_rig_wide(each, self._config, rig_wide)
             )
             overrides = dict.fromkeys(followers, rig_wide) | overrides
-        self._override({uuid: limit for uuid, limit in overrides.items() if uuid not in (uuids or ())})
+        self._override({uuid: limit for uuid, limit in overrides.items() if uuid not in (uuids or ())}, uuids)
 
     def return_to_default(self, identities: Iterable[Identity]) -> None:
         """Once; after that the card is left alone."""
@@ -72,6 +96,9 @@ class Limits:
 
     def ask(self, identity: Identity, use: Use | None, budgeted: bool) -> Ask | None:
         ask = self._when_cool(identity, use, budgeted)
+        found_w = self._found_w.get(identity.uuid)
+        if ask and found_w and found_w < (ask.limit_w or 0):
+            ask = Ask(found_w, "the limit that it was found working at, since its job cannot be looked up")
         throttle = self._throttles.get(identity.uuid)
         if throttle is None or (ask and (ask.limit_w or 0) <= throttle.limit_w):
             return ask
@@ -84,9 +111,11 @@ class Limits:
             return
         uuid = seen.identity.uuid
         self._borrowed.discard(uuid)
+        if not self._jobs_known and (found_w := read_limit_w(seen)):
+            self._found_w[uuid] = self._found_w.get(uuid, found_w) if foreign_use(seen.sensors) else None
         if budgeted or self.of_owner(seen.identity):
             self._loans.pop(uuid, None)
-        elif (use and use.limit) or uuid in self._throttles:
+        elif (use and use.limit) or uuid in self._throttles or self._unknown or self._found_w.get(uuid):
             self._borrowed.add(uuid)
             if uuid not in self._loans and (found_w := read_limit_w(seen)):
                 self._loans[uuid] = Loan(found_w, f"the {found_w:g} W that it had")
@@ -98,8 +127,8 @@ class Limits:
 
     def save(self, locked: frozenset[str]) -> None:
         """Call it before writing to a card, so that a later daemon can undo the write."""
-        with self._store.attempting("the limits that cards get back"):
-            self._store.save_record(Loans(self._boot_id, self._loans, locked))
+        self._file.update(loans=Loans(self._boot_id, dict(self._loans), locked))
+        self._file.save(self._store)
 
     def check_heat(self, seen: Sighting, label: str, use: Use | None, budgeted: bool, now: float) -> None:
         ceiling_c, identity, limit_w = self._config.power.max_temperature_c, seen.identity, read_limit_w(seen)
@@ -117,7 +146,19 @@ class Limits:
         elif before and not after:
             self._events.record("heat", f"{at}; its cap is no longer lowered", [seen.bus_id])
 
+    @property
+    def _unknown(self) -> str | None:
+        """Returns what the caps would have to be known from, if that cannot be read."""
+        if self._file.memory.config is None:
+            return "the configuration"
+        return "what `rigctl power set` stored" if self._file.memory.limits is None else None
+
     def _when_cool(self, identity: Identity, use: Use | None, budgeted: bool) -> Ask | None:
+        if self._unknown:
+            return asks.of_floor(identity, f"{self._unknown} cannot be read")
+        on_no_circuit = identity.uuid in self._cabling.resolved.on_no_circuit
+        if budgeted and on_no_circuit and self.lowers_cards_on_no_circuit:
+            return asks.of_floor(identity, "it is on no circuit")
         if ask := (use and asks.of_job(identity, use, self._config, self._overrides)) or self.of_owner(
             identity
         ):
@@ -127,6 +168,9 @@ class Limits:
         loan = self._loans.get(identity.uuid)
         return asks.fit(identity, loan.limit_w, loan.reason) if loan else None
 
-    def _override(self, overrides: dict[str, PowerLimit]) -> None:
-        self._store.replace_limits(overrides)
-        self._overrides = overrides
+    def _override(self, overrides: dict[str, PowerLimit], uuids: Sequence[str] | None) -> None:
+        if uuids is not None and self._file.memory.limits is None:
+            raise RigError(
+                "the other cards' stored limits cannot be read.", "Leave out --gpus to replace them all."
+            )
+        self._file.update(limits=overrides)

@@ -1,13 +1,13 @@
 """Each card's path as it stands, and the measurements that still hold for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
 from rigd.costmodel import Wire
 from rigd.model.cards import Card
 from rigd.model.config import Config
-from rigd.model.links import LinkResult, Segment, SlotMemory
+from rigd.model.links import LinkResult, Segment, Sharing, SlotMemory
 from rigd.model.probes import Results
 from rigd.model.readings import Sighting
 from rigd.policy import links
@@ -17,12 +17,14 @@ from rigd.store.store import Store
 
 
 class Links:
-    def __init__(self, config: Config, store: Store, slots: dict[str, SlotMemory], boot_id: str) -> None:
+    def __init__(
+        self, config: Callable[[], Config], store: Store, slots: dict[str, SlotMemory], boot_id: str
+    ) -> None:
         self.paths: dict[str, tuple[Segment, ...]] = {}
         self.wires: dict[str, tuple[Wire, ...]] = {}
         self.watch = LinkWatch(slots)
         self.results = results = store.record(Results) or Results(boot_id)
-        self.config = config
+        self._config = config
         self._store = store
         self._slots = slots
         if results.boot_id != boot_id:
@@ -39,13 +41,14 @@ class Links:
         self.watch.observe(answering, {seen.bus_id: seen.sensors for seen in sightings}, now)
         if before != [(s.loaded_gen, s.best_width, s.resting_width) for s in self._slots.values()]:
             self.trace(sightings)
+        self._readdress(sightings)
         self._drop_stale(sightings)
         self.rewire(sightings)
 
     def trace(self, sightings: Sequence[Sighting]) -> None:
         self.paths = {
             seen.bus_id: links.segments(
-                seen, self.config.settings_for(seen.bus_id, seen.uuid).expect, self._slots
+                seen, self._config().settings_for(seen.bus_id, seen.uuid).expect, self._slots
             )
             for seen in sightings
         }
@@ -76,6 +79,27 @@ class Links:
         with self._store.attempting("the measurements"):
             self._store.save_record(self.results)
 
+    def _readdress(self, sightings: Sequence[Sighting]) -> None:
+        """Measurements stay with cards that have been given other addresses."""
+        results, today = self.results, {seen.uuid: seen.bus_id for seen in sightings}
+        shifted = {each.bus_id: today.get(uuid, each.bus_id) for uuid, each in results.links.items()}
+        if all(then == now for then, now in shifted.items()):
+            return
+
+        def readdressed(gpus: Sequence[str]) -> tuple[str, ...]:
+            return tuple(shifted.get(bus_id, bus_id) for bus_id in gpus)
+
+        def shared_today(group: Sharing) -> Sharing:
+            gpus = readdressed(group.gpus)
+            uplink = group.uplink and links.nearest_uplink([self.paths.get(bus_id, ()) for bus_id in gpus])
+            return replace(group, gpus=gpus, uplink=uplink)
+
+        results.links = {
+            uuid: replace(each, bus_id=shifted[each.bus_id]) for uuid, each in results.links.items()
+        }
+        results.shared = list(map(shared_today, results.shared))
+        results.allreduces = [replace(run, gpus=readdressed(run.gpus)) for run in results.allreduces]
+
     def _drop_stale(self, sightings: Sequence[Sighting]) -> None:
         results, by_uuid = self.results, {seen.uuid: seen for seen in sightings}
         stale = [result for uuid, result in results.links.items() if self._changed(result, by_uuid.get(uuid))]
@@ -90,9 +114,7 @@ class Links:
         if not seen.answers:
             return False
         path = self.paths[seen.bus_id]
-        if seen.bus_id != result.bus_id or [s.place for s in path] != [
-            place for place, _, _ in result.places
-        ]:
+        if [segment.place for segment in path] != [place for place, _, _ in result.places]:
             return True
         return any(
             then and now and then != now

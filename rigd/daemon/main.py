@@ -7,25 +7,23 @@ import logging
 import os
 import signal
 import socket
-import sqlite3
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, closing, nullcontext, suppress
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from rigd import paths, sdnotify, text
 from rigd.daemon import api, gate
+from rigd.daemon.configfile import ConfigFile
+from rigd.daemon.lifecycle import Daemon, has_run_before
 from rigd.daemon.machine import Machine
-from rigd.daemon.rig import Rig
 from rigd.errors import BadInput, RigError
 from rigd.host import launchers, sockets
 from rigd.host.nvml_client import WORKER_MODULE
-from rigd.model.config import Config, load_config
+from rigd.model.config import Config
 from rigd.options import Parser
 from rigd.sim import build, faults, rigfile
-from rigd.store import schema
-from rigd.store.store import DamagedRecord, Store
 from rigd.version import VERSION
 
 log = logging.getLogger("rigd")
@@ -64,8 +62,7 @@ def main() -> None:
 
 
 def _run(options: argparse.Namespace) -> None:
-    config_file = (options.config or Path(paths.config_file())).absolute()
-    config = load_config(config_file) if options.config or os.path.lexists(config_file) else Config()
+    config_file = ConfigFile((options.config or Path(paths.config_file())).absolute(), bool(options.config))
     simulated_rig = rigfile.load_rig(options.sim) if options.sim is not None else None
     if options.sysfs and not options.sysfs.is_dir():
         raise BadInput(f"--sysfs: {options.sysfs} is not a folder.", "Give one that is laid out like /sys.")
@@ -77,19 +74,20 @@ def _run(options: argparse.Namespace) -> None:
     default_state_dir = Path(paths.state_dir(), f"sim-{Path(options.sim).stem}" if simulated_rig else "")
     state_dir = (options.state_dir or default_state_dir).absolute()
     socket_path = options.socket or Path(paths.own_socket())
+    if config_file.error and not has_run_before(state_dir):  # Then there are no caps to bring back.
+        raise config_file.error
 
     with ExitStack() as stack:
         gate.raise_file_limit()
-        server, for_metrics = sockets.from_systemd()
+        server, metrics_from_systemd = sockets.from_systemd()
+        listen_for_metrics = _listen_for_metrics if server is None else lambda _: metrics_from_systemd
         if server is None:
             server = sockets.listen(socket_path)
             stack.callback(socket_path.unlink, missing_ok=True)
-            for_metrics = _listen_for_metrics(config)
         stack.enter_context(server)
         os.umask(0o022)  # jobs run as their users, and reach their folders through the state folder
         try:
             _claim(state_dir, stack)
-            store = stack.enter_context(closing(Store(state_dir / "rigd.db")))
             boot_id = BOOT_ID.read_text().strip()
             machine = Machine("/sys", "/dev/kmsg", [sys.executable, "-m", WORKER_MODULE], boot_id)
             if simulated_rig:
@@ -98,15 +96,11 @@ def _run(options: argparse.Namespace) -> None:
                 machine = replace(machine, sysfs_root=str(options.sysfs.absolute()))
             if options.kmsg:
                 machine = replace(machine, kernel_log=str(options.kmsg))
-            machine = replace(machine, launcher=launchers.choose())
-            asyncio.run(
-                _serve(lambda: Rig(machine, config, store, state_dir, config_file), server, for_metrics)
-            )
-        except DamagedRecord as error:
-            raise schema.damaged(state_dir / "rigd.db", error) from None
-        except (OSError, sqlite3.Error) as error:
+        except OSError as error:
             advice = "Check that folder and its disk, or give another --state-dir."
             raise RigError(f"cannot use the state in {state_dir}: {error}.", advice) from None
+        machine = replace(machine, launcher=launchers.choose())
+        asyncio.run(_serve(lambda: Daemon(machine, config_file, state_dir), server, listen_for_metrics))
 
 
 def _listen_for_metrics(config: Config) -> socket.socket | None:
@@ -119,9 +113,9 @@ def _listen_for_metrics(config: Config) -> socket.socket | None:
 
 def _simulated(rig: rigfile.Rig, folder: Path, boot_id: str, stack: ExitStack) -> Machine:
     simulation = build.build(rig, folder)
-    injector = stack.enter_context(closing(faults.Injector(folder)))
+    injector = stack.enter_context(closing(faults.Injector(rig, folder)))
     if simulation.new:
-        injector.start_with(rig)
+        injector.inject_rig_files_faults()
     return Machine(
         sysfs_root=str(simulation.sysfs_root),
         kernel_log=str(folder / "kmsg"),
@@ -140,7 +134,7 @@ def _simulated(rig: rigfile.Rig, folder: Path, boot_id: str, stack: ExitStack) -
 
 def _claim(state_dir: Path, stack: ExitStack) -> None:
     state_dir.mkdir(parents=True, exist_ok=True)
-    lock = os.open(state_dir / "lock", os.O_CREAT | os.O_WRONLY, 0o600)
+    lock = os.open(state_dir / "lock", os.O_CREAT | os.O_RDONLY, 0o600)  # The disk may be read-only.
     stack.callback(os.close, lock)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -151,30 +145,38 @@ def _claim(state_dir: Path, stack: ExitStack) -> None:
 
 
 async def _serve(
-    make_rig: Callable[[], Rig], server: socket.socket, for_metrics: socket.socket | None
+    make_daemon: Callable[[], Daemon],
+    server: socket.socket,
+    listen_for_metrics: Callable[[Config], socket.socket | None],
 ) -> None:
     signals = asyncio.Queue[int]()
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    rig = make_rig()
+    daemon = make_daemon()
     try:
-        await rig.start()
+        await daemon.start()
+        rig = daemon.rig
+        for_metrics = listen_for_metrics(rig.config)
         rig.metrics_address = for_metrics.getsockname()[:2] if for_metrics else None
         async with (
-            api.serving(rig, server),
-            api.serving_metrics(rig, for_metrics) if for_metrics else nullcontext(),
+            api.serving(daemon, server),
+            api.serving_metrics(daemon, for_metrics) if for_metrics else nullcontext(),
         ):
             cards = text.counted(len(rig.cards()), "simulated card" if rig.simulated else "card")
             log.info("serving %s on %s", cards, server.getsockname())
+            for fault in rig.own_faults():
+                log.error("rigd: %s %s %s", fault.message, fault.cost, fault.advice)
             sdnotify.send("READY=1", f"STATUS=serving {cards}")
-            loop = asyncio.create_task(rig.run())
+            running = asyncio.create_task(daemon.run())
+            running.add_done_callback(lambda _: signals.put_nowait(signal.SIGTERM))
             while await signals.get() == signal.SIGHUP:
-                with suppress(BadInput):  # it has become an event
-                    await rig.reload("SIGHUP")
+                await daemon.try_reload("SIGHUP")
             log.info("stopping; the cards stay capped and jobs run on")
             sdnotify.send("STOPPING=1")
-            rig.jobs.stopping = True
-            loop.cancel()
-        await rig.stop()
+            daemon.rig.jobs.stopping = True
+            running.cancel()
+        await daemon.stop()
+        if running.done() and not running.cancelled():
+            running.result()  # A daemon that has failed exits with an error, and so is started again.
     finally:
-        await rig.close()
+        await daemon.close()

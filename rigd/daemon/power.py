@@ -3,19 +3,20 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 
 from rigd import text
+from rigd.daemon.cabling import Cabling
 from rigd.daemon.events import Events
 from rigd.daemon.inventory import Inventory
 from rigd.daemon.limits import Limits
 from rigd.model.cards import Card, name_cards
-from rigd.model.config import Circuit, Config, Psu
+from rigd.model.config import Circuit, Config, Group
 from rigd.model.power import Budget, Cap, Preview
 from rigd.model.readings import Fault, LockClocks, SetLimit, Sighting
 from rigd.model.values import PowerLimit
 from rigd.policy.cards import foreign_use
-from rigd.policy.power import budgets, clocks, report
+from rigd.policy.power import budgets, clocks, outage, report
 from rigd.policy.power.admission import Watts
 from rigd.policy.power.asks import Use
 from rigd.policy.power.governor import Demand, Drift, Governor, Write
@@ -31,14 +32,13 @@ Uses = Mapping[str, Use]  # by bus address
 class Power:
     def __init__(
         self,
-        config: Config,
-        known_circuits: Sequence[Circuit],
+        cabling: Cabling,
         limits: Limits,
         inventory: Inventory,
         events: Events,
         uses: Callable[[], Uses],
     ) -> None:
-        self._known_circuits = known_circuits
+        self._cabling = cabling
         self._limits = limits
         self._inventory = inventory
         self._events = events
@@ -49,32 +49,33 @@ class Power:
         self._clocks_mhz: dict[str, int | None] = {}  # wanted
         self._writing: dict[str, asyncio.Task[None]] = {}
         self._stopping = False
+        self._retired = False
         self._drifted_at: dict[str, deque[float]] = {}
-        self._take(config)
 
-    def _take(self, config: Config) -> None:
-        self._config = config
-        self._groups: tuple[Circuit | Psu, ...] = (*(config.circuits or self._known_circuits), *config.psus)
-        self._budgeted = {card for group in self._groups for card in group.gpus}
-        self._limits.configure(config)
+    @property
+    def _groups(self) -> tuple[Group, ...]:
+        return self._cabling.config.groups
 
     async def configure(self, config: Config) -> None:
         """As after a restart: a card that is no longer capped keeps its fair share, not its floor."""
-        before, budgeted = self._config, [seen for seen in self._seen.values() if self._is_budgeted(seen)]
-        self._take(config)
-        if not all(map(self._is_budgeted, budgeted)):
-            self._take(before)
+        stays_enforced = self._limits.are_set_with(config)
+        staying = self._cabling.budgeted_with(config, self._inventory.sightings) if stays_enforced else set()
+        if any(
+            self._is_budgeted(seen) and seen.uuid not in staying for seen in self._seen.values() if seen.uuid
+        ):
+            self._limits.lowers_cards_on_no_circuit = False
             try:
                 await self.even_out()
             finally:
-                self._stopping = False
-            self._take(config)
+                self._stopping, self._limits.lowers_cards_on_no_circuit = False, True
+        self._limits.configure(config)
         self._governor.retry_now()
+        self.look()
 
     @property
     def enforced(self) -> bool:
         """Circuits that the owner did not write down change no limit until they set one."""
-        return bool(self._config.circuits or self._config.psus or self._limits.any_set)
+        return self._limits.are_set_with(self._cabling.written)
 
     def set_limit(self, limit: PowerLimit, uuids: Sequence[str] | None) -> None:
         self._limits.set(limit, uuids)
@@ -98,6 +99,7 @@ class Power:
 
     def after_sample(self) -> None:
         uses, now = self._uses(), time.monotonic()
+        self._cabling.follow(self._inventory.sightings)
         self._limits.repay(self._seen.values(), self._governor.caps, "unenforced")  # reported, and given up
         for seen in self._inventory.sightings:
             self._limits.check_heat(
@@ -107,6 +109,7 @@ class Power:
     def look(self) -> None:
         """Plans again from the latest answers and the jobs as they are now."""
         self._inventory.refresh()
+        self._cabling.follow(self._inventory.sightings)
         self._seen = {seen.bus_id: seen for seen in self._inventory.sightings}
         uses = self._uses()
         for bus_id, seen in self._seen.items():
@@ -116,7 +119,9 @@ class Power:
             if lost_mhz := self._clocks.slipped(seen):
                 message = f"{self._label(seen)} lost its clock lock of {lost_mhz} MHz; locking it again"
                 self._events.record("drift", message, [bus_id])
-        drifts = self._governor.look(self._demands(uses), self._groups * self.enforced, time.monotonic())
+        drifts = self._governor.look(
+            self._demands(uses), self._groups if self.enforced else (), time.monotonic()
+        )
         self._record(drifts)
         for seen in self._seen.values():
             if seen.fault or any(drift.bus_id == seen.bus_id for drift in drifts):
@@ -126,7 +131,7 @@ class Power:
     async def reconcile(self, deadline_s: float) -> None:
         """Writes until nothing is due. A write that outlasts the deadline goes on by itself."""
         until, begun = time.monotonic() + deadline_s, set[asyncio.Task[None]]()
-        while True:
+        while not self._retired:
             self.look()
             if (left_s := until - time.monotonic()) > 0:
                 begun = {task for task in begun if not task.done()} | self._begin_round()
@@ -135,6 +140,12 @@ class Power:
             if not begun or left_s <= 0:
                 return
             await asyncio.wait(begun, timeout=min(ROUND_S, left_s))
+
+    def retire(self) -> None:
+        """Makes no more writes, since another takes over the cards."""
+        self._retired = True
+        for task in self._writing.values():
+            task.cancel()
 
     async def even_out(self) -> None:
         """With no daemon, nobody would raise an idle card from its floor."""
@@ -153,6 +164,12 @@ class Power:
         since = time.monotonic() - DRIFTS_WITHIN_S
         return {bus_id: sum(at > since for at in times) for bus_id, times in self._drifted_at.items()}
 
+    def loads_w(self, bus_ids: Collection[str]) -> outage.Loads:
+        """Returns the limits that these cards have or are about to get, added up for each budget."""
+        caps, seats = self._governor.caps, self._governor.seats
+        limits_w = {each: caps[each].wanted_w or seats[each].counted_w for each in bus_ids if each in seats}
+        return outage.loads_w(bus_ids, limits_w, self._pools())
+
     def watts(self) -> Watts:
         return Watts(self._governor.seats, self._governor.pools)
 
@@ -166,8 +183,10 @@ class Power:
         circuits: list[Budget] = []
         psus: list[Budget] = []
         for pool in self._pools():
-            use = report.budget(pool, self._governor.seats, cards, self.enforced)
-            (circuits if isinstance(pool.group, Circuit) else psus).append(use)
+            is_circuit = isinstance(pool.group, Circuit)
+            unlisted = self._cabling.resolved.on_no_circuit if is_circuit else ()
+            use = report.budget(pool, self._governor.seats, cards, self.enforced, unlisted)
+            (circuits if is_circuit else psus).append(use)
         return circuits, psus
 
     def warnings(self, cards: Sequence[Card]) -> list[str]:
@@ -196,7 +215,8 @@ class Power:
         return self._governor.pools or budgets.find_pools(self._groups, list(self._seen.values()))
 
     def _is_budgeted(self, seen: Sighting) -> bool:
-        return not self._budgeted.isdisjoint((seen.bus_id, seen.uuid)) and self.enforced
+        card_id = seen.uuid or seen.bus_id
+        return any(card_id in group.gpus for group in self._groups) and self.enforced
 
     def _demands(self, uses: Uses) -> list[Demand]:
         demands = []
@@ -214,7 +234,9 @@ class Power:
         now, earlier = time.monotonic(), set(self._writing.values())
         for bus_id, seen in self._seen.items():
             free = seen.answers and bus_id not in self._writing
-            if free and seen.uuid and self._clocks.due(seen.uuid, self._clocks_mhz[bus_id], now):
+            if not (free and seen.uuid) or self._limits.is_left_to_unknown_job(seen.uuid):
+                continue
+            if self._clocks.due(seen.uuid, self._clocks_mhz[bus_id], now):
                 self._clocks.began(seen.uuid)
                 self._begin(bus_id, self._lock_clocks(seen, self._clocks_mhz[bus_id]))
         for write in self._governor.writes(now):
@@ -240,6 +262,9 @@ class Power:
 
     async def _lock_clocks(self, seen: Sighting, clock_mhz: int | None) -> None:
         assert seen.index is not None and seen.uuid
+        if clock_mhz and self._limits.trouble:  # A later daemon would not know to unlock them.
+            await asyncio.sleep(ROUND_S)
+            return
         await self._inventory.nvml.wait_for_turn(seen.index, WRITE_DEADLINE_S)
         answer = await self._inventory.nvml.change(
             seen.index, seen.uuid, LockClocks(clock_mhz), WRITE_DEADLINE_S
@@ -274,4 +299,5 @@ class Power:
             self._events.record("drift", f"{who}: the limit {what}", [seen.bus_id for seen in group])
 
     def _label(self, seen: Sighting) -> str:
-        return f"card {seen.index} ({self._config.settings_for(seen.bus_id, seen.uuid).name or seen.bus_id})"
+        name = self._cabling.config.settings_for(seen.bus_id, seen.uuid).name
+        return f"card {seen.index} ({name or seen.bus_id})"

@@ -5,6 +5,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
+from rigd.daemon import status
 from rigd.daemon.call import Call, Fields
 from rigd.daemon.history import CARD_SERIES, KEPT_S, STEP_S
 from rigd.daemon.rig import Rig
@@ -56,7 +57,7 @@ async def reset_power(call: Call) -> object:
 
 
 def _power_report(rig: Rig, gpus: str) -> object:
-    now = rig.status()
+    now = status.report(rig)
     cards = cardlist.select(gpus, now.gpus)
     return {
         "simulated": now.simulated,

@@ -123,17 +123,17 @@ class Prober:
             self._passed.ring()
             await asyncio.sleep(0.02)
 
-    def advance(self, cards: Sequence[Card], jobs_waiting: bool) -> None:
+    def advance(self, cards: Sequence[Card], jobs_waiting: bool, may_start: bool) -> None:
         """Once in each pass of the loop."""
         now, busy = time.monotonic(), probes.in_the_way(cards)
         self._idle_since = {c.bus_id: self._idle_since.get(c.bus_id, now) for c in cards if c not in busy}
         results = self._rig.links.results
-        if self.nccl_in_doubt:
+        if self.nccl_in_doubt and may_start:
             if not any(entry.work.probe.kind == "nccl" for entry in self._open()):
                 self.ask("nccl", None, [])
         elif jobs_waiting:
             self._give_way()
-        elif self.auto and not self._open():
+        elif self.auto and may_start and not self._open():
             idle_s = {bus_id: now - since for bus_id, since in self._idle_since.items()}
             due = probes.unmeasured(cards, results, idle_s, QUIET_S)
             due = [card for card in due if self._unasked[card.bus_id] < MOST_UNASKED]

@@ -27,7 +27,7 @@ class Roster:
         self._alive: set[str] = set()  # has answered this daemon
         self._gone_since: dict[str, float] = {}
         for card in self.ledger.cards.values():
-            inventory.remember(card.identity)
+            inventory.remember(card.identity, card.place)
 
     def of(self, seen: Sighting) -> CardMemory | None:
         return self.ledger.cards.get(seen.uuid or "")

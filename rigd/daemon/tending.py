@@ -70,6 +70,9 @@ def accept(rig: Rig, caller: Caller, gpus: str) -> list[str]:
         if card.state == "missing":
             rig.roster.forget(uuid)
             said.append((card, "accepted as removed, and forgotten"))
+        elif rig.cabling.is_in_doubt(uuid):  # Its link is left for a second call, since its riser may be bad.
+            budgets = " and ".join(rig.cabling.settle(uuid)) or "no budget"
+            said.append((card, f"its power cables are accepted as listed, so it counts against {budgets}"))
         elif card.state in ("lost", "unresponsive", "unmanaged"):
             said.append((card, f"not accepted, since it is {card.state}"))
         else:
@@ -85,6 +88,7 @@ def accept(rig: Rig, caller: Caller, gpus: str) -> list[str]:
                 own.expected_from == "configuration"
             )
             said.append((card, f"{link} is accepted as right{overruled}"))
+    rig.power.look()
     rig.links.observe(rig.inventory.sightings, time.monotonic())
     return _done(rig, caller, said)
 

@@ -49,6 +49,7 @@ class Nvml:
         self.watched: tuple[int, ...] | None = None
         self.peers: tuple[tuple[int, int], ...] | None = None
         self._library: str | None = None
+        self._restarting = False
         self._command = worker_command
         self._worker: asyncio.subprocess.Process | None = None
         self._greeted = asyncio.Event()
@@ -82,11 +83,28 @@ class Nvml:
         """Its file has its version in the name, so an upgrade takes it away."""
         return self._library is not None and not os.path.exists(self._library)
 
-    async def try_afresh(self, deadline_s: float) -> Fault | None:
-        """What a new process gets from NVML. After an upgrade that fails, while the worker goes on."""
+    async def try_afresh(self, deadline_s: float) -> Hello:
+        """Returns what a new process gets from NVML, which after an upgrade is not what the worker gets."""
         with suppress(OSError, asyncio.TimeoutError, msgspec.DecodeError):
-            return msgspec.json.decode(await self._run_once("--check", 1, deadline_s), type=Hello).fault
-        return None
+            return msgspec.json.decode(await self._run_once("--check", 1, deadline_s), type=Hello)
+        return Hello()
+
+    async def restart(self, deadline_s: float) -> None:
+        """Replaces the worker at once, since NVML counts the cards only when it starts."""
+        self._restarting = True
+        self._greeted.clear()
+        self._kill()
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._greeted.wait(), deadline_s)
+
+    @property
+    def is_answering(self) -> bool:
+        """Returns False while a question is open. A worker that hangs on a card could not be replaced."""
+        return self.fault is None and not any(channel.pending for channel in self.channels)
+
+    def forget_readings(self) -> None:
+        for channel in self.channels:
+            channel.sensors = None
 
     async def survey(self, deadline_s: float) -> Survey:
         async with self._surveying:
@@ -162,11 +180,13 @@ class Nvml:
                 if channel.pending and not channel.pending.done():
                     channel.pending.set_result(Answer(index, fault=self.fault))
             self.channels = []
-            self._greeted.set()
+            on_purpose, self._restarting = self._restarting, False
+            if not on_purpose:
+                self._greeted.set()
             if self._worker:
                 self._kill()
                 await self._worker.wait()
-            await asyncio.sleep(RESTART_AFTER_S)
+            await asyncio.sleep(0 if on_purpose else RESTART_AFTER_S)
 
     async def _listen(self, worker: asyncio.subprocess.Process) -> Fault:
         """Takes answers until this worker is of no more use, and says why."""

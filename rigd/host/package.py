@@ -26,8 +26,11 @@ def publish(folder: Path, boot_id: str, alone: bool) -> str:
             other.unlink() if other.is_symlink() else shutil.rmtree(other)
     if not target.exists():
         draft = target.with_suffix(".new")
-        copies.tree(source, draft / "rigd")
-        draft.rename(target)
+        try:
+            copies.tree(source, draft / "rigd")
+            draft.rename(target)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)  # It would take the last of a disk that is nearly full.
     return str(target)
 
 

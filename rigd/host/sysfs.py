@@ -48,7 +48,7 @@ def parse_acs(config: bytes) -> bool | None:
 
 
 class Sysfs:
-    """Reads the trained links on every call, and what changes rarely only now and then."""
+    """Reads the drivers and the trained links on every call, and what changes rarely only now and then."""
 
     def __init__(self, root: str) -> None:
         self._devices = os.path.join(root, "bus/pci/devices")
@@ -70,7 +70,12 @@ class Sysfs:
             self._slots = [self._slot(name, slot_names) for name in names if self._is_card(name)]
         hops = {hop.bus_id: hop for slot in self._slots for hop in slot.path}
         trained = {bus_id: self._trained(hop) for bus_id, hop in hops.items()}
-        return [replace(slot, path=tuple(trained[hop.bus_id] for hop in slot.path)) for slot in self._slots]
+        return [
+            replace(
+                slot, driver=self._driver(slot.bus_id), path=tuple(trained[hop.bus_id] for hop in slot.path)
+            )
+            for slot in self._slots
+        ]
 
     def rescan(self) -> None:
         self._scanned_at = -float("inf")
@@ -94,6 +99,12 @@ class Sysfs:
     def _read(self, bus_id: str, attribute: str) -> str:
         return pcifiles.read(self.root, bus_id, attribute)
 
+    def _driver(self, bus_id: str) -> str | None:
+        try:
+            return os.path.basename(os.readlink(f"{self._devices}/{bus_id}/driver"))
+        except OSError:
+            return None
+
     def _is_card(self, bus_id: str) -> bool:
         if self._read(bus_id, "vendor") != NVIDIA_VENDOR:
             return False
@@ -108,10 +119,6 @@ class Sysfs:
                 break
             max_gen = parse_gen(self._read(name, "max_link_speed"))
             path.insert(0, Hop(name, None, None, max_gen, parse_width(self._read(name, "max_link_width"))))
-        try:
-            driver = os.path.basename(os.readlink(f"{folder}/driver"))
-        except OSError:
-            driver = None
         node = self._read(bus_id, "numa_node")
         cpus = parse_cpus(self._read(bus_id, "local_cpulist"))
         addresses = (address for hop in reversed(path) for address in (hop.bus_id[:-2], hop.bus_id[:-5]))
@@ -119,7 +126,7 @@ class Sysfs:
         known = redirects and None not in redirects.values()
         return Slot(
             bus_id,
-            driver,
+            self._driver(bus_id),
             int(node) if node.isdecimal() else None,
             cpus,
             tuple(path),

@@ -1,7 +1,8 @@
 """The owner's configuration file."""
 
+import difflib
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
@@ -11,10 +12,21 @@ from rigd import paths
 from rigd.model import tomlfile
 from rigd.model.events import EventKind
 from rigd.model.tomlfile import Table
-from rigd.model.values import CardId, Endpoint, LinkSpec, PowerLimit, parse_card_id
+from rigd.model.values import (
+    CardId,
+    CardRef,
+    Endpoint,
+    LinkSpec,
+    PowerLimit,
+    fold_name,
+    is_name,
+    parse_card_id,
+)
 
 J_PER_KWH = 3.6e6
 DEFAULT_EFFICIENCY = 0.9
+MOST_AMPS = 100  # A larger breaker is the main one of a house, and not that of a socket.
+SUPPLY_RANGE_W = 50, 10_000
 
 Name = Annotated[str, Meta(min_length=1, max_length=64)]
 AbsolutePath = Annotated[str, Meta(pattern="^/[^\0]*$")]
@@ -40,14 +52,11 @@ class Circuit(Table, frozen=True):
     name: Name
     volts: Annotated[float, Meta(gt=0, le=1000)]
     amps: Annotated[float, Meta(gt=0, le=1000)]
-    gpus: tuple[CardId, ...] = ()
+    gpus: tuple[CardRef, ...] = ()
     derate: Share = 0.8
     efficiency: Share = DEFAULT_EFFICIENCY
     other_watts: Watts = 0
     where: ClassVar[str] = " at the wall"
-
-    def __post_init__(self) -> None:
-        _require_room(self)
 
     @property
     def label(self) -> str:
@@ -70,13 +79,10 @@ class Circuit(Table, frozen=True):
 class Psu(Table, frozen=True):
     name: Name
     watts: Annotated[float, Meta(gt=0, le=100_000)]
-    gpus: tuple[CardId, ...] = ()
+    gpus: tuple[CardRef, ...] = ()
     headroom: Annotated[float, Meta(ge=0, lt=1)] = 0.2
     other_watts: Watts = 0
     where: ClassVar[str] = ""
-
-    def __post_init__(self) -> None:
-        _require_room(self)
 
     @property
     def label(self) -> str:
@@ -94,9 +100,7 @@ class Psu(Table, frozen=True):
         return cards_w
 
 
-def _require_room(group: Circuit | Psu) -> None:
-    if group.gpus and group.room_w <= 0:
-        raise ValueError(f"other_watts leaves nothing of {group.label} for its cards; check its figures")
+Group = Circuit | Psu
 
 
 class GpuSettings(Table, frozen=True):
@@ -107,9 +111,8 @@ class GpuSettings(Table, frozen=True):
     schedulable: bool = True
 
     def __post_init__(self) -> None:
-        name = self.name or ""
-        if "," in name or name.lower() == "all" or name.replace("-", "").isdigit() or parse_card_id(name):
-            raise ValueError(f'--gpus would not read {name!r} as a name; choose one like "shelf1-left"')
+        if self.name and not is_name(self.name):
+            raise ValueError(f'--gpus would not read {self.name!r} as a name; choose one like "shelf1-left"')
 
 
 class BenchSettings(Table, frozen=True):
@@ -158,32 +161,31 @@ class Config(Table, frozen=True):
     metrics: MetricsSettings = MetricsSettings()
     notify: tuple[Notify, ...] = ()
 
-    def __post_init__(self) -> None:
-        require_unique("gpu.id", (gpu.id for gpu in self.gpus))
-        require_unique("gpu.name", (gpu.name.lower() for gpu in self.gpus if gpu.name))
-        for key, groups in (("circuit", self.circuits), ("psu", self.psus)):
-            require_unique(f"{key}.name", (group.name for group in groups))
-            homes: dict[str, str] = {}
-            for group in groups:
-                require_unique(f"{key}.gpus", group.gpus)
-                for card in group.gpus:
-                    if (other := homes.setdefault(card, group.label)) != group.label:
-                        raise ValueError(
-                            f"{key}.gpus: {card} is on {other} and on {group.label}; keep it on one"
-                        )
-
     @property
     def probes_unasked(self) -> bool:
         """Another scheduler may hand out an idle card at any moment."""
         return self.bench.auto and self.jobs.scheduler == "rigd"
 
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        return (*self.circuits, *self.psus)
+
+    @property
+    def sets_limits(self) -> bool:
+        return bool(self.groups or self.power.limit or any(gpu.limit for gpu in self.gpus))
+
     def settings_for(self, bus_id: str, uuid: str | None) -> GpuSettings:
-        found = next((gpu for gpu in self.gpus if gpu.id in (bus_id, uuid)), None)
+        """Call it on a configuration whose addresses have been followed to their cards."""
+        found = next((gpu for gpu in self.gpus if gpu.id == (uuid or bus_id)), None)
         return found or GpuSettings(CardId(bus_id))
 
-    def card_ids(self) -> set[CardId]:
-        groups: tuple[Circuit | Psu, ...] = (*self.circuits, *self.psus)
-        return {gpu.id for gpu in self.gpus} | {card for group in groups for card in group.gpus}
+    def id_of(self, card: CardRef) -> CardId | None:
+        """Returns the address or UUID that an entry of `gpus` stands for, or None for an unknown name."""
+        if parse_card_id(card):
+            return CardId(card)
+        return next(
+            (gpu.id for gpu in self.gpus if gpu.name and fold_name(gpu.name) == fold_name(card)), None
+        )
 
 
 def require_unique(key: str, values: Iterable[str]) -> None:
@@ -193,4 +195,59 @@ def require_unique(key: str, values: Iterable[str]) -> None:
 
 
 def load_config(path: Path) -> Config:
-    return tomlfile.load(path, Config)
+    return tomlfile.load(path, Config, _check)
+
+
+def _check(config: Config) -> None:
+    """These hold for a file. With its addresses followed to their cards, a card may be on two circuits."""
+    require_unique("gpu.id", (gpu.id for gpu in config.gpus))
+    require_unique("gpu.name", (gpu.name.lower() for gpu in config.gpus if gpu.name))
+    for number, gpu in enumerate(config.gpus, 1):
+        _check_function(f"gpu #{number}.id", gpu.id)
+    _check_groups("circuit", config.circuits, config)
+    _check_groups("psu", config.psus, config)
+    for number, circuit in enumerate(config.circuits, 1):
+        if circuit.amps > MOST_AMPS:
+            raise ValueError(
+                f"circuit #{number}.amps: no socket has a breaker of {circuit.amps:g} A; "
+                "give that of the cards' own circuit, such as 16 or 20, and not the house's main one"
+            )
+    for number, psu in enumerate(config.psus, 1):
+        if not SUPPLY_RANGE_W[0] <= psu.watts <= SUPPLY_RANGE_W[1]:
+            raise ValueError(
+                f"psu #{number}.watts: no supply gives {psu.watts:g} W; write its rating, like 1600"
+            )
+
+
+def _check_groups(key: str, groups: Sequence[Group], config: Config) -> None:
+    require_unique(f"{key}.name", (group.name for group in groups))
+    homes: dict[str, str] = {}
+    for number, group in enumerate(groups, 1):
+        if group.room_w <= 0 and (group.gpus or len(groups) == 1):
+            raise ValueError(
+                f"{key} #{number}: other_watts leaves nothing of {group.label} for its cards; "
+                "check its figures"
+            )
+        card_ids = [_known_id(f"{key} #{number}.gpus", card, config) for card in group.gpus]
+        require_unique(f"{key}.gpus", card_ids)
+        for card, card_id in zip(group.gpus, card_ids, strict=True):
+            if (other := homes.setdefault(card_id, group.label)) != group.label:
+                raise ValueError(f"{key}.gpus: {card} is on {other} and on {group.label}; keep it on one")
+
+
+def _known_id(key: str, card: CardRef, config: Config) -> CardId:
+    if card_id := config.id_of(card):
+        _check_function(key, card_id)
+        return card_id
+    close = difflib.get_close_matches(card, [gpu.name for gpu in config.gpus if gpu.name], n=1)
+    fix = f"write {close[0]!r} if you meant that" if close else "`rigctl status --json` has the UUIDs"
+    raise ValueError(f"{key}: {str(card)!r} is no bus address or UUID, and no [[gpu]] has that name; {fix}")
+
+
+def _check_function(key: str, card_id: CardId) -> None:
+    """lspci lists a card's audio and USB-C functions right below the card."""
+    if card_id.endswith((".1", ".2", ".3")):
+        part = "audio" if card_id.endswith(".1") else "USB"
+        raise ValueError(
+            f'{key}: {card_id} is the {part} function of a card; write "{card_id[:-1]}0", or its UUID'
+        )

@@ -35,6 +35,14 @@ class Vitals(Struct, frozen=True):
     stopped: bool  # the daemon was told to stop
     draw: Draw
     marks: dict[str, Mark]  # by UUID
+    least_job_w: dict[str, float] = {}  # The limits of the lightest running job, added up for each budget.
+
+
+class Caution(Struct):
+    """The jobs that have waited since before a power cut, and the load that they must stay below."""
+
+    job_ids: set[int] = set()
+    loads_w: dict[str, float] = {}
 
 
 class Outage(Struct, frozen=True):

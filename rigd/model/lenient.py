@@ -62,6 +62,8 @@ def normalise(value: Any, kind: inspect.Type, key: str = "") -> Any:
             }
         case inspect.VarTupleType(item_type=item), list():
             return [normalise(each, item, key) for each in value]
+        case inspect.VarTupleType(), str() if key == "gpus":
+            return [each for each in value.split(",") if each.strip()]
         case inspect.IntType() | inspect.FloatType(), str():
             return _number(key, value, isinstance(kind, inspect.IntType))
         case inspect.IntType(), float() if value.is_integer():

@@ -137,5 +137,15 @@ class Sighting(Struct, frozen=True):
         return self.identity.uuid if self.identity else None
 
     @property
+    def is_present(self) -> bool:
+        return self.index is not None or self.slot is not None or self.fault is not None
+
+    @property
+    def is_uncappable(self) -> bool:
+        """Returns True for a card that NVIDIA's driver does not have, or that has no adjustable limit."""
+        unmanaged = self.index is None and self.slot is not None and self.slot.driver != "nvidia"
+        return unmanaged or (self.identity is not None and self.identity.min_limit_w is None)
+
+    @property
     def answers(self) -> bool:
         return self.index is not None and self.fault is None

@@ -3,7 +3,7 @@
 import difflib
 import re
 import typing
-import unicodedata
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,24 +24,27 @@ _TYPE_WORDS = {
     "array": "a list",
     "object": "a table",
 }
+# Web pages and word processors put in spaces and quotes that only look right.
+_PLAIN = str.maketrans("\u00a0\u202f\u2018\u2019\u201c\u201d\u201e", '  \'\'"""', "\u200b")
+_MARKDOWN_FENCE = re.compile(r"\s*```\w*\s*")
 
 
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A table in a file that people write, where an unknown key is most likely a typing error."""
 
 
-def load(path: Path, record: type[T]) -> T:
+def load(path: Path, record: type[T], check: Callable[[T], None] = lambda _: None) -> T:
+    """`check` raises a ValueError for what is wrong with the record as a whole."""
     try:
         content = path.read_bytes()
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}.", "Check the path.") from None
     try:
-        document = tomli.loads(content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n"))
+        document = _parse(re.split(r"\r\n?|\n", content.decode("utf-8-sig")))
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}: line {line} is not UTF-8.", "Save the file as UTF-8.") from None
     except tomli.TOMLDecodeError as error:
-        _refuse_lookalike(path, content, str(error))
         last_line = f"at line {len(content.splitlines())}, the last"
         problem = str(error).replace("at end of document", last_line)
         quote = (
@@ -51,21 +54,30 @@ def load(path: Path, record: type[T]) -> T:
         raise BadInput(f"{path}: {problem}.", quote if bare else "Correct the TOML on that line.") from None
     try:
         document = lenient.normalise(document, msgspec.inspect.type_info(record))
-        return msgspec.convert(document, record, dec_hook=lambda kind, value: kind.parse(value))
-    except msgspec.ValidationError as error:
+        loaded = msgspec.convert(document, record, dec_hook=parse_value)
+        check(loaded)
+    except (msgspec.ValidationError, ValueError) as error:
         raise _explain(path, record, str(error)) from None
+    return loaded
 
 
-def _refuse_lookalike(path: Path, content: bytes, problem: str) -> None:
-    """Web pages and word processors put in spaces and quotes that only look right."""
-    lines = content.splitlines()
-    number = int(found[1]) if (found := re.search(r"at line (\d+)", problem)) else len(lines)
-    if odd := re.search(
-        "[\u00a0\u200b\u202f\u2018\u2019\u201c-\u201e]", b"".join(lines[number - 1 : number]).decode()
-    ):
-        raise BadInput(
-            f"{path}: line {number} has a {unicodedata.name(odd[0]).lower()}.", "Type the plain character."
-        )
+def parse_value(kind: Any, value: object) -> object:
+    """Lets msgspec make the types of values.py."""
+    return kind.parse(value)
+
+
+def _parse(lines: list[str]) -> dict[str, Any]:
+    """Undoes what copying from a page does, on those lines only that TOML refuses."""
+    while True:
+        try:
+            return tomli.loads("\n".join(lines))
+        except tomli.TOMLDecodeError as error:
+            found = re.search(r"at line (\d+)", str(error))
+            number = int(found[1]) - 1 if found else len(lines) - 1
+            plain = "" if _MARKDOWN_FENCE.fullmatch(lines[number]) else lines[number].translate(_PLAIN)
+            if plain == lines[number]:
+                raise
+            lines[number] = plain
 
 
 def _explain(path: Path, record: type, message: str) -> BadInput:

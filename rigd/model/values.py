@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import unicodedata
 
 from rigd.costmodel import LANE_GB_PER_S
 from rigd.model.lenient import without_commas
@@ -36,7 +37,19 @@ class BusId(str):
         return cls(bus_id)
 
 
-class CardId(str):
+class CardRef(str):
+    """A card as `gpus` lists it: by bus address, UUID, or the name that a [[gpu]] gives it."""
+
+    @classmethod
+    def parse(cls, value: object) -> "CardRef":
+        if isinstance(value, str) and is_name(value):
+            return cls(value.strip())
+        if str(value).strip().lower() == "all":
+            raise ValueError("'all' names no card; list the cards, or leave gpus out of the only such table")
+        return cls(CardId.parse(value))
+
+
+class CardId(CardRef):
     @classmethod
     def parse(cls, value: object) -> "CardId":
         if not (card_id := parse_card_id(str(value))):
@@ -44,6 +57,18 @@ class CardId(str):
                 f'{value!r} is no bus address or UUID; indices can change, so write it like "0000:01:00.0"'
             )
         return cls(card_id)
+
+
+def is_name(word: str) -> bool:
+    """Returns False for a word that --gpus would read as something else."""
+    word = word.strip()
+    return not (
+        "," in word or word.lower() == "all" or word.replace("-", "").isdigit() or parse_card_id(word)
+    )
+
+
+def fold_name(name: str) -> str:
+    return unicodedata.normalize("NFKC", name).strip().casefold()
 
 
 class PowerLimit(str):

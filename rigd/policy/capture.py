@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from rigd import text
 from rigd.costmodel import COPY_SHARE_OF_LINK
@@ -26,6 +26,7 @@ def capture(
     driver_version: str | None,
     p2p: bool,
     circuits: Sequence[Circuit],
+    on_no_circuit: Collection[str],
 ) -> str:
     tables: list[tuple[str, Table]] = []
     behind: dict[str, str] = {}
@@ -61,7 +62,7 @@ def capture(
                 {
                     "name": f"circuit{number}",
                     **figures,
-                    "gpus": [by_id[g] for g in circuit.gpus if g in by_id],
+                    "gpus": [by_id[g] for g in circuit.gpus if g in by_id and g not in on_no_circuit],
                 },
             )
         )

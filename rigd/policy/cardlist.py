@@ -2,7 +2,6 @@
 
 import difflib
 import re
-import unicodedata
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -11,7 +10,7 @@ from rigd import text
 from rigd.errors import BadInput
 from rigd.model.cards import Card
 from rigd.model.jobs import Request, Want
-from rigd.model.values import parse_card_id
+from rigd.model.values import fold_name, parse_card_id
 from rigd.policy import vram
 from rigd.policy.cards import obstacle
 
@@ -32,10 +31,6 @@ def select(spec: str, cards: Sequence[Card]) -> list[Card]:
     return list({card.bus_id: card for item in items for card in _find(item, cards)}.values())
 
 
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFKC", name).casefold()
-
-
 def _find(item: str, cards: Sequence[Card]) -> list[Card]:
     by_index = {card.index: card for card in cards if card.index is not None}
     known = f"This rig has cards {text.ranges(by_index) or 'none'}; `rigctl status` lists them."
@@ -49,7 +44,7 @@ def _find(item: str, cards: Sequence[Card]) -> list[Card]:
         return [by_index[index] for index in range(first, last + 1)]
     card_id = parse_card_id(item)
     for card in cards:
-        if (card_id and card_id in (card.bus_id, card.uuid)) or _folded(item) == _folded(card.name or ""):
+        if (card_id and card_id in (card.bus_id, card.uuid)) or fold_name(item) == fold_name(card.name or ""):
             return [card]
     close = difflib.get_close_matches(item, [card.name for card in cards if card.name], n=1)
     raise BadInput(f"there is no card {item!r}.", f"Did you mean {close[0]}?" if close else known)

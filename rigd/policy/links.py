@@ -32,11 +32,16 @@ def segments(
     if port is None or not port.max_gen:
         # NVML's maximum speed allows for the slot, and its maximum width does not.
         own = Hop(own.bus_id, own.gen, own.width, identity.slot_max_gen if identity else None, None)
-    found = [_segment(port, own, _place(path[:-1]) or seen.bus_id, declared, slots)]
+    found = [_segment(port, own, place_of(seen.bus_id, path), declared, slots)]
     # Above the card's port, devices pair up as a switch and the port that it hangs on.
     for end in range(len(path) - 3, 0, -2):
         found.insert(0, _segment(path[end - 1], path[end], _place(path[:end]), None, slots))
     return tuple(found)
+
+
+def place_of(bus_id: str, path: Sequence[Hop]) -> str:
+    """Returns a name for a card's slot, which is the card's address where no port is in sight."""
+    return _place(path[:-1]) or bus_id
 
 
 def _place(above: Sequence[Hop]) -> str:
@@ -114,6 +119,13 @@ def wires(
 
 def is_saturated(group: Sharing) -> bool:
     return group.gb_per_s < SATURATED * group.alone_gb_per_s
+
+
+def nearest_uplink(paths: Sequence[Sequence[Segment]]) -> str | None:
+    """Returns the lowest link that all these cards use."""
+    steps = zip(*(path[:-1] for path in paths), strict=False)
+    shared = [step[0].bus_id for step in steps if len({segment.bus_id for segment in step}) == 1]
+    return shared[-1] if shared else None
 
 
 def uplinks(paths: Mapping[str, Sequence[Segment]]) -> dict[str, list[str]]:

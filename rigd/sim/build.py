@@ -3,15 +3,14 @@
 import os
 import shutil
 import sys
-import uuid
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
 from rigd import cudafit
 from rigd.costmodel import Wire
+from rigd.errors import BadInput
 from rigd.pcifiles import AER_KINDS
-from rigd.sim import sysfs
+from rigd.sim import moves, sysfs
 from rigd.sim.hardware import FOLDER_VARIABLE, Board, Hardware
 from rigd.sim.rigfile import CardSpec, Device, Rig
 
@@ -54,9 +53,31 @@ class _Place:
 
 
 def build(rig: Rig, folder: Path) -> Simulation:
+    """Lays the rig out for a daemon that starts. Cards that have been moved make that a new boot."""
     simulation = Simulation(folder, new=not (folder / "boot").exists())
+    made = moves.read(folder)
     shutil.rmtree(simulation.sysfs_root, ignore_errors=True)
-    bus = _Bus(rig, simulation.sysfs_root)
+    _lay_out(moves.apply(rig, made), folder, added=0)
+    hardware = Hardware(folder)
+    if len(made) > hardware.moves_booted:
+        if any(move.needs_reboot for move in made[hardware.moves_booted :]):
+            hardware.power_cycle()
+        hardware.moves_booted = len(made)
+    return simulation
+
+
+def plug_in(rig: Rig, folder: Path, added: moves.Move) -> None:
+    """Adds a card to a rig that is running."""
+    made, booted = [*moves.read(folder), added], Hardware(folder).moves_booted
+    if any(move.needs_reboot for move in made[booted:]):
+        raise BadInput("cards are being moved, so the rig is about to reboot.", "Restart rigd first.")
+    _lay_out(moves.apply(rig, made), folder, added=len(made) - booted)
+    moves.append(folder, added)
+
+
+def _lay_out(rig: Rig, folder: Path, added: int) -> None:
+    """Leaves the devices that are there already as they are. The last `added` cards came after the boot."""
+    bus = _Bus(rig, folder / "sys")
     switches: dict[str | None, _Place] = {}
     for switch in rig.switches:
         ends = switch.link.gen, switch.link.width
@@ -68,7 +89,7 @@ def build(rig: Rig, folder: Path) -> Simulation:
             switches[switch.name] = bus.plug(switch, above, ends, None, "pcieport", _BRIDGE)
 
     managed: list[tuple[CardSpec, _Place]] = []
-    for card in sorted(rig.cards, key=lambda card: (len(card.bus_id), card.bus_id)):
+    for card in rig.cards:
         model = card.board
         ids = {"vendor": "0x10de", "device": f"{model.device_id:#06x}", "class": "0x030000"}
         ends = model.max_gen, model.max_width
@@ -84,20 +105,20 @@ def build(rig: Rig, folder: Path) -> Simulation:
             managed.append((card, place))
 
     # On real rigs the minor number often differs from the index.
-    boards = [_board(index, len(managed) - 1 - index, *found) for index, found in enumerate(managed)]
+    minors = [*reversed(range(len(managed) - added)), *range(len(managed) - added, len(managed))]
+    boards = [_board(index, minors[index], *found) for index, found in enumerate(managed)]
     Hardware.create(folder, rig.driver_version, rig.missing_functions, rig.p2p, boards)
-    return simulation
 
 
 def _board(index: int, minor: int, card: CardSpec, place: _Place) -> Board:
-    assert place.folder
+    assert place.folder and card.uuid
     return Board(
         folder=str(place.folder),
         port=place.folder.parent.name,
         nvlink=card.nvlink,
         index=index,
         minor=minor,
-        uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, card.bus_id + card.model)}",
+        uuid=card.uuid,
         bus_id=card.bus_id,
         model=f"NVIDIA GeForce {card.model}",
         slot_gen=card.link.gen,
@@ -117,9 +138,7 @@ _BRIDGE = {"vendor": "0x1022", "device": "0x1483", "class": "0x060400"}
 class _Bus:
     def __init__(self, rig: Rig, root: Path) -> None:
         self.root = root
-        devices: tuple[Device, ...] = (*rig.switches, *rig.cards)
-        self._taken = {name[:-2] for device in devices for name in (device.bus_id, device.port) if name}
-        self._nodes = 1 + max(device.numa_node or 0 for device in devices)
+        self._nodes = 1 + max(device.numa_node or 0 for device in rig.devices)
 
     def plug(
         self,
@@ -135,13 +154,9 @@ class _Bus:
         gen = min(capability[0], device.link.gen, limit.gen)
         width = min(capability[1], device.link.width, limit.width)
         node = switch.numa_node if switch and switch.numa_node is not None else device.numa_node
-        domain = device.bus_id.partition(":")[0]
-        if switch and switch.folder:
-            port = switch.folder / (
-                device.port or self._port_id(domain, int(switch.folder.name.split(":")[1], 16) + 1)
-            )
-        else:
-            port = self.root / "devices" / f"pci{domain}:00" / (device.port or self._port_id(domain, 0))
+        assert device.port
+        root_complex = self.root / "devices" / f"pci{device.bus_id.partition(':')[0]}:00"
+        port = ((switch and switch.folder) or root_complex) / device.port
         for folder, (max_gen, max_width), its_driver, its_ids in (
             (port, (device.link.gen, device.link.width), "pcieport", _BRIDGE),
             (port / device.bus_id, capability, driver, ids),
@@ -160,12 +175,6 @@ class _Bus:
             sysfs.add_device(self.root, folder, its_driver, attributes)
         wires = (*(switch.wires if switch else ()), Wire(device.bus_id, gen, width, device.gb_per_s))
         return _Place(port / device.bus_id, wires, node)
-
-    def _port_id(self, domain: str, bus: int) -> str:
-        names = (f"{domain}:{(bus + n // 32) % 256:02x}:{n % 32:02x}" for n in count(0 if bus else 1))
-        name = next(name for name in names if name not in self._taken)
-        self._taken.add(name)
-        return f"{name}.0"
 
     def _cpus(self, node: int | None) -> list[int]:
         """This machine's own CPUs, dealt out to the nodes, so that jobs can really be pinned."""

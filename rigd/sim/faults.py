@@ -4,20 +4,22 @@ import math
 import shutil
 import threading
 import time
+import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from rigd import faultnames
+from rigd import faultnames, text
 from rigd.errors import BadInput
 from rigd.host import hostfacts
 from rigd.model.health import HostFacts
+from rigd.model.readings import MAX_CARDS
 from rigd.model.values import LinkSpec
-from rigd.sim import sysfs
+from rigd.sim import build, moves, sysfs
 from rigd.sim.hardware import Board, CardState, Hardware, HostState
-from rigd.sim.rigfile import Rig
+from rigd.sim.rigfile import MODELS, Rig
 
 TICK_S = 0.2
 LOG_LIMIT_BYTES = 2**26
@@ -39,7 +41,8 @@ def _number(name: str, value: str) -> float:
 
 
 class Injector:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, rig: Rig, folder: Path) -> None:
+        self._rig = rig
         self._hardware = Hardware(folder)
         self._root = folder / "sys"
         self._changed = threading.Event()
@@ -60,7 +63,8 @@ class Injector:
             hostfacts.read(self._hardware.folder), shm_total_bytes=shm_bytes, shm_free_bytes=shm_bytes
         )
 
-    def start_with(self, rig: Rig) -> None:
+    def inject_rig_files_faults(self) -> None:
+        rig = self._rig
         for bus_ids, faults in (([], rig.faults), *(([card.bus_id], card.faults) for card in rig.cards)):
             for name, _, value in (fault.partition(" ") for fault in faults):
                 self.inject(name, bus_ids, value or None)
@@ -69,6 +73,8 @@ class Injector:
         boards = [board for board in self._hardware.boards if board.bus_id in bus_ids]
         if bus_ids and not boards:
             raise BadInput(f"{bus_ids[0]} is not one of the simulated driver's cards.", "Choose another.")
+        if name in faultnames.MOVES:
+            return [self._move(name, boards, value)]
         if name == "clear":
             self._clear(boards)
         else:
@@ -83,6 +89,22 @@ class Injector:
         what = "cleared" if name == "clear" else f"{name} {value}".strip()
         return [f"{board.bus_id}: {what}" for board in boards] or [f"this rig: {what}"]
 
+    def _move(self, name: str, boards: Sequence[Board], model: str | None) -> str:
+        folder, count = self._hardware.folder, faultnames.MOVES[name][1]
+        if len(boards) != count or (model and name != "add"):
+            raise BadInput(f"{name} takes {text.counted(count, 'card')}.", "See `rigctl sim --help`.")
+        if name != "add":
+            moves.append(folder, moves.Move(name, tuple(board.uuid for board in boards)))
+            return f"{name} takes a reboot, which the next start of rigd will be"
+        model = model or self._rig.cards[0].model
+        if model not in MODELS:
+            raise BadInput(f"no model is called {model!r}.", f"Choose from {', '.join(MODELS)}.")
+        if len(moves.apply(self._rig, moves.read(folder)).cards) == MAX_CARDS:
+            raise BadInput(f"the rig has {MAX_CARDS} cards, which is the most.", "Start a smaller one.")
+        build.plug_in(self._rig, folder, moves.Move(name, (f"GPU-{uuid.uuid4()}",), model))
+        self._hardware = Hardware(folder)
+        return f"{self._hardware.boards[-1].bus_id}: a new {model}"
+
     def _card_fault(self, board: Board, name: str, value: str) -> None:
         hardware, change = self._hardware, self._hardware.change
         match name:
@@ -91,6 +113,9 @@ class Injector:
             case "missing" | "bar":
                 change(board, absent=name)
                 hardware.log_bar_failure(board)
+            case "vfio":
+                change(board, absent=name)
+                hardware.reset(board)
             case "link":
                 try:
                     link = LinkSpec.parse(value)
@@ -146,17 +171,16 @@ class Injector:
 
     def _show(self, board: Board) -> None:
         state = self._hardware.state(board)
-        sysfs.set_presence(
-            self._root, Path(board.folder), on_bus=state.absent != "missing", bound=not state.absent
-        )
+        driver = {None: "nvidia", "vfio": "vfio-pci"}.get(state.absent)
+        sysfs.set_presence(self._root, Path(board.folder), state.absent != "missing", driver)
         sysfs.set_link(Path(board.folder), width=self._hardware.wires(board)[-1].width)
 
     def _keep_erring(self) -> None:
         """The faults that are rates."""
         owed: dict[tuple[str, str], float] = {}
-        hardware = Hardware(self._hardware.folder)
         while not self._closed:
             self._changed.clear()
+            hardware = Hardware(self._hardware.folder)
             sources = self._sources(hardware)
             for key, (per_s, emit) in sources.items():
                 owed[key] = owed.get(key, 0) + per_s * TICK_S

@@ -6,6 +6,7 @@ dependencies, so this uses the standard library only.
 
 import json
 import os
+import threading
 import time
 import uuid
 from collections.abc import Callable, Sequence
@@ -22,6 +23,18 @@ FOLDER_VARIABLE = "RIGD_SIM_DIR"
 
 BUSY_CLOCK_MHZ = 1900  # at the default limit
 BUSY_PERCENT = 97
+
+
+def replace_file(path: Path, content: str) -> None:
+    """Real cards work while a disk is full, so where there is no room for a draft it writes in place."""
+    draft = path.with_name(f".draft.{threading.get_native_id()}")
+    try:
+        draft.write_text(content)
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        with open(path, "r+") as file:
+            file.write(content.ljust(path.stat().st_size))
 
 
 @dataclass(frozen=True)
@@ -80,7 +93,7 @@ class CardState:
     extra_heat_c: int = 0
     # lost, unknown (every call gives error 999), hung, denied (writes need root) or deaf (writes do nothing)
     fault: str | None = None
-    absent: str | None = None  # missing or bar
+    absent: str | None = None  # missing, bar or vfio
     link: list[int] | None = None
     copy_gb_per_s: float | None = None
     corrupt: bool = False
@@ -140,8 +153,10 @@ class Hardware:
             "p2p": p2p,
             "boards": [asdict(board) for board in boards],
         }
-        jobfiles.write_json(folder / "rig.json", description)
+        replace_file(folder / "rig.json", json.dumps(description))
         hardware = cls(folder)
+        for board in boards:
+            hardware.change(board)
         if not (folder / "boot").exists():
             hardware.power_cycle()
         return hardware
@@ -150,10 +165,20 @@ class Hardware:
     def boot_id(self) -> str:
         return (self.folder / "boot").read_text()
 
+    @property
+    def moves_booted(self) -> int:
+        """Returns how many of the rig's moves had been made when its daemon last started."""
+        path = self.folder / "moves-booted"
+        return int(path.read_text()) if path.exists() else 0
+
+    @moves_booted.setter
+    def moves_booted(self, count: int) -> None:
+        replace_file(self.folder / "moves-booted", str(count))
+
     def power_cycle(self) -> None:
         """Bad cables stay bad."""
         self.reload_driver()
-        (self.folder / "boot").write_text(str(uuid.uuid4()))
+        replace_file(self.folder / "boot", str(uuid.uuid4()))
         (self.folder / "mismatch").unlink(missing_ok=True)
         self.start_log()
         if self.host.nccl == "broken":
@@ -167,10 +192,10 @@ class Hardware:
         """The cards forget their settings, and their energy counters start again."""
         for board in self.boards:
             Path(f"{self.folder}/cards/{board.uuid}.energy.json").unlink(missing_ok=True)
-            if os.path.exists(self._state_file(board)):
-                self.change(
-                    board, limit_w=board.default_w, persistence=False, clock_mhz=None, fan_percent=None
-                )
+            self.reset(board)
+
+    def reset(self, board: Board) -> None:
+        self.change(board, limit_w=board.default_w, persistence=False, clock_mhz=None, fan_percent=None)
 
     def start_log(self) -> None:
         (self.folder / "kmsg").write_text(f"[    0.000000] Linux, simulated, log {uuid.uuid4()}\n")
@@ -229,7 +254,7 @@ class Hardware:
         return self._files[path][1]
 
     def change(self, board: Board, **changes: Any) -> None:
-        jobfiles.write_json(self._state_file(board), asdict(replace(self.state(board), **changes)))
+        replace_file(Path(self._state_file(board)), json.dumps(asdict(replace(self.state(board), **changes))))
 
     def record_write(self, board: Board, limit_w: float) -> None:
         """Whoever creates the file `writes` finds every limit in it, in the order of writing."""

@@ -237,12 +237,10 @@ class Library:
         self._hardware = hardware
         self._latest: dict[int, Card] = {}
         self._shown_gen: dict[int, int] = {}
-        self._listed = self._present()
+        # The list is fixed, so a card that comes later shows only to a new process.
+        self._listed = [board for board in hardware.boards if not hardware.state(board).absent]
         self._indices = {board.index: index for index, board in enumerate(self._listed)}
         self._xids_read = (hardware.folder / "xids").stat().st_size
-
-    def _present(self) -> list[Board]:
-        return [board for board in self._hardware.boards if not self._hardware.state(board).absent]
 
     def nvmlEventSetCreate(self, _events: Any) -> int:
         return int(OK)
@@ -304,8 +302,9 @@ class Library:
             if writes:
                 card = self._reach(card.board)
                 self._latest.pop(index, None)
-            # Cards come and go only with a new start of the driver.
-            if name == "nvmlDeviceGetMemoryInfo_v2" and card.index == 0 and self._present() != self._listed:
+            if card.state.absent == "vfio":
+                return int(pynvml.NVML_ERROR_GPU_IS_LOST)
+            if card.state.absent:  # It goes with a new start of the driver.
                 return int(pynvml.NVML_ERROR_UNINITIALIZED)
             if card.state.fragile and not card.state.fault and card.clients:
                 card.hardware.raise_xid(card.board, 79)

@@ -11,7 +11,7 @@ from rigd.model import tomlfile
 from rigd.model.config import Circuit, require_unique
 from rigd.model.readings import MAX_CARDS
 from rigd.model.tomlfile import Table
-from rigd.model.values import BusId, LinkSpec
+from rigd.model.values import BusId, CardId, LinkSpec
 
 BUILT_IN = Path(__file__).with_name("rigs")
 
@@ -84,6 +84,7 @@ class Switch(Device, frozen=True, kw_only=True):
 
 class CardSpec(Device, frozen=True, kw_only=True):
     model: Annotated[str, Meta(max_length=64)]
+    uuid: CardId | None = None  # Without one, it follows from the address and the model.
     driver: Annotated[str, Meta(pattern=r"^[\w-]*$")] = "nvidia"
     slot: Annotated[str, Meta(pattern=r"^\w[^/\0]{0,63}$")] | None = None
     nvlink: BusId | None = None
@@ -101,6 +102,8 @@ class CardSpec(Device, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         _check_faults(self.faults, True)
+        if self.uuid and not self.uuid.startswith("GPU-"):
+            raise ValueError(f"uuid: {self.uuid} is a bus address; give a UUID that starts with GPU-")
         if self.model not in MODELS and not self.memory_mib:
             raise ValueError(
                 f"no model is called {self.model!r}; choose from {', '.join(MODELS)}, or give memory_mib"
@@ -134,18 +137,24 @@ class Rig(Table, frozen=True):
     faults: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        devices: tuple[Device, ...] = (*self.switches, *self.cards)
         _check_faults(self.faults, False)
         require_unique(
-            "bus_id", (name for device in devices for name in (device.bus_id, device.port) if name)
+            "bus_id", (name for device in self.devices for name in (device.bus_id, device.port) if name)
         )
+        require_unique("card.uuid", (card.uuid for card in self.cards if card.uuid))
+        for card in (card for circuit in self.circuits for card in circuit.gpus):
+            CardId.parse(card)  # The names of cards are in the configuration.
         require_unique("switch.name", (switch.name for switch in self.switches))
         above: set[str | None] = {None}
-        for device in devices:
+        for device in self.devices:
             if device.behind not in above:
                 raise ValueError(f"behind: no switch is called {device.behind!r}; declare it first")
             if isinstance(device, Switch):
                 above.add(device.name)
+
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return (*self.switches, *self.cards)
 
 
 def load_rig(name_or_file: str) -> Rig:

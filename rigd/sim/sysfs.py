@@ -1,11 +1,11 @@
 """Writes the sysfs files of simulated devices, as the kernel spells them."""
 
 import os
-import threading
 from collections.abc import Mapping
 from pathlib import Path
 
 from rigd import pcifiles
+from rigd.sim.hardware import replace_file
 
 _SPEEDS = {1: "2.5", 2: "5.0", 3: "8.0", 4: "16.0", 5: "32.0", 6: "64.0"}
 _AER_NAMES = {
@@ -30,13 +30,13 @@ def port_config(acs: bool) -> bytes:
 
 
 def add_device(root: Path, folder: Path, driver: str, attributes: Mapping[str, object]) -> None:
+    if folder.exists():
+        return
     folder.mkdir(parents=True)
     for name, value in attributes.items():
         (folder / name).write_bytes(value if isinstance(value, bytes) else f"{value}\n".encode())
     _link(root / "bus/pci/devices" / folder.name, folder, True)
-    if driver:
-        (root / "bus/pci/drivers" / driver).mkdir(parents=True, exist_ok=True)
-        _link(folder / "driver", root / "bus/pci/drivers" / driver, True)
+    _bind(root, folder, driver)
 
 
 def add_slot(root: Path, name: str, bus_id: str) -> None:
@@ -53,9 +53,17 @@ def set_link(device: Path, gen: int | None = None, width: int | None = None) -> 
             _replace(folder / "current_link_width", str(width))
 
 
-def set_presence(root: Path, device: Path, on_bus: bool, bound: bool) -> None:
+def set_presence(root: Path, device: Path, on_bus: bool, driver: str | None) -> None:
     _link(root / "bus/pci/devices" / device.name, device, on_bus)
-    _link(device / "driver", root / "bus/pci/drivers/nvidia", bound)
+    _bind(root, device, driver)
+
+
+def _bind(root: Path, device: Path, driver: str | None) -> None:
+    if (device / "driver").resolve().name != driver:
+        (device / "driver").unlink(missing_ok=True)
+    if driver:
+        (root / "bus/pci/drivers" / driver).mkdir(parents=True, exist_ok=True)
+        _link(device / "driver", root / "bus/pci/drivers" / driver, True)
 
 
 def add_errors(root: Path, bus_id: str, kind: str, count: int) -> None:
@@ -72,6 +80,4 @@ def _link(link: Path, target: Path, exists: bool) -> None:
 
 
 def _replace(path: Path, content: str) -> None:
-    draft = path.with_name(f".draft.{threading.get_native_id()}")
-    draft.write_text(content + "\n")
-    draft.replace(path)
+    replace_file(path, content + "\n")

@@ -1,8 +1,9 @@
 """Opens the database and brings it up to this version's schema."""
 
+import functools
 import os
 import sqlite3
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from rigd.errors import RigError
@@ -59,17 +60,22 @@ MIGRATIONS = (
 )
 
 
-def damaged(path: Path, how: object) -> RigError:
-    return RigError(
-        f"{path} is damaged: {how}. Nothing was changed, and running jobs run on.",
-        f"Restore it from a backup, or move {path.name}* aside to start without the queue and `power set`.",
+class Refused(RigError):
+    """The database cannot be used until its file has changed."""
+
+
+def damaged(path: Path, how: object) -> Refused:
+    return Refused(
+        f"{path} is damaged: {how}.",
+        f"Copy a backup over it, or move {path.name}* aside to start without the queue and the history.",
     )
 
 
-def _inspect(path: Path) -> int:
-    """Its version. Read-only, since closing a connection that may write would merge the journal into it."""
+@functools.lru_cache(maxsize=1)  # It reads the whole file, and a full disk is tried again each second.
+def _check(path: Path, _changed_ns: int) -> int:
+    """Returns its version. It is read-only, since closing a writer would merge the journal into it."""
     try:
-        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as database:
+        with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, timeout=0)) as database:
             verdict = database.execute("PRAGMA quick_check(1)").fetchone()[0]
             version: int = database.execute("PRAGMA user_version").fetchone()[0]
     except sqlite3.OperationalError:  # the disk's fault, not the file's
@@ -82,19 +88,32 @@ def _inspect(path: Path) -> int:
 
 
 def connect(path: Path, has_had_jobs: bool) -> sqlite3.Connection:
+    """The connection never waits for another program's lock, which would hold up the caps."""
     size_bytes = path.stat().st_size if path.exists() else None
     if size_bytes == 0 and has_had_jobs:
         raise damaged(path, "it is empty, though jobs have run here")
-    version = _inspect(path) if size_bytes else 0
-    if version > len(MIGRATIONS):
-        raise RigError(
+    if size_bytes and (version := _check(path, path.stat().st_ctime_ns)) > len(MIGRATIONS):
+        raise Refused(
             f"{path} has schema version {version}, and this rigd knows up to {len(MIGRATIONS)}.",
-            "Upgrade rigd, or give another --state-dir.",
+            "Upgrade rigd, or copy an older backup over it.",
         )
     os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))  # it holds users' environments
-    database = sqlite3.connect(path)
-    database.execute("PRAGMA journal_mode = WAL")
-    database.execute("PRAGMA synchronous = FULL")  # rigs lose power
+    with ExitStack() as on_failure:
+        database = on_failure.enter_context(closing(sqlite3.connect(path, timeout=0)))
+        database.execute("PRAGMA journal_mode = WAL")
+        database.execute("PRAGMA synchronous = FULL")  # rigs lose power
+        _migrate(database)
+        on_failure.pop_all()
+    return database
+
+
+def in_memory() -> sqlite3.Connection:
+    database = sqlite3.connect(":memory:")
+    _migrate(database)
+    return database
+
+
+def _migrate(database: sqlite3.Connection) -> None:
+    version = database.execute("PRAGMA user_version").fetchone()[0]
     for number, script in enumerate(MIGRATIONS[version:], version + 1):
         database.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
-    return database

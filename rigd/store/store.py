@@ -11,12 +11,15 @@ from typing import TypeVar
 
 import msgspec
 
-from rigd.model.energy import Outage, Vitals
+from rigd.model.cabling import Cabling, CardCabling, Spot
+from rigd.model.energy import Caution, Outage, Vitals
 from rigd.model.events import Event
 from rigd.model.health import Ledger
 from rigd.model.jobs import Caller, Job, Order, Profile, Request
 from rigd.model.power import Loans
+from rigd.model.powermemory import PowerMemory
 from rigd.model.probes import Results
+from rigd.model.tomlfile import parse_value
 from rigd.model.tuning import Setpoint
 from rigd.model.values import PowerLimit
 from rigd.store import schema
@@ -27,9 +30,11 @@ log = logging.getLogger("rigd")
 PROFILES_PER_USER = 200
 EVENTS_KEPT = 10_000
 _RECORD_NAMES: dict[type, str] = {
+    Caution: "caution",
     Ledger: "ledger",
     Loans: "loans",
     Outage: "outage",
+    PowerMemory: "power",
     Results: "results",
     Vitals: "vitals",
 }
@@ -37,12 +42,12 @@ _RECORD_NAMES: dict[type, str] = {
 
 # Through the standard library, whose JSON can carry arguments and paths that are not UTF-8.
 def _dump(record: object) -> str:
-    return json.dumps(msgspec.to_builtins(record))
+    return json.dumps(msgspec.to_builtins(record, enc_hook=str))
 
 
 def _load(stored: str, record: type[T]) -> T:
     try:
-        return msgspec.convert(json.loads(stored), record)
+        return msgspec.convert(json.loads(stored), record, dec_hook=parse_value)
     except (ValueError, TypeError, msgspec.ValidationError) as error:
         raise DamagedRecord(f"a stored {record.__name__} cannot be read ({error})") from None
 
@@ -56,14 +61,15 @@ class DamagedRecord(sqlite3.DatabaseError):
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path | None) -> None:
+        """Without a path it is empty, and lasts only as long as the process."""
         self.troubles: dict[str, str] = {}  # what could not be stored when last tried, and why
         # Beside the database, so that ids are not reused even after that was lost or restored.
-        self._last_id_file = path.with_name("last-job-id")
+        self._last_id_file = path.with_name("last-job-id") if path else Path(os.devnull)
         last_id = 0
         with suppress(OSError, ValueError):
             last_id = int(self._last_id_file.read_text())
-        self._db = schema.connect(path, has_had_jobs=last_id > 0)
+        self._db = schema.connect(path, has_had_jobs=last_id > 0) if path else schema.in_memory()
         row = self._db.execute("SELECT seq FROM sqlite_sequence WHERE name = 'jobs'").fetchone()
         self.last_job_id: int = max(last_id, row[0] if row else 0)
         self._saved: dict[type, bytes] = {}
@@ -82,6 +88,23 @@ class Store:
             self.troubles[what] = str(error)
         else:
             self.troubles.pop(what, None)
+
+    def forget_troubles_if_writable(self) -> None:
+        """Some writes are not tried again, and their trouble would otherwise stand for ever."""
+        if self.troubles:
+            with suppress(sqlite3.Error):
+                self._db.execute(f"PRAGMA user_version = {len(schema.MIGRATIONS)}")
+                self.troubles = {}
+
+    @property
+    def is_locked(self) -> bool:
+        """Returns True while another program is writing."""
+        try:
+            self._db.execute("BEGIN IMMEDIATE")
+        except sqlite3.OperationalError as error:
+            return "locked" in str(error)
+        self._db.rollback()
+        return False
 
     def add_jobs(self, jobs: Sequence[tuple[Job, Order]]) -> None:
         """All or none. Their ids follow `last_job_id`."""
@@ -110,6 +133,11 @@ class Store:
             self._update_job(job)
             if order:
                 self._db.execute("UPDATE jobs SET job_order = ? WHERE id = ?", (_dump(order), job.id))
+
+    def save_jobs(self, jobs: Sequence[Job]) -> None:
+        with self._db:
+            for job in jobs:
+                self._update_job(job)
 
     def _update_job(self, job: Job) -> None:
         self._db.execute(
@@ -161,21 +189,27 @@ class Store:
         rows = self._db.execute("SELECT profile FROM profiles WHERE uid = ? ORDER BY job_id DESC", (uid,))
         return [_load(profile, Profile) for (profile,) in rows]
 
-    def limits(self) -> dict[str, PowerLimit]:
-        return {card: PowerLimit(limit) for card, limit in self._db.execute("SELECT * FROM limits")}
-
-    def replace_limits(self, limits: Mapping[str, PowerLimit]) -> None:
-        with self._db:
-            self._db.execute("DELETE FROM limits")
-            self._db.executemany("INSERT INTO limits VALUES (?, ?)", limits.items())
+    def power_memory(self) -> PowerMemory:
+        """Version 0.1.0 kept it in a table and two records, which are read until it has been stored anew."""
+        if memory := self.record(PowerMemory):
+            return memory
+        limits = _load(_dump(dict(self._db.execute("SELECT * FROM limits"))), dict[str, PowerLimit])
+        ledger = self.record(Ledger)
+        known = sorted(ledger.cards.values() if ledger else (), key=lambda card: card.identity.bus_id)
+        cards = {
+            card.identity.uuid: CardCabling(Spot(card.identity.uuid, card.identity.bus_id, card.place, order))
+            for order, card in enumerate(known)
+            if card.place
+        }
+        return PowerMemory(limits=limits, loans=self.record(Loans), cabling=Cabling(cards))
 
     def record(self, kind: type[T]) -> T | None:
         row = self._db.execute("SELECT record FROM records WHERE name = ?", (_RECORD_NAMES[kind],)).fetchone()
         return _load(row[0], kind) if row else None
 
-    def save_record(self, record: Ledger | Loans | Outage | Results) -> None:
+    def save_record(self, record: Caution | Ledger | Outage | PowerMemory | Results) -> None:
         """Nothing is written while it stays the same."""
-        if (content := msgspec.msgpack.encode(record)) != self._saved.get(type(record)):
+        if (content := msgspec.msgpack.encode(record, enc_hook=str)) != self._saved.get(type(record)):
             with self._db:
                 self._replace_record(record)
             self._saved[type(record)] = content

@@ -268,6 +268,51 @@ def test_metrics_reach_a_tcp_address_although_the_service_has_no_network():
     assert "[metrics]" not in sh("rigctl status")
 
 
+def limits_w():
+    """Returns what the simulated cards hold, without asking the daemon."""
+    states = Path("/var/lib/rigd/sim/cards").glob("GPU-*[0-9a-f].json")
+    return [json.loads(path.read_text())["limit_w"] for path in states]
+
+
+def boot_after(damage):
+    """The cards forget their limits, and systemd starts rigd as it does at a boot."""
+    sh("systemctl stop rigd.socket rigd-metrics.socket rigd.service")
+    cycle = "from rigd.sim.hardware import Hardware; Hardware('/var/lib/rigd/sim').power_cycle()"
+    sh(f'{VENV}/bin/python -c "{cycle}"')
+    assert limits_w() == [350] * 4
+    damage()
+    sh("systemctl start rigd.socket rigd-metrics.socket rigd.service")
+
+
+def failures():
+    findings = json.loads(sh("rigctl health --json", check=False).stdout)["findings"]
+    return [finding["check"] for finding in findings if finding["severity"] == "fail"]
+
+
+def test_a_boot_with_a_broken_configuration_has_its_caps():
+    config = Path("/etc/rigd/rigd.toml")
+    good = config.read_text()
+    sh("rigctl power set 220")
+    boot_after(lambda: config.write_text(good.replace("limit = 240", "limt = 240")))
+    assert (limits_w(), unit("rigd", "ActiveState"), failures()) == ([220] * 4, "active", ["config"])
+    job = submit("true")
+    assert show(job)["state"] == "queued"
+    config.write_text(good)
+    sh(f"rigctl wait {job}")
+    assert (failures(), unit("rigd", "NRestarts")) == ([], "0")
+
+
+def test_a_boot_on_a_full_disk_has_its_caps():
+    fill = "rm -r /var/lib/rigd/lib; for _ in 1 2; do cat /dev/zero >> /filler; sync; done"
+    try:
+        boot_after(lambda: sh(fill, check=False))
+        assert (limits_w(), failures()) == ([220] * 4, ["state"])
+    finally:
+        Path("/filler").unlink()
+    eventually(lambda: not failures())
+    sh(f"rigctl wait {submit('true')}; systemctl restart rigd")
+
+
 def test_uninstall_keeps_the_data_and_running_jobs():
     job = submit(f"{until('five')}; exit 5")
     shutil.move("/etc/systemd/system/rigd.service.d", "/root/drop-in")

@@ -12,12 +12,13 @@ INCIDENT = "incident"
 _INCIDENT_CHECKS = ("lost", "missing", "bar", "corruption", "fatal_xid")
 
 
-def find(facts: Facts) -> list[Finding]:
-    """The gravest first."""
+def find(facts: Facts, more: Sequence[Finding]) -> list[Finding]:
+    """Returns what the rules find together with `more`, the gravest first."""
     incidents = [found for card in facts.cards if (found := card_rules.incident(facts, card))]
     out = {bus_id for finding in incidents for bus_id in finding.gpus}
     rest = [card for card in facts.cards if card.bus_id not in out]
     others = (
+        *more,
         *host_rules.host(facts),
         *link_rules.links(facts),
         *(finding for card in rest for finding in card_rules.troubles(facts, card)),

@@ -76,6 +76,11 @@ def of_default(identity: Identity) -> Ask:
     return fit(identity, identity.default_limit_w, "the card's default")
 
 
+def of_floor(identity: Identity, why: str) -> Ask:
+    reason = f"its lowest limit, since {why}"
+    return Ask(identity.min_limit_w, reason) if identity.min_limit_w else fit(identity, None, reason)
+
+
 def of_job(identity: Identity, use: Use, config: Config, overrides: Mapping[str, PowerLimit]) -> Ask | None:
     if use.limit is None:
         return None

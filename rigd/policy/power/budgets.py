@@ -64,16 +64,11 @@ class Share:
 
 
 def find_pools(groups: Iterable[Circuit | Psu], sightings: Sequence[Sighting]) -> list[Pool]:
-    present = [seen for seen in sightings if seen.index is not None or seen.slot or seen.fault]
-    known = {name for seen in sightings for name in (seen.bus_id, seen.uuid)}
-    pools = []
-    for group in groups:
-        names: set[str | None] = {*group.gpus}
-        # A card that has never answered has no UUID, and may be any that the group names by one.
-        if any(name.startswith("GPU-") and name not in known for name in group.gpus):
-            names.add(None)
-        pools.append(Pool(group, tuple(seen.bus_id for seen in present if names & {seen.bus_id, seen.uuid})))
-    return pools
+    present = [seen for seen in sightings if seen.is_present]
+    return [
+        Pool(group, tuple(seen.bus_id for seen in present if (seen.uuid or seen.bus_id) in group.gpus))
+        for group in groups
+    ]
 
 
 def allot(seats: Seats, pools: Sequence[Pool]) -> dict[str, Share]:

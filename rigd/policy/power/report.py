@@ -1,7 +1,7 @@
 """How the budgets stand, in figures and in warnings."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from rigd import text
 from rigd.model.cards import Card, name_cards
@@ -9,14 +9,18 @@ from rigd.model.power import Budget
 from rigd.policy.power.budgets import EPSILON_W, Pool, Seat, Seats, allot
 
 
-def budget(pool: Pool, seats: Seats, cards: Sequence[Card], enforced: bool) -> Budget:
+def budget(
+    pool: Pool, seats: Seats, cards: Sequence[Card], enforced: bool, unlisted: Collection[str]
+) -> Budget:
+    """`unlisted` has the UUIDs of cards that it only sets watts aside for, since they are on no circuit."""
     group = pool.group
-    draws_w = [card.power_w for card in cards if card.bus_id in pool.members]
+    own = [card for card in cards if card.bus_id in pool.members and card.uuid not in unlisted]
+    draws_w = [card.power_w for card in own]
     counted_w = {member: seats[member].counted_w for member in pool.members}
     allocated_w = group.room_w - pool.spare_w(seats, counted_w) if enforced else sum(counted_w.values())
     return Budget(
         name=group.name,
-        gpus=pool.members,
+        gpus=tuple(card.bus_id for card in own),
         budget_w=round(group.budget_w, 1),
         allocated_w=round(group.load_w(max(allocated_w, 0)), 1),
         draw_w=None if None in draws_w else round(group.load_w(sum(filter(None, draws_w))), 1),

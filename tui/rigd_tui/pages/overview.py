@@ -181,7 +181,10 @@ class Overview(CardsPage):
 
     def _draw_health(self, width: int, height: int) -> list[Line]:
         notes = [(found["severity"], found["message"]) for found in self.rig.troubles]
-        notes += (("warn", warning) for warning in self.rig.status["warnings"])
+        said = tuple(message for _, message in notes)
+        notes += (
+            ("warn", warning) for warning in self.rig.status["warnings"] if not warning.startswith(said)
+        )
         each = max(1, (height - 1) // max(1, len(notes)))
         lines = []
         for severity, words in notes:

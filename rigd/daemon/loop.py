@@ -1,0 +1,136 @@
+"""One pass each second, in phases that fail alone: a fault in one keeps none of the others from its work."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from rigd import sdnotify
+from rigd.daemon import status
+from rigd.daemon.rig import START_DEADLINE_S, Rig
+from rigd.model.cards import Card
+from rigd.model.energy import Draw
+
+log = logging.getLogger("rigd")
+
+TICK_S = 1
+SAMPLE_DEADLINE_S = 0.8
+_HOLDING_CAPS = "holding the caps"
+
+
+class Loop:
+    def __init__(self, rig: Rig) -> None:
+        self._rig = rig
+        self._logged: set[str] = set()
+
+    async def start(self) -> None:
+        with self._phase(_HOLDING_CAPS):
+            await self._rig.inventory.sample(START_DEADLINE_S)
+        await self.make_pass(START_DEADLINE_S)
+
+    async def run(self) -> None:
+        await asyncio.gather(self._keep_passing(), self._rig.health.follow_log())
+
+    async def _keep_passing(self) -> None:
+        rig = self._rig
+        while not rig.jobs.stopping:  # Before Python 3.12, wait_for can swallow a cancellation.
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(rig.woken.wait(), TICK_S - time.monotonic() % TICK_S)
+            rig.woken.clear()
+            await self.make_pass(SAMPLE_DEADLINE_S)
+            sdnotify.send("WATCHDOG=1")
+
+    async def stop(self) -> None:
+        """Leaves the cards as they should be while there is no daemon."""
+        rig = self._rig
+        rig.jobs.stopping = True
+        await rig.prober.close()
+        rig.fans.stop()
+        async with rig.turn:
+            await rig.inventory.sample(SAMPLE_DEADLINE_S)
+            await rig.fans.restore()
+            rig.roster.save()
+            await rig.power.even_out()
+            self._save_vitals(rig.cards(), stopped=True)
+
+    async def make_pass(self, writes_deadline_s: float) -> None:
+        rig = self._rig
+        cards: list[Card] = []
+        async with rig.turn:
+            with self._phase(_HOLDING_CAPS):
+                await self._hold_caps(writes_deadline_s)
+            with self._phase("checking health"):
+                cards = await self._check_health()
+            with self._phase("following jobs"):
+                self._finish_ended_jobs(cards or rig.cards())
+            with self._phase("starting jobs"):
+                if _HOLDING_CAPS not in rig.failed_phases:
+                    await self._start_ready_jobs(writes_deadline_s)
+            with self._phase("keeping records"):
+                self._keep_records(cards or rig.cards())
+
+    @contextmanager
+    def _phase(self, doing: str) -> Iterator[None]:
+        failed = self._rig.failed_phases
+        try:
+            yield
+        except Exception as error:
+            if failed.get(doing) != repr(error):
+                log.exception("%s failed, and each pass tries again", doing)
+            failed[doing] = repr(error)
+        else:
+            failed.pop(doing, None)
+
+    async def _hold_caps(self, deadline_s: float) -> None:
+        rig = self._rig
+        await rig.inventory.sample(SAMPLE_DEADLINE_S)
+        rig.power.after_sample()
+        await rig.power.reconcile(deadline_s)
+
+    async def _check_health(self) -> list[Card]:
+        rig = self._rig
+        rig.health.observe()
+        await rig.fans.restore()
+        cards = rig.review()
+        rig.store.forget_troubles_if_writable()
+        for card in cards:
+            if why := rig.roster.failures.get(card.uuid or ""):
+                for job_id in card.job_ids:
+                    rig.oversight.stop_for(job_id, f"{card.label} failed: {why}")
+        return cards
+
+    def _finish_ended_jobs(self, cards: list[Card]) -> None:
+        rig = self._rig
+        rig.machine.launcher.reap()
+        rig.oversight.observe(cards, rig.meter.take(rig.inventory.sightings), rig.config.energy)
+        rig.oversight.finish(cards, rig.inventory.read_since)
+
+    async def _start_ready_jobs(self, deadline_s: float) -> None:
+        rig = self._rig
+        if rig.dispatcher.schedule():
+            await rig.power.reconcile(deadline_s)
+            rig.dispatcher.schedule()
+        rig.prober.advance(rig.cards(), rig.dispatcher.any_in_line, may_start=not rig.why_no_jobs)
+
+    def _keep_records(self, cards: list[Card]) -> None:
+        rig = self._rig
+        rig.events.flush()
+        rig.outages.save()
+        if rig.config_file.config:  # Without it, how long jobs are to be kept may not be known.
+            rig.pruner.advance(rig.config.jobs)
+        self._save_vitals(cards)
+        foreign = (f"{card.label} is foreign: {card.reason}" for card in cards if card.state == "foreign")
+        lines = dict.fromkeys((*foreign, *status.warnings_on_cards(rig, cards)))
+        for line in lines:
+            if line not in self._logged:
+                log.warning("%s", line)
+        self._logged = set(lines)
+
+    def _save_vitals(self, cards: list[Card], stopped: bool = False) -> None:
+        rig = self._rig
+        circuits, psus = rig.power.budget_use(cards)
+        rig.history.record(cards, circuits)
+        draws_w = [card.power_w for card in cards if card.power_w is not None]
+        draw = Draw(time.time(), sum(draws_w) if draws_w else None, tuple(circuits), tuple(psus))
+        rig.meter.save(draw, rig.jobs.open_jobs("running"), rig.outages.least_job_w(), stopped)

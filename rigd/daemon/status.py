@@ -1,0 +1,53 @@
+"""The state of the rig as a whole, as `rigctl status` shows it."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from rigd import text
+from rigd.daemon.rig import Rig
+from rigd.model.cards import Card, Status
+from rigd.model.health import verdict
+
+
+def report(rig: Rig) -> Status:
+    cards = rig.cards()
+    circuits, psus = rig.power.budget_use(cards)
+    return Status(
+        simulated=rig.simulated,
+        driver_version=rig.inventory.driver_version,
+        gpus=cards,
+        circuits=circuits,
+        psus=psus,
+        running_jobs=rig.jobs.open_jobs("running"),
+        queued_jobs=len(rig.jobs.entries("queued")),
+        held_jobs=len(rig.jobs.entries("held")),
+        supervision=rig.machine.launcher.name,
+        config_file=text.unicode(str(rig.config_file.path)),
+        health=verdict([*rig.health.findings, *(faults := rig.own_faults())]),
+        last_outage=rig.outages.latest,
+        warnings=[
+            *(f"{fault.message} {fault.cost} {fault.advice}" for fault in faults),
+            *warnings_on_cards(rig, cards),
+            *_other_warnings(rig),
+        ],
+    )
+
+
+def warnings_on_cards(rig: Rig, cards: Sequence[Card]) -> list[str]:
+    warnings = [*rig.inventory.warnings, *rig.power.warnings(cards)]
+    if absent := rig.cabling.resolved.absent:
+        warnings.append(f"The configuration names cards that are not here: {', '.join(absent)}.")
+    return warnings
+
+
+def _other_warnings(rig: Rig) -> Iterator[str]:
+    for job in rig.jobs.open_jobs("running"):
+        if job.stall:
+            idle = text.duration(max(0, time.time() - job.stall.since_unix_s))
+            yield f"Job {job.id} has made no step for {idle}. `rigctl show {job.id}` has its stacks."
+    listen = rig.config.metrics.listen
+    if (listen.address if listen else None) != rig.metrics_address:
+        how = "run `sudo rigctl install`" if rig.machine.launcher.name == "systemd" else "restart rigd"
+        yield f"[metrics] listen is not in force. See that its port is free, and {how}."
+    if outage := rig.outages.warning:
+        yield outage

@@ -1,0 +1,16 @@
+"""All that it takes to cap the cards after a boot, whatever else is broken."""
+
+from msgspec import Struct
+
+from rigd.model.cabling import Cabling
+from rigd.model.config import Config
+from rigd.model.power import Loans
+from rigd.model.values import PowerLimit
+
+
+class PowerMemory(Struct, frozen=True):
+    revision: int = 0  # Of two copies, the one with the higher revision holds.
+    config: Config | None = None  # The last good one, as it was written.
+    limits: dict[str, PowerLimit] | None = None  # Those of `power set`, by UUID or "all".
+    loans: Loans | None = None
+    cabling: Cabling = Cabling()

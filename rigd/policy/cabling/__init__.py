@@ -1,0 +1,1 @@
+"""Which physical cards the configuration means, and which budgets each of them may draw from."""

@@ -1,0 +1,54 @@
+"""Tells a card that was moved from one that was renumbered.
+
+rigd cannot see power cables. They may have gone with a card that was moved, or have stayed with the slot, so
+the card may be on the budgets of either until the owner says which.
+"""
+
+from collections.abc import Collection, Mapping
+
+from rigd.model.cabling import CardCabling, Listing, Spot
+from rigd.policy.cabling.addresses import kind_of
+
+
+def _has_port(spot: Spot) -> bool:
+    """A virtual machine may show no port above its cards."""
+    return spot.place != spot.bus_id
+
+
+def slot_of(spot: Spot) -> str:
+    """An address alone names the same slot only while the cards before it stay the same."""
+    return spot.place if _has_port(spot) else f"{spot.bus_id} #{spot.order}"
+
+
+def _way_down(spot: Spot) -> str:
+    """Returns the place without its root's bus number, which firmware may also change."""
+    return spot.place.split(":", 2)[-1] if _has_port(spot) else ""
+
+
+def has_moved(before: Spot, now: Spot) -> bool:
+    renumbered = before.order == now.order and _way_down(before) == _way_down(now)
+    return before.place != now.place and not renumbered
+
+
+def follow(
+    before: CardCabling | None,
+    spot: Spot,
+    listings: tuple[Listing, ...],
+    slots: Mapping[str, Collection[str]],
+    labels: Collection[str],
+) -> CardCabling:
+    """`labels` are those of all the budgets that a card can be on."""
+    if before is None:  # A new card has probably taken the cables that it found.
+        before = CardCabling(spot, maybe=tuple(slots.get(slot_of(spot), ())))
+    maybe = set(before.maybe)
+    if has_moved(before.spot, spot):
+        maybe.update(slots.get(slot_of(spot), labels))
+    renamed = {kind_of(label) for label in maybe if label not in labels}
+    maybe = {label for label in labels if label in maybe or kind_of(label) in renamed}
+    # To list a card anew is to say where it is. To rename its circuit is not.
+    edited = {kind_of(listing.label) for listing in set(before.listings) ^ set(listings)}
+    edited -= {kind_of(listing.label) for listing in before.listings if listing.label not in labels}
+    maybe -= {listing.label for listing in listings}
+    return CardCabling(
+        spot, listings, tuple(sorted(label for label in maybe if kind_of(label) not in edited))
+    )

@@ -1,0 +1,43 @@
+"""Findings on rigd itself: its configuration, its state and its loop."""
+
+from collections.abc import Mapping
+
+from rigd.errors import RigError
+from rigd.model.health import Finding
+
+
+def _caps(known: bool) -> str:
+    return "The last good caps and budgets hold" if known else "Every card is held at its lowest limit"
+
+
+def bad_config(error: RigError, at_start: bool, caps_known: bool) -> Finding:
+    if at_start:
+        advice = f"{error.advice} rigd reads the file again once it is saved."
+        return Finding("config", "fail", (), error.cause, advice, f"{_caps(caps_known)}, and no job starts.")
+    advice = f"{error.advice} Then run `sudo rigctl reload`."
+    cost = "The earlier configuration stays in force. After a restart, no job would start."
+    return Finding("config", "warn", (), error.cause, advice, cost)
+
+
+def unusable_state(error: RigError, caps_known: bool) -> Finding:
+    cost = f"{_caps(caps_known)}. No job starts or is listed, and those that run go on."
+    return Finding("state", "fail", (), error.cause, f"{error.advice} rigd then goes on by itself.", cost)
+
+
+def failed_writes(troubles: Mapping[str, str]) -> Finding:
+    """`troubles` has what could not be stored, and why."""
+    why = next(iter(troubles.values()))
+    return Finding(
+        "state",
+        "fail",
+        (),
+        f"rigd cannot store {', '.join(troubles)}: {why}.",
+        "Free space in its state folder, or end the program that has its database locked. If it is neither, "
+        "restart rigd.",
+        "The caps hold and running jobs go on. A job starts only if its start can be stored.",
+    )
+
+
+def failed_phase(doing: str, error: str) -> Finding:
+    advice = "This is a fault in rigd. Please report it, with the traceback in its log."
+    return Finding("rigd", "fail", (), f"rigd fails at {doing}: {error}.", advice, "All else goes on.")
