@@ -140,6 +140,8 @@ class Trial(World, logging.Handler):
             self.cut_power()
         elif self.running and self.generator.random() < 0.3:
             self.end_job(self.generator.choice(self.running))
+        # A new card that is dead by now may never have been stored, and then no daemon can know of it.
+        self.truth.unseen |= {card for card in self.truth.unlisted if card.fault == "lost"}
         meanwhile()
         await asyncio.sleep(self.generator.uniform(0, 0.5))
         self.told = {}
@@ -162,7 +164,9 @@ class Trial(World, logging.Handler):
         if fault := self.state_fault:
             self.state_fault = None
             fault.end()
-            await asyncio.sleep(9)  # Slow cards can take a while over the first pass.
+            deadline = Clock.now + 9  # Slow cards can take a while over the first pass.
+            while (await self.daemon.current_rig()).own_faults() and Clock.now < deadline:
+                await asyncio.sleep(0.25)
             self.require(not self.rig.own_faults(), f"the daemon has not recovered from {fault.name}")
 
     async def move_cards(self) -> None:
@@ -182,13 +186,17 @@ class Trial(World, logging.Handler):
         await self.daemon.reload("the owner")
         tending.accept(self.rig, OWNER, "all")
         self.truth.suspects.clear()
+        self.truth.unlisted.clear()
 
     def pass_through(self, card: Card) -> None:
-        """Gives an idle card to vfio-pci, or takes it back."""
+        """Gives an idle card to vfio-pci, or takes it back.
+
+        One that the configuration does not list stays, since it would be a load that rigd is not told of.
+        """
         if card.driver != "nvidia":
             self.counts["returns from vfio-pci"] += 1
             card.driver, card.limit_w, card.persistence = "nvidia", card.default_w, False
-        elif not (card.busy or card.fault or card in self.truth.unseen):
+        elif not (card.busy or card.fault or card in self.truth.unlisted):
             card.driver, card.clock_mhz = "vfio-pci", None
         self.surprised_at[card] = self.faulty_at[card] = Clock.now
 

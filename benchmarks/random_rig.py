@@ -70,7 +70,8 @@ class RandomRig:
                 self._new_group(
                     kind, [card for card, its in zip(self.cards, homes, strict=True) if its == home]
                 )
-        self.suspects = set(self._on_no_circuit())
+        self.unlisted = set(self._on_no_circuit())  # The configuration has these on no circuit.
+        self.suspects = set(self.unlisted)
         self._limit = pick.choice((150, 240, 300, "55%")) if pick.random() < 0.5 else None
 
     def _new_card(self) -> Card:
@@ -138,6 +139,7 @@ class RandomRig:
             return False
         card = self._new_card()
         self.unseen.add(card)
+        self.unlisted.add(card)
         self.suspects.add(card)
         if circuits := self._of_kind("circuit"):
             self._pick.choice(circuits).plugged.append(card)

@@ -1,5 +1,6 @@
 """Circuits and supplies, through the real daemon."""
 
+import asyncio
 import json
 import random
 import re
@@ -8,7 +9,10 @@ import time
 
 import pytest
 
+import virtual_rig
 from harness import ROOT, alive, assert_refused, cards_toml, environment, eventually, run
+from rigd.model.config import Config, Psu
+from rigd.policy.power.asks import Use
 
 INVARIANT = ROOT / "benchmarks" / "budget_invariant.py"
 
@@ -32,9 +36,21 @@ def test_the_invariant_holds_over_random_rigs_faults_and_crashes():
     assert int(re.search(r"([0-9,]+) raises checked", result.stdout)[1].replace(",", "")) > 1000
 
 
-def test_a_card_that_turns_foreign_while_a_job_waits_for_it_counts_at_its_limit():
-    result = run("python", ROOT / "benchmarks/budget_invariant.py", "--sequences", 1, "--seed", 2632)
-    assert result.returncode == 0, result.stderr
+def test_a_card_that_turns_foreign_while_a_job_waits_for_it_counts_at_its_limit(folder):
+    cards = [virtual_rig.Card(number, 400, 575, 575, 25, 575) for number in range(2)]
+    world = virtual_rig.World(cards, Config(psus=(Psu("only", 625),)), folder, random.Random(0))
+
+    async def play():
+        await world.start_daemon()
+        world.rig.jobs.uses = lambda: {cards[0].bus_id: Use(1, started=False)}
+        cards[0].foreign = True
+        await asyncio.sleep(2)
+        lack = world.rig.power.watts().now.shortfall([cards[1].bus_id])
+        await world.stop_daemon(clean=True)
+        return lack
+
+    lack = virtual_rig.run(play())
+    assert (lack.needed_w, lack.spare_w) == (375, 75)
 
 
 @pytest.mark.slow

@@ -237,3 +237,10 @@ def test_an_address_typed_after_a_renumbering_means_both_cards_where_that_is_not
 
 def test_a_card_that_was_away_for_repair_gets_its_name_and_its_circuit_back():
     assert homes(FIRST, ("ANCDE", 1, THEN, 2), FIRST) == (SAME, "B")
+
+
+def test_a_card_that_hangs_before_it_has_told_its_uuid_counts_on_every_circuit():
+    config = Config(circuits=(Circuit("x", 120, 20, (CardRef(uuid("A")),)), Circuit("y", 120, 20)))
+    spots = [Spot(uuid("A"), address(1), "0000:00:01.0", 0), Spot(None, address(2), "0000:00:02.0", 1)]
+    resolved = resolve(config, Survey(spots, silent={address(2)}), Cabling())
+    assert [each.gpus for each in resolved.config.circuits] == [(uuid("A"), address(2)), (address(2),)]

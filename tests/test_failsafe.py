@@ -1,6 +1,8 @@
 """Caps hold whatever else is wrong, and rigd goes on by itself once that is mended."""
 
+import asyncio
 import json
+import random
 import shutil
 import sqlite3
 from contextlib import closing
@@ -8,7 +10,12 @@ from pathlib import Path
 
 import pytest
 
+import virtual_rig
 from harness import Rig, assert_refused, cards_toml, eventually
+from rigd.daemon import intake, status
+from rigd.model.config import Config, PowerSettings
+from rigd.model.jobs import Request
+from rigd.model.values import PowerLimit
 
 RELEASED = Path(__file__).with_name("released") / "0.1.0"
 CIRCUIT = '[[circuit]]\nname = "wall"\nvolts = 100\namps = 10\ngpus = ["01:00.0", "02:00.0"]\n'
@@ -175,3 +182,23 @@ def test_another_programs_lock_holds_up_no_cap_and_no_read(capped, heard, from_t
         assert waiting.returncode == 0
     eventually(lambda: not rig.findings())
     assert ("200 W" in rig.events("limit")[-1]["message"], len(rig.events("drift")) >= 1) == (True, True)
+
+
+def test_a_lasting_error_in_health_keeps_no_cap_from_holding_and_no_job_from_ending(folder):
+    card = virtual_rig.Card(0, 100, 350, 350, 25, 350)
+    world = virtual_rig.World([card], Config(PowerSettings(PowerLimit("240 W"))), folder, random.Random(0))
+
+    async def play():
+        await world.start_daemon()
+        job, _ = await intake.submit(world.rig, virtual_rig.OWNER, Request("1", "none", ("job",)))
+        world.rig.health.observe = lambda: 1 / 0
+        card.limit_w = 350
+        world.end_job(job.id)
+        await asyncio.sleep(2)
+        seen = card.limit_w, world.rig.jobs.get(job.id).state, status.report(world.rig)
+        await world.stop_daemon(clean=True)
+        return seen
+
+    limit_w, state, report = virtual_rig.run(play())
+    assert (limit_w, state, report.health) == (240, "succeeded", "fail")
+    assert report.warnings[0].startswith("rigd fails at checking health: ZeroDivisionError")

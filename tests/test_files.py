@@ -51,7 +51,7 @@ def test_the_example_configuration_fits_its_budgets():
     assert [circuit.budget_w for circuit in config.circuits] == [1920]
     assert [psu.budget_w for psu in config.psus] == [1280]
     for group in (*config.circuits, *config.psus):
-        assert group.load_w(len(group.gpus) * config.power.limit.watts(None)) <= group.budget_w
+        assert group.load_w(4 * config.power.limit.watts(None)) <= group.budget_w
 
 
 @pytest.mark.parametrize(

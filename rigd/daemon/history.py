@@ -26,7 +26,7 @@ class History:
             fresh = card.state != "unresponsive"  # such a card keeps showing its last figures
             values.update(((card.bus_id, key), getattr(card, key) if fresh else None) for key in CARD_SERIES)
         second = int(time.monotonic())
-        skipped = range(max(self._second + 1, second - KEPT_S), second)
+        skipped = range(max(self._second + 1, second - KEPT_S), second) if self._rings else ()
         self._rings = {key: self._rings.get(key) or array("f", [math.nan]) * KEPT_S for key in values}
         for key, value in values.items():
             ring = self._rings[key]

@@ -38,6 +38,7 @@ class Survey:
     spots: Sequence[Spot]
     missing: Collection[str] = ()  # These have left the bus, and the owner has not given them up.
     uncappable: Collection[str] = ()
+    silent: Collection[str] = ()  # These do not answer, and may be at work all the same.
 
 
 def survey(sightings: Sequence[Sighting]) -> Survey:
@@ -49,6 +50,7 @@ def survey(sightings: Sequence[Sighting]) -> Survey:
         ],
         {seen.uuid for seen in sightings if seen.uuid and not seen.is_present},
         {seen.uuid or seen.bus_id for seen in sightings if seen.is_uncappable},
+        {seen.uuid or seen.bus_id for seen in sightings if seen.fault and seen.fault.kind == "hung"},
     )
 
 
@@ -77,6 +79,8 @@ def resolve(config: Config, found: Survey, memory: Cabling) -> Resolved:
             own.update(elsewhere)
             if elsewhere or spot.bus_id not in found.uncappable:
                 own.update(memory.slots.get(moves.slot_of(spot), ()))
+            if spot.bus_id in found.silent and circuits.isdisjoint(own):
+                own.update(circuits)
             continue
         cards[spot.uuid] = moves.follow(memory.cards.get(spot.uuid), spot, listings, memory.slots, labels)
         if circuits and circuits.isdisjoint(own):
