@@ -165,7 +165,7 @@ async def _serve(
             cards = text.counted(len(rig.cards()), "simulated card" if rig.simulated else "card")
             log.info("serving %s on %s", cards, server.getsockname())
             for fault in rig.own_faults():
-                log.error("rigd: %s %s %s", fault.message, fault.cost, fault.advice)
+                log.error("rigd: %s %s %s", fault.message, fault.advice, fault.cost)
             sdnotify.send("READY=1", f"STATUS=serving {cards}")
             running = asyncio.create_task(daemon.run())
             running.add_done_callback(lambda _: signals.put_nowait(signal.SIGTERM))

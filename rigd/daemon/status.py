@@ -26,7 +26,7 @@ def report(rig: Rig) -> Status:
         health=verdict([*rig.health.findings, *(faults := rig.own_faults())]),
         last_outage=rig.outages.latest,
         warnings=[
-            *(f"{fault.message} {fault.cost} {fault.advice}" for fault in faults),
+            *(f"{fault.message} {fault.advice} {fault.cost}" for fault in faults),
             *warnings_on_cards(rig, cards),
             *_other_warnings(rig),
         ],
