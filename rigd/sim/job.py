@@ -24,6 +24,7 @@ from rigd.sim import as_cpu
 from rigd.sim.hardware import FOLDER_VARIABLE, Hardware
 
 CONTEXT_MIB = 1500
+NOISE_ROOM = 3  # in standard deviations
 
 
 def attach(_torch: object) -> None:
@@ -47,7 +48,9 @@ def attach(_torch: object) -> None:
     jitter = random.Random()  # its own, which leaves the script's random numbers alone
 
     def speed() -> float:
-        return own.tflops / fastest_tflops * own.speed(hardware.state(own)) / jitter.gauss(1, own.noise)
+        # A step cannot be faster than the CPU, so a noisy card is slower throughout, to vary both ways.
+        stretch = jitter.gauss(1, own.noise) * (1 + NOISE_ROOM * own.noise)
+        return own.tflops / fastest_tflops * own.speed(hardware.state(own)) / stretch
 
     _pace_compute(speed, ranks_per_core)
     if len(boards) > 1:
