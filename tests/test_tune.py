@@ -5,7 +5,8 @@ import json
 import random
 import signal
 import statistics
-from itertools import pairwise
+from functools import partial
+from itertools import accumulate, pairwise
 
 import pytest
 
@@ -43,25 +44,72 @@ def step_s(curve, limit_w):
     return 1 / curves.speed(curve, limit_w / 350)
 
 
+def swept(time_s, top_w, max_slowdown, noise, generator):
+    """The points of a whole sweep, each from the fewest steps that a measurement may have."""
+    points, caps_w = [], [top_w]
+    while len(points) < len(caps_w):
+        limit_w = caps_w[len(points)]
+        times_s = [time_s(limit_w) * generator.gauss(1, noise) for _ in range(window.FEWEST_STEPS)]
+        ticks = list(enumerate(accumulate(times_s, initial=0)))
+        draw_w = limit_w * statistics.fmean(generator.gauss(1, noise) for _ in range(4))
+        spans = [Span(0, sum(times_s), draw_w * sum(times_s), None, None)]
+        points.append(window.measure(limit_w, ticks, [spans], 0))
+        caps_w = sweep.caps_w(points, 100, max_slowdown)
+    return points
+
+
 @pytest.mark.parametrize("top_w", [350, 480])
 @pytest.mark.parametrize("curve", ["amp", "fp32"])
-def test_with_noise_the_pick_is_within_two_percent_of_the_least_energy(curve, top_w):
-    generator = random.Random(5)
+def test_with_noise_the_picks_are_near_the_least_energy_and_within_the_slowdown(curve, top_w):
+    generator, slowdowns, reported = random.Random(5), [], []
     least_j = min(limit_w * step_s(curve, limit_w) for limit_w in range(150, top_w))
-
-    def noise(samples):
-        return statistics.fmean(generator.gauss(1, 0.02) for _ in range(samples))
-
     for _ in range(50):
-        points, caps_w = [], [top_w]
-        while len(points) < len(caps_w):
-            limit_w = caps_w[len(points)]
-            points.append(Point(limit_w, step_s(curve, limit_w) * noise(8), limit_w * noise(4), 8))
-            caps_w = sweep.caps_w(points, 100, 0.05)
+        points = swept(partial(step_s, curve), top_w, 0.05, 0.02, generator)
         best, lowest = picks.choose(points, 0.05)
         assert best.limit_w * step_s(curve, best.limit_w) <= 1.02 * least_j
-        assert step_s(curve, lowest.limit_w) / step_s(curve, top_w) == pytest.approx(1.05, abs=0.025)
+        assert lowest.slowdown <= lowest.slowdown_at_most <= 0.05
         assert len(points) <= 14
+        slowdowns.append(step_s(curve, lowest.limit_w) / step_s(curve, top_w) - 1)
+        reported.append(lowest.slowdown)
+    assert sum(slowdown <= 0.05 for slowdown in slowdowns) >= 48
+    assert max(slowdowns) < 0.06
+    assert statistics.fmean(slowdowns) > 0.025
+    assert statistics.fmean(reported) == pytest.approx(statistics.fmean(slowdowns), abs=0.004)
+
+
+@pytest.mark.parametrize("max_slowdown", [0.02, 0.05, 0.15])
+@pytest.mark.parametrize(
+    "time_s", [partial(step_s, "amp"), partial(step_s, "fp32"), lambda limit_w: max(1, 240 / limit_w) ** 2]
+)
+def test_without_noise_the_pick_is_within_the_slowdown_and_a_step_from_the_lowest(time_s, max_slowdown):
+    _, lowest = picks.choose(swept(time_s, 350, max_slowdown, 0, random.Random(0)), max_slowdown)
+    assert time_s(lowest.limit_w) <= 1 + max_slowdown < time_s(lowest.limit_w - 2 * picks.PICK_STEP_W)
+    assert lowest.slowdown == pytest.approx(time_s(lowest.limit_w) - 1, abs=0.005)
+
+
+def test_the_margin_follows_the_noise_within_and_between_measurements():
+    def pick(step_noise, *more):
+        line = [Point(w, 1 + (350 - w) / 1000, w, 50, step_noise) for w in (350, 300, 250)]
+        return picks.choose([*line, *more], 0.052)[1]
+
+    assert [pick(noise).limit_w for noise in (None, 0, 0.02, 0.1)] == [300, 300, 305, 320]
+    assert pick(None).slowdown_at_most is None
+    assert pick(0, Point(350, 0.98, 350, 50, 0), Point(350, 1.02, 350, 50, 0)).limit_w > 310
+
+
+def test_a_lucky_measurement_at_a_low_cap_is_not_picked():
+    times_s = {350: 1, 320: 1.03, 290: 1.2, 260: 1.01, 230: 1.4}
+    points = [Point(limit_w, time_s, limit_w, 50, 0) for limit_w, time_s in times_s.items()]
+    assert picks.choose(points, 0.05)[1].limit_w == 315
+
+
+def test_the_noise_of_one_step_is_told_from_stretches_of_several():
+    generator = random.Random(6)
+    ticks = list(enumerate(accumulate(generator.gauss(1, 0.05) for _ in range(4000))))
+    spans = [[Span(0, 4000, 4000, None, None)]]
+    for every in (1, 10):
+        assert window.measure(200, ticks[::every], spans, 5).step_noise == pytest.approx(0.05, rel=0.1)
+    assert window.measure(200, ticks[::3000], spans, 5).step_noise is None
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs measurements that are not part of the project")
@@ -76,7 +124,7 @@ def test_the_simulated_cards_follow_the_measured_curves(curve):
 def test_a_pause_for_a_checkpoint_is_left_out_of_a_measurement():
     times = [0.5 * n for n in range(9)] + [7 + 0.5 * n for n in range(9)]
     spans = [Span(n, n + 1, 30 if 4 <= n < 7 else 200, None, None) for n in range(11)]
-    assert window.measure(200, list(enumerate(times, 1)), [spans, spans], 5) == Point(200, 0.5, 400, 16)
+    assert window.measure(200, list(enumerate(times, 1)), [spans, spans], 5) == Point(200, 0.5, 400, 16, 0)
     assert window.measure(200, list(enumerate(times[:8], 1)), [spans], 1) is None
 
 
@@ -107,6 +155,10 @@ def test_an_unedited_script_is_tuned_and_then_runs_at_the_result(rig):
     assert (job["state"], tuning["complete"], top["limit_w"]) == ("succeeded", True, 350)
     assert top["step_s"] >= 0.02  # both optimizers together make one step
     assert all(point["power_w"] == pytest.approx(point["limit_w"], rel=0.1) for point in tuning["points"])
+    lowest = tuning["lowest_within_slowdown"]
+    assert lowest["slowdown"] < lowest["slowdown_at_most"] <= 0.25
+    assert tuning["auto_w"] >= lowest["limit_w"]
+    assert "for the noise that was measured" in result.stdout
     assert rig.ctl("show", 1).stdout.endswith(result.stdout.partition("\n")[2])
 
     rig.stop()

@@ -11,6 +11,7 @@ from rigd.rows import Record
 PLOT_ROWS = 13
 PLOT_COLUMNS = 64
 UNSTEADY = 0.05
+SLIGHT_MARGIN = 0.001
 
 
 def print_tuning(job: Record) -> None:
@@ -46,6 +47,7 @@ def print_tuning(job: Record) -> None:
         f"Least energy: {_describe(tuning['least_energy'])}.",
         f"Lowest cap within {within} of full speed: {_describe(tuning['lowest_within_slowdown'])}.",
     )
+    _say_margin(tuning["lowest_within_slowdown"])
     at_top_s = [point["step_s"] for point in tuning["points"] if point["limit_w"] == points[0]["limit_w"]]
     if (spread := max(at_top_s) / min(at_top_s) - 1) > UNSTEADY:
         say(f"The job is unsteady: two measurements at {top} differ by {spread:.0%}. Try a longer --seconds.")
@@ -72,8 +74,13 @@ def _describe(pick: Record) -> str:
     saving, slowdown = pick["energy_saving"], pick["slowdown"]
     return (
         f"{text.figure(pick['limit_w'], ' W')}, with {abs(saving):.0%} {'less' if saving >= 0 else 'more'} "
-        f"energy and steps {abs(slowdown):.0%} {'longer' if slowdown >= 0 else 'shorter'}"
+        f"energy and steps {abs(slowdown):.1%} {'longer' if slowdown >= 0 else 'shorter'}"
     )
+
+
+def _say_margin(pick: Record) -> None:
+    if (at_most := pick.get("slowdown_at_most")) and (margin := at_most - pick["slowdown"]) >= SLIGHT_MARGIN:
+        say(f"That cap leaves {margin:.1%} for the noise that was measured. A longer --seconds needs less.")
 
 
 def _plot(series: dict[str, list[tuple[float, float]]]) -> list[str]:

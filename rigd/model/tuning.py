@@ -17,6 +17,7 @@ class Point(Struct, frozen=True):
     step_s: float
     power_w: float  # of all the job's cards together
     steps: int
+    step_noise: float | None = None  # the standard deviation of one step's time, as a share of it
 
     @property
     def step_j(self) -> float:
@@ -24,11 +25,12 @@ class Point(Struct, frozen=True):
 
 
 class Pick(Struct, frozen=True):
-    """A cap, with its figures from the fitted curve against those of the highest cap tried."""
+    """A cap, with its estimated figures against those of the highest cap tried."""
 
     limit_w: float
     slowdown: float
     energy_saving: float
+    slowdown_at_most: float | None = None  # with the margin for noise, if any noise could be measured
 
 
 class Tuning(Struct, frozen=True):

@@ -1,14 +1,14 @@
 """From measured points to recommended caps.
 
-Energy per step is flat near its least, so the lowest point measured is mostly the luckiest. The picks
-come from a curve that is fitted through each cap's neighbours.
+Energy per step is flat near its least, so the lowest point measured is mostly the luckiest. The energy
+therefore comes from a curve that is fitted through each cap's neighbours.
 """
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 
 from rigd.model.tuning import Pick, Point
+from rigd.policy.tune.slowdowns import Slowdowns
 
 FEWEST_CAPS = 3
 PICK_STEP_W = 5
@@ -16,25 +16,22 @@ NEIGHBOURHOOD = 0.12  # as a share of the cap
 
 
 def choose(points: Sequence[Point], max_slowdown: float) -> tuple[Pick, Pick] | None:
-    """The cap of least energy, and the lowest one within the slowdown."""
+    """The cap of least energy, and the lowest one that is within the slowdown even with its margin."""
     tried_w = sorted({point.limit_w for point in points})
     if len(tried_w) < FEWEST_CAPS:
         return None
     between_w = range(math.ceil(tried_w[0] / PICK_STEP_W) * PICK_STEP_W, int(tried_w[-1]), PICK_STEP_W)
     limits_w = sorted({tried_w[0], *map(float, between_w), tried_w[-1]}, reverse=True)
-    times = [(point.limit_w, math.log(point.step_s)) for point in points]
     energies = [(point.limit_w, math.log(point.step_j)) for point in points]
-    top_s, top_j = _fitted(times, limits_w[0]), _fitted(energies, limits_w[0])
+    top_j, slowdowns = _fitted(energies, limits_w[0]), Slowdowns(points)
     curve = [
         Pick(
-            w,
-            round(math.expm1(_fitted(times, w) - top_s), 4),
-            round(-math.expm1(_fitted(energies, w) - top_j), 4),
+            w, slowdowns.likely(w), round(-math.expm1(_fitted(energies, w) - top_j), 4), slowdowns.at_most(w)
         )
         for w in limits_w
     ]
-    within = next((above for above, pick in pairwise(curve) if pick.slowdown > max_slowdown), curve[-1])
-    return max(curve, key=lambda pick: pick.energy_saving), within
+    within = [pick for pick in curve if (pick.slowdown_at_most or pick.slowdown) <= max_slowdown]
+    return max(curve, key=lambda pick: pick.energy_saving), within[-1]
 
 
 def _fitted(samples: Sequence[tuple[float, float]], at_w: float) -> float:

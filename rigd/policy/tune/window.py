@@ -1,5 +1,6 @@
 """One measurement, from the steps and the energy of a stretch of time."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from itertools import pairwise
@@ -33,4 +34,12 @@ def measure(
         if not (used := calm or inside):
             return None
         power_w += sum(s.energy_j or 0 for s in used) / sum(s.end - s.start for s in used)
-    return Point(limit_w, seconds / steps, round(power_w, 1), steps)
+    return Point(limit_w, seconds / steps, round(power_w, 1), steps, _step_noise(steady, seconds / steps))
+
+
+def _step_noise(stretches: Sequence[tuple[int, float]], step_s: float) -> float | None:
+    """A stretch of several steps evens their noise out, which its weight makes up for."""
+    if len(stretches) < 2:
+        return None
+    squares = sum(steps * (seconds / steps / step_s - 1) ** 2 for steps, seconds in stretches)
+    return round(math.sqrt(squares / (len(stretches) - 1)), 4)
