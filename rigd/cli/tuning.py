@@ -47,7 +47,7 @@ def print_tuning(job: Record) -> None:
         f"Least energy: {_describe(tuning['least_energy'])}.",
         f"Lowest cap within {within} of full speed: {_describe(tuning['lowest_within_slowdown'])}.",
     )
-    _say_margin(tuning["lowest_within_slowdown"])
+    _say_margin(tuning["lowest_within_slowdown"], points[0]["limit_w"])
     at_top_s = [point["step_s"] for point in tuning["points"] if point["limit_w"] == points[0]["limit_w"]]
     if (spread := max(at_top_s) / min(at_top_s) - 1) > UNSTEADY:
         say(f"The job is unsteady: two measurements at {top} differ by {spread:.0%}. Try a longer --seconds.")
@@ -78,8 +78,12 @@ def _describe(pick: Record) -> str:
     )
 
 
-def _say_margin(pick: Record) -> None:
-    if (at_most := pick.get("slowdown_at_most")) and (margin := at_most - pick["slowdown"]) >= SLIGHT_MARGIN:
+def _say_margin(pick: Record, top_w: float) -> None:
+    if pick["limit_w"] == top_w:
+        say("No lower cap is surely within that. If the job is noisy, a longer --seconds may find one.")
+    elif (at_most := pick.get("slowdown_at_most")) and (
+        margin := at_most - pick["slowdown"]
+    ) >= SLIGHT_MARGIN:
         say(f"That cap leaves {margin:.1%} for the noise that was measured. A longer --seconds needs less.")
 
 
