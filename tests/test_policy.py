@@ -3,21 +3,23 @@
 import argparse
 import math
 import random
+from itertools import accumulate
 
 import pytest
 from msgspec.structs import replace
 
 from rigd import costmodel, text
 from rigd.cli import amounts
-from rigd.costmodel import Sizing, Timing
-from rigd.model.config import GpuSettings
+from rigd.costmodel import Sizing, Timing, Wire
+from rigd.model.config import GpuSettings, Psu
 from rigd.model.jobs import Request, Want
 from rigd.model.power import Cap
 from rigd.model.readings import CardProcess, Fault, Identity, Sensors, Sighting
 from rigd.policy import cardlist, queue
 from rigd.policy.cards import Standing, describe, foreign_use
-from rigd.policy.placement import place
+from rigd.policy.placement import bus_ids, explain, place
 from rigd.policy.power.admission import Watts
+from rigd.policy.power.budgets import Pool, Seat, allot
 
 NO_BUDGETS = Watts({}, [])
 
@@ -68,6 +70,70 @@ def test_like_cards_are_preferred():
     cards = [card(index, model=model) for index, model in enumerate("ABBAB")]
     assert [found.index for found in place(3, cards, NO_BUDGETS.now)] == [1, 2, 4]
     assert len(place(4, cards, NO_BUDGETS.now)) == 4
+
+
+RACK = [(1728, range(8)), (1728, range(8, 16)), (1728, range(16, 24)), (756, range(24, 26))]
+
+
+class Budgeted:
+    """Cards of 150 to 450 W. Each budget has its watts and the indices of its cards."""
+
+    def __init__(self, budgets):
+        self.free = [card(index) for index in range(1 + max(max(indices) for _, indices in budgets))]
+        self.seats = dict.fromkeys(bus_ids(self.free), Seat("idle", 150, 150, 450, 450, 150, 20))
+        self.pools = [
+            Pool(Psu("supply", room_w, headroom=0), tuple(self.free[index].bus_id for index in indices))
+            for room_w, indices in budgets
+        ]
+
+    def start(self, count):
+        headroom = Watts(self.seats, self.pools).now
+        chosen = place(count, self.free, headroom)
+        self.said = explain(chosen, self.free, headroom)
+        self.free = [each for each in self.free if each not in chosen]
+        self.seats |= dict.fromkeys(bus_ids(chosen), Seat("job", 150, 150, 450, 450, 150, 20))
+        return chosen
+
+    def limits_w(self, cards):
+        shares = allot(self.seats, self.pools)
+        return [shares[each.bus_id].limit_w for each in cards]
+
+
+@pytest.mark.parametrize("sizes", [[2] * 13, [4] * 6 + [2], [3] * 8 + [2], [8, 6, 4, 1, 1, 3, 3]])
+def test_each_job_has_like_watts_on_its_cards_once_the_rack_is_full(sizes):
+    rack = Budgeted(RACK)
+    jobs = [rack.start(size) for size in sizes]
+    assert sorted(limit_w for job in jobs for limit_w in rack.limits_w(job)) == [216] * 24 + [378] * 2
+    assert [len(set(rack.limits_w(job))) for job in jobs] == [1] * len(sizes)
+
+
+def test_a_job_spreads_over_like_circuits_and_is_told_why_not_over_the_others():
+    rack = Budgeted(RACK)
+    assert rack.limits_w(rack.start(3)) == [450] * 3
+    assert "cards 24-25 for more watts on a full rig than the job's other cards could match" in rack.said
+    assert [each.index for each in rack.start(2)] == [24, 25]
+    assert "for fewer watts on a full rig." in rack.said
+
+
+def test_a_slow_link_counts_before_the_watts_on_a_full_rig():
+    rack = Budgeted(RACK)
+    rack.free = [replace(c, wires=(Wire(c.bus_id, 4, 1 if c.index == 25 else 4),)) for c in rack.free]
+    assert [each.index for each in rack.start(2)] == [0, 8]
+
+
+def test_on_a_full_rig_no_job_has_fewer_watts_than_the_strongest_free_cards_of_a_fixed_split():
+    generator = random.Random(4)
+    for _ in range(30):
+        groups = [range(6), range(6, 12), *(generator.sample(range(12), 3) for _ in range(3))]  # they overlap
+        budgets = [(generator.randint(160, 450) * len(group), group) for group in groups]
+        full, rig = Budgeted(budgets), Budgeted(budgets)
+        split_w, jobs = sorted(full.limits_w(full.start(12)), reverse=True), []
+        while len(rig.free) >= (size := generator.randint(2, 4)):
+            jobs.append(rig.start(size))
+        if rig.free:
+            jobs.append(rig.start(len(rig.free)))
+        for job, taken in zip(jobs, accumulate(map(len, jobs)), strict=True):
+            assert min(rig.limits_w(job)) >= split_w[taken - 1]
 
 
 def test_no_card_is_given_twice_or_while_unfit_and_no_job_is_passed_over():

@@ -1,6 +1,6 @@
 """Which cards a job gets when it asks for a number of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from rigd.costmodel import Wire, bottleneck
 from rigd.model.cards import Card, name_cards
@@ -19,27 +19,19 @@ def link_busbw_gb_per_s(cards: Sequence[Card], measured: bool = False) -> float 
 
 
 def place(count: int, free: Sequence[Card], headroom: Headroom) -> list[Card]:
-    """Like cards, since the slowest sets the pace; then spread over uplinks and budgets, which cards share.
+    """Like cards, since the slowest sets the pace: of one model, on fast links, with like watts when full.
 
-    Where the watts do not suffice for any choice, it returns the one that needs fewest.
+    Among equals it spreads over uplinks and budgets, which cards share. Where the watts do not suffice for
+    any choice, it returns the one that needs fewest.
     """
     by_model: dict[str | None, list[Card]] = {}
     for card in free:
         by_model.setdefault(card.model, []).append(card)
 
-    def fastest(chosen: list[Card], fitting: Sequence[Card]) -> Card:
-        paces = {card.bus_id: _pace([*chosen, card]) for card in fitting}
-        near = (card for card in fitting if paces[card.bus_id] >= AS_FAST * max(paces.values()))
-        return max(near, key=lambda card: headroom.room_each_w(card.bus_id, bus_ids(chosen)))
-
-    def thriftiest(chosen: list[Card], fitting: Sequence[Card]) -> Card:
-        least_w = min(headroom.cost_w(card.bus_id) for card in fitting)
-        return fastest(chosen, [card for card in fitting if headroom.cost_w(card.bus_id) == least_w])
-
     if pair := _nvlink_pair(count, free, headroom):
         return pair
-    for pools, merit in ((by_model.values(), fastest), ([free], fastest), ([free], thriftiest)):
-        choices = [_pick(count, pool, merit, headroom) for pool in pools if len(pool) >= count]
+    for pools, thrifty in ((by_model.values(), False), ([free], False), ([free], True)):
+        choices = [_strongest(count, pool, headroom, thrifty) for pool in pools if len(pool) >= count]
         if fitting := [choice for choice in choices if not headroom.shortfall(bus_ids(choice))]:
             choices = fitting
             break
@@ -80,14 +72,25 @@ def _drawback(card: Card, chosen: Sequence[Card], headroom: Headroom) -> str | N
         return "a shared uplink"
     if all(headroom.shortfall(bus_ids(swap)) for swap in as_fast):
         return "lack of watts"
-    room_w = _least_room_w(chosen, headroom)
-    if all(_least_room_w(swap, headroom) < room_w for swap in as_fast):
+    level, full_level = _level(chosen, headroom), _full_level(chosen, headroom)
+    if all(_level(swap, headroom) < level for swap in as_fast):
         return "fewer watts"
+    if headroom.full_level(card.bus_id) < full_level:
+        return "fewer watts on a full rig"
+    if len(chosen) > 1 and all(
+        headroom.full_level(card.bus_id) > headroom.full_level(c.bus_id) for c in chosen
+    ):
+        return "more watts on a full rig than the job's other cards could match"
     return None
 
 
-def _least_room_w(cards: Sequence[Card], headroom: Headroom) -> float:
-    return min(headroom.room_each_w(card.bus_id, bus_ids(cards)) for card in cards)
+def _level(cards: Sequence[Card], headroom: Headroom) -> float:
+    ids = bus_ids(cards)
+    return min(min(headroom.level(bus_id, ids), headroom.top_level(bus_id)) for bus_id in ids)
+
+
+def _full_level(cards: Sequence[Card], headroom: Headroom) -> float:
+    return min(headroom.full_level(card.bus_id) for card in cards)
 
 
 def _one_model(cards: Sequence[Card]) -> bool:
@@ -97,7 +100,8 @@ def _one_model(cards: Sequence[Card]) -> bool:
 def _nvlink_pair(count: int, free: Sequence[Card], headroom: Headroom) -> list[Card] | None:
     """Only a job of two gains by it: a longer ring still crosses PCIe."""
     pairs = ([a, b] for a in free for b in free if count == 2 and b.bus_id in a.nvlink_peers)
-    return next((pair for pair in pairs if not headroom.shortfall(bus_ids(pair))), None)
+    fitting = (pair for pair in pairs if not headroom.shortfall(bus_ids(pair)))
+    return max(fitting, key=lambda pair: _full_level(pair, headroom), default=None)
 
 
 def bus_ids(cards: Sequence[Card]) -> list[str]:
@@ -108,16 +112,41 @@ def _pace(cards: Sequence[Card]) -> float:
     return link_busbw_gb_per_s(cards, measured=True) or 0
 
 
-def _pick(
-    count: int,
-    pool: Sequence[Card],
-    next_card: Callable[[list[Card], Sequence[Card]], Card],
-    headroom: Headroom,
-) -> list[Card]:
+def _as_fast(choices: Sequence[list[Card]]) -> list[list[Card]]:
+    paces = [_pace(choice) for choice in choices]
+    least = AS_FAST * max(paces)
+    return [choice for choice, pace in zip(choices, paces, strict=True) if pace >= least]
+
+
+def _strongest(count: int, pool: Sequence[Card], headroom: Headroom, thrifty: bool) -> list[Card]:
+    """The cards whose weakest keeps most on a full rig, unless their links are slower or watts are lacking.
+
+    A job cannot change its cards when others start beside it, so this counts before the watts it gets now.
+    """
+    levels = sorted((headroom.full_level(card.bus_id) for card in pool), reverse=True)
+    among_all = _pick(count, pool, headroom, thrifty)
+    for least in sorted(set(levels[count - 1 :]) - {levels[-1]}, reverse=True):
+        strong = [card for card in pool if headroom.full_level(card.bus_id) >= least]
+        choice = _pick(count, strong, headroom, thrifty)
+        if not headroom.shortfall(bus_ids(choice)) and _pace(choice) >= AS_FAST * _pace(among_all):
+            return choice
+    return among_all
+
+
+def _pick(count: int, pool: Sequence[Card], headroom: Headroom, thrifty: bool) -> list[Card]:
+    """Takes the weakest cards of the pool first, which leaves the others to jobs that can use their watts."""
+
+    def merit(cards: Sequence[Card]) -> tuple[float, float]:
+        added = cards[-1].bus_id
+        return -headroom.full_level(added), headroom.level(added, bus_ids(cards))
+
     chosen: list[Card] = []
     rest = list(pool)
     while len(chosen) < count:
-        fitting = [card for card in rest if not headroom.shortfall(bus_ids([*chosen, card]))]
-        chosen.append(next_card(chosen, fitting or rest))
+        fitting = [card for card in rest if not headroom.shortfall(bus_ids([*chosen, card]))] or rest
+        if thrifty:
+            least_w = min(headroom.cost_w(card.bus_id) for card in fitting)
+            fitting = [card for card in fitting if headroom.cost_w(card.bus_id) == least_w]
+        chosen = max(_as_fast([[*chosen, card] for card in fitting]), key=merit)
         rest.remove(chosen[-1])
     return chosen

@@ -1,9 +1,11 @@
 """Whether there are watts to start a job: its cards at their least, beside all that runs already."""
 
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from rigd.policy.power.budgets import EPSILON_W, Pool, Seats
+from rigd.policy.power.budgets import EPSILON_W, Pool, Seats, Share, allot
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,10 @@ class Shortfall:
 class Headroom:
     """What each budget has left, with resting cards at their idle draw."""
 
-    def __init__(self, pools: Sequence[Pool], working_w: dict[str, float], now_w: dict[str, float]) -> None:
+    def __init__(
+        self, seats: Seats, pools: Sequence[Pool], working_w: dict[str, float], now_w: dict[str, float]
+    ) -> None:
+        self._seats = seats
         self._pools = pools
         self._working_w = working_w
         self._now_w = dict(now_w)
@@ -47,15 +52,32 @@ class Headroom:
     def cost_w(self, bus_id: str) -> float:
         return self._working_w.get(bus_id, 0)
 
-    def room_each_w(self, bus_id: str, beside: Iterable[str]) -> float:
-        """Roughly the watts for each working card on this card's fullest budget, if it joined these."""
+    def level(self, bus_id: str, beside: Iterable[str]) -> float:
+        """Roughly the share of its default that the card's fullest budget gives it, if it joined these."""
         joining = {bus_id, *beside}
 
-        def each_w(pool: Pool) -> float:
-            working = sum(m in joining or self._now_w[m] == self._working_w[m] for m in pool.members)
-            return pool.group.room_w / working
+        def level_in(pool: Pool) -> float:
+            resting = {m for m in pool.members if m not in joining and self._now_w[m] != self._working_w[m]}
+            resting_w = self._working_w if pool.floors_fit(self._seats) else self._now_w
+            left_w = pool.group.room_w - sum(resting_w[m] for m in pool.members if m in resting)
+            return left_w / sum(self._seats[m].default_w for m in pool.members if m not in resting)
 
-        return min(map(each_w, self.pools_of([bus_id])), default=float("inf"))
+        return min(map(level_in, self.pools_of([bus_id])), default=math.inf)
+
+    def top_level(self, bus_id: str) -> float:
+        """The share of its default that the card's own limit allows. It counts only on a rig with budgets."""
+        seat = self._seats.get(bus_id)
+        return seat.ceiling_w / seat.default_w if seat and self._pools else 1
+
+    def full_level(self, bus_id: str) -> float:
+        """The share of its default that the card keeps when every card is busy."""
+        share = self._full_shares.get(bus_id)
+        return share.limit_w / self._seats[bus_id].default_w if share else self.top_level(bus_id)
+
+    @cached_property
+    def _full_shares(self) -> dict[str, Share]:
+        busy = {bus_id: replace(seat, activity="job") for bus_id, seat in self._seats.items()}
+        return allot(busy, self._pools)
 
     def _spare_w(self, pool: Pool) -> float:
         return pool.group.room_w - sum(self._now_w[member] for member in pool.members)
@@ -69,9 +91,9 @@ class Watts:
 
         def with_resting(*activities: str) -> Headroom:
             idle_w = {bus_id: seat.idle_w for bus_id, seat in seats.items() if seat.activity in activities}
-            return Headroom(pools, least_w, least_w | idle_w)
+            return Headroom(seats, pools, least_w, least_w | idle_w)
 
         self.now = with_resting("idle", "starting")
         self.later = with_resting("idle", "starting", "job")
         floors_w = {bus_id: seat.floor_w for bus_id, seat in seats.items()}
-        self.ever = Headroom(pools, floors_w, dict.fromkeys(seats, 0))
+        self.ever = Headroom(seats, pools, floors_w, dict.fromkeys(seats, 0))
