@@ -115,6 +115,11 @@ def test_a_job_spreads_over_like_circuits_and_is_told_why_not_over_the_others():
     assert "for fewer watts on a full rig." in rack.said
 
 
+def test_jobs_of_one_card_spread_over_circuits_that_differ_a_little():
+    rig = Budgeted([(1400, range(6)), (1350, range(6, 12)), (1300, range(12, 18))])
+    assert [rig.limits_w(job) for job in [rig.start(1) for _ in range(3)]] == [[450]] * 3
+
+
 def test_a_slow_link_counts_before_the_watts_on_a_full_rig():
     rack = Budgeted(RACK)
     rack.free = [replace(c, wires=(Wire(c.bus_id, 4, 1 if c.index == 25 else 4),)) for c in rack.free]

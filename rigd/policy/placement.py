@@ -7,6 +7,7 @@ from rigd.model.cards import Card, name_cards
 from rigd.policy.power.admission import Headroom
 
 AS_FAST = 0.9  # measurements of like links differ a little, and that should not outweigh the watts
+FULL_RIG_WEIGHT = 2  # of a lone card's watts on a full rig, against those that it gets now
 
 
 def link_busbw_gb_per_s(cards: Sequence[Card], measured: bool = False) -> float | None:
@@ -123,6 +124,8 @@ def _strongest(count: int, pool: Sequence[Card], headroom: Headroom, thrifty: bo
 
     A job cannot change its cards when others start beside it, so this counts before the watts it gets now.
     """
+    if count == 1:
+        return _pick(count, pool, headroom, thrifty)
     levels = sorted((headroom.full_level(card.bus_id) for card in pool), reverse=True)
     among_all = _pick(count, pool, headroom, thrifty)
     for least in sorted(set(levels[count - 1 :]) - {levels[-1]}, reverse=True):
@@ -134,11 +137,14 @@ def _strongest(count: int, pool: Sequence[Card], headroom: Headroom, thrifty: bo
 
 
 def _pick(count: int, pool: Sequence[Card], headroom: Headroom, thrifty: bool) -> list[Card]:
-    """Takes the weakest cards of the pool first, which leaves the others to jobs that can use their watts."""
+    """Several cards are taken weakest first, which leaves the others to jobs that can use their watts."""
 
     def merit(cards: Sequence[Card]) -> tuple[float, float]:
         added = cards[-1].bus_id
-        return -headroom.full_level(added), headroom.level(added, bus_ids(cards))
+        level, full_level = headroom.level(added, bus_ids(cards)), headroom.full_level(added)
+        if count == 1:  # A lone card holds no other back, so the watts that it gets now count as well.
+            return _level(cards, headroom) + FULL_RIG_WEIGHT * full_level, level
+        return -full_level, level
 
     chosen: list[Card] = []
     rest = list(pool)
