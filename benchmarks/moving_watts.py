@@ -1,11 +1,16 @@
-"""Throughput on the simulated rack26: watts that move to busy cards, against a fixed even split.
+"""Throughput on two simulated rigs: watts that move to busy cards, against a fixed even split.
 
-    .venv/bin/python benchmarks/moving_watts.py
+    .venv/bin/python benchmarks/moving_watts.py [--rig NAME] [--seed N] [--seconds N] [LOAD ...]
 
 The real daemon runs on a virtual clock. A job advances at the speed of its slowest card, by the simulator's
-curve for mixed precision, and a new one is submitted whenever one ends. Links play no part.
+curve for mixed precision, and one of the same size is submitted whenever one ends. Links play no part.
+A load such as 2x8+5x2 keeps two jobs of eight cards and five of two running.
+
+The fixed split is run twice, and the ratio is against the better: with the cards taken in their order, and
+with each job on the free cards of the highest limits.
 """
 
+import argparse
 import asyncio
 import random
 import tempfile
@@ -15,16 +20,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from rigd.daemon import intake
-from rigd.model.config import BenchSettings, Config, GpuSettings, PowerSettings
+from rigd.model.config import BenchSettings, Circuit, Config, GpuSettings, Psu
 from rigd.model.jobs import Request
 from rigd.model.values import CardId, PowerLimit
 from rigd.sim import curves
 from rigd.sim.rigfile import load_rig
 from virtual_rig import OWNER, Card, World, run
 
-DURATION_S = 1200
 JOB_WORK_S = (60, 240)  # at the default limit
-LOADS = ((1, 4), (2, 4), (3, 4), (4, 4), (5, 4), (13, 2), (1, 26))  # jobs at a time, and cards for each
 RACK = load_rig("rack26")
 
 
@@ -42,28 +45,55 @@ def make_cards() -> list[Card]:
 
 RENAMED = {str(spec.bus_id): CardId(card.bus_id) for spec, card in zip(RACK.cards, make_cards(), strict=True)}
 CIRCUITS = tuple(replace(circuit, gpus=tuple(map(RENAMED.get, circuit.gpus))) for circuit in RACK.circuits)
-EVEN_SPLIT = tuple(
-    GpuSettings(card, limit=PowerLimit.parse(int(circuit.room_w / len(circuit.gpus) + 1e-6)))
-    for circuit in CIRCUITS
-    for card in circuit.gpus
+IDS = tuple(RENAMED.values())
+UNEQUAL = Config(
+    circuits=(
+        Circuit("a", 120, 20, IDS[:6]),
+        Circuit("b", 120, 15, IDS[6:12]),
+        Circuit("c", 120, 15, IDS[12:16]),
+    ),
+    psus=(Psu("small", 900, IDS[:3]), Psu("large", 1500, IDS[3:6])),
 )
-SETUPS = {
-    "fixed even split": Config(gpus=EVEN_SPLIT),
-    "moving, limit 320 W": Config(PowerSettings(PowerLimit.parse(320)), circuits=CIRCUITS),
-    "moving, no limit": Config(circuits=CIRCUITS),
+RIGS = {  # each with its budgets, its number of cards and its loads
+    "rack26": (
+        Config(circuits=CIRCUITS),
+        26,
+        "1x4 2x4 3x4 4x4 5x4 6x4 8x1 26x1 13x2 8x3 4x6 3x8 2x13 1x26 1x8+3x4+2x2+2x1",
+    ),
+    "unequal": (UNEQUAL, 16, "4x1 1x4 2x4 4x4 8x2 5x3 2x8 1x6+1x4+2x2+2x1"),
 }
 
 
-async def measure(world: World, jobs: int, cards_each: int) -> Result:
-    result, left_s = Result(), dict[int, float]()
+def even_split_w(budgets: Config) -> dict[CardId, int]:
+    """The limits of cards that rise together, a watt at a time, until each has filled one of its budgets."""
+    groups: list[Circuit | Psu] = [*budgets.circuits, *budgets.psus]
+    limits_w = {card: 0 for group in groups for card in group.gpus}
+    rising = set(limits_w)
+    while rising:
+        for group in groups:
+            if sum(limits_w[card] + (card in rising) for card in group.gpus) > group.room_w + 1e-6:
+                rising -= set(group.gpus)
+        limits_w |= {card: limits_w[card] + 1 for card in rising}
+    return limits_w
+
+
+async def measure(
+    world: World, budgets: Config, sizes: list[int], work: random.Random, seconds: int, strongest_first: bool
+) -> Result:
+    result, left_s, named = Result(), dict[int, float](), dict[int, list[Card]]()
+    size_of, due = dict[int, int](), list(sizes)
     await world.start_daemon()
-    for _ in range(DURATION_S):
-        while len(left_s) < jobs:
-            job, _ = await intake.submit(world.rig, OWNER, Request(str(cards_each), "none", ("job",)))
-            left_s[job.id] = world.generator.uniform(*JOB_WORK_S)
+    for _ in range(seconds):
+        while due:
+            size = due.pop(0)
+            free = [card for card in world.cards if not any(card in taken for taken in named.values())]
+            best = sorted(free, key=lambda card: -card.limit_w)[:size]
+            gpus = "".join(f"{card.index}," for card in best) if strongest_first else str(size)
+            job, _ = await intake.submit(world.rig, OWNER, Request(gpus, "none", ("job",)))
+            left_s[job.id], size_of[job.id], named[job.id] = work.uniform(*JOB_WORK_S), size, best
         await asyncio.sleep(1)
         result.energy_j += sum(card.read().sensors.power_w or 0 for card in world.cards)
-        for circuit in CIRCUITS:
+        for circuit in budgets.circuits:
             limits_w = sum(card.limit_w for card in world.cards if card.bus_id in circuit.gpus)
             result.fullest = max(result.fullest, circuit.load_w(limits_w) / circuit.budget_w)
         for job_id in world.running:
@@ -73,31 +103,48 @@ async def measure(world: World, jobs: int, cards_each: int) -> Result:
             left_s[job_id] -= speed
             if left_s[job_id] <= 0:
                 world.end_job(job_id)
-                del left_s[job_id]
+                due.append(size_of.pop(job_id))
+                del left_s[job_id], named[job_id]
     await world.stop_daemon(clean=True)
     return result
 
 
-def main() -> None:
-    print("SIMULATED. Throughput is in cards at their default limit; energy is for each unit of that work.")
-    for jobs, cards_each in LOADS:
-        results: dict[str, Result] = {}
-        for name, config in SETUPS.items():
-            with tempfile.TemporaryDirectory() as folder:
-                world = World(
-                    make_cards(),
-                    replace(config, bench=BenchSettings(auto=False)),
-                    Path(folder),
-                    random.Random(1),
-                )
-                results[name] = result = run(measure(world, jobs, cards_each))
-            gain = result.work_card_s / results["fixed even split"].work_card_s
-            print(
-                f"{jobs:>2} x {cards_each:>2} cards, {name:20} {result.work_card_s / DURATION_S:5.1f} "
-                f"({gain:.2f}x), {result.energy_j / result.work_card_s:5.0f} J, "
-                f"fullest circuit {result.fullest:.0%}",
-                flush=True,
+def compare(rig: str, load: str, seed: int, seconds: int) -> str:
+    budgets, count, _ = RIGS[rig]
+    parts = (map(int, part.split("x")) for part in load.split("+"))
+    sizes = [size for jobs, size in parts for _ in range(jobs)]
+    split = (GpuSettings(card, limit=PowerLimit.parse(w)) for card, w in even_split_w(budgets).items())
+    fixed, results = Config(gpus=tuple(split)), []
+    for config, strongest_first in ((fixed, False), (fixed, True), (budgets, False)):
+        with tempfile.TemporaryDirectory() as folder:
+            world = World(
+                make_cards(),
+                replace(config, bench=BenchSettings(auto=False)),
+                Path(folder),
+                random.Random(1),
             )
+            del world.cards[count:]
+            results.append(run(measure(world, budgets, sizes, random.Random(seed), seconds, strongest_first)))
+    in_order, strongest, moving = results
+    peer = max(in_order, strongest, key=lambda result: result.work_card_s)
+    return (
+        f"{rig} {load:>16}: fixed {in_order.work_card_s / seconds:4.1f} in order and "
+        f"{strongest.work_card_s / seconds:4.1f} strongest first, moving {moving.work_card_s / seconds:4.1f} "
+        f"({moving.work_card_s / peer.work_card_s:.3f}x); {moving.energy_j / moving.work_card_s:.0f} J "
+        f"against {peer.energy_j / peer.work_card_s:.0f} J; fullest circuit {moving.fullest:.0%}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("loads", nargs="*", metavar="LOAD")
+    parser.add_argument("--rig", choices=RIGS, default="rack26")
+    parser.add_argument("--seed", type=int, default=1, help="for the lengths of the jobs")
+    parser.add_argument("--seconds", type=int, default=600, help="on the virtual clock")
+    options = parser.parse_args()
+    print("SIMULATED. Throughput is in cards at their default limit; energy is for each unit of that work.")
+    for load in options.loads or RIGS[options.rig][2].split():
+        print(compare(options.rig, load, options.seed, options.seconds), flush=True)
 
 
 if __name__ == "__main__":
