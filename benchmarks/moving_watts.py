@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from rigd.daemon import intake
 from rigd.model.config import BenchSettings, Circuit, Config, GpuSettings, Psu
 from rigd.model.jobs import Request
-from rigd.model.values import CardId, PowerLimit
+from rigd.model.values import CardId, CardRef, PowerLimit
 from rigd.sim import curves
 from rigd.sim.rigfile import load_rig
 from virtual_rig import OWNER, Card, World, run
@@ -64,7 +64,7 @@ RIGS = {  # each with its budgets, its number of cards and its loads
 }
 
 
-def even_split_w(budgets: Config) -> dict[CardId, int]:
+def even_split_w(budgets: Config) -> dict[CardRef, int]:
     """The limits of cards that rise together, a watt at a time, until each has filled one of its budgets."""
     groups: list[Circuit | Psu] = [*budgets.circuits, *budgets.psus]
     limits_w = {card: 0 for group in groups for card in group.gpus}
@@ -88,7 +88,7 @@ async def measure(
             size = due.pop(0)
             free = [card for card in world.cards if not any(card in taken for taken in named.values())]
             best = sorted(free, key=lambda card: -card.limit_w)[:size]
-            gpus = "".join(f"{card.index}," for card in best) if strongest_first else str(size)
+            gpus = "".join(f"{card.number}," for card in best) if strongest_first else str(size)
             job, _ = await intake.submit(world.rig, OWNER, Request(gpus, "none", ("job",)))
             left_s[job.id], size_of[job.id], named[job.id] = work.uniform(*JOB_WORK_S), size, best
         await asyncio.sleep(1)
@@ -113,7 +113,7 @@ def compare(rig: str, load: str, seed: int, seconds: int) -> str:
     budgets, count, _ = RIGS[rig]
     parts = (map(int, part.split("x")) for part in load.split("+"))
     sizes = [size for jobs, size in parts for _ in range(jobs)]
-    split = (GpuSettings(card, limit=PowerLimit.parse(w)) for card, w in even_split_w(budgets).items())
+    split = (GpuSettings(CardId(card), limit=PowerLimit.parse(w)) for card, w in even_split_w(budgets).items())
     fixed, results = Config(gpus=tuple(split)), []
     for config, strongest_first in ((fixed, False), (fixed, True), (budgets, False)):
         with tempfile.TemporaryDirectory() as folder:
