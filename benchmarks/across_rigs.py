@@ -7,9 +7,9 @@ import json
 import sys
 from pathlib import Path
 
-from tworigs import Lab, lab
+from support.tworigs import Lab, lab
 
-WORKLOAD = Path(__file__).absolute().with_name("workload.py")
+WORKLOAD = Path(__file__).absolute().parent.parent / "tests" / "scripts" / "workload.py"
 JOB = ("--hosts", "a,b", "--gpus", "all", "--json", "--max-accum", 64)
 
 

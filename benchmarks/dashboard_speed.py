@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import psutil
 
 from racks import BIN, CARDS, Rack, rack
-from terminal import Terminal
+from support.terminal import Terminal
 
 JOBS = 1000
 STARTS = 5
@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=int, default=5, help="of turning pages, to watch the memory")
     minutes = parser.parse_args().minutes
     with rack() as rig:
-        rig.submit([sys.executable, "-m", "rigd.sim.pose", "{n}"], 7, gpus=str(CARDS // 7))
+        rig.submit([sys.executable, "-m", "rigd.sim.fake_job", "{n}"], 7, gpus=str(CARDS // 7))
         rig.submit(["echo", "{n}"], JOBS - 7)
         time.sleep(5)
         top, nvitop = [BIN / "rigctl", "top"], rig.peer("nvitop")

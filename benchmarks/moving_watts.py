@@ -19,13 +19,13 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from rigd.daemon import intake
+from rigd.daemon.api import submission
 from rigd.model.config import BenchSettings, Circuit, Config, GpuSettings, Psu
 from rigd.model.jobs import Request
 from rigd.model.values import CardId, CardRef, PowerLimit
 from rigd.sim import curves
 from rigd.sim.rigfile import load_rig
-from virtual_rig import OWNER, Card, World, run
+from support.virtual_rig import OWNER, Card, World, run
 
 JOB_WORK_S = (60, 240)  # at the default limit
 RACK = load_rig("rack26")
@@ -89,7 +89,7 @@ async def measure(
             free = [card for card in world.cards if not any(card in taken for taken in named.values())]
             best = sorted(free, key=lambda card: -card.limit_w)[:size]
             gpus = "".join(f"{card.number}," for card in best) if strongest_first else str(size)
-            job, _ = await intake.submit(world.rig, OWNER, Request(gpus, "none", ("job",)))
+            job, _ = await submission.submit(world.rig, OWNER, Request(gpus, "none", ("job",)))
             left_s[job.id], size_of[job.id], named[job.id] = work.uniform(*JOB_WORK_S), size, best
         await asyncio.sleep(1)
         result.energy_j += sum(card.read().sensors.power_w or 0 for card in world.cards)
@@ -113,7 +113,9 @@ def compare(rig: str, load: str, seed: int, seconds: int) -> str:
     budgets, count, _ = RIGS[rig]
     parts = (map(int, part.split("x")) for part in load.split("+"))
     sizes = [size for jobs, size in parts for _ in range(jobs)]
-    split = (GpuSettings(CardId(card), limit=PowerLimit.parse(w)) for card, w in even_split_w(budgets).items())
+    split = (
+        GpuSettings(CardId(card), limit=PowerLimit.parse(w)) for card, w in even_split_w(budgets).items()
+    )
     fixed, results = Config(gpus=tuple(split)), []
     for config, strongest_first in ((fixed, False), (fixed, True), (budgets, False)):
         with tempfile.TemporaryDirectory() as folder:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import resvg_py
 
-from rigd.cli import busyrack
+from rigd.cli.demo import busyrack
 from rigd.client import Client
 from rigd_tui.app import Dashboard
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from racks import rack
+from rigd.daemon.store.store import Store
 from rigd.model.jobs import Caller, Order, Request, Want
-from rigd.policy import records
-from rigd.store.store import Store
+from rigd.policy.jobs import records
 
 OWNER = Caller(os.geteuid(), os.getegid(), "owner")
 ENV = {f"VARIABLE_{number}": "x" * 50 for number in range(40)}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import shaped
 
-WORKLOAD = Path(__file__).absolute().with_name("workload.py")
+WORKLOAD = Path(__file__).absolute().parent.parent / "tests" / "scripts" / "workload.py"
 GRADIENT_BYTES, MICRO_S = 4e6, 0.06
 AUTO = "--accum auto --max-accum 64 --efficiency 0.93"
 STARTER = """

@@ -20,8 +20,8 @@ from pathlib import Path
 from statistics import fmean
 
 from rigd.model.tuning import Point
-from rigd.policy.energy import Span
-from rigd.policy.tune import picks, sweep, window
+from rigd.policy.power.energy import Span
+from rigd.policy.power.tune import picks, sweep, window
 from rigd.sim import curves
 
 BIN = Path(sys.executable).parent

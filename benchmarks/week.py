@@ -15,13 +15,13 @@ from unittest.mock import patch
 
 import psutil
 
-import virtual_rig
-from rigd.daemon import intake, tending
+from rigd.daemon.api import cardactions, submission
 from rigd.errors import RigError
 from rigd.model.config import BenchSettings, Circuit, Config, JobSettings, PowerSettings
 from rigd.model.jobs import Request
 from rigd.model.values import CardId, PowerLimit
-from virtual_rig import OWNER, Card, World
+from support import virtual_rig
+from support.virtual_rig import OWNER, Card, World
 
 CARDS = 28
 ACT_EVERY_S = 30
@@ -42,7 +42,7 @@ async def act(world: World) -> None:
     if chance < 0.45 and len(rig.jobs.entries("queued")) < 10:
         request = Request(str(pick.choice((1, 1, 2, 4, 8))), "none", ("job",), power=pick.choice((None, 200)))
         with suppress(RigError):
-            await intake.submit(rig, OWNER, request)
+            await submission.submit(rig, OWNER, request)
     elif chance < 0.85 and world.running:
         world.end_job(pick.choice(world.running), outcome=pick.random() > 0.05)
     elif chance < 0.93:
@@ -53,7 +53,7 @@ async def act(world: World) -> None:
         for each in world.cards:
             each.fault = None
         await asyncio.sleep(5)
-        tending.undrain(rig, OWNER, "all")
+        cardactions.undrain(rig, OWNER, "all")
     else:
         world.worker.kill()
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("support.harness")
 
-from harness import Rig  # noqa: E402
+from support.harness import Rig  # noqa: E402
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ import os
 import sys
 from collections.abc import Iterable, Sequence
 
-from rigd import text
+from rigd.base import text
+from rigd.base.options import Parser
+from rigd.client.rows import Record
 from rigd.errors import EXIT_NOT_RUN, BadInput, NoDaemon, RigError
-from rigd.options import Parser
-from rigd.rows import Record
 
 
 def socket_parser(

@@ -81,7 +81,7 @@ def dispatch(arguments: list[str]) -> int:
         print(f"rigctl {VERSION}")
         return 0
     if verb == "--complete":
-        from rigd.cli.completion import candidates
+        from rigd.cli.verbs.completion import candidates
 
         print("".join(f"{word}\n" for word in candidates(rest[1:])), end="")
         return 0
@@ -98,7 +98,7 @@ def dispatch(arguments: list[str]) -> int:
         )
     import importlib
 
-    return int(importlib.import_module(f"rigd.cli.{verb}").main([*before, *rest[1:]]))
+    return int(importlib.import_module(f"rigd.cli.verbs.{verb}").main([*before, *rest[1:]]))
 
 
 def main() -> None:
@@ -110,7 +110,7 @@ def main() -> None:
         code = dispatch(sys.argv[1:])
         sys.stdout.flush()
     except RigError as error:
-        from rigd import text
+        from rigd.base import text
 
         print(text.complaint("rigctl", error.cause, error.advice), file=sys.stderr)
         code = error.exit_code

@@ -5,10 +5,10 @@ import signal
 from rigd.cli.common import note
 from rigd.cli.progress import progress
 from rigd.client import Client
-from rigd.rows import Record
+from rigd.client.rows import Record
 
 
-def attend(client: Client, probe: Record) -> Record:
+def follow_probe(client: Client, probe: Record) -> Record:
     """Ctrl-C, SIGTERM or closing the terminal cancels it."""
     path = f"probes/{probe['id']}"
     for number in (signal.SIGTERM, signal.SIGHUP):

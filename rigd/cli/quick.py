@@ -3,7 +3,7 @@
 import _socket
 import sys
 
-from rigd import paths
+from rigd.base import paths
 
 LATEST_ENDED = 20
 TIMEOUT_S = 60

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from rigd import text
-from rigd.daemon.bell import Bell
+from rigd.base import text
+from rigd.daemon.broadcast import Broadcast
+from rigd.daemon.store.store import Store
 from rigd.model.events import Event, EventKind
 from rigd.model.health import Finding
-from rigd.store.store import Store
 
 log = logging.getLogger("rigd")
 
@@ -24,7 +24,7 @@ class Events:
         self._on_new = on_new
         self._recent: dict[str, Event] = {}  # by message
         self._unsaved: dict[tuple[float, str], Event] = {}  # By time and message, until the disk allows.
-        self._recorded = Bell()
+        self._recorded = Broadcast()
 
     def record(
         self,
@@ -65,7 +65,7 @@ class Events:
                 del self._unsaved[key]
                 if self._recent.get(event.message) is event:
                     self._recent[event.message] = stored
-                self._recorded.ring()
+                self._recorded.notify_all()
             return stored
         return None
 

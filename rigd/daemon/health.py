@@ -4,11 +4,11 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from rigd import pcifiles
+from rigd.base import pcifiles
+from rigd.daemon.cards.inventory import Inventory
+from rigd.daemon.cards.registry import Registry
 from rigd.daemon.events import Events
-from rigd.daemon.inventory import Inventory
 from rigd.daemon.links import Links
-from rigd.daemon.roster import Roster
 from rigd.host.kernellog import KernelLog, Logged
 from rigd.model.cards import Card
 from rigd.model.health import Finding, HostFacts, LogEntry
@@ -30,7 +30,7 @@ class Health:
     def __init__(
         self,
         inventory: Inventory,
-        roster: Roster,
+        registry: Registry,
         links: Links,
         events: Events,
         log: KernelLog,
@@ -40,7 +40,7 @@ class Health:
         self.host = HostFacts()
         self.mismatch: Fault | None = None  # that new processes would meet, though the worker does not
         self._inventory = inventory
-        self._roster = roster
+        self._registry = registry
         self._links = links
         self._events = events
         self._log = log
@@ -50,7 +50,7 @@ class Health:
         self._tallies: Tallies = {}
         self._slowdowns = SlowdownWatch()
         self._start_up_errors: dict[str, list[LogEntry]] = {}
-        self._announcer = findings.Announcer(roster.ledger.announced)
+        self._announcer = findings.Announcer(registry.ledger.announced)
         self._counted_at = self._driver_checked_at = -float("inf")
         self._mismatch_logged = False
         self._driver_check: asyncio.Task[None] | None = None
@@ -58,7 +58,7 @@ class Health:
     def observe(self) -> None:
         now, nvml = time.monotonic(), self._inventory.nvml
         self._links.observe(self._inventory.sightings, now)
-        self._roster.enrol(self._links.paths)
+        self._registry.enrol(self._links.paths)
         self._seen = {seen.bus_id: seen for seen in self._inventory.sightings}
         self._devices = {
             *self._seen,
@@ -68,7 +68,7 @@ class Health:
         while nvml.xids:
             bus_id, code = nvml.xids.popleft()
             self._take_xid(bus_id, code, None)
-        self._roster.notice_losses(now)
+        self._registry.notice_losses(now)
         for seen in self._seen.values():
             if seen.answers and seen.asked_at is not None:
                 self._slowdowns.observe(seen.bus_id, seen.sensors, seen.asked_at)
@@ -99,7 +99,7 @@ class Health:
             self._seen[card.bus_id] for card in facts.cards if card.hold and card.bus_id in self._seen
         ]:
             for seen in held:
-                self._roster.attach(seen, card_rules.evidence(facts, seen.bus_id))
+                self._registry.attach(seen, card_rules.evidence(facts, seen.bus_id))
             facts = self.facts(cards(), drifts, probe_note)
         self.findings = findings.find(facts, more_findings(facts.cards))
         for finding in self._announcer.news(self.findings, facts.now):
@@ -109,7 +109,7 @@ class Health:
                 "the incident is over" if check == findings.INCIDENT else f"the check `{check}` passes again"
             )
             self._events.record("recovered", f"{facts.named(bus_ids) or 'this host'}: {what}", bus_ids)
-        self._roster.save()
+        self._registry.save()
         self._links.save()
         return list(facts.cards)
 
@@ -131,7 +131,9 @@ class Health:
             sightings=sightings,
             paths={seen.bus_id: self._links.paths[seen.bus_id] for seen in answering},
             tallies=self._tallies,
-            xids={bus_id: card.xids for bus_id, seen in sightings.items() if (card := self._roster.of(seen))},
+            xids={
+                bus_id: card.xids for bus_id, seen in sightings.items() if (card := self._registry.of(seen))
+            },
             start_up_errors=self._start_up_errors,
             slowdowns=self._slowdowns,
             drifts=drifts,
@@ -159,7 +161,7 @@ class Health:
             self._take(logged)
 
     def _take(self, logged: Logged) -> None:
-        entry, ledger = logged.entry, self._roster.ledger
+        entry, ledger = logged.entry, self._registry.ledger
         if entry.kind == "mismatch":
             self._mismatch_logged = True
             return
@@ -175,7 +177,7 @@ class Health:
                 tally.add(1, time.monotonic())
             else:
                 tally.found += 1
-        elif seen and (entry.kind in ("bar", "init_failed") or self._roster.of(seen) is None):
+        elif seen and (entry.kind in ("bar", "init_failed") or self._registry.of(seen) is None):
             kept = self._start_up_errors.setdefault(device, [])
             if entry not in kept and len(kept) < START_UP_ERRORS_KEPT:
                 kept.append(entry)
@@ -189,14 +191,14 @@ class Health:
             if entry.kind == "xid":
                 self._take_xid(device, entry.code, entry.text)
             else:
-                self._roster.quarantine(seen, "lost", "the kernel log says that it fell off the bus")
+                self._registry.quarantine(seen, "lost", "the kernel log says that it fell off the bus")
 
     def _take_xid(self, bus_id: str, code: int, detail: str | None) -> None:
-        if (seen := self._seen.get(bus_id)) and (card := self._roster.of(seen)):
+        if (seen := self._seen.get(bus_id)) and (card := self._registry.of(seen)):
             xids.count(card.xids, code, detail, time.time())
             meaning = xids.meaning(code)
             if meaning.kind in ("fatal", "stall"):
-                self._roster.quarantine(
+                self._registry.quarantine(
                     seen, "fatal_xid", f"Xid {code}, {meaning.words}", meaning.kind == "fatal"
                 )
 

@@ -15,11 +15,11 @@ from rigd.daemon.loop import Loop
 from rigd.daemon.machine import Machine
 from rigd.daemon.notify import Notifier
 from rigd.daemon.rig import START_DEADLINE_S, Base, Rig
+from rigd.daemon.store import powerfile, schema
+from rigd.daemon.store.store import EVENTS_KEPT, DamagedRecord, Store
 from rigd.errors import BadInput, RigError
 from rigd.host.filewatch import FileWatch
 from rigd.host.nvml_client import Nvml
-from rigd.store import powerfile, schema
-from rigd.store.store import EVENTS_KEPT, DamagedRecord, Store
 
 log = logging.getLogger("rigd")
 

@@ -4,16 +4,16 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
-from rigd.costmodel import Wire
+from rigd.costmodel.steptime import Wire
+from rigd.daemon.store.store import Store
 from rigd.model.cards import Card
 from rigd.model.config import Config
 from rigd.model.links import LinkResult, Segment, Sharing, SlotMemory
 from rigd.model.probes import Results
 from rigd.model.readings import Sighting
-from rigd.policy import links
-from rigd.policy.forecast import Bench
-from rigd.policy.health.linkwatch import LinkWatch
-from rigd.store.store import Store
+from rigd.policy.jobs.forecast import Bench
+from rigd.policy.links import pcie
+from rigd.policy.links.linkwatch import LinkWatch
 
 
 class Links:
@@ -47,7 +47,7 @@ class Links:
 
     def trace(self, sightings: Sequence[Sighting]) -> None:
         self.paths = {
-            seen.bus_id: links.segments(
+            seen.bus_id: pcie.segments(
                 seen, self._config().settings_for(seen.bus_id, seen.uuid).expect, self._slots
             )
             for seen in sightings
@@ -56,7 +56,7 @@ class Links:
     def rewire(self, sightings: Sequence[Sighting]) -> None:
         results = self.results
         self.wires = {
-            seen.bus_id: links.wires(path, results.links.get(seen.uuid or ""), results.shared)
+            seen.bus_id: pcie.wires(path, results.links.get(seen.uuid or ""), results.shared)
             for seen in sightings
             if (path := self.paths.get(seen.bus_id))
         }
@@ -91,7 +91,7 @@ class Links:
 
         def shared_today(group: Sharing) -> Sharing:
             gpus = readdressed(group.gpus)
-            uplink = group.uplink and links.nearest_uplink([self.paths.get(bus_id, ()) for bus_id in gpus])
+            uplink = group.uplink and pcie.nearest_uplink([self.paths.get(bus_id, ()) for bus_id in gpus])
             return replace(group, gpus=gpus, uplink=uplink)
 
         results.links = {

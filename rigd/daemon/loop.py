@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from rigd import sdnotify
+from rigd.base import sdnotify
 from rigd.daemon import status
 from rigd.daemon.rig import START_DEADLINE_S, Rig
 from rigd.model.cards import Card
@@ -50,7 +50,7 @@ class Loop:
         async with rig.turn:
             await rig.inventory.sample(SAMPLE_DEADLINE_S)
             await rig.fans.restore()
-            rig.roster.save()
+            rig.registry.save()
             await rig.power.even_out()
             self._save_vitals(rig.cards(), stopped=True)
 
@@ -95,16 +95,16 @@ class Loop:
         cards = rig.review()
         rig.store.forget_troubles_if_writable()
         for card in cards:
-            if why := rig.roster.failures.get(card.uuid or ""):
+            if why := rig.registry.failures.get(card.uuid or ""):
                 for job_id in card.job_ids:
-                    rig.oversight.stop_for(job_id, f"{card.label} failed: {why}")
+                    rig.monitor.stop_for(job_id, f"{card.label} failed: {why}")
         return cards
 
     def _finish_ended_jobs(self, cards: list[Card]) -> None:
         rig = self._rig
         rig.machine.launcher.reap()
-        rig.oversight.observe(cards, rig.meter.take(rig.inventory.sightings), rig.config.energy)
-        rig.oversight.finish(cards, rig.inventory.read_since)
+        rig.monitor.observe(cards, rig.meter.take(rig.inventory.sightings), rig.config.energy)
+        rig.monitor.finish(cards, rig.inventory.read_since)
 
     async def _start_ready_jobs(self, deadline_s: float) -> None:
         rig = self._rig

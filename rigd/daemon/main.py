@@ -13,8 +13,9 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from rigd import paths, sdnotify, text
-from rigd.daemon import api, gate
+from rigd.base import paths, sdnotify, text
+from rigd.base.options import Parser
+from rigd.daemon.api import requestlimits, routes
 from rigd.daemon.configfile import ConfigFile
 from rigd.daemon.lifecycle import Daemon, has_run_before
 from rigd.daemon.machine import Machine
@@ -22,7 +23,6 @@ from rigd.errors import BadInput, RigError
 from rigd.host import launchers, sockets
 from rigd.host.nvml_client import WORKER_MODULE
 from rigd.model.config import Config
-from rigd.options import Parser
 from rigd.sim import build, faults, rigfile
 from rigd.version import VERSION
 
@@ -78,7 +78,7 @@ def _run(options: argparse.Namespace) -> None:
         raise config_file.error
 
     with ExitStack() as stack:
-        gate.raise_file_limit()
+        requestlimits.raise_file_limit()
         server, metrics_from_systemd = sockets.from_systemd()
         listen_for_metrics = _listen_for_metrics if server is None else lambda _: metrics_from_systemd
         if server is None:
@@ -159,8 +159,8 @@ async def _serve(
         for_metrics = listen_for_metrics(rig.config)
         rig.metrics_address = for_metrics.getsockname()[:2] if for_metrics else None
         async with (
-            api.serving(daemon, server),
-            api.serving_metrics(daemon, for_metrics) if for_metrics else nullcontext(),
+            routes.serving(daemon, server),
+            routes.serving_metrics(daemon, for_metrics) if for_metrics else nullcontext(),
         ):
             cards = text.counted(len(rig.cards()), "simulated card" if rig.simulated else "card")
             log.info("serving %s on %s", cards, server.getsockname())

@@ -7,28 +7,30 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from rigd import text
-from rigd.daemon.cabling import Cabling
+from rigd.base import text
+from rigd.daemon.cards.cabling import Cabling
+from rigd.daemon.cards.fans import Fans
+from rigd.daemon.cards.history import History
+from rigd.daemon.cards.inventory import Inventory
+from rigd.daemon.cards.registry import Registry
 from rigd.daemon.configfile import ConfigFile
-from rigd.daemon.dispatch import Dispatcher
-from rigd.daemon.energy import Meter
 from rigd.daemon.events import Events
-from rigd.daemon.fans import Fans
 from rigd.daemon.health import Health
-from rigd.daemon.history import History
-from rigd.daemon.inventory import Inventory
-from rigd.daemon.jobs import Jobs
-from rigd.daemon.limits import Limits
+from rigd.daemon.jobs.book import Jobs
+from rigd.daemon.jobs.dispatch import Dispatcher
+from rigd.daemon.jobs.monitor import JobMonitor
+from rigd.daemon.jobs.outages import Outages
+from rigd.daemon.jobs.pruning import Pruner
+from rigd.daemon.jobs.reports import Reports
 from rigd.daemon.links import Links
 from rigd.daemon.machine import Machine
 from rigd.daemon.notify import Notifier
-from rigd.daemon.outages import Outages
-from rigd.daemon.oversight import Oversight
-from rigd.daemon.power import Power
-from rigd.daemon.prober import Prober
-from rigd.daemon.pruning import Pruner
-from rigd.daemon.reports import Reports
-from rigd.daemon.roster import Roster
+from rigd.daemon.power.control import Power
+from rigd.daemon.power.energy import Meter
+from rigd.daemon.power.limits import Limits
+from rigd.daemon.probes.prober import Prober
+from rigd.daemon.store.powerfile import PowerFile
+from rigd.daemon.store.store import Store
 from rigd.errors import BadInput, RigError
 from rigd.host import package
 from rigd.host.kernellog import KernelLog
@@ -42,13 +44,11 @@ from rigd.model.jobs import Caller
 from rigd.model.power import Preview
 from rigd.model.readings import Sighting
 from rigd.model.values import PowerLimit
-from rigd.policy import cardlist
 from rigd.policy.cabling import findings as cabling_findings
-from rigd.policy.cards import Standing, describe
-from rigd.policy.forecast import busbw_gb_per_s
+from rigd.policy.cards import cardlist
+from rigd.policy.cards.states import Standing, describe
 from rigd.policy.health import daemon_rules
-from rigd.store.powerfile import PowerFile
-from rigd.store.store import Store
+from rigd.policy.jobs.forecast import busbw_gb_per_s
 
 START_DEADLINE_S = 5  # cards without persistence mode take seconds to wake
 
@@ -88,25 +88,23 @@ class Rig:
         self.jobs = Jobs(store, events, base.state_dir / "jobs", self.wake)
         package_dir = "" if state_error else self._prepare_folders()
         self.dispatcher = Dispatcher(self, package_dir)
-        self.oversight = Oversight(
-            self.jobs, store, Reports(self.jobs, store, events, self._busbw), self.wake
-        )
+        self.monitor = JobMonitor(self.jobs, store, Reports(self.jobs, store, events, self._busbw), self.wake)
         self.pruner = Pruner(self.jobs, store)
         limits = Limits(self.cabling, base.power_file, store, events, machine.boot_id, not state_error)
         self.power = Power(
             self.cabling, limits, self.inventory, events, lambda: self.jobs.uses() | self.prober.uses()
         )
-        self.roster = Roster(store, self.inventory, machine.boot_id)
-        self.links = Links(lambda: self.config, store, self.roster.ledger.slots, machine.boot_id)
+        self.registry = Registry(store, self.inventory, machine.boot_id)
+        self.links = Links(lambda: self.config, store, self.registry.ledger.slots, machine.boot_id)
         self._log = KernelLog(machine.kernel_log, machine.boot_id)
-        self.health = Health(self.inventory, self.roster, self.links, events, self._log, machine.read_host)
+        self.health = Health(self.inventory, self.registry, self.links, events, self._log, machine.read_host)
         self.history = History()
-        self.fans = Fans(self.inventory, self.roster, store)
+        self.fans = Fans(self.inventory, self.registry, store)
         runner = Runner(self.config.bench, (package_dir, *machine.job_python_path), machine.probe_env)
         self.prober: Prober = Prober(self, runner, self.config.probes_unasked)
         self.outages = Outages(store, events, self.jobs, self.power)
-        self.outages.notice(self.meter.before_boot, self.oversight)
-        self.oversight.adopt()
+        self.outages.notice(self.meter.before_boot, self.monitor)
+        self.monitor.adopt()
 
     def _prepare_folders(self) -> str:
         """Returns the folder from which jobs import rigd."""
@@ -192,7 +190,7 @@ class Rig:
         ]
 
     def _standing(self, seen: Sighting) -> Standing:
-        known = self.roster.of(seen)
+        known = self.registry.of(seen)
         return Standing(
             self.links.paths.get(seen.bus_id, ()),
             self.links.wires.get(seen.bus_id, ()),

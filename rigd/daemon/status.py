@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from rigd import text
+from rigd.base import text
 from rigd.daemon.rig import Rig
 from rigd.model.cards import Card, Status
 from rigd.model.health import verdict

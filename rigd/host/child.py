@@ -13,7 +13,7 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 from typing import Any
 
-from rigd import prctl
+from rigd.base import prctl
 from rigd.errors import RigError
 from rigd.host import systemd
 

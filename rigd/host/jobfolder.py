@@ -17,10 +17,10 @@ from typing import BinaryIO, TypeVar
 
 import msgspec
 
-from rigd import jobfiles
-from rigd.costmodel import Observation
 from rigd.errors import RigError
 from rigd.model.jobs import Caller
+from rigd.runtime import jobfiles
+from rigd.runtime.reports import Observation
 
 T = TypeVar("T")
 

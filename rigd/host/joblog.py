@@ -1,10 +1,11 @@
-"""Reads a log in the form that rigd/supervisor/logfile.py writes."""
+"""Reads a log in the form that rigd/runtime/supervisor/logfile.py writes."""
 
 import os
 import re
 
-from rigd import jobfiles, text
+from rigd.base import text
 from rigd.host.jobfolder import JobFolder
+from rigd.runtime import jobfiles
 
 READ_BYTES = 2**16
 

@@ -14,12 +14,12 @@ from typing import Any, Protocol
 
 import psutil
 
-from rigd import jobfiles
 from rigd.errors import RigError
 from rigd.host import child, systemd
 from rigd.host.jobfolder import JobFolder
 from rigd.host.package import loader_variables
 from rigd.model.jobs import Caller
+from rigd.runtime import jobfiles
 
 SYSTEM_PYTHON = "/usr/bin/python3"
 START_DEADLINE_S = 90
@@ -54,7 +54,7 @@ class Spawn:
 
     @property
     def command(self) -> list[str]:
-        return [self._python, "-S", "-m", "rigd.supervisor", str(self.folder.path), self.ticket]
+        return [self._python, "-S", "-m", "rigd.runtime.supervisor", str(self.folder.path), self.ticket]
 
     @property
     def env(self) -> dict[str, str]:

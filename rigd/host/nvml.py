@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import pynvml
 
-from rigd import text
+from rigd.base import text
 from rigd.model.readings import (
     CardProcess,
     Change,

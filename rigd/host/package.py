@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import rigd
-from rigd import copies
+from rigd.base import filecopy
 
 
 def publish(folder: Path, boot_id: str, alone: bool) -> str:
@@ -27,7 +27,7 @@ def publish(folder: Path, boot_id: str, alone: bool) -> str:
     if not target.exists():
         draft = target.with_suffix(".new")
         try:
-            copies.tree(source, draft / "rigd")
+            filecopy.tree(source, draft / "rigd")
             draft.rename(target)
         finally:
             shutil.rmtree(draft, ignore_errors=True)  # It would take the last of a disk that is nearly full.

@@ -11,12 +11,12 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from rigd import text
+from rigd.base import text
 from rigd.errors import RigError
 from rigd.host import child, systemd
 from rigd.host.package import loader_variables
 from rigd.model.config import BenchSettings
-from rigd.probes.report import Task
+from rigd.runtime.probes.report import Task
 
 IMPORT_S = 120  # torch, from a cold disk
 CARDS_A_TIMEOUT = 8  # NCCL takes longer to connect many
@@ -97,7 +97,7 @@ class Runner:
         }
         try:
             async with child.running(
-                [self._python, "-m", "rigd.probes"], variables, self._user(), True
+                [self._python, "-m", "rigd.runtime.probes"], variables, self._user(), True
             ) as process:
                 assert process.stdin
                 process.stdin.write(json.dumps(task).encode())

@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rigd import paths
+from rigd.base import paths
 from rigd.errors import BadInput, RigError
 from rigd.host import systemd
 from rigd.model.jobs import Caller

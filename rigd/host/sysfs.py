@@ -7,9 +7,9 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from rigd import pcifiles, text
+from rigd.base import pcifiles, text
+from rigd.base.pcifiles import parse_gen, parse_width
 from rigd.model.readings import Hop, Slot
-from rigd.pcifiles import parse_gen, parse_width
 
 NVIDIA_VENDOR = "0x10de"
 DISPLAY_CLASSES = ("0x0300", "0x0302")  # the same vendor also makes the audio function and bridges

@@ -5,10 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from rigd import text
-from rigd.costmodel import Wire
+from rigd.base import text
+from rigd.costmodel.steptime import Wire
 from rigd.model.energy import Outage
-from rigd.model.health import Hold, Verdict
+from rigd.model.health import Exclusion, Verdict
 from rigd.model.jobs import Job
 from rigd.model.power import Budget, Cap
 from rigd.model.readings import CardProcess, Hop
@@ -39,7 +39,7 @@ class Card(Struct, frozen=True):
     job_id: int | None  # the first of them
     job_ids: tuple[int, ...]
     reserved_bytes: int | None  # by jobs that share it
-    hold: Hold | None
+    hold: Exclusion | None
     probe: ProbeUse | None
     slot: str | None
     age_s: float | None

@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta, field
 
-from rigd import paths
+from rigd.base import paths
 from rigd.model import tomlfile
 from rigd.model.events import EventKind
 from rigd.model.tomlfile import Table

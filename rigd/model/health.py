@@ -28,7 +28,7 @@ def verdict(findings: Sequence[Finding]) -> Verdict:
     return "fail" if "fail" in severities else "warn" if "warn" in severities else "ok"
 
 
-class Hold(Struct, frozen=True):
+class Exclusion(Struct, frozen=True):
     """Keeps new jobs off a card."""
 
     kind: Literal["drained", "quarantined"]
@@ -50,8 +50,8 @@ class CardMemory(Struct):
     identity: Identity
     place: str | None = None
     slot: str | None = None
-    drain: Hold | None = None
-    quarantine: Hold | None = None
+    drain: Exclusion | None = None
+    quarantine: Exclusion | None = None
     xids: list[XidCount] = []  # of this boot
 
 
@@ -75,7 +75,7 @@ class Ledger(Struct):
         for card in self.cards.values():
             card.xids = []
             if held := card.quarantine:
-                card.quarantine = Hold(
+                card.quarantine = Exclusion(
                     held.kind, held.reason, held.since_unix_s, held.check, held.evidence, True
                 )
 

@@ -5,11 +5,11 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from rigd.costmodel import Measured, Plan, Sizing, Timing
-from rigd.jobfiles import Layout
-from rigd.model.teams import Batch, Seat, Word
+from rigd.costmodel.steptime import Measured, Plan, Sizing, Timing
+from rigd.model.multirig import Batch, Seat, Word
 from rigd.model.tuning import Setpoint, TuneSettings, Tuning
 from rigd.model.values import PowerLimit
+from rigd.runtime.jobfiles import Parallelism
 
 JobState = Literal["queued", "held", "running", "succeeded", "failed", "cancelled", "timed_out", "lost"]
 
@@ -144,7 +144,7 @@ class Order(Struct, frozen=True):
 class Observed(Struct, frozen=True):
     """Of an unedited script. A step is an optimizer step, and the times are those of a usual one."""
 
-    layout: Layout
+    layout: Parallelism
     framework: str | None
     ranks: int
     steps: int

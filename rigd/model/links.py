@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from rigd.costmodel import LANE_GB_PER_S
+from rigd.costmodel.steptime import LANE_GB_PER_S
 
 ExpectedFrom = Literal["configuration", "accepted", "capability"]
 

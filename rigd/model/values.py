@@ -4,9 +4,9 @@ import ipaddress
 import re
 import unicodedata
 
-from rigd.costmodel import LANE_GB_PER_S
+from rigd.base.pcifiles import LINK_WIDTHS
+from rigd.costmodel.steptime import LANE_GB_PER_S
 from rigd.model.lenient import without_commas
-from rigd.pcifiles import LINK_WIDTHS
 
 _BUS_ID = re.compile(r"(?:pci:)?(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}):([0-9a-f]{2})(?:\.([0-7]))?")
 _UUID = re.compile(r"gpu-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from rigd.patching import patch
+from rigd.runtime.unedited.patching import patch
 from rigd.sim.hardware import Board
 
 _LIBRARIES = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"), torch.__path__[0])

@@ -6,10 +6,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from rigd import cudafit
-from rigd.costmodel import Wire
+from rigd.base import cudafit
+from rigd.base.pcifiles import AER_KINDS
+from rigd.costmodel.steptime import Wire
 from rigd.errors import BadInput
-from rigd.pcifiles import AER_KINDS
 from rigd.sim import moves, sysfs
 from rigd.sim.hardware import FOLDER_VARIABLE, Board, Hardware
 from rigd.sim.rigfile import CardSpec, Device, Rig

@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
-from rigd import costmodel, cudafit
+from rigd.base import cudafit
+from rigd.costmodel import steptime
 from rigd.sim.hardware import FOLDER_VARIABLE, Board, Hardware
 from rigd.sim.job import CONTEXT_MIB
 
@@ -149,7 +150,7 @@ def _copy(target: Any, source: Any) -> None:
             target.copy_(source)
 
     links = {
-        (wire.bus_id, to_card): wire.gb_per_s * costmodel.COPY_SHARE_OF_LINK
+        (wire.bus_id, to_card): wire.gb_per_s * steptime.COPY_SHARE_OF_LINK
         for wire in _host.hardware.wires(board)
     }
     _host.stream().queue.append(_Work(source.nbytes / 1e9 * random.gauss(1, SCATTER), links, land))
@@ -198,14 +199,14 @@ def _attach_nccl() -> None:
         if first != tensor[0]:
             tensor.fill_(first.item())
         boards = _host.boards
-        slowest = costmodel.bottleneck([_host.hardware.wires(board) for board in boards])
+        slowest = steptime.bottleneck([_host.hardware.wires(board) for board in boards])
         assert slowest
         bridged = (
             len(boards) == 2 and boards[0].nvlink == boards[1].bus_id and "NCCL_P2P_DISABLE" not in os.environ
         )
         links = {("ring", True): NVLINK_BUSBW_GB_PER_S if bridged else slowest.busbw_gb_per_s}
         _host.stream().queue.append(
-            _Work(costmodel.ring_bytes(tensor.nbytes, len(boards)) / 1e9, links, lambda: None)
+            _Work(steptime.ring_bytes(tensor.nbytes, len(boards)) / 1e9, links, lambda: None)
         )
 
     vars(dist).update(init_process_group=init, all_reduce=reduce, is_nccl_available=lambda: True)

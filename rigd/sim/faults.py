@@ -11,9 +11,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from rigd import faultnames, text
+from rigd.base import text
 from rigd.errors import BadInput
 from rigd.host import hostfacts
+from rigd.model import faultnames
 from rigd.model.health import HostFacts
 from rigd.model.readings import MAX_CARDS
 from rigd.model.values import LinkSpec

@@ -15,8 +15,9 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from rigd import jobfiles, procfs
-from rigd.costmodel import Wire
+from rigd.base import procfs
+from rigd.costmodel.steptime import Wire
+from rigd.runtime import jobfiles
 from rigd.sim import curves
 
 FOLDER_VARIABLE = "RIGD_SIM_DIR"

@@ -18,8 +18,8 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.nn.parallel import DistributedDataParallel
 from torch.torch_version import TorchVersion
 
-from rigd import costmodel
-from rigd.patching import patch
+from rigd.costmodel import steptime
+from rigd.runtime.unedited.patching import patch
 from rigd.sim import as_cpu
 from rigd.sim.hardware import FOLDER_VARIABLE, Hardware
 
@@ -76,15 +76,15 @@ def _pace_compute(speed: Callable[[], float], ranks_per_core: float) -> None:
 class _Link:
     """The job's slowest link, slowed by the factor by which the CPU is slower than the card."""
 
-    def __init__(self, paths: list[list[costmodel.Wire]], card_flops: float) -> None:
-        slowest = costmodel.bottleneck(paths)
+    def __init__(self, paths: list[list[steptime.Wire]], card_flops: float) -> None:
+        slowest = steptime.bottleneck(paths)
         assert slowest
         self._bytes_per_s = slowest.busbw_gb_per_s * 1e9 * _core_flops() / card_flops
         self._in_use = threading.Lock()
 
     def carry(self, size_bytes: int, ranks: int) -> None:
         with self._in_use:  # one bucket after another
-            time.sleep(costmodel.ring_bytes(size_bytes, ranks) / self._bytes_per_s)
+            time.sleep(steptime.ring_bytes(size_bytes, ranks) / self._bytes_per_s)
 
 
 def _core_flops() -> float:

@@ -12,8 +12,8 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from rigd import jobfiles
 from rigd.model.values import BusId, CardId
+from rigd.runtime import jobfiles
 from rigd.sim.rigfile import CardSpec, Device, Rig
 
 D = TypeVar("D", bound=Device)

@@ -5,9 +5,8 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, field
 
-from rigd import faultnames
 from rigd.errors import BadInput
-from rigd.model import tomlfile
+from rigd.model import faultnames, tomlfile
 from rigd.model.config import Circuit, require_unique
 from rigd.model.readings import MAX_CARDS
 from rigd.model.tomlfile import Table

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from rigd import randomness
 from rigd.errors import BadInput
+from rigd.runtime.ddp import randomness
 from rigd.train.world import World
 
 _END = object()

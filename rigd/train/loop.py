@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from rigd import costmodel
-from rigd.accum import parse_accum
-from rigd.costmodel import Plan, Sizing
+from rigd.costmodel import steptime
+from rigd.costmodel.accum import parse_accum
+from rigd.costmodel.steptime import Plan, Sizing
 from rigd.errors import BadInput
 from rigd.train import checkpoint, settings
 from rigd.train.batches import Feed, uneven_deal
@@ -229,12 +229,12 @@ class Loop:
         choice = self._progress.choose(sizing, world.size, timing, settings.kept())
         progress = self._progress
         if timing.micros_s and (progress.window or 0) >= world.size:
-            self._shares = costmodel.shares(progress.window or 0, timing.micros_s)
+            self._shares = steptime.shares(progress.window or 0, timing.micros_s)
             feed.redeal(
                 self._shares, progress.seed, progress.epoch, progress.position, progress.sampler_state
             )
         return Reporter(
-            world, timing, micro_batch, costmodel.make_plan(choice, world.size, micro_batch, timing, sizing)
+            world, timing, micro_batch, steptime.make_plan(choice, world.size, micro_batch, timing, sizing)
         )
 
     def _stop(self) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from rigd import randomness
-from rigd.costmodel import Timing
-from rigd.devices import passes_to_time
+from rigd.costmodel.steptime import Timing
+from rigd.runtime.ddp import randomness
+from rigd.runtime.ddp.collectives import passes_to_time
 from rigd.train import settings
 from rigd.train.objective import Objective, Pass, to_device
 from rigd.train.world import World

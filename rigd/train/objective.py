@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from rigd import devices
 from rigd.errors import BadInput
+from rigd.runtime.ddp import collectives
 from rigd.train.world import World
 
 LossFunction = Callable[[Any], Tensor | tuple[Tensor, float | Tensor]]
@@ -126,7 +126,7 @@ class Objective:
             new = [] if sync else [parameter for parameter in self.parameters if parameter.grad is None]
             with self._nothing_from_no_items(items):
                 (self._scaler.scale(weighted) if self._scaler else weighted).backward()
-            devices.keep_gradients(new)
+            collectives.keep_gradients(new)
         if sync and self._some_unused:
             # An unused parameter has to stay without a gradient, or weight decay would reach it.
             self._loss.touched = [p for p in self.parameters if p.grad is not None][:1] or self.parameters

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from rigd import costmodel, text
-from rigd.costmodel import Choice, Sizing, Timing
+from rigd.base import text
+from rigd.costmodel import steptime
+from rigd.costmodel.steptime import Choice, Sizing, Timing
 from rigd.errors import BadInput
 
 FORMAT = 1
@@ -63,7 +64,7 @@ class Progress:
             whole, rest = divmod(self.window, ranks)
             whose = "earlier attempt's" if kept else "checkpoint's"
             return Choice(self.window / ranks if rest else whole, f"to keep the {whose} global batch")
-        choice = costmodel.choose_accum(sizing, ranks, timing)
+        choice = steptime.choose_accum(sizing, ranks, timing)
         if choice is None:
             raise BadInput("the samples in a micro-batch cannot be counted.", "Pass micro_batch= to Loop.")
         window, self.window = self.window, round(choice.accum * ranks)

@@ -5,8 +5,11 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, replace
 
-from rigd import costmodel, jobfiles, text
-from rigd.costmodel import Measured, Plan, Report, Timing
+from rigd.base import text
+from rigd.costmodel import steptime
+from rigd.costmodel.steptime import Measured, Plan, Timing
+from rigd.runtime import jobfiles
+from rigd.runtime.reports import Report
 from rigd.train import settings
 from rigd.train.world import World
 
@@ -20,7 +23,7 @@ class Reporter:
         self._speaks = world.rank == 0
         self._brief = settings.brief()
         rig = self._brief["rig"] if self._brief else []
-        measured = f"Measured with {world.describe()}: {costmodel.describe_timing(timing, world.size)}."
+        measured = f"Measured with {world.describe()}: {steptime.describe_timing(timing, world.size)}."
         self.plan = replace(plan, reasons=(*rig, measured, *plan.reasons))
         self._report = Report(world.size, timing, micro_batch, self.plan)
         self._steps = 0
@@ -60,7 +63,7 @@ class Reporter:
 
     def finish(self) -> None:
         if measured := self.measured:
-            self._say(costmodel.compare(measured, self.plan))
+            self._say(steptime.compare(measured, self.plan))
             self._write()
 
     def _say(self, *lines: str) -> None:

@@ -5,9 +5,9 @@ import os
 from dataclasses import asdict
 from typing import Any
 
-from rigd import jobfiles
-from rigd.accum import parse_accum
-from rigd.costmodel import Sizing
+from rigd.costmodel.accum import parse_accum
+from rigd.costmodel.steptime import Sizing
+from rigd.runtime import jobfiles
 
 in_use = False  # a Loop has been made, so the hooks leave the accumulating to it
 

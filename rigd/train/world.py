@@ -8,8 +8,8 @@ import time
 import torch
 import torch.distributed as dist
 
-from rigd.devices import Ranks, avoid_nccl_hang
 from rigd.errors import RigError
+from rigd.runtime.ddp.collectives import Ranks, avoid_nccl_hang
 
 SETTLE_S = 0.25
 

@@ -153,7 +153,7 @@ def test_two_users_and_a_stranger():
         assert sh(f"rigctl {command}", "bob", check=False).returncode == 1
     assert sh(f"rigctl logs {job}", "alice", check=False).returncode == 1
     public = sh(f"systemctl show '{show(job)['unit']}'; cat /proc/*/cmdline; rigctl jobs --json", "alice")
-    assert "rigd.supervisor" in public and "hush" not in public + journal()
+    assert "rigd.runtime.supervisor" in public and "hush" not in public + journal()
     assert "was cancelled" in sh(f"rigctl cancel {job} {hers}", "alice")
 
 
@@ -236,7 +236,9 @@ def test_ctrl_c_reaches_a_script_behind_a_shell_and_a_rank_can_end_its_job():
     cancel = f"Client().call('POST', 'jobs/{job}/cancel', dict(ctrl_c=True))"
     sh(f'{VENV}/bin/python -c "from rigd.client import Client; {cancel}"', "alice")
     assert (sh(f"rigctl wait {job}", check=False).returncode, output(job)) == (130, "up\nsaved\n")
-    Path("/tmp/refuses.py").write_text("from rigd.hooks import job\njob.refuse(job.read_brief(), 'no', '')\n")
+    Path("/tmp/refuses.py").write_text(
+        "from rigd.runtime.unedited import job\njob.refuse(job.read_brief(), 'no', '')\n"
+    )
     job = submit("python3 /tmp/refuses.py; echo went on")
     assert (sh(f"rigctl wait {job}", check=False).returncode, "went on" in output(job)) == (125, False)
 

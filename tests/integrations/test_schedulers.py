@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from harness import BIN, ROOT, TOOLS, environment, eventually, run
+from support.harness import BIN, ROOT, TOOLS, environment, eventually, run
 
 SLURM_CONF = """ClusterName=test
 SlurmctldHost={host}(127.0.0.1)

@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from rigd.hooks import entry
+from rigd.runtime.unedited import entry
 
 K = 3
 STEPS = 12

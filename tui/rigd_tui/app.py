@@ -12,7 +12,7 @@ from textual.command import CommandPalette
 from textual.containers import Container
 from textual.widgets import Input
 
-from rigd import text
+from rigd.base import text
 from rigd.client import Client
 from rigd_tui import cells, commands, ink, themes
 from rigd_tui.dialogs import Help

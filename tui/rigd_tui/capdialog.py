@@ -7,10 +7,10 @@ from textual.app import ComposeResult
 from textual.containers import Horizontal, Vertical
 from textual.widgets import Button, Input
 
-from rigd import text
+from rigd.base import text
 from rigd.client import Client
+from rigd.client.rows import Record
 from rigd.errors import RigError
-from rigd.rows import Record
 from rigd_tui import cells, ink
 from rigd_tui.dialogs import Dialog
 from rigd_tui.feed import in_thread

@@ -2,8 +2,9 @@
 
 import time
 
-from rigd import rows, text
-from rigd.rows import Record
+from rigd.base import text
+from rigd.client import rows
+from rigd.client.rows import Record
 from rigd_tui import ink
 from rigd_tui.ink import Line, Tone
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from textual.command import DiscoveryHit, Hit, Hits, Provider
 from textual.content import Content
 
-from rigd import text
+from rigd.base import text
 
 Command = tuple[str, Callable[[], object]]
 

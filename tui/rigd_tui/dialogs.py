@@ -10,7 +10,7 @@ from textual.content import Content
 from textual.screen import ModalScreen
 from textual.widgets import Button, Input, Static
 
-from rigd import text
+from rigd.base import text
 from rigd_tui import cells, ink
 from rigd_tui.ink import Line
 from rigd_tui.keys import Key

@@ -10,8 +10,8 @@ from functools import partial
 from typing import TypeVar
 
 from rigd.client import Client
+from rigd.client.rows import Record
 from rigd.errors import NoDaemon, RigError
-from rigd.rows import Record
 
 T = TypeVar("T")
 

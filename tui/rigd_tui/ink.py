@@ -9,7 +9,7 @@ from rich.segment import Segment
 from rich.style import Style
 from textual.strip import Strip
 
-from rigd import text
+from rigd.base import text
 
 Tone = Literal[
     "plain", "bold", "dim", "faint", "ok", "warn", "fail", "accent", "cool", "alarm", "badge", "tab"

@@ -4,9 +4,9 @@ import re
 from collections import deque
 from itertools import islice
 
-from rigd import text
+from rigd.base import text
 from rigd.client import Client
-from rigd.rows import Record
+from rigd.client.rows import Record
 from rigd_tui import ink
 from rigd_tui.ink import Line
 

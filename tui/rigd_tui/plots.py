@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rigd import text
+from rigd.base import text
 from rigd_tui import ink
 from rigd_tui.ink import Line, Tone
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from rigd.rows import Record
+from rigd.client.rows import Record
 
 _SICK = ("quarantined", "unresponsive", "lost", "missing")
 

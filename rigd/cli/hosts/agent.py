@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rigd.cli import jobargs, preflight, submit
 from rigd.cli.hosts import network
+from rigd.cli.jobs import jobargs, preflight, submit
 from rigd.client import Client
+from rigd.client.rows import Record
 from rigd.errors import RigError
-from rigd.rows import Record
 from rigd.version import VERSION
 
 MARK = "rigd-agent: "  # a shell's start-up files may print too
@@ -78,8 +78,8 @@ class Agent:
             if job["state"] == "queued" and not job["earlier"]:
                 self.post("cancel")
 
-    pour = staticmethod(network.pour)
-    drink = staticmethod(network.drink_gb_per_s)
+    send_test_data = staticmethod(network.send_test_data)
+    measure_rate = staticmethod(network.measure_rate_gb_per_s)
     free_port = staticmethod(network.free_port)
 
 

@@ -11,14 +11,14 @@ import time
 from contextlib import suppress
 from typing import TextIO
 
-from rigd import text
-from rigd.cli.attach import Screen, has_ended
+from rigd.base import text
 from rigd.cli.common import ending, not_run, note, print_json
 from rigd.cli.hosts.network import host_of
 from rigd.cli.hosts.remote import Remote
 from rigd.cli.hosts.survey import Team
+from rigd.cli.jobs.attach import Screen, has_ended
+from rigd.client.rows import Record
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, NoDaemon, RigError
-from rigd.rows import Record
 
 POLL_S = 0.2
 LEASE_S = 10

@@ -89,7 +89,7 @@ def free_port(address: str) -> int:
         return int(server.getsockname()[1])
 
 
-def pour(address: str, token: str) -> int:
+def send_test_data(address: str, token: str) -> int:
     """Sends zeros to one caller that knows the token. Returns the port."""
     server = _listen(address)
     server.settimeout(2 * CONNECT_S)
@@ -107,7 +107,7 @@ def pour(address: str, token: str) -> int:
     return port
 
 
-def drink_gb_per_s(own_address: str, address: str, port: int, token: str) -> float | None:
+def measure_rate_gb_per_s(own_address: str, address: str, port: int, token: str) -> float | None:
     """None where the other rig cannot be reached from that address."""
     buffer = bytearray(2**20)
 

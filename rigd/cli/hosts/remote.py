@@ -12,8 +12,8 @@ from typing import Any
 from rigd import errors
 from rigd.cli.hosts import ssh
 from rigd.cli.hosts.agent import MARK
+from rigd.client.rows import Record
 from rigd.errors import BadInput, NoDaemon, RigError
-from rigd.rows import Record
 
 AGENT_VERB = "--agent"
 # Without the current folder on the path, where a file might bear the name of a module.

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from rigd import text
+from rigd.base import text
 from rigd.cli.common import not_run, note
 from rigd.cli.hosts import network, ssh
 from rigd.cli.hosts.network import Interface, host_of
 from rigd.cli.hosts.remote import Remote
+from rigd.client.rows import Record
 from rigd.errors import BadInput, RigError
-from rigd.rows import Record
 from rigd.version import VERSION
 
 
@@ -104,8 +104,10 @@ def _join(rigs: list[Remote], wanted: list[str]) -> Team:
         address, rates = host_of(way[0]), []
         for rig, own in zip(rigs[1:], way[1:], strict=True):
             token = os.urandom(8).hex()
-            port = rigs[0].ask("pour", address=address, token=token)
-            rates.append(rig.ask("drink", own_address=host_of(own), address=address, port=port, token=token))
+            port = rigs[0].ask("send_test_data", address=address, token=token)
+            rates.append(
+                rig.ask("measure_rate", own_address=host_of(own), address=address, port=port, token=token)
+            )
             if rates[-1] is None:
                 why = f"{rig.name} cannot reach {rigs[0].name} at {address}:{port}"
                 break

@@ -11,7 +11,7 @@ from rigd.model.config import Circuit, Config, GpuSettings, Psu
 from rigd.model.readings import Sighting
 from rigd.model.values import CardId, CardRef
 from rigd.policy.cabling import addresses, moves
-from rigd.policy.links import place_of
+from rigd.policy.links.pcie import place_of
 
 G = TypeVar("G", Circuit, Psu)
 

@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Iterator
 
-from rigd import text
+from rigd.base import text
 from rigd.model.cards import Card, name_cards
 from rigd.model.health import Finding, Severity
 from rigd.policy.health import xids

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from rigd import text
+from rigd.base import text
 from rigd.model.health import Finding, HostFacts
 from rigd.policy.health.facts import Facts
 

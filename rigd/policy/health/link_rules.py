@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from rigd import text
+from rigd.base import text
 from rigd.model.health import GRAVITY, Finding, Severity
 from rigd.model.links import Segment, rate_gb_per_s
 from rigd.policy.health.errors import Source, Tally

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rigd.model.readings import Sensors
-from rigd.policy.health.linkwatch import is_loaded
+from rigd.policy.links.linkwatch import is_loaded
 
 LASTS_S = 0.9  # a change of performance state makes the hardware bits blip
 REMEMBER_S = 3600

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from rigd.policy.power.budgets import EPSILON_W, Pool, Seats, Share, allot
+from rigd.policy.power.budgets import EPSILON_W, BoundsByCard, Pool, Share, allot
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,13 @@ class Headroom:
     """What each budget has left, with resting cards at their idle draw."""
 
     def __init__(
-        self, seats: Seats, pools: Sequence[Pool], working_w: dict[str, float], now_w: dict[str, float]
+        self,
+        bounds: BoundsByCard,
+        pools: Sequence[Pool],
+        working_w: dict[str, float],
+        now_w: dict[str, float],
     ) -> None:
-        self._seats = seats
+        self._seats = bounds
         self._pools = pools
         self._working_w = working_w
         self._now_w = dict(now_w)
@@ -66,8 +70,8 @@ class Headroom:
 
     def top_level(self, bus_id: str) -> float:
         """The share of its default that the card's own limit allows. It counts only on a rig with budgets."""
-        seat = self._seats.get(bus_id)
-        return seat.ceiling_w / seat.default_w if seat and self._pools else 1
+        card_bounds = self._seats.get(bus_id)
+        return card_bounds.ceiling_w / card_bounds.default_w if card_bounds and self._pools else 1
 
     def full_level(self, bus_id: str) -> float:
         """The share of its default that the card keeps when every card is busy."""
@@ -76,7 +80,7 @@ class Headroom:
 
     @cached_property
     def _full_shares(self) -> dict[str, Share]:
-        busy = {bus_id: replace(seat, activity="job") for bus_id, seat in self._seats.items()}
+        busy = {bus_id: replace(card_bounds, activity="job") for bus_id, card_bounds in self._seats.items()}
         return allot(busy, self._pools)
 
     def _spare_w(self, pool: Pool) -> float:
@@ -86,14 +90,18 @@ class Headroom:
 class Watts:
     """The headroom now, once rigd's own jobs have ended, and at the very best."""
 
-    def __init__(self, seats: Seats, pools: Sequence[Pool]) -> None:
-        least_w = {bus_id: seat.least_w for bus_id, seat in seats.items()}
+    def __init__(self, bounds: BoundsByCard, pools: Sequence[Pool]) -> None:
+        least_w = {bus_id: card_bounds.least_w for bus_id, card_bounds in bounds.items()}
 
         def with_resting(*activities: str) -> Headroom:
-            idle_w = {bus_id: seat.idle_w for bus_id, seat in seats.items() if seat.activity in activities}
-            return Headroom(seats, pools, least_w, least_w | idle_w)
+            idle_w = {
+                bus_id: card_bounds.idle_w
+                for bus_id, card_bounds in bounds.items()
+                if card_bounds.activity in activities
+            }
+            return Headroom(bounds, pools, least_w, least_w | idle_w)
 
         self.now = with_resting("idle", "starting")
         self.later = with_resting("idle", "starting", "job")
-        floors_w = {bus_id: seat.floor_w for bus_id, seat in seats.items()}
-        self.ever = Headroom(seats, pools, floors_w, dict.fromkeys(seats, 0))
+        floors_w = {bus_id: card_bounds.floor_w for bus_id, card_bounds in bounds.items()}
+        self.ever = Headroom(bounds, pools, floors_w, dict.fromkeys(bounds, 0))

@@ -12,13 +12,13 @@ ALL_CARDS = "all"  # the key of a `power set` for the whole rig; the other keys 
 
 
 @dataclass(frozen=True)
-class Ask:
+class LimitRequest:
     limit_w: float | None  # within the board's range; None if it has no adjustable limit
     reason: str
 
 
 @dataclass(frozen=True)
-class Use:
+class JobUse:
     """What a job wants of one of its cards."""
 
     job_id: int | None  # None in a plan
@@ -28,21 +28,21 @@ class Use:
     clock_mhz: int | None = None
 
 
-def fit(identity: Identity, asked_w: float | None, reason: str) -> Ask:
+def fit(identity: Identity, asked_w: float | None, reason: str) -> LimitRequest:
     low_w, high_w = identity.min_limit_w, identity.max_limit_w
     if asked_w is None or low_w is None or high_w is None:
-        return Ask(None, f"{reason}, but this card has no adjustable limit")
+        return LimitRequest(None, f"{reason}, but this card has no adjustable limit")
     limit_w = float(min(max(round(asked_w), low_w), high_w))
     if limit_w != round(asked_w):
         reason += f", clamped to this board's range of {low_w:g} to {high_w:g} W"
-    return Ask(limit_w, reason)
+    return LimitRequest(limit_w, reason)
 
 
-def _from(identity: Identity, limit: PowerLimit | None, source: str) -> Ask | None:
+def _from(identity: Identity, limit: PowerLimit | None, source: str) -> LimitRequest | None:
     return fit(identity, limit.watts(identity.default_limit_w), f"{limit} from {source}") if limit else None
 
 
-def _explicit(identity: Identity, config: Config, overrides: Mapping[str, PowerLimit]) -> Ask | None:
+def _explicit(identity: Identity, config: Config, overrides: Mapping[str, PowerLimit]) -> LimitRequest | None:
     """Only a `power set` that names a card may raise it above its [[gpu]] limit."""
     named = overrides.get(identity.uuid)
     typed = _from(identity, named or overrides.get(ALL_CARDS), "`rigctl power set`")
@@ -50,8 +50,12 @@ def _explicit(identity: Identity, config: Config, overrides: Mapping[str, PowerL
     if not (typed and typed.limit_w and own and own.limit_w and own.limit_w < typed.limit_w):
         return typed or own
     if named:
-        return Ask(typed.limit_w, f"{typed.reason}, above the card's [[gpu]] limit of {own.limit_w:g} W")
-    return Ask(own.limit_w, f"{own.reason}, which `rigctl power set` raises only if it names the card")
+        return LimitRequest(
+            typed.limit_w, f"{typed.reason}, above the card's [[gpu]] limit of {own.limit_w:g} W"
+        )
+    return LimitRequest(
+        own.limit_w, f"{own.reason}, which `rigctl power set` raises only if it names the card"
+    )
 
 
 def follows_rig_wide(identity: Identity, config: Config, limit: PowerLimit) -> bool:
@@ -68,20 +72,22 @@ def overridden(identity: Identity, config: Config, overrides: Mapping[str, Power
     return None
 
 
-def of_owner(identity: Identity, config: Config, overrides: Mapping[str, PowerLimit]) -> Ask | None:
+def of_owner(identity: Identity, config: Config, overrides: Mapping[str, PowerLimit]) -> LimitRequest | None:
     return _explicit(identity, config, overrides) or _from(identity, config.power.limit, "[power] limit")
 
 
-def of_default(identity: Identity) -> Ask:
+def of_default(identity: Identity) -> LimitRequest:
     return fit(identity, identity.default_limit_w, "the card's default")
 
 
-def of_floor(identity: Identity, why: str) -> Ask:
+def of_floor(identity: Identity, why: str) -> LimitRequest:
     reason = f"its lowest limit, since {why}"
-    return Ask(identity.min_limit_w, reason) if identity.min_limit_w else fit(identity, None, reason)
+    return LimitRequest(identity.min_limit_w, reason) if identity.min_limit_w else fit(identity, None, reason)
 
 
-def of_job(identity: Identity, use: Use, config: Config, overrides: Mapping[str, PowerLimit]) -> Ask | None:
+def of_job(
+    identity: Identity, use: JobUse, config: Config, overrides: Mapping[str, PowerLimit]
+) -> LimitRequest | None:
     if use.limit is None:
         return None
     if isinstance(use.limit, PowerLimit):
@@ -97,7 +103,7 @@ def of_job(identity: Identity, use: Use, config: Config, overrides: Mapping[str,
         or _from(identity, config.power.limit, "[power] limit")
     )
     if bound and bound.limit_w and ask.limit_w and bound.limit_w < ask.limit_w:
-        return Ask(bound.limit_w, f"{bound.reason}, which {source} cannot pass")
+        return LimitRequest(bound.limit_w, f"{bound.reason}, which {source} cannot pass")
     return ask
 
 

@@ -16,7 +16,7 @@ Activity = Literal["idle", "starting", "job", "other"]
 
 
 @dataclass(frozen=True)
-class Seat:
+class CardBounds:
     """How one card stands in its budgets."""
 
     activity: Activity
@@ -28,7 +28,7 @@ class Seat:
     idle_w: float  # its draw at rest
 
 
-Seats = Mapping[str, Seat]  # by bus address
+BoundsByCard = Mapping[str, CardBounds]  # by bus address
 
 
 @dataclass(frozen=True)
@@ -38,22 +38,22 @@ class Pool:
     group: Circuit | Psu
     members: tuple[str, ...]
 
-    def floors_w(self, seats: Seats) -> float:
-        return sum(seats[member].floor_w for member in self.members)
+    def floors_w(self, bounds: BoundsByCard) -> float:
+        return sum(bounds[member].floor_w for member in self.members)
 
-    def floors_fit(self, seats: Seats) -> bool:
-        return self.floors_w(seats) <= self.group.room_w + EPSILON_W
+    def floors_fit(self, bounds: BoundsByCard) -> bool:
+        return self.floors_w(bounds) <= self.group.room_w + EPSILON_W
 
-    def terms(self, seats: Seats) -> tuple[Sequence[str], float]:
+    def terms(self, bounds: BoundsByCard) -> tuple[Sequence[str], float]:
         """The cards that count at their limits, and the watts that those may add up to."""
-        if self.floors_fit(seats):
+        if self.floors_fit(bounds):
             return self.members, self.group.room_w
-        resting = [member for member in self.members if seats[member].activity == "idle"]
+        resting = [member for member in self.members if bounds[member].activity == "idle"]
         working = [member for member in self.members if member not in resting]
-        return working, self.group.room_w - sum(seats[member].idle_w for member in resting)
+        return working, self.group.room_w - sum(bounds[member].idle_w for member in resting)
 
-    def spare_w(self, seats: Seats, limits_w: Mapping[str, float]) -> float:
-        members, room_w = self.terms(seats)
+    def spare_w(self, bounds: BoundsByCard, limits_w: Mapping[str, float]) -> float:
+        members, room_w = self.terms(bounds)
         return room_w + EPSILON_W - sum(limits_w[member] for member in members)
 
 
@@ -71,24 +71,27 @@ def find_pools(groups: Iterable[Circuit | Psu], sightings: Sequence[Sighting]) -
     ]
 
 
-def allot(seats: Seats, pools: Sequence[Pool]) -> dict[str, Share]:
+def allot(bounds: BoundsByCard, pools: Sequence[Pool]) -> dict[str, Share]:
     """Idle cards get their floor. Busy ones rise together, by share of their default, until a budget is full.
 
     The cards of that budget stay there, and the others rise on. Equal limits suit DDP, which waits for
     its slowest rank.
     """
     shares: dict[str, Share] = {}
-    terms = {pool: pool.terms(seats) for pool in pools}
+    terms = {pool: pool.terms(bounds) for pool in pools}
     for pool in pools:
         for member in pool.members:
-            if seats[member].activity == "idle":
-                shares.setdefault(member, Share(seats[member].least_w, pool))
+            if bounds[member].activity == "idle":
+                shares.setdefault(member, Share(bounds[member].least_w, pool))
 
     def limit_w(bus_id: str, level: int) -> float:
         if bus_id in shares:
             return shares[bus_id].limit_w
-        seat = seats[bus_id]
-        return max(seat.least_w, min(seat.ceiling_w, int(seat.default_w * level / 1000 + EPSILON_W)))
+        card_bounds = bounds[bus_id]
+        return max(
+            card_bounds.least_w,
+            min(card_bounds.ceiling_w, int(card_bounds.default_w * level / 1000 + EPSILON_W)),
+        )
 
     def highest_level(pool: Pool) -> int:
         members, room_w = terms[pool]
@@ -102,5 +105,5 @@ def allot(seats: Seats, pools: Sequence[Pool]) -> dict[str, Share]:
         for member in pool.members:
             if member not in shares:
                 share_w = float(limit_w(member, level))
-                shares[member] = Share(share_w, pool if share_w < seats[member].ceiling_w else None)
+                shares[member] = Share(share_w, pool if share_w < bounds[member].ceiling_w else None)
     return shares

@@ -9,13 +9,13 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from rigd import text
+from rigd.base import text
 from rigd.model.config import Circuit, Psu
 from rigd.model.power import Cap
 from rigd.model.readings import Fault, Reading, Sighting
 from rigd.policy.power import budgets
-from rigd.policy.power.asks import Ask
-from rigd.policy.power.budgets import Activity, Pool, Seat, Share
+from rigd.policy.power.asks import LimitRequest
+from rigd.policy.power.budgets import Activity, CardBounds, Pool, Share
 
 TOLERANCE_W = 0.1
 RETRY_AFTER_S = 5
@@ -24,9 +24,9 @@ IDLE_STEP_W = 5
 
 
 @dataclass(frozen=True)
-class Demand:
+class CardInput:
     seen: Sighting
-    ask: Ask | None  # None leaves the card alone, which a card under a budget never is
+    ask: LimitRequest | None  # None leaves the card alone, which a card under a budget never is
     activity: Activity
 
 
@@ -69,18 +69,18 @@ def read_limit_w(seen: Sighting) -> float | None:
 
 class Governor:
     def __init__(self) -> None:
-        self.seats: dict[str, Seat] = {}
+        self.bounds: dict[str, CardBounds] = {}
         self.pools: list[Pool] = []
         self.caps: dict[str, Cap] = {}
-        self._demands: dict[str, Demand] = {}
+        self._inputs: dict[str, CardInput] = {}
         self._tracks: dict[str, _Track] = {}
 
-    def look(self, demands: Sequence[Demand], groups: Iterable[Circuit | Psu], now: float) -> list[Drift]:
+    def look(self, inputs: Sequence[CardInput], groups: Iterable[Circuit | Psu], now: float) -> list[Drift]:
         """Takes in the latest readings, and plans each card's cap."""
-        self._demands = {demand.seen.bus_id: demand for demand in demands}
-        drifts = [drift for demand in demands if (drift := self._follow(demand))]
-        self.pools = budgets.find_pools(groups, [demand.seen for demand in demands])
-        self.seats, self.caps = self.plan(demands)
+        self._inputs = {card.seen.bus_id: card for card in inputs}
+        drifts = [drift for card in inputs if (drift := self._follow(card))]
+        self.pools = budgets.find_pools(groups, [card.seen for card in inputs])
+        self.bounds, self.caps = self.plan(inputs)
         for bus_id, cap in self.caps.items():
             track = self._tracks[bus_id]
             # A failure stands a while even if the limit is right again, or jobs would bounce off the card.
@@ -89,17 +89,17 @@ class Governor:
                 track.failure = None
         return drifts
 
-    def plan(self, demands: Sequence[Demand]) -> tuple[dict[str, Seat], dict[str, Cap]]:
+    def plan(self, inputs: Sequence[CardInput]) -> tuple[dict[str, CardBounds], dict[str, Cap]]:
         """Changes nothing, so it also serves to ask what a job would get."""
-        seats = {demand.seen.bus_id: self._seat(demand) for demand in demands}
-        shares = budgets.allot(seats, self.pools)
+        bounds = {card.seen.bus_id: self._bounds_of(card) for card in inputs}
+        shares = budgets.allot(bounds, self.pools)
         # The others make room for a card that refuses writes, while rigd keeps offering it its fair share.
         stuck = [bus_id for bus_id in shares if self._tracks[bus_id].failure and self._settable(bus_id)]
         if stuck:
-            freed = {bus_id: replace(seats[bus_id], least_w=seats[bus_id].floor_w) for bus_id in stuck}
-            fair = budgets.allot(seats | freed, self.pools)
+            freed = {bus_id: replace(bounds[bus_id], least_w=bounds[bus_id].floor_w) for bus_id in stuck}
+            fair = budgets.allot(bounds | freed, self.pools)
             shares |= {b: min(fair[b], shares[b], key=lambda share: share.limit_w) for b in stuck}
-        return seats, {d.seen.bus_id: self._cap(d, shares.get(d.seen.bus_id)) for d in demands}
+        return bounds, {d.seen.bus_id: self._cap(d, shares.get(d.seen.bus_id)) for d in inputs}
 
     def writes(self, now: float) -> list[Write]:
         """What may be written now, in any order or all at once. Look again after each round."""
@@ -125,7 +125,7 @@ class Governor:
 
     def confirm(self, write: Write) -> bool:
         """For a write that has begun, but had to wait. If it is no longer right, it is dropped."""
-        read_w = read_limit_w(self._demands[write.bus_id].seen)
+        read_w = read_limit_w(self._inputs[write.bus_id].seen)
         lowers = read_w is not None and write.limit_w <= read_w
         if self.caps[write.bus_id].wanted_w == write.limit_w and (
             lowers or self._fits(write, self.counted_w())
@@ -157,21 +157,21 @@ class Governor:
         limits_w = self.counted_w()
         near = {m for pool in self.pools if not {*pool.members}.isdisjoint(bus_ids) for m in pool.members}
         return not any(
-            limits_w[bus_id] > max(self.caps[bus_id].wanted_w or math.inf, self.seats[bus_id].least_w)
+            limits_w[bus_id] > max(self.caps[bus_id].wanted_w or math.inf, self.bounds[bus_id].least_w)
             for bus_id in near
         )
 
     def counted_w(self) -> dict[str, float]:
-        limits_w = {bus_id: seat.counted_w for bus_id, seat in self.seats.items()}
+        limits_w = {bus_id: card_bounds.counted_w for bus_id, card_bounds in self.bounds.items()}
         # A card may round its limit, and that must not keep the last watt of a budget from another.
         wanted_w = ((bus_id, cap.wanted_w) for bus_id, cap in self.caps.items())
         return limits_w | {bus_id: w for bus_id, w in wanted_w if w and matches(limits_w[bus_id], w)}
 
-    def _follow(self, demand: Demand) -> Drift | None:
-        seen, ask = demand.seen, demand.ask
+    def _follow(self, card: CardInput) -> Drift | None:
+        seen, ask = card.seen, card.ask
         track = self._tracks.setdefault(seen.bus_id, _Track())
         limit_w, draw_w = read_limit_w(seen), seen.sensors.power_w
-        if demand.activity == "idle" and draw_w is not None:
+        if card.activity == "idle" and draw_w is not None:
             # In steps, so that a flicker of a resting card does not rewrite the caps of the working ones.
             steady = track.idle_w is not None and track.idle_w - 2 * IDLE_STEP_W < draw_w <= track.idle_w
             track.idle_w = track.idle_w if steady else math.ceil(draw_w / IDLE_STEP_W) * IDLE_STEP_W
@@ -187,41 +187,41 @@ class Governor:
             return Drift(seen.bus_id, before_w, limit_w)
         return None
 
-    def _seat(self, demand: Demand) -> Seat:
-        seen, identity = demand.seen, demand.seen.identity
+    def _bounds_of(self, card: CardInput) -> CardBounds:
+        seen, identity = card.seen, card.seen.identity
         track = self._tracks[seen.bus_id]
         limit_w = read_limit_w(seen)
         most_w = (identity and identity.max_limit_w) or UNKNOWN_CARD_W
         counted_w = most_w if limit_w is None else max(limit_w, track.doubt_w or 0)
         floor_w = (identity.min_limit_w or counted_w) if identity else 0
         least_w = floor_w if self._settable(seen.bus_id) and not track.failure else counted_w
-        return Seat(
-            activity="other" if seen.fault or seen.index is None else demand.activity,
+        return CardBounds(
+            activity="other" if seen.fault or seen.index is None else card.activity,
             floor_w=floor_w,
             least_w=least_w,
-            ceiling_w=(demand.ask and demand.ask.limit_w) or counted_w,
+            ceiling_w=(card.ask and card.ask.limit_w) or counted_w,
             default_w=(identity and identity.default_limit_w) or most_w,
             counted_w=counted_w,
             idle_w=least_w if track.idle_w is None else min(track.idle_w, least_w),
         )
 
     def _settable(self, bus_id: str) -> bool:
-        seen = self._demands[bus_id].seen
+        seen = self._inputs[bus_id].seen
         return bool(seen.identity and seen.identity.min_limit_w and read_limit_w(seen))
 
     def _has(self, bus_id: str, limit_w: float) -> bool:
         sure = self._tracks[bus_id].doubt_w is None
-        return sure and matches(read_limit_w(self._demands[bus_id].seen), limit_w)
+        return sure and matches(read_limit_w(self._inputs[bus_id].seen), limit_w)
 
-    def _cap(self, demand: Demand, share: Share | None) -> Cap:
-        seen, ask = demand.seen, demand.ask
+    def _cap(self, card: CardInput, share: Share | None) -> Cap:
+        seen, ask = card.seen, card.ask
         if ask is None:
             return Cap()
         if ask.limit_w is None:
             return Cap("unenforced", None, ask.reason)
         wanted_w, reason = ask.limit_w, ask.reason
         if share and share.bound_by and share.limit_w < wanted_w and self._settable(seen.bus_id):
-            how = "idle, at its floor for" if demand.activity == "idle" else "its share of"
+            how = "idle, at its floor for" if card.activity == "idle" else "its share of"
             wanted_w, reason = share.limit_w, f"{how} {share.bound_by.group.label}; at most {reason}"
         failure = self._tracks[seen.bus_id].failure
         if not seen.fault and seen.index is not None and seen.sensors.limit_w is None:
@@ -240,16 +240,16 @@ class Governor:
             return False
         if self._has(bus_id, wanted_w):
             # A limit that was right already still needs persistence mode, which comes with a write.
-            return self._demands[bus_id].seen.sensors.persistence is False and not track.persistence_tried
+            return self._inputs[bus_id].seen.sensors.persistence is False and not track.persistence_tried
         return track.failure is None or now - track.failed_at > RETRY_AFTER_S
 
     def _fits(self, write: Write, limits_w: dict[str, float]) -> bool:
         raised_w = limits_w | {write.bus_id: max(write.limit_w, limits_w[write.bus_id])}
         return all(
-            pool.spare_w(self.seats, raised_w) >= 0 for pool in self.pools if write.bus_id in pool.members
+            pool.spare_w(self.bounds, raised_w) >= 0 for pool in self.pools if write.bus_id in pool.members
         )
 
     def _rises(self, write: Write) -> bool:
         # While an earlier write is in doubt, the card may be at any limit from its floor up.
-        seat, doubted = self.seats[write.bus_id], self._tracks[write.bus_id].doubt_w is not None
-        return write.limit_w > (seat.floor_w if doubted else seat.counted_w + TOLERANCE_W)
+        card_bounds, doubted = self.bounds[write.bus_id], self._tracks[write.bus_id].doubt_w is not None
+        return write.limit_w > (card_bounds.floor_w if doubted else card_bounds.counted_w + TOLERANCE_W)

@@ -7,21 +7,25 @@ from rigd.model.cards import Card
 from rigd.model.config import Circuit
 from rigd.model.power import BudgetEffect, CapEffect, Preview
 from rigd.policy.power import report
-from rigd.policy.power.asks import Ask
-from rigd.policy.power.budgets import Pool, Seat, Seats, allot
+from rigd.policy.power.asks import LimitRequest
+from rigd.policy.power.budgets import BoundsByCard, CardBounds, Pool, allot
 
-Asks = Mapping[str, Ask | None]  # the owner's, by bus address
+LimitRequests = Mapping[str, LimitRequest | None]  # the owner's, by bus address
 
 
 def preview(
-    cards: Sequence[Card], seats: Seats, pools: Sequence[Pool], before: Asks | None, after: Asks
+    cards: Sequence[Card],
+    bounds: BoundsByCard,
+    pools: Sequence[Pool],
+    before: LimitRequests | None,
+    after: LimitRequests,
 ) -> Preview:
     """`before` is None while rigd holds no budget."""
-    busy = _busy(seats, after)
+    busy = _busy(bounds, after)
     shares = allot(busy, pools)
-    before_w = {bus_id: seat.counted_w for bus_id, seat in seats.items()}
+    before_w = {bus_id: card_bounds.counted_w for bus_id, card_bounds in bounds.items()}
     if before is not None:
-        before_w |= {bus_id: share.limit_w for bus_id, share in allot(_busy(seats, before), pools).items()}
+        before_w |= {bus_id: share.limit_w for bus_id, share in allot(_busy(bounds, before), pools).items()}
 
     caps = []
     for card in cards:
@@ -45,15 +49,15 @@ def preview(
             group.name, *(round(w, 1) for w in (group.budget_w, *map(group.load_w, totals_w)))
         )
         (found.circuits if isinstance(group, Circuit) else found.psus).append(effect)
-        found.warnings.extend(report.on_enforced(pool, seats, owner_w, cards))
+        found.warnings.extend(report.on_enforced(pool, bounds, owner_w, cards))
     return found
 
 
-def _busy(seats: Seats, asks: Asks) -> dict[str, Seat]:
-    def ceiling_w(seat: Seat, ask: Ask | None) -> float:
-        return max(seat.least_w, (ask and ask.limit_w) or seat.default_w)
+def _busy(bounds: BoundsByCard, asks: LimitRequests) -> dict[str, CardBounds]:
+    def ceiling_w(card_bounds: CardBounds, ask: LimitRequest | None) -> float:
+        return max(card_bounds.least_w, (ask and ask.limit_w) or card_bounds.default_w)
 
     return {
-        bus_id: replace(seat, activity="job", ceiling_w=ceiling_w(seat, asks.get(bus_id)))
-        for bus_id, seat in seats.items()
+        bus_id: replace(card_bounds, activity="job", ceiling_w=ceiling_w(card_bounds, asks.get(bus_id)))
+        for bus_id, card_bounds in bounds.items()
     }

@@ -4,7 +4,7 @@ import os
 import sys
 
 if sys.version_info >= (3, 10):  # noqa: UP036 (a job may start any Python)
-    from rigd import startup
+    from rigd.runtime.unedited import startup
 
     startup.after_import(
         "torch", "rigd.sim.cuda:attach" if "RIGD_SIM_CUDA" in os.environ else "rigd.sim.job:attach"

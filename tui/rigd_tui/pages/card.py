@@ -6,8 +6,8 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import BindingType
 
-from rigd import text
-from rigd.rows import Record
+from rigd.base import text
+from rigd.client.rows import Record
 from rigd_tui import cells, ink, plots
 from rigd_tui.feed import Query
 from rigd_tui.ink import Line, Tone

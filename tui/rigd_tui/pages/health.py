@@ -5,8 +5,8 @@ from operator import itemgetter
 
 from textual.app import ComposeResult
 
-from rigd import text
-from rigd.rows import Record
+from rigd.base import text
+from rigd.client.rows import Record
 from rigd_tui import cells, ink
 from rigd_tui.ink import Line
 from rigd_tui.pages.page import OPEN_CARD, CardsPage

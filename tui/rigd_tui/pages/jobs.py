@@ -12,9 +12,10 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Container, Vertical
 
-from rigd import rows, text
+from rigd.base import text
+from rigd.client import rows
+from rigd.client.rows import Record
 from rigd.errors import NoDaemon, RigError
-from rigd.rows import Record
 from rigd_tui import cells, ink
 from rigd_tui.dialogs import Confirm
 from rigd_tui.feed import Query, in_thread

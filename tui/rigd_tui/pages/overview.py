@@ -9,8 +9,9 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Horizontal
 
-from rigd import rows, text
-from rigd.rows import Record
+from rigd.base import text
+from rigd.client import rows
+from rigd.client.rows import Record
 from rigd_tui import cells, ink, plots
 from rigd_tui.feed import Query
 from rigd_tui.ink import Line, Tone

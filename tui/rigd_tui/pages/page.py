@@ -11,9 +11,9 @@ from textual.geometry import Size
 from textual.message import Message
 from textual.widget import Widget
 
-from rigd import text
+from rigd.base import text
+from rigd.client.rows import Record
 from rigd.errors import RigError
-from rigd.rows import Record
 from rigd_tui import cells
 from rigd_tui.dialogs import Confirm
 from rigd_tui.feed import Feed, Query, in_thread

@@ -8,8 +8,9 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Horizontal, Vertical
 
-from rigd import rows, text
-from rigd.rows import Record
+from rigd.base import text
+from rigd.client import rows
+from rigd.client.rows import Record
 from rigd_tui import cells, ink, plots
 from rigd_tui.capdialog import CapDialog
 from rigd_tui.dialogs import Confirm

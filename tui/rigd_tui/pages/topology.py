@@ -8,10 +8,10 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import BindingType
 
-from rigd import text
+from rigd.base import text
+from rigd.client.rows import Record
+from rigd.client.topotree import Tree
 from rigd.errors import NoDaemon, RigError
-from rigd.rows import Record
-from rigd.topotree import Tree
 from rigd_tui import cells, ink
 from rigd_tui.dialogs import Confirm
 from rigd_tui.feed import Query, in_thread

@@ -13,7 +13,7 @@ from textual.geometry import Size
 from textual.message import Message
 from textual.strip import Strip
 
-from rigd.rows import Record
+from rigd.client.rows import Record
 from rigd_tui import ink, themes
 from rigd_tui.ink import Line
 from rigd_tui.widgets.canvas import Canvas

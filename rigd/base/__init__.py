@@ -1,0 +1,1 @@
+"""Text, paths, and the files and calls of Linux. Every process may import these."""

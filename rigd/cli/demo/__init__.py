@@ -1,0 +1,1 @@
+"""Throw-away simulated rigs."""

@@ -1,0 +1,1 @@
+"""Reads the options of a job, submits it, and stays with it."""

@@ -1,0 +1,204 @@
+"""Turns the command line of `run` and `plan` into a request for the daemon."""
+
+import argparse
+import os
+import re
+import shlex
+import shutil
+import zlib
+from typing import NamedTuple
+
+from rigd.base.options import Parser
+from rigd.base.paths import find_socket
+from rigd.cli.common import add_power_options, verb_parser, whole_number
+from rigd.cli.jobs import commands, hints, queueargs
+from rigd.cli.jobs.ownranks import Survey
+from rigd.client.rows import Record
+from rigd.costmodel.accum import DEFAULT_EFFICIENCY, DEFAULT_MAX_ACCUM, parse_accum
+from rigd.errors import BadInput
+
+_USES_HELPER = re.compile(rb"^[ \t]*(import|from)\b[^#\n]*\brigd\b[^#\n]*\btrain\b", re.MULTILINE)
+_PARAM_SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+
+
+class JobArguments(NamedTuple):
+    options: argparse.Namespace
+    request: Record
+    python: str | None  # the interpreter that runs the job, where the command shows it
+    survey: Survey
+
+
+def _parameter_count(value: str) -> int:
+    match = re.fullmatch(r"([0-9.]+(?:e[0-9]{1,2})?)\s*([kmbgt]?)", value.strip().lower().replace("_", ""))
+    try:
+        count = round(float(match[1]) * _PARAM_SCALES[match[2]]) if match else 0
+    except (ValueError, OverflowError):
+        count = 0
+    if not 1 <= count <= 10**15:
+        raise argparse.ArgumentTypeError(f"{value!r} is no number of parameters; write it like 350M or 1.3B")
+    return count
+
+
+def _milliseconds(value: str) -> float:
+    match = re.fullmatch(r"([0-9]{0,9}\.?[0-9]+)\s*(ms)?", value.strip().lower())
+    if not match or not 0.001 <= float(match[1]) <= 1e9:
+        raise argparse.ArgumentTypeError(f"{value!r} is no time in milliseconds; write it like 120")
+    return float(match[1])
+
+
+def _words(value: str) -> list[str]:
+    try:
+        words = shlex.split(value)
+    except ValueError:
+        words = []
+    if not (words and shutil.which(words[0])):
+        raise argparse.ArgumentTypeError(
+            f"{value!r} is no command; write it like 'nsys profile -o rank{{rank}}'"
+        )
+    return words
+
+
+def parser_for(verb: str, description: str, examples: str, *power_help: str) -> Parser:
+    """For a job that goes to the daemon."""
+    parser = launch_parser(verb, description, examples)
+    add = parser.add_argument
+    add(
+        "--gpus",
+        metavar="CARDS",
+        default="1",
+        help="all, a count, or a list such as 0-3,6 or `2,` (default: 1)",
+    )
+    add("-d", "--detach", action="store_true", help="print the job's id and return")
+    add_power_options(parser, *power_help)
+    queueargs.add(parser)
+    add = parser.add_argument_group("several rigs").add_argument
+    add(
+        "--hosts", metavar="A,B[:N]", help="run across these, by ssh; --gpus holds for each, unless it has :N"
+    )
+    add("--interface", metavar="NAME,...", help="the network between them (default: the fastest)")
+    add = parser.add_argument_group("record the plan, power, energy and all-reduce share").add_argument
+    add("--tensorboard", metavar="DIR", help="as TensorBoard events in this folder")
+    add("--mlflow", action="store_true", help="in MLflow, as MLFLOW_TRACKING_URI and its like say")
+    return parser
+
+
+def launch_parser(verb: str, description: str, examples: str) -> Parser:
+    """With the options that hold under any scheduler."""
+    usage = f"rigctl {verb} SCRIPT [OPTIONS] [-- ITS ARGUMENTS]\n       rigctl {verb} [OPTIONS] -- COMMAND"
+    parser = verb_parser(verb, description, examples, usage)
+    add = parser.add_argument
+    add(
+        "--launcher",
+        choices=("ddp", "none"),
+        help="one rank for each card, or the command once (default: once if it starts ranks itself)",
+    )
+    add("--python", metavar="PATH", help="the interpreter (default: python on your PATH)")
+    add(
+        "--accum",
+        metavar="auto|off|K",
+        help="micro-batches a card in each step (default: RIGD_ACCUM, or what the script asks)",
+    )
+    add("--global-batch", metavar="N", type=whole_number, help="samples in each step, over all cards")
+    add("--micro-batch", metavar="N", type=whole_number, help="samples in one micro-batch")
+    add(
+        "--max-accum",
+        metavar="K",
+        type=whole_number,
+        help=f"the bound on auto (default: {DEFAULT_MAX_ACCUM})",
+    )
+    add(
+        "--efficiency", metavar="SHARE", type=float, help=f"what auto aims at (default: {DEFAULT_EFFICIENCY})"
+    )
+    add("--params", metavar="N", type=_parameter_count, help="the model's trainable parameters, such as 350M")
+    add("--step-ms", metavar="MS", type=_milliseconds, help="the time of one micro-batch")
+    add("--fix-sync", action="store_true", help="drop the all-reduces that a missing no_sync causes")
+    add("--compress", choices=("bf16", "fp16"), help="send gradients in 16 bits")
+    add("--no-observe", action="store_true", help="do not measure the script")
+    add("--profile", action="store_true", help="record a torch.profiler trace of a few steps")
+    add(
+        "--wrap",
+        metavar="COMMAND",
+        type=_words,
+        default=[],
+        help="run each rank under this; {rank} is filled in",
+    )
+    return parser
+
+
+def own_options(parser: Parser, arguments: list[str]) -> argparse.Namespace:
+    """Without a look at the script, which need only be on the rigs that run it."""
+    return parser.parse_known_args(arguments[: arguments.index("--")] if "--" in arguments else arguments)[0]
+
+
+def parse(parser: Parser, arguments: list[str]) -> JobArguments:
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    own, passed = arguments[:split], arguments[split + 1 :]
+    options, rest = parser.parse_known_args(own)
+    script = hints.script_among(rest)
+    if rest != ([] if script is None else [script]):
+        raise hints.misplaced(parser, own, rest, passed, script)
+    if script is None and passed and passed[0].endswith(".py"):
+        script, passed = passed[0], passed[1:]
+    if script is None:
+        command = commands.for_words(passed, options.python)
+    else:
+        command = commands.for_script(
+            script, passed, options.python, hints.as_command(parser, own, rest, passed)
+        )
+    # The interpreter of --python may bear any name.
+    python = commands.find_python(options.python) if options.python else None
+    by_name = ["python" if word == python else word for word in command]
+    survey = Survey(by_name)
+    if options.accum is None:
+        options.accum = os.environ.get("RIGD_ACCUM") if options.global_batch is None else None
+    sizing = _sizing(options)
+    source = commands.read(script) if script else survey.python_source
+    request = {
+        "gpus": options.gpus,
+        "launcher": options.launcher or ("none" if survey.starts_ranks else "ddp"),
+        "command": command,
+        "script": script and os.path.realpath(script),
+        "script_digest": f"{zlib.crc32(source):x}" if script or source else None,
+        "uses_helper": bool(_USES_HELPER.search(survey.python_source)),
+        "accumulate": bool(options.global_batch or (options.accum and sizing["accum"] != 1)),
+        "observe": not options.no_observe,
+        "fix_sync": options.fix_sync,
+        "compress": options.compress,
+        "profile": options.profile,
+        "wrap": options.wrap,
+        "sizing": sizing,
+        "params": options.params,
+        "micro_ms": options.step_ms,
+    }
+    if "detach" in options:
+        request |= _for_daemon(options)
+    return JobArguments(
+        options, request, python if python in command else commands.interpreter(command), survey
+    )
+
+
+def _sizing(options: argparse.Namespace) -> Record:
+    sizing = {
+        key: getattr(options, key) for key in ("global_batch", "micro_batch", "max_accum", "efficiency")
+    }
+    sizing["accum"] = parse_accum(options.accum or "auto")
+    if set(sizing.values()) != {None}:
+        from rigd.costmodel.steptime import Sizing
+
+        Sizing(**sizing)  # it refuses what is impossible
+    return sizing
+
+
+def _for_daemon(options: argparse.Namespace) -> Record:
+    request = {"power": options.power, "clock_mhz": options.clock, **queueargs.request(options)}
+    if options.interface and not options.hosts:
+        raise BadInput("--interface is for a job on several rigs.", "Add --hosts, or leave it out.")
+    if options.tensorboard or options.mlflow:
+        request["trackers"] = {
+            "socket": os.path.abspath(find_socket(options.socket)),
+            "tensorboard": options.tensorboard and os.path.abspath(options.tensorboard),
+            "mlflow": options.mlflow,
+        }
+    if options.hosts or "trackers" in request:
+        request["python"] = commands.find_python(options.python)
+    return request

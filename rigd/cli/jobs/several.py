@@ -1,0 +1,60 @@
+"""For the verbs that take one job or several."""
+
+from collections.abc import Callable, Sequence
+
+from rigd.base.options import Parser
+from rigd.cli import amounts
+from rigd.cli.common import ending, note, print_json, say, verb_parser
+from rigd.cli.jobs import attach
+from rigd.client import Client
+from rigd.client.rows import Record
+from rigd.errors import NoDaemon, RigError
+
+
+def parser(verb: str, description: str, examples: str) -> Parser:
+    parser = verb_parser(verb, description, examples)
+    parser.add_argument(
+        "ids", metavar="ID", type=amounts.job_ids, nargs="+", help="12, or a list such as 12-15,20"
+    )
+    return parser
+
+
+def ids(lists: Sequence[Sequence[int]]) -> list[int]:
+    return sorted({job_id for each in lists for job_id in each})
+
+
+def each(job_ids: Sequence[int], act: Callable[[int], Record]) -> tuple[list[Record], int]:
+    """Of several, one that is refused does not stop the rest. Returns the records, and an exit code."""
+    done, code = [], 0
+    for job_id in job_ids:
+        try:
+            done.append(act(job_id))
+        except RigError as error:
+            if len(job_ids) == 1 or isinstance(error, NoDaemon):
+                raise
+            note(str(error))
+            code = code or error.exit_code
+    return done, code
+
+
+def post(
+    client: Client, job_ids: Sequence[int], action: str, body: object = None
+) -> tuple[list[Record], int]:
+    def act(job_id: int) -> Record:
+        return attach.retry_if_cut_off(lambda: dict(client.call("POST", f"jobs/{job_id}/{action}", body)))
+
+    return each(job_ids, act)
+
+
+def report(jobs: Sequence[Record], asked: int, as_json: bool, line: Callable[[Record], str] = ending) -> None:
+    jobs = sorted(jobs, key=lambda job: job["id"])
+    if not as_json:
+        say(*map(line, jobs))
+    else:
+        print_json(jobs[0] if asked == 1 else {"jobs": jobs})
+
+
+def change(client: Client, job_ids: Sequence[int], action: str, body: object, as_json: bool) -> int:
+    jobs, code = post(client, job_ids, action, body)
+    report(jobs, len(job_ids), as_json)
+    return code

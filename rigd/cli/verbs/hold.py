@@ -1,0 +1,11 @@
+from rigd.cli.jobs import several
+from rigd.client import Client
+
+DESCRIPTION = "Keeps waiting jobs from starting. They keep their place, and hold nobody up."
+EXAMPLES = """examples:
+  rigctl hold 12-15"""
+
+
+def main(arguments: list[str]) -> int:
+    options = several.parser("hold", DESCRIPTION, EXAMPLES).parse_args(arguments)
+    return several.change(Client(options.socket), several.ids(options.ids)[::-1], "hold", None, options.json)

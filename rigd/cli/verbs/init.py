@@ -1,0 +1,153 @@
+"""Writes a configuration that names this rig's cards, and changes no setting until it is edited."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from rigd.base import paths, text
+from rigd.cli.common import say, socket_parser
+from rigd.client import Client
+from rigd.client.rows import Record
+from rigd.errors import BadInput, Forbidden, NoDaemon, RigError
+
+DESCRIPTION = """Writes a commented configuration for the cards that the daemon has, or without a daemon for
+those that NVIDIA's driver lists. Every limit in it is commented out. It replaces no file."""
+DRIVER_CARDS = Path("/proc/driver/nvidia/gpus")
+
+TEMPLATE = """\
+# rigd's configuration. Take the # off what you want, then run `sudo rigctl reload`.
+# As it stands, it changes no card's settings.
+
+[power]
+# limit = 240            # watts for each card, or a share of its default such as "55%"
+# job_limit = 300        # how far a job's --power may go
+# max_temperature_c = 80 # above this, a card's cap is lowered
+
+[energy]
+# price_per_kwh = 0.30
+# currency = "EUR"
+
+# One for each breaker, with the cards that draw from it. Its budget is volts * amps * derate.
+# The only circuit may leave out gpus, and then has every card. gpus also takes the names given below.
+# [[circuit]]
+# name = "garage"
+# volts = 120
+# amps = 20
+# derate = 0.8
+# other_watts = 300      # all else on it, such as the host
+# gpus = [{card_ids}]
+
+# One for each power supply.
+# [[psu]]
+# name = "left"
+# watts = 1600
+# headroom = 0.2
+# gpus = [{card_ids}]
+
+[jobs]
+# cancel_grace_s = 30    # from SIGTERM to SIGKILL: the time to save a checkpoint
+# log_limit_mib = 64     # for each job
+# keep_ended = 10000     # older jobs are forgotten, with their logs
+# keep_days = 90
+"""
+EXAMPLES = """examples:
+  rigctl init
+  rigctl init rigd.toml"""
+
+
+def main(arguments: list[str]) -> int:
+    parser = socket_parser("init", DESCRIPTION, EXAMPLES)
+    parser.add_argument(
+        "file", metavar="FILE", nargs="?", help="- prints it (default: the daemon's own file)"
+    )
+    options = parser.parse_args(arguments)
+    try:
+        status = Client(options.socket).call("GET", "status")
+    except NoDaemon:
+        status = {"gpus": from_driver(DRIVER_CARDS), "config_file": paths.config_file()}
+        if not status["gpus"]:
+            raise
+    if options.file == "-":
+        print(content(status["gpus"]), end="")
+        return 0
+    path = Path(options.file or status["config_file"])
+    real_files = map(os.path.realpath, (paths.SYSTEM_CONFIG, paths.config_file()))
+    if status.get("simulated") and os.path.realpath(path) in real_files:
+        raise BadInput(
+            f"this rig is simulated, and {path} is the configuration of the real one.",
+            "Give another file, and start the simulated daemon with --config FILE.",
+        )
+    _create(path, content(status["gpus"]))
+    cards = text.counted(len(status["gpus"]), "card")
+    say(f"Wrote {path} for {cards}. Edit it, then run `sudo rigctl reload`.")
+    return 0
+
+
+def from_driver(folder: Path) -> list[Record]:
+    cards = []
+    for information in sorted(folder.glob("*/information")):
+        facts = {}
+        with suppress(OSError):
+            lines = (line.partition(":") for line in information.read_text(errors="replace").splitlines())
+            facts = {key: value.strip() for key, _, value in lines}
+        uuid = facts.get("GPU UUID", "?")  # It has question marks until the driver has started the card.
+        cards.append(
+            {
+                "bus_id": information.parent.name.lower(),
+                "uuid": None if "?" in uuid else uuid,
+                "model": facts.get("Model"),
+            }
+        )
+    return cards
+
+
+def content(cards: list[Record]) -> str:
+    cards = [card for card in cards if card.get("state") not in ("missing", "unmanaged")]
+    listed = (text.printable(f'#     "{_id(card)}", # {_describe(card)}') for card in cards)
+    card_ids = "".join(f"\n{line}" for line in listed) + "\n# "
+    return TEMPLATE.format(card_ids=card_ids) + "".join(_card(*numbered) for numbered in enumerate(cards))
+
+
+def _id(card: Record) -> str:
+    """A UUID stays with the card, while its address can shift when a drive or another card is added."""
+    return str(card["uuid"] or card["bus_id"])
+
+
+def _describe(card: Record) -> str:
+    return f"{text.model(card['model'] or 'unknown model')} at {card['bus_id']}"
+
+
+def _card(number: int, card: Record) -> str:
+    about = [_describe(card)]
+    if card.get("slot"):
+        about.append(f"slot {card['slot']}")
+    if card.get("min_limit_w") and card.get("max_limit_w"):
+        default = text.figure(card["default_limit_w"], " W")
+        about.append(
+            f"limits from {card['min_limit_w']:g} to {card['max_limit_w']:g} W, {default} by default"
+        )
+    link = card.get("link", {})
+    lines = (
+        f"# {', '.join(about)}",
+        "[[gpu]]",
+        f'id = "{_id(card)}"',
+        f'# name = "riser{number}"',
+        f"# limit = {card.get('default_limit_w') or 240:g}",
+        f'# expect = "gen{link.get("expected_gen") or 4} x{link.get("expected_width") or 4}"',
+        "# schedulable = false",
+    )
+    return "\n" + "".join(text.printable(line) + "\n" for line in lines)
+
+
+def _create(path: Path, content: str) -> None:
+    if os.path.lexists(path):
+        raise BadInput(f"{path} exists already.", "Give another file, or - to print it.")
+    try:
+        os.umask(0o022)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x") as file:
+            file.write(content)
+    except PermissionError:
+        raise Forbidden(f"you may not write {path}.", "Run it with sudo, or give another file.") from None
+    except OSError as error:
+        raise RigError(f"cannot write {path}: {error.strerror}.", "Give another file.") from None

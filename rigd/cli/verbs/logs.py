@@ -1,0 +1,37 @@
+import io
+import sys
+
+from rigd.cli.common import job_parser, note, print_json, whole_number
+from rigd.cli.jobs.attach import Relay
+from rigd.client import Client
+
+EXAMPLES = """examples:
+  rigctl logs 12 -f
+  rigctl logs 12 --rank 3 --attempt 1"""
+
+
+def main(arguments: list[str]) -> int:
+    parser = job_parser(
+        "logs", "A job's output: that of all its ranks, or everything that one rank wrote.", EXAMPLES
+    )
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
+    parser.add_argument("--rank", metavar="N", type=whole_number)
+    parser.add_argument(
+        "--attempt", metavar="N", type=whole_number, help="of a job that was retried (default: the latest)"
+    )
+    options = parser.parse_args(arguments)
+    client = Client(options.socket)
+    job = client.call("GET", f"jobs/{options.id}")
+    if job["started_unix_s"] is None and options.attempt in (None, job["attempt"]):
+        note(f"job {job['id']} has no output: {job['reason']}")
+    collected = io.StringIO()
+    attempt = job["attempt"] if options.attempt is None else options.attempt
+    relay = Relay(client, options.id, collected if options.json else sys.stdout, attempt, options.rank)
+    if options.follow and attempt == job["attempt"]:
+        relay.follow()
+    else:
+        relay.copy()
+        relay.finish()
+    if options.json:
+        print_json({"id": options.id, "rank": options.rank, "text": collected.getvalue()})
+    return 0

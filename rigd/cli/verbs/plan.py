@@ -1,0 +1,46 @@
+from rigd.cli.common import label_simulated, print_json, say
+from rigd.cli.jobs import jobargs
+from rigd.cli.verbs import _layouts
+from rigd.client import Client
+from rigd.client.rows import Record
+from rigd.costmodel.steptime import Sizing
+from rigd.errors import BadInput
+
+DESCRIPTION = """Shows the cards and the accumulation that `run` would choose, and why. It starts nothing.
+With --layouts, it compares machines that you do not have."""
+EXAMPLES = """examples:
+  rigctl plan train.py --gpus all
+  rigctl plan --gpus 8 --params 350M --step-ms 120
+  rigctl plan --hosts rig1,rig2 --gpus all --params 350M --step-ms 120
+  rigctl plan --layouts 1x4,4x1,128x8 --links x4,x8 --networks 10GbE,100Gb --params 350M --step-ms 120"""
+
+
+def main(arguments: list[str]) -> int:
+    parser = jobargs.parser_for("plan", DESCRIPTION, EXAMPLES)
+    _layouts.add_options(parser)
+    job = jobargs.parse(parser, arguments)
+    options = job.options
+    if options.layouts or options.links or options.networks:
+        return _layouts.compare(options, Sizing(**job.request["sizing"]))
+    if job.request["script"] is None and (options.params is None) != (options.step_ms is None):
+        raise BadInput("without a script, --params and --step-ms are needed together.", "Give both.")
+    if options.hosts is not None:
+        forecast = _across(options.hosts, options.interface, arguments)
+    else:
+        forecast = Client(options.socket).call("POST", "plan", job.request)
+    if options.json:
+        print_json(forecast)
+    else:
+        label_simulated(forecast)
+        say(*forecast["reasons"])
+    return 0
+
+
+def _across(hosts: str, interface: str | None, arguments: list[str]) -> Record:
+    from rigd.cli.hosts import survey
+
+    with survey.assemble(hosts, interface, arguments) as team:
+        offers = [rig.ask("offer") for rig in team.rigs]
+        plans = [rig.ask("plan", seat=team.seat(n, offers)) for n, rig in enumerate(team.rigs)]
+    parts = [{"host": rig.name, "gpus": plan["gpus"]} for rig, plan in zip(team.rigs, plans, strict=True)]
+    return {**plans[0], "parts": parts}

@@ -1,0 +1,72 @@
+import importlib
+
+from rigd.base import text
+from rigd.cli.common import label_simulated, note, print_budgets, print_json, print_table, say, verb_parser
+from rigd.client import Client, rows
+
+EXAMPLES = """examples:
+  rigctl power set 240
+  rigctl power set 55% --gpus 0-3
+  rigctl power reset
+  rigctl power tune train.py    # finds the best cap for a script; it has its own --help
+  rigctl power energy           # kWh and cost by day"""
+USAGE = """rigctl power [set WATTS | reset] [--gpus CARDS] [--json]
+       rigctl power tune SCRIPT [OPTIONS] [-- ITS ARGUMENTS]
+       rigctl power energy [--days N] [--json]"""
+
+
+def main(arguments: list[str]) -> int:
+    for place, word in enumerate(arguments):
+        if word in ("tune", "energy") and (place == 0 or arguments[place - 1] not in ("--gpus", "--socket")):
+            rest = arguments[:place] + arguments[place + 1 :]
+            return int(importlib.import_module(f"rigd.cli.verbs.{word}").main(rest))
+    parser = verb_parser(
+        "power", "Shows the caps, sets them, or resets them to the configuration.", EXAMPLES, USAGE
+    )
+    parser.add_argument(
+        "words", nargs="*", metavar="set WATTS | reset", help="240, 240W, or 55%% of the default"
+    )
+    parser.add_argument(
+        "--gpus", metavar="CARDS", help="indices, ranges, names, addresses or UUIDs (default: all)"
+    )
+    options = parser.parse_intermixed_args(arguments)
+    client = Client(options.socket)
+    gpus = "all" if options.gpus is None else options.gpus
+    match options.words:
+        case []:
+            answer = client.call("GET", "power", gpus=gpus)
+        case ["set", *limit] if limit:
+            answer = client.call("PUT", "power", {"limit": " ".join(limit), "gpus": gpus})
+        case ["reset"]:
+            answer = client.call("DELETE", "power", gpus=gpus)
+        case _:
+            parser.error(
+                "write `power`, `power set WATTS`, `power reset`, `power tune SCRIPT` or `power energy`"
+            )
+
+    if options.json:
+        print_json(answer)
+    else:
+        label_simulated(answer)
+        print_table(
+            ("GPU", "CARD", "RANGE", "DEFAULT", "DRAW", "LIMIT", "CAP", "WHY"), map(_row, answer["gpus"])
+        )
+        print_budgets(answer)
+        if answer["warnings"]:
+            say("", *answer["warnings"])
+    missed = [card for card in answer["gpus"] if rows.cap_missed(card)]
+    if options.words and (missed or not answer["gpus"]):
+        where = text.counted(len(missed), "card") if missed else "any card"
+        note(f"the change is saved, but not in force on {where}; rigd keeps trying.")
+        return 1
+    return 0
+
+
+def _row(card: rows.Record) -> tuple[str, ...]:
+    return (
+        *rows.card_name(card),
+        f"{text.figure(card['min_limit_w'])} to {text.figure(card['max_limit_w'])} W",
+        *(text.figure(card[key], " W") for key in ("default_limit_w", "power_w", "limit_w")),
+        card["cap"]["state"],
+        card["cap"]["reason"],
+    )

@@ -1,0 +1,17 @@
+from rigd.cli import amounts
+from rigd.cli.jobs import several
+from rigd.client import Client
+
+EXAMPLES = """examples:
+  rigctl priority 12 10
+  rigctl priority 12-15 -5"""
+
+
+def main(arguments: list[str]) -> int:
+    parser = several.parser(
+        "priority", "Sets the priority of waiting jobs. Higher starts sooner; 0 is the default.", EXAMPLES
+    )
+    parser.add_argument("priority", metavar="PRIORITY", type=amounts.priority)
+    options = parser.parse_args(arguments)
+    body = {"priority": options.priority}
+    return several.change(Client(options.socket), several.ids(options.ids), "priority", body, options.json)

@@ -1,0 +1,31 @@
+from rigd.cli.common import add_power_options
+from rigd.cli.jobs import queueargs, several, submit
+from rigd.client import Client
+
+DESCRIPTION = """Runs a job again under the same id, with the command, folder and environment that it had.
+It avoids cards that have gone bad and keeps its global batch, or says that it cannot.
+If its load may have taken the machine down, give it a lower --power or --clock."""
+EXAMPLES = """examples:
+  rigctl retry 12
+  rigctl retry 12 --power 200 --gpus all"""
+
+
+def main(arguments: list[str]) -> int:
+    parser = several.parser("retry", DESCRIPTION, EXAMPLES)
+    parser.add_argument("--gpus", metavar="CARDS", help="other cards, with whatever batch they give")
+    add_power_options(parser)
+    queueargs.add_limits(parser)
+    options = parser.parse_args(arguments)
+    changes = {
+        "gpus": options.gpus,
+        "power": options.power,
+        "clock_mhz": options.clock,
+        "time_limit_s": options.time_limit,
+        "memory_bytes": options.mem,
+    }
+    client, job_ids = Client(options.socket), several.ids(options.ids)
+    jobs, code = several.each(job_ids, lambda job_id: client.call("POST", f"jobs/{job_id}/retry", changes))
+    if len(job_ids) == 1:
+        return submit.detach(jobs[0], options.json)
+    several.report(jobs, len(job_ids), options.json)
+    return code

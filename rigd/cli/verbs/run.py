@@ -1,0 +1,78 @@
+import signal
+import sys
+
+from rigd.base import text
+from rigd.cli.common import ending, note, print_json
+from rigd.cli.jobs import attach, jobargs, submit
+from rigd.cli.verbs import cancel, wait
+from rigd.client import Client
+from rigd.client.rows import Record
+from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN
+
+DESCRIPTION = """Queues a job and shows its output until it ends; the exit code is the job's.
+Ctrl-C interrupts the script, as under torchrun, and cancels the job.
+Closing the terminal leaves it running."""
+EXAMPLES = """examples:
+  rigctl run train.py --gpus all
+  rigctl run train.py --gpus 4 --accum 8 -- --lr 3e-4
+  rigctl run --gpus 8 -- torchrun --nproc-per-node 8 train.py
+  rigctl run finetune.py --gpus 0-7 --params 350M --step-ms 120 -- --accumulation {accum}
+  rigctl run train.py --gpus all --power 200 --clock 1500
+  rigctl run -d train.py --share 6G --time-limit 2h --sweep lr=1e-3,3e-4 -- --lr {lr}
+  rigctl run train.py --hosts rig1,rig2 --gpus all --tensorboard runs
+  rigctl run -d eval.py --after 12 --retries 2
+  rigctl run -d --gpus 1 --launcher none -- sh -c 'make eval'"""
+
+
+def main(arguments: list[str], ctrl_c_reaches_job: bool = True) -> int:
+    parser = jobargs.parser_for("run", DESCRIPTION, EXAMPLES)
+    if (options := jobargs.own_options(parser, arguments)).hosts is not None:
+        from rigd.cli.hosts import leader, survey
+
+        with survey.assemble(options.hosts, options.interface, arguments) as team:
+            return leader.run(team, options.detach, options.json)
+    asked = jobargs.parse(parser, arguments)
+    client = Client(asked.options.socket)
+    job = submit.submit(client, asked, {signal.SIGINT})
+    if asked.options.detach:
+        return submit.detach(job, asked.options.json)
+    if len(job["ids"]) > 1:
+        return _attend_sweep(client, job["ids"], asked.options.json)
+    return _attend(client, job, asked.options.json, ctrl_c_reaches_job)
+
+
+def _attend_sweep(client: Client, job_ids: list[int], as_json: bool) -> int:
+    note(f"the sweep is {text.numbered('job', job_ids)}; `rigctl logs ID` shows the output of each")
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+        return wait.wait(client, job_ids, as_json)
+    except KeyboardInterrupt:
+        cancel.cancel(client, job_ids, as_json, ctrl_c=True)
+        return EXIT_CANCELLED
+
+
+def _attend(client: Client, job: Record, as_json: bool, ctrl_c_reaches_job: bool) -> int:
+    job_id = job["id"]
+    relay = attach.Relay(client, job_id, sys.stderr if as_json else sys.stdout, attempt=1)
+    try:
+        submit.until_started(client, job, {signal.SIGINT})
+        job = relay.follow()
+    except KeyboardInterrupt:
+        try:
+            attach.retry_if_cut_off(
+                lambda: client.call("POST", f"jobs/{job_id}/cancel", {"ctrl_c": ctrl_c_reaches_job})
+            )
+            note(f"cancelling job {job_id}, which may save a checkpoint first. Ctrl-C again stops watching.")
+            job = relay.follow()
+        except KeyboardInterrupt:
+            note(f"no longer watching; `rigctl show {job_id}` says how the job stands.")
+            return EXIT_CANCELLED
+    for line in job["advice"]:
+        note(f"{'(simulated) ' * job['simulated']}{line}")
+    if job["state"] != "succeeded" or job["reason"]:
+        note(ending(job))
+    if job["state"] == "failed" and (job["ranks"] or 0) > 1:
+        note(f"`rigctl logs {job_id} --rank N` shows all that one rank wrote.")
+    if as_json:
+        print_json(job)
+    return int(job["exit_code"]) if attach.has_ended(job) else EXIT_NOT_RUN

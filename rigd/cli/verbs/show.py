@@ -1,0 +1,71 @@
+import shlex
+import time
+
+from rigd.base import text
+from rigd.cli.common import job_parser, print_json, say
+from rigd.cli.verbs._tuning import print_tuning
+from rigd.client import Client, rows
+from rigd.costmodel import steptime
+
+EXAMPLES = """examples:
+  rigctl show 12
+  rigctl show 12 --json"""
+
+
+def main(arguments: list[str]) -> int:
+    options = job_parser("show", "One job in full, with its plan and what it measured.", EXAMPLES).parse_args(
+        arguments
+    )
+    job = Client(options.socket).call("GET", f"jobs/{options.id}")
+    if options.json:
+        print_json(job)
+        return 0
+    cards = (f"{index} ({bus_id})" for index, bus_id in zip(job["gpu_indices"], job["gpus"], strict=True))
+    fields = {
+        "State": rows.job_state(job),
+        "Exit code": job["exit_code"],
+        "Reason": job["reason"],
+        "User": job["user"],
+        "Command": job["command"] and shlex.join(job["command"]),
+        "Folder": job["cwd"],
+        "Cards": ", ".join(cards) or None,
+        "Rigs": ", ".join(job["hosts"]) or None,
+        "Power": job["power"],
+        "Clock": job["clock_mhz"] and f"{job['clock_mhz']} MHz",
+        "Share": job["share_bytes"] and f"{text.gib(job['share_bytes'])} of each card",
+        "Memory": job["memory_bytes"] and f"{text.gib(job['memory_bytes'])} of the host's",
+        "Priority": job["priority"] or None,
+        "After": text.numbered("job", job["after"]) if job["after"] else None,
+        "Limit": job["time_limit_s"] and text.duration(job["time_limit_s"]),
+        "Attempt": job["attempt"] if job["attempt"] > 1 else None,
+        "Retries": f"{job['retries_left']} left" if job["retries_left"] else None,
+        "Unit": job["unit"] if job["state"] == "running" else None,
+        "Submitted": time.strftime("%F %T", time.localtime(job["submitted_unix_s"])),
+        "Run time": rows.job_time(job) if job["started_unix_s"] else None,
+        "Energy": rows.job_energy(job),
+    }
+    say(f"Job {job['id']}: {job['name']}{', on a SIMULATED rig' * job['simulated']}")
+    say(*(f"{label + ':':11}{value}" for label, value in fields.items() if value is not None))
+    earlier = (f"Attempt {run['attempt']}: {run['reason'] or 'it succeeded'}." for run in job["earlier"])
+    lines = [*earlier, *job["notes"], *job["plan"]["reasons"]]
+    if job["measured"]:
+        lines.append(steptime.compare(steptime.Measured(**job["measured"]), steptime.Plan(**job["plan"])))
+    if lines := [*lines, *job["advice"]]:
+        say("", *lines)
+    if job["stall"]:
+        _print_stall(job["stall"])
+    if job["tuning"] and job["tuning"]["points"]:
+        print()
+        print_tuning(job)
+    return 0
+
+
+def _print_stall(stall: rows.Record) -> None:
+    say("", f"It has made no step since {time.strftime('%F %T', time.localtime(stall['since_unix_s']))}.")
+    alike: dict[str, list[int]] = {}
+    for rank, stack in stall["stacks"].items():
+        alike.setdefault(stack or "  no stack yet: it is working, or cannot run Python at all", []).append(
+            int(rank)
+        )
+    for stack, ranks in alike.items():
+        say(f"{text.numbered('rank', ranks).capitalize()}:", *stack.splitlines())

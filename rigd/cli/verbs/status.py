@@ -1,0 +1,32 @@
+from rigd.base import text
+from rigd.cli.common import print_budgets, print_json, print_table, say, verb_parser
+from rigd.client import Client, rows
+
+EXAMPLES = """examples:
+  rigctl status
+  rigctl status --json | jq '.gpus[].power_w'"""
+
+
+def main(arguments: list[str]) -> int:
+    description = "One row for each card, then circuits and running jobs. An idle link at Gen1 is normal."
+    options = verb_parser("status", description, EXAMPLES).parse_args(arguments)
+    status = Client(options.socket).call("GET", "status")
+    if options.json:
+        print_json(status)
+        return 0
+    say(rows.title(status))
+    print_table(rows.CARD_HEADER, map(rows.card_row, status["gpus"]))
+    print_budgets(status)
+    if status["running_jobs"]:
+        print()
+        print_table(rows.JOB_HEADER[:-1], (rows.job_row(job)[:-1] for job in status["running_jobs"]))
+    if status["queued_jobs"]:
+        say("", f"{text.counted(status['queued_jobs'], 'job')} queued; `rigctl jobs` says why.")
+    if status["held_jobs"]:
+        say(
+            "",
+            f"{text.counted(status['held_jobs'], 'job')} held; `rigctl jobs` says why.",
+        )
+    if remarks := rows.remarks(status):
+        say("", *remarks)
+    return 0

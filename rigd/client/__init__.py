@@ -1,0 +1,80 @@
+"""Talks to the daemon, in HTTP/1.0 by hand: importing http.client would double rigctl's start-up."""
+
+import json
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+from rigd.base import paths
+from rigd.errors import BadInput, Forbidden, HungUp, NoDaemon, NotFound, RigError
+
+TIMEOUT_S = 60
+_ERRORS = {400: BadInput, 403: Forbidden, 404: NotFound, 413: BadInput}
+
+
+class Client:
+    def __init__(self, socket_path: str | None = None) -> None:
+        self.socket_path = paths.find_socket(socket_path)
+
+    def call(self, method: str, path: str, body: object = None, **query: object) -> Any:
+        """The decoded answer. A refusal is raised as the RigError that it stands for."""
+        with self._exchange(method, path, body, query, TIMEOUT_S) as answer:
+            return json.load(answer)
+
+    def frames(self, job_id: int, **query: object) -> Iterator[dict[str, Any]]:
+        """A job's log as it grows: finished `lines`, the `open_line`, and the `offset` to go on from."""
+        with self._exchange("GET", f"jobs/{job_id}/log", None, {**query, "frames": 1}, None) as answer:
+            yield from (json.loads(line) for line in answer if line.endswith(b"\n"))
+
+    def stream(self, path: str, **query: object) -> Iterator[bytes]:
+        with self._exchange("GET", path, None, query, None) as answer:
+            while chunk := answer.read1(2**16):  # type: ignore[attr-defined]
+                yield chunk
+
+    @contextmanager
+    def _exchange(
+        self, method: str, path: str, body: object, query: dict[str, object], timeout_s: float | None
+    ) -> Iterator[BinaryIO]:
+        content = b"" if body is None else json.dumps(body).encode()
+        head = f"{method} /v1/{path}{_query_string(query)} HTTP/1.0\r\nContent-Length: {len(content)}\r\n\r\n"
+        with self._connect() as connection, connection.makefile("rb") as answer:
+            try:
+                connection.settimeout(timeout_s)
+                connection.sendall(head.encode() + content)
+                code = int(answer.readline()[9:12])
+                while answer.readline().strip():
+                    pass
+                if code == 200:
+                    yield answer
+                    return
+                refusal = json.load(answer) if code != 500 or answer.peek(1)[:1] == b"{" else {}
+            except (OSError, ValueError):
+                cause = f"the daemon on {self.socket_path} stopped answering."
+                raise HungUp(cause, "Check that rigd is running, and read its log.") from None
+        cause = refusal.get("error", "the daemon failed on this request.")
+        raise _ERRORS.get(code, RigError)(cause, refusal.get("advice", "Its log has the details."))
+
+    def _connect(self) -> socket.socket:
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.connect(self.socket_path)
+        except OSError as error:
+            connection.close()
+            if isinstance(error, PermissionError):
+                advice = "Join the group with `sudo usermod -aG rigd $USER`, and log in again."
+                raise Forbidden(
+                    f"{self.socket_path} is for the group rigd, or the daemon's own user.", advice
+                ) from None
+            advice = "Start one with `sudo rigd`, or `rigd --sim demo` without cards; or give --socket."
+            raise NoDaemon(f"no daemon is listening on {self.socket_path}.", advice) from None
+        return connection
+
+
+def _query_string(query: dict[str, object]) -> str:
+    given = {key: value for key, value in query.items() if value is not None}
+    if not given:
+        return ""
+    from urllib.parse import urlencode  # `status` starts faster without it
+
+    return "?" + urlencode(given, errors="replace")

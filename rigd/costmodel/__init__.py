@@ -1,0 +1,1 @@
+"""What syncing gradients costs. The daemon, rigctl and the ranks all reason with it."""

@@ -1,0 +1,308 @@
+"""What gradient syncs cost on narrow links, and the accumulation that makes up for it.
+
+The daemon plans with these functions and the ranks decide with them, so both reason alike.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from rigd.base import text
+from rigd.costmodel.accum import DEFAULT_EFFICIENCY, DEFAULT_MAX_ACCUM
+from rigd.errors import BadInput
+
+BUCKET_BYTES = 25 * 2**20  # DDP's default bucket
+GRADIENT_BYTES_PER_PARAM = 4
+COMPRESSED_SHARE = 0.5
+AS_FAST = 1.05
+BACKWARD_SHARE = 2 / 3  # of a micro-batch, where it was not measured
+
+LANE_GB_PER_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
+# Published all-reduce runs through host memory reach 44% to 55% of a card's share of its link.
+ALLREDUCE_SHARE_OF_LINK = 0.5
+COPY_SHARE_OF_LINK = 0.8  # published copies reach 77% to 84%
+
+
+@dataclass(frozen=True)
+class Wire:
+    """One PCIe link, named by the device at its lower end."""
+
+    bus_id: str
+    gen: int | None  # None for a bottleneck that only a measurement has shown
+    width: int | None
+    measured_gb_per_s: float | None = None  # by copying
+
+    @property
+    def gb_per_s(self) -> float:
+        """Its rate in theory, or that of a sound link which measures the same."""
+        if self.measured_gb_per_s:
+            return self.measured_gb_per_s / COPY_SHARE_OF_LINK
+        return LANE_GB_PER_S[self.gen or 1] * (self.width or 1)
+
+
+@dataclass(frozen=True)
+class Bottleneck:
+    wire: Wire
+    cards: int  # how many of the job's cards share it
+
+    @property
+    def busbw_gb_per_s(self) -> float:
+        return self.wire.gb_per_s / self.cards * ALLREDUCE_SHARE_OF_LINK
+
+
+def bottleneck(paths: Sequence[Sequence[Wire]]) -> Bottleneck | None:
+    """The link that sets the pace when the cards at the ends of these paths all send at once."""
+    if not paths or not all(paths):
+        return None
+    users = Counter(wire for path in paths for wire in path)
+    return min((Bottleneck(*use) for use in users.items()), key=lambda found: found.busbw_gb_per_s)
+
+
+def ring_bytes(gradient_bytes: float, ranks: int) -> float:
+    """What each rank sends in a ring all-reduce. Divided by the time taken, it is the bus bandwidth."""
+    return 2 * (ranks - 1) / ranks * gradient_bytes
+
+
+def bucket_count(gradient_bytes: int) -> int:
+    return max(1, math.ceil(gradient_bytes / BUCKET_BYTES))
+
+
+def allreduce_from_exposed_s(exposed_s: float, backward_s: float, gradient_bytes: int) -> float:
+    """The reverse of Timing.exposed_s."""
+    buckets = bucket_count(gradient_bytes)
+    return min(exposed_s * buckets, exposed_s + backward_s * (buckets - 1) / buckets)
+
+
+def shares(micro_batches: int, micros_s: Sequence[float]) -> list[int]:
+    """How many each rank takes so that the last finishes soonest."""
+    rate = sum(1 / each_s for each_s in micros_s)
+    least = int(micro_batches >= len(micros_s))
+    spare = micro_batches - least * len(micros_s)
+    counts = [max(least, int(spare / each_s / rate)) for each_s in micros_s]
+    for _ in range(micro_batches - sum(counts)):
+        counts[min(range(len(counts)), key=lambda rank: (counts[rank] + 1) * micros_s[rank])] += 1
+    return counts
+
+
+@dataclass(frozen=True)
+class Timing:
+    gradient_bytes: int
+    micro_s: float  # forward and backward pass of one micro-batch
+    backward_s: float
+    allreduce_s: float
+    sent_share: float = 1  # of the gradients' bytes, after compression
+    micros_s: tuple[float, ...] = ()  # of each rank, where faster cards take more micro-batches
+    accum_is_total: bool = False  # The script divides {accum} among its ranks, as nanoGPT does.
+
+    def __post_init__(self) -> None:
+        figures = (self.gradient_bytes, self.micro_s, self.backward_s, self.allreduce_s)
+        positive = all(0 < value < math.inf for value in (self.micro_s, self.sent_share, *self.micros_s))
+        if not (positive and all(0 <= value < math.inf for value in figures)):
+            raise ValueError(f"impossible timing: {self}")
+
+    @property
+    def exposed_s(self) -> float:
+        """The part of the all-reduce that the backward pass cannot hide: at least the last bucket."""
+        buckets = bucket_count(self.gradient_bytes)
+        return max(self.allreduce_s / buckets, self.allreduce_s - self.backward_s * (buckets - 1) / buckets)
+
+    def step_s(self, accum: float) -> float:
+        if not self.micros_s:
+            return math.ceil(accum) * self.micro_s + self.exposed_s
+        counts = shares(round(accum * len(self.micros_s)), self.micros_s)
+        return (
+            max(count * each_s for count, each_s in zip(counts, self.micros_s, strict=True)) + self.exposed_s
+        )
+
+    def efficiency(self, accum: float) -> float:
+        """Speed as a share of the speed with no communication."""
+        return accum * self.micro_s / self.step_s(accum)
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """What the user asks of k. With neither accum nor global_batch, rigd chooses."""
+
+    accum: int | None = None
+    global_batch: int | None = None
+    micro_batch: int | None = None
+    max_accum: int | None = None
+    efficiency: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("accum", "global_batch", "micro_batch", "max_accum"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int) and 1 <= value < 2**31):
+                raise BadInput(
+                    f"{name.replace('_', '-')} cannot be {value!r}.", "Give a whole number from 1."
+                )
+        if self.efficiency is not None and not 0 < self.efficiency < 1:
+            raise BadInput(f"efficiency cannot be {self.efficiency:g}.", "Give a share below 1, such as 0.9.")
+
+    @property
+    def fixed(self) -> bool:
+        return self.accum is not None or self.global_batch is not None
+
+    def require_micro_batch(self) -> None:
+        if self.global_batch and self.micro_batch is None:
+            raise BadInput(
+                "--global-batch needs the size of a micro-batch.", "Add --micro-batch N, in samples."
+            )
+
+
+@dataclass(frozen=True)
+class Choice:
+    accum: float  # fractional only when a checkpoint's batch is spread over another number of cards
+    why: str
+
+
+def choose_accum(sizing: Sizing, ranks: int, timing: Timing | None) -> Choice | None:
+    """None where the answer depends on something not known yet: the timing, or the micro-batch size."""
+    if sizing.global_batch is not None:
+        return _split_batch(sizing, sizing.global_batch, ranks)
+    if sizing.accum is not None:
+        return Choice(sizing.accum, "as asked")
+    if ranks == 1:
+        return Choice(1, "one card has nothing to sync")
+    if timing is None:
+        return None
+    target = sizing.efficiency or DEFAULT_EFFICIENCY
+    bound = sizing.max_accum or DEFAULT_MAX_ACCUM
+    # The small term keeps rounding from adding one to an exact fit.
+    needed = max(1, math.ceil(target / (1 - target) * timing.exposed_s / timing.micro_s - 1e-9))
+    while timing.micros_s and needed <= bound and timing.efficiency(needed) < target:
+        needed += 1  # unlike cards come out even only at some k
+    if needed > bound:
+        takes = f"{needed}{' or more' * bool(timing.micros_s)}"
+        return Choice(bound, f"the most that --max-accum allows; {target:.0%} efficiency would take {takes}")
+    if needed == 1:
+        return Choice(1, f"the links are fast enough for {target:.0%} efficiency")
+    return Choice(
+        needed, f"the smallest that reaches {target:.0%} efficiency (k = 1 gives {timing.efficiency(1):.0%})"
+    )
+
+
+def _split_batch(sizing: Sizing, global_batch: int, ranks: int) -> Choice | None:
+    if sizing.micro_batch is None:
+        return None
+    unit = ranks * sizing.micro_batch
+    accum, rest = divmod(global_batch, unit)
+    split = f"{text.counted(ranks, 'card')} x {text.counted(sizing.micro_batch, 'sample')}"
+    if rest:
+        nearest = " or ".join(str(k * unit) for k in (accum, accum + 1) if k)
+        raise BadInput(f"a global batch of {global_batch} is no multiple of {split}.", f"Use {nearest}.")
+    if sizing.accum not in (None, accum):
+        raise BadInput(
+            f"a global batch of {global_batch} on {split} takes k = {accum}, not {sizing.accum}.",
+            "Give either the global batch or the accumulation.",
+        )
+    if sizing.max_accum is not None and accum > sizing.max_accum:
+        raise BadInput(
+            f"a global batch of {global_batch} on {split} takes k = {accum}, more than --max-accum.",
+            f"Raise --max-accum, or use {sizing.max_accum * unit}.",
+        )
+    return Choice(accum, f"for the global batch of {global_batch:,} that was asked for")
+
+
+@dataclass(frozen=True)
+class Plan:
+    accum: int | float | None = None
+    global_batch: int | None = None
+    efficiency: float | None = None
+    step_s: float | None = None
+    reasons: tuple[str, ...] = ()
+    accum_argument: int | None = None  # what {accum} is, for a script that divides it among its ranks
+
+    def __post_init__(self) -> None:
+        if self.accum is not None and not 0 < self.accum < 2**31:
+            raise ValueError("an impossible k")  # a plan can come from a user's file
+
+    def micro_batches(self, ranks: int) -> int | None:
+        """In a step, over all ranks."""
+        return round(self.accum * ranks) or None if self.accum and 0 < ranks < 2**20 else None
+
+
+def make_plan(
+    choice: Choice,
+    ranks: int,
+    micro_batch: int | None,
+    timing: Timing | None,
+    sizing: Sizing,
+    unknown_unit: str = "the script's micro-batch",
+) -> Plan:
+    accum = choice.accum
+    micro_batches = round(accum * ranks)
+    global_batch = None if micro_batch is None else micro_batches * micro_batch
+    split = f"{text.counted(ranks, 'card')} x k = {accum:.4g}"
+    reasons = [
+        f"Accumulation: k = {accum:.4g}, {choice.why}.",
+        f"Global batch: {micro_batches:,} x {unknown_unit} ({split})."
+        if global_batch is None
+        else f"Global batch: {global_batch:,} samples ({split} x {micro_batch:,} in a micro-batch).",
+    ]
+    if timing is None:
+        return Plan(accum, global_batch, reasons=tuple(reasons))
+
+    efficiency, step_s = timing.efficiency(accum), timing.step_s(accum)
+    unit, scale = ("micro-batches/s", 1) if micro_batch is None else ("samples/s", micro_batch)
+    rate, rate_alone = micro_batches * scale / step_s, scale / timing.micro_s
+    reasons.append(
+        f"Predicted: {efficiency:.0%} efficiency, {text.duration(step_s)} a step, {rate:,.1f} {unit}."
+    )
+    if timing.micros_s:
+        counts = ", ".join(map(str, shares(micro_batches, timing.micros_s)))
+        reasons.append(f"The cards differ in speed, so the ranks take {counts} of a step's micro-batches.")
+    elif sizing.global_batch and (fewer := _fewer_cards(micro_batches, ranks, timing)):
+        count, its_step_s = fewer
+        reasons.append(
+            f"With this batch, {text.counted(count, 'card')} would be as fast: "
+            f"{text.duration(its_step_s)} a step with --gpus {count}."
+        )
+    elif ranks > 1 and rate < rate_alone:
+        reasons.append(
+            f"That is slower than one card alone ({rate_alone:,.1f} {unit}): raise k or use one card."
+        )
+    argument = micro_batches if timing.accum_is_total and not sizing.fixed else None
+    if argument:
+        reasons.append(f"The script divides {{accum}} among its ranks, so it is given {argument:,}.")
+    return Plan(accum, global_batch, efficiency, step_s, tuple(reasons), argument)
+
+
+def _fewer_cards(micro_batches: int, ranks: int, timing: Timing) -> tuple[int, float] | None:
+    for count in (count for count in range(1, ranks) if micro_batches % count == 0):
+        fewer = replace(timing, allreduce_s=timing.allreduce_s * ring_bytes(1, count) / ring_bytes(1, ranks))
+        if (step_s := fewer.step_s(micro_batches // count)) <= AS_FAST * timing.step_s(micro_batches / ranks):
+            return count, step_s
+    return None
+
+
+def describe_timing(timing: Timing, ranks: int) -> str:
+    words = f"{text.size(timing.gradient_bytes)} of gradients, {text.duration(timing.micro_s)} a micro-batch"
+    if ranks == 1 or not timing.allreduce_s:
+        return words
+    busbw = text.size(ring_bytes(timing.gradient_bytes * timing.sent_share, ranks) / timing.allreduce_s)
+    kind = "a compressed" if timing.sent_share < 1 else "an"
+    return f"{words}, {text.duration(timing.allreduce_s)} {kind} all-reduce ({busbw}/s)"
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A run so far. Step time and efficiency are means over its full steps."""
+
+    steps: int
+    step_s: float
+    efficiency: float
+    samples_per_s: float | None
+
+
+def compare(measured: Measured, plan: Plan) -> str:
+    words = f"Measured over {text.counted(measured.steps, 'step')}: {measured.efficiency:.0%} efficiency"
+    if plan.efficiency is not None:
+        words += f" (predicted {plan.efficiency:.0%})"
+    words += f", {text.duration(measured.step_s)} a step"
+    if plan.step_s is not None:
+        words += f" (predicted {text.duration(plan.step_s)})"
+    if measured.samples_per_s is not None:
+        words += f", {measured.samples_per_s:,.1f} samples/s"
+    return words + "."

@@ -1,0 +1,1 @@
+"""The HTTP API: routes, access, limits on requests, and handlers."""

@@ -1,0 +1,143 @@
+"""What the owner does to single cards, and the probes that they ask for."""
+
+import time
+from collections.abc import Sequence
+from typing import Literal
+
+from rigd.base import text
+from rigd.daemon.rig import Rig
+from rigd.errors import BadInput, Forbidden, RigError
+from rigd.model.cards import Card
+from rigd.model.health import Exclusion
+from rigd.model.jobs import Caller
+from rigd.model.probes import Probe
+from rigd.policy import probes
+from rigd.policy.cards import cardlist
+
+
+def _known(rig: Rig, gpus: str) -> list[tuple[Card, str]]:
+    chosen = cardlist.select(gpus, rig.cards())
+    known = [(card, card.uuid) for card in chosen if card.uuid and card.uuid in rig.registry.ledger.cards]
+    if len(known) < len(chosen) and not cardlist.is_all(gpus):
+        card = next(card for card in chosen if card.uuid not in rig.registry.ledger.cards)
+        raise BadInput(
+            f"{card.label} is {card.state}: {card.reason}.", "rigd has never reached it; leave it out."
+        )
+    return known
+
+
+def _done(rig: Rig, caller: Caller, said: Sequence[tuple[Card, str]]) -> list[str]:
+    rig.store.save_record(rig.registry.ledger)
+    for card, words in said:
+        rig.events.record("card", f"{card.label}: {words} (by {caller.name})", [card.bus_id])
+    rig.review()
+    rig.wake()
+    return [f"{card.label}: {words}." for card, words in said]
+
+
+def drain(rig: Rig, caller: Caller, gpus: str, reason: str | None) -> list[str]:
+    said = []
+    for card, uuid in _known(rig, gpus):
+        why = text.printable(reason or f"{caller.name} took it out")
+        rig.registry.ledger.cards[uuid].drain = Exclusion("drained", why, time.time())
+        runs = f"; {text.numbered('job', card.job_ids)} run{'s' * (len(card.job_ids) == 1)} on to the end"
+        said.append((card, "drained" + runs * bool(card.job_ids)))
+    return _done(rig, caller, said)
+
+
+def undrain(rig: Rig, caller: Caller, gpus: str) -> list[str]:
+    chosen, said = _known(rig, gpus), []
+    if (gone := [card for card, _ in chosen if card.state in ("lost", "missing")]) and not cardlist.is_all(
+        gpus
+    ):
+        raise RigError(
+            f"{gone[0].label} is {gone[0].state}: {gone[0].reason}.", "It has to answer first; reboot."
+        )
+    for card, uuid in chosen:
+        if card not in gone:
+            rig.registry.ledger.cards[uuid].drain = None
+            rig.registry.release(uuid)
+            rig.health.forgive(card.bus_id)
+            said.append(
+                (card, "back in use" if card.hold else "was in use already; its past errors are forgotten")
+            )
+    return _done(rig, caller, said)
+
+
+def accept(rig: Rig, caller: Caller, gpus: str) -> list[str]:
+    said = []
+    for card, uuid in _known(rig, gpus):
+        path = rig.links.paths[card.bus_id]
+        if card.state == "missing":
+            rig.registry.forget(uuid)
+            said.append((card, "accepted as removed, and forgotten"))
+        elif rig.cabling.is_in_doubt(uuid):  # Its link is left for a second call, since its riser may be bad.
+            budgets = " and ".join(rig.cabling.settle(uuid)) or "no budget"
+            said.append((card, f"its power cables are accepted as listed, so it counts against {budgets}"))
+        elif card.state in ("lost", "unresponsive", "unmanaged"):
+            said.append((card, f"not accepted, since it is {card.state}"))
+        else:
+            rig.links.watch.accept(path)
+            rig.links.forget_best(uuid)
+            own = path[-1]
+            link = (
+                text.link(own.loaded_gen, own.working_width)
+                if own.loaded_gen
+                else f"x{own.working_width or '?'}, at the speed that it next shows under load,"
+            )
+            overruled = ", but `expect` in the configuration still wins" * (
+                own.expected_from == "configuration"
+            )
+            said.append((card, f"{link} is accepted as right{overruled}"))
+    rig.power.replan()
+    rig.links.observe(rig.inventory.sightings, time.monotonic())
+    return _done(rig, caller, said)
+
+
+async def identify(rig: Rig, caller: Caller, gpus: str, seconds: float) -> tuple[Card, Probe | None]:
+    """By its fans, or where those cannot be set by a probe. No seconds ends it."""
+    chosen = cardlist.select(gpus, rig.cards())
+    if len(chosen) != 1:
+        raise BadInput(f"that names {text.counted(len(chosen), 'card')}.", "Identify one at a time.")
+    card = chosen[0]
+    seen = next(seen for seen in rig.inventory.sightings if seen.bus_id == card.bus_id)
+    if not seen.answers:
+        raise RigError(
+            f"{card.where} is {card.state}, so it cannot be told to do anything.",
+            "Identify its neighbours, and it is the one left over.",
+        )
+    async with rig.turn:
+        if not seconds:
+            rig.fans.stop(card.uuid)
+            await rig.fans.restore()
+            return card, None
+        if not (fault := await rig.fans.spin_up(seen, seconds)):
+            return card, None
+    if probes.in_the_way([card]) or card.state == "quarantined":
+        raise RigError(
+            f"its fans cannot be set ({fault.message}), and it is {card.state}.",
+            "A load can be pulsed on an idle card only.",
+        )
+    return card, rig.prober.ask(
+        "pulse", caller.uid, [card], [f"Its fans cannot be set: {fault.message}."], seconds
+    )
+
+
+def probe(rig: Rig, caller: Caller, admin: bool, kind: Literal["bench", "links"], gpus: str) -> Probe:
+    cards, results = rig.cards(), rig.links.results
+    if fault := rig.inventory.nvml.fault or rig.health.mismatch:
+        raise RigError(f"no probe can run: {fault.message}.", "`rigctl health` has advice.")
+    named = None if cardlist.is_all(gpus) else cardlist.select(gpus, cards)
+    chosen, notes = probes.choose(cards, named, kind == "links", results)
+    if not admin and (
+        risky := [
+            card for card in named or () if card.hold or card.uuid in results.barred or not card.schedulable
+        ]
+    ):
+        raise Forbidden(
+            f"{risky[0].label} is out of use, and only root and admins may probe it.",
+            "Run the command with sudo.",
+        )
+    if not chosen and kind == "bench":
+        raise RigError("no card can be probed.", " ".join(notes[:1]))
+    return rig.prober.ask(kind, caller.uid, chosen, notes)

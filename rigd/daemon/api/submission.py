@@ -1,0 +1,173 @@
+"""Takes requests for jobs: refuses what could never run, and plans or queues the rest."""
+
+import os
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from rigd.base import text
+from rigd.daemon.rig import Rig
+from rigd.errors import BadInput, Forbidden, RigError, TooMany
+from rigd.model.cards import Card
+from rigd.model.jobs import Caller, Forecast, Job, Order, Request
+from rigd.model.multirig import Offer, Seat
+from rigd.model.power import Cap
+from rigd.policy.cards import cardlist, vram
+from rigd.policy.jobs import launch, multirig, queue, records, sweep
+from rigd.policy.jobs import retry as retrying
+from rigd.policy.jobs.forecast import busbw_gb_per_s, describe_rig, forecast
+from rigd.policy.power import jobs as job_power
+from rigd.policy.power.asks import JobUse
+
+SUBMIT_WAIT_S = 2  # for caps, so that a job which has its cards is answered as running
+MOST_OPEN_JOBS = 50_000  # of each user
+MOST_OPEN_BYTES = 2**29  # in their commands and variables
+LEAST_MEMORY_BYTES = 64 * 2**20
+
+
+def offer(rig: Rig, caller: Caller, request: Request) -> Offer:
+    """What this rig would bring to a job on several."""
+    multirig.check(request)
+    return offer_of(rig, *_cards_for(rig, caller, request)[:2])
+
+
+def offer_of(rig: Rig, order: Order, cards: Sequence[Card]) -> Offer:
+    busbw = busbw_gb_per_s(cards, rig.links.benches(rig.cards()))
+    return Offer(len(cards), tuple(describe_rig(cards)), busbw, order.measured, order.timing, order.kept)
+
+
+def _cards_for(rig: Rig, caller: Caller, request: Request) -> tuple[Order, list[Card], Sequence[str]]:
+    """With the caps that they would have, and why they are chosen."""
+    order, choice = _build_order(rig, caller, request)
+    if isinstance(choice, queue.Wait):
+        raise RigError(f"the job would be {choice.reason}.", "`rigctl status` shows the cards.")
+    caps = rig.power.caps_with({card.bus_id: JobUse(None, False, *order.limit) for card in choice.cards})
+    return order, [_under(card, caps[card.bus_id]) for card in choice.cards], choice.notes
+
+
+def plan(rig: Rig, caller: Caller, request: Request, seat: Seat | None = None) -> Forecast:
+    _, cards, why = _cards_for(rig, caller, request)
+    if seat:
+        result = multirig.forecast(request, seat, [card.bus_id for card in cards])
+    else:
+        result = forecast(request, cards, rig.store.profiles(caller.uid), rig.links.benches(rig.cards()))
+    notes = (*why, *job_power.notes(replace(request, clock_mhz=None), cards))
+    return replace(result, reasons=(*notes, *result.reasons, *launch.advice_on_accum(request, result)))
+
+
+async def submit(rig: Rig, caller: Caller, request: Request) -> tuple[Job, list[int]]:
+    """The first job, and the ids of all that a sweep makes."""
+    if os.geteuid() not in (0, caller.uid):
+        raise Forbidden("this rigd is not root, so it runs jobs for its own user only.", "Start your own.")
+    if job_ids := rig.store.submitted(caller, request):
+        return rig.jobs.get(job_ids[0]), job_ids
+    if not request.command:
+        raise BadInput("the job has no command.", "Give a script, or a command after --.")
+    if (scheduler := rig.config.jobs.scheduler) != "rigd":
+        raise RigError(
+            f"this rig leaves scheduling to {scheduler}.",
+            "Submit the job there, with `rigctl exec` as its command.",
+        )
+    if request.hosts:
+        multirig.check(request)
+    requests = sweep.expand(request)
+    _require_allowance(rig, caller, requests)
+    _check_dependencies(rig, request.after)
+    order, choice = _build_order(rig, caller, requests[0])
+    if isinstance(choice, queue.Start) and not request.hosts:
+        rig.dispatcher.plan(order, choice.cards)  # refuses now what would only fail at the start
+    power = order.request.power
+    job_ids = rig.jobs.add([replace(order, request=replace(each, power=power)) for each in requests])
+    return await settled(rig, job_ids[0]), job_ids
+
+
+async def retry(rig: Rig, job_id: int, changes: dict[str, object]) -> Job:
+    """`changes` are fields of the request. With `gpus`, the job is sized afresh."""
+    job, order = rig.jobs.get(job_id), rig.jobs.order(job_id)
+    if job.hosts:
+        raise RigError(f"job {job_id} is only a part of a job on several rigs.", "Run it anew with --hosts.")
+    if not (job.ended or job.state == "held"):
+        raise RigError(f"job {job_id} is {job.state} already.", "`rigctl jobs` shows the queue.")
+    request = replace(order.request, after=() if job.gpus else order.request.after, **changes)
+    _check_dependencies(rig, request.after)
+    if job.ended:
+        _require_allowance(rig, order.caller, [request])
+    if "gpus" in changes:
+        order = _build_order(rig, order.caller, request)[0]
+    else:
+        want = replace(order.want, time_limit_s=request.time_limit_s, memory_bytes=request.memory_bytes)
+        order = replace(order, request=request, want=want)
+        order = retrying.again(job, _with_power(rig, order) if "power" in changes else order, rig.cards())
+        _require_room(rig, order, rig.cards())
+    order = replace(order, behind=rig.store.last_job_id if job.ended else order.behind)
+    again = records.again(job, order, request.retries)
+    rig.jobs.requeue(again, order, f"queued again, as attempt {again.attempt}")
+    rig.outages.let_through(job_id)
+    return await settled(rig, job_id)
+
+
+async def release(rig: Rig, job_id: int) -> Job:
+    if (job := rig.jobs.get(job_id)).state == "held" and job.gpus:
+        return await retry(rig, job_id, {})
+    rig.jobs.release(job_id)
+    rig.outages.let_through(job_id)
+    return await settled(rig, job_id)
+
+
+async def settled(rig: Rig, job_id: int) -> Job:
+    """The job once it has started, or knows why not."""
+    if rig.dispatcher.schedule() or rig.prober.claims:  # a probe that nobody asked for gives way
+        rig.wake()
+    if (entry := rig.jobs.entry(job_id)) and (entry.starting or entry.run):
+        return await rig.jobs.wait(job_id, "started", SUBMIT_WAIT_S)
+    return rig.jobs.get(job_id)
+
+
+def _require_allowance(rig: Rig, caller: Caller, requests: Sequence[Request]) -> None:
+    waiting = (*rig.jobs.entries("queued"), *rig.jobs.entries("held"))
+    sizes = [entry.size_bytes for entry in waiting if entry.job.uid == caller.uid]
+    sizes += (request.size_bytes for request in requests)
+    if len(sizes) > MOST_OPEN_JOBS or sum(sizes) > MOST_OPEN_BYTES:
+        raise TooMany(
+            f"a user may have {MOST_OPEN_JOBS:,} jobs waiting, with {text.gib(MOST_OPEN_BYTES)} of commands "
+            "and variables.",
+            "Submit this when some have run.",
+        )
+
+
+def _check_dependencies(rig: Rig, after: Sequence[int]) -> None:
+    for job in map(rig.jobs.get, after):
+        if job.ended and job.state != "succeeded":
+            raise BadInput(
+                f"--after: job {job.id} did not succeed, so this one would never start.",
+                f"`rigctl retry {job.id}` first.",
+            )
+
+
+def _build_order(rig: Rig, caller: Caller, request: Request) -> tuple[Order, queue.Start | queue.Wait]:
+    cards, fault = rig.cards(), rig.inventory.nvml.fault
+    if fault and not any(card.uuid for card in cards):
+        raise RigError(f"no card can be seen: {fault.message}.", "Try again when `rigctl status` lists them.")
+    order = _with_power(rig, Order(caller, request, cardlist.want(request, cards)))
+    _require_room(rig, order, cards)
+    return order, queue.preview(order.want, cards, rig.power.watts())
+
+
+def _require_room(rig: Rig, order: Order, cards: Sequence[Card]) -> None:
+    for option, asked_bytes, least_bytes in (
+        ("--share", order.want.share_bytes, vram.LEAST_SHARE_BYTES),
+        ("--mem", order.want.memory_bytes, LEAST_MEMORY_BYTES),
+    ):
+        if asked_bytes and asked_bytes < least_bytes:
+            raise BadInput(f"{option} is too small for any job.", f"Give {text.gib(least_bytes)} or more.")
+    queue.require_room(order.want, cards, rig.power.watts(), rig.dispatcher.memory_bytes)
+
+
+def _with_power(rig: Rig, order: Order) -> Order:
+    tuned = rig.store.setpoint(order.caller.uid, order.request.subject) if order.request.power else None
+    return job_power.with_power(order, tuned)
+
+
+def _under(card: Card, cap: Cap) -> Card:
+    settable = cap.wanted_w and cap.state != "unenforced"
+    return replace(card, cap=cap, limit_w=cap.wanted_w if settable else card.limit_w)

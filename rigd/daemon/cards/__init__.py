@@ -1,0 +1,1 @@
+"""Which cards the rig has, and where they are."""

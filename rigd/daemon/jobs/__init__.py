@@ -1,0 +1,1 @@
+"""The queue, and jobs from their launch to their end."""

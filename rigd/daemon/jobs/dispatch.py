@@ -1,0 +1,263 @@
+"""Asks the queue's policy which jobs start, and launches them."""
+
+import errno
+import secrets
+import sqlite3
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from rigd.base import text
+from rigd.costmodel.steptime import Plan
+from rigd.daemon.jobs.openjob import OpenJob
+from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, RigError
+from rigd.host import hostfacts, sockets
+from rigd.host.launchers import Spawn
+from rigd.model.cards import Card, name_cards
+from rigd.model.jobs import Order
+from rigd.policy.cards.states import obstacle
+from rigd.policy.health.host_rules import shared_memory
+from rigd.policy.jobs import launch, multirig, queue
+from rigd.policy.jobs.ending import Ending
+from rigd.policy.jobs.forecast import describe_rig, forecast, is_measured, tuning_time
+from rigd.policy.power import jobs as job_power
+
+if TYPE_CHECKING:
+    from rigd.daemon.rig import Rig
+
+MEMORY_SHARE = 0.95  # of the host's, that jobs may reserve by default
+DISK_PAUSE_S = 3
+# No fault of the job's.
+_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EMFILE, errno.ENFILE)
+LEADER_GONE_S = 900  # longer than a leader waits for a rig that has dropped out
+MOST_DROPPED = 100  # in one pass: each is a write, and a chain of --after can be long
+
+
+class Dispatcher:
+    def __init__(self, rig: "Rig", package_dir: str) -> None:
+        self._rig = rig
+        self._package_dir = package_dir
+        self._pause: tuple[float, str] | None = None  # until when, and why
+
+    @property
+    def memory_bytes(self) -> int:
+        gib = self._rig.config.jobs.memory_gib
+        return round(gib * 2**30 if gib else hostfacts.memory_bytes() * MEMORY_SHARE)
+
+    @property
+    def any_in_line(self) -> bool:
+        return any(entry.in_line for entry in self._rig.jobs.entries("queued"))
+
+    def plan(self, order: Order, cards: Sequence[Card]) -> Plan | None:
+        rig, request = self._rig, order.request
+        if seat := order.seat:
+            return launch.plan_at_launch(order, multirig.forecast(request, seat), multirig.is_measured(seat))
+        # rigd.train measures afresh.
+        profiles = rig.store.profiles(order.caller.uid) if request.fills_accum or request.is_driven else []
+        foreseen = forecast(request, cards, profiles, rig.links.benches(rig.cards()))
+        return launch.plan_at_launch(order, foreseen, is_measured(request, len(cards), profiles))
+
+    def schedule(self) -> bool:
+        """Starts what can start. Returns whether a job is waiting for its caps.
+
+        All is decided afresh each time, so a card that falls sick before the start is not chosen again.
+        """
+        rig, jobs = self._rig, self._rig.jobs
+        if not (jobs.entries("queued") and not jobs.stopping):
+            jobs.starting = []
+            return False
+        rig.power.replan()
+        self._decide(self._free_to_start())
+        rig.power.replan()
+        if self._held_after_outage():
+            return False
+        if jobs.starting:
+            cards = {card.bus_id: card for card in rig.cards()}
+            for entry in jobs.starting:
+                if not entry.awaits_seat:
+                    self._try_start(entry, cards)
+        return any(entry.starting for entry in jobs.starting)
+
+    def _held_after_outage(self) -> bool:
+        """Returns True if nothing starts in this pass, as the others may now get other cards and watts."""
+        rig = self._rig
+        with rig.store.attempting("the jobs that are held since a power cut"):
+            if not rig.outages.hold_repeats(rig.jobs.starting):
+                return False
+            rig.wake()
+        for entry in rig.jobs.starting:
+            if entry.job.state == "queued":
+                _set_decision(entry, queue.Wait("waiting for its turn", in_line=True))
+        rig.jobs.starting = []
+        return True
+
+    def _free_to_start(self) -> list[OpenJob]:
+        jobs, free, dropped = self._rig.jobs, [], 0
+        for entry in sorted(jobs.entries("queued"), key=lambda entry: entry.place):
+            if entry.waits_for:
+                others = [jobs.get(job_id) for job_id in sorted(entry.waits_for)]
+                entry.waits_for -= {job.id for job in others if job.state == "succeeded"}
+                if (
+                    failed := next((job for job in others if job.ended and job.exit_code), None)
+                ) and dropped < MOST_DROPPED:
+                    dropped += 1
+                    why = f"job {failed.id}, which it was to follow, did not succeed"
+                    self._drop(entry, Ending("cancelled", EXIT_CANCELLED, why))
+            if entry.order.request.hosts and time.monotonic() >= entry.leased_until:
+                self._stand_aside(entry)
+            elif not entry.waits_for:
+                free.append(entry)
+            elif not entry.job.ended:
+                _set_decision(
+                    entry, queue.Wait(f"waiting for {text.numbered('job', entry.waits_for)} to succeed")
+                )
+        return free
+
+    def _stand_aside(self, part: OpenJob) -> None:
+        if part.order.seat:
+            self._drop(part, Ending("failed", EXIT_NOT_RUN, f"could not start: it is {part.job.reason}"))
+        elif time.monotonic() - part.heard_at > LEADER_GONE_S:
+            self._drop(part, Ending("failed", EXIT_NOT_RUN, "the rigctl that led it has gone"))
+        else:
+            _set_decision(part, queue.Wait("waiting for its other rigs"))
+
+    def _decide(self, waiting: Sequence[OpenJob]) -> None:
+        rig = self._rig
+        wants = ((entry.job.id, entry.order.want) for entry in waiting)
+        decisions = queue.schedule(wants, rig.cards(), rig.power.watts(), self._host())
+        for entry, (_, decision) in zip(waiting, decisions, strict=True):
+            _set_decision(entry, decision)
+        rig.jobs.starting = [entry for entry in waiting if entry.starting]
+
+    def _host(self) -> queue.Host:
+        rig, settings, now = self._rig, self._rig.config.jobs, time.time()
+        running = rig.jobs.open_jobs("running")
+        paused = self._pause[1] if self._pause and time.monotonic() < self._pause[0] else None
+        if settings.scheduler != "rigd":
+            paused = f"[jobs] scheduler leaves the cards to {settings.scheduler}"
+        stops = queue.Stops(
+            rig.health.mismatch.message if rig.health.mismatch else rig.why_no_jobs or paused,
+            "reboot needed, since NCCL no longer starts after a card was lost"
+            if rig.links.results.nccl_broken
+            else None,
+            "a card was lost, and rigd first checks that NCCL still starts"
+            if rig.prober.nccl_in_doubt
+            else None,
+        )
+        ends_in_s = {
+            job.id: max(0, (job.started_unix_s or now) + job.time_limit_s + settings.cancel_grace_s - now)
+            for job in running
+            if job.time_limit_s
+        }
+        reserved_bytes = {job.id: job.memory_bytes for job in running if job.memory_bytes}
+        return queue.Host(
+            stops, ends_in_s, reserved_bytes, self.memory_bytes, settings.cancel_grace_s, settings.backfill_s
+        )
+
+    def _try_start(self, entry: OpenJob, cards: dict[str, Card]) -> None:
+        assert entry.starting
+        own = tuple(cards[card.bus_id] for card in entry.starting.cards)
+        try:
+            if why := job_power.refusal(entry.order.request, own):
+                raise RigError(why)
+            if self._rig.power.ready(own) and not any(map(obstacle, own)):
+                self._start(entry, own, entry.starting.notes)
+        except (RigError, OSError, sqlite3.Error) as error:
+            if isinstance(error, sqlite3.Error) or getattr(error, "errno", None) in _PASSING:
+                why = f"its start cannot be recorded: {getattr(error, 'strerror', error)}"
+                self._pause = time.monotonic() + DISK_PAUSE_S, why
+                _set_decision(entry, queue.Wait(f"waiting: {why}"))
+            else:
+                self._drop(entry, Ending("failed", EXIT_NOT_RUN, f"could not start: {error}"))
+
+    def _drop(self, entry: OpenJob, end: Ending) -> None:
+        entry.starting = None
+        with self._rig.store.attempting("the end of a waiting job"):
+            self._rig.jobs.end(entry, end)
+
+    def _start(self, entry: OpenJob, cards: Sequence[Card], notes: Sequence[str]) -> None:
+        rig, order, launcher = self._rig, entry.order, self._rig.machine.launcher
+        folder, ticket, plan = rig.jobs.folder(entry.job), secrets.token_hex(4), self.plan(order, cards)
+        confined = launcher.confines and rig.config.jobs.confine and all(c.minor is not None for c in cards)
+        setting, seat = self._setting(order, cards, str(folder.path), confined), order.seat
+        job = replace(
+            entry.job,
+            state="running",
+            gpus=tuple(card.bus_id for card in cards),
+            gpu_indices=tuple(card.index or 0 for card in cards),
+            ranks=len(cards) if order.request.launcher == "ddp" else 1,
+            first_rank=seat.first_rank if seat else 0,
+            reason=None,
+            notes=(*order.notes, *notes, *self._notes(order, cards, setting)),
+            plan=plan or Plan(),
+            measuring=plan is None,
+            micro_batches=plan.micro_batches(seat.world_size if seat else len(cards)) if plan else None,
+            ports=setting.ports,
+            unit=launcher.unit(entry.job.id, ticket),
+            started_unix_s=time.time(),
+        )
+        machine, settings = rig.machine, rig.config.jobs
+        site = launch.Site(
+            self._package_dir,
+            machine.job_python_path,
+            machine.job_env,
+            machine.job_prefix,
+            settings,
+            rig.inventory.driver_version,
+        )
+        folder.prepare(launch.launch(job, order, setting, site), ticket, order.caller)
+        rig.jobs.commit(entry, job, order if seat else None)
+        minors = tuple(card.minor or 0 for card in cards) if confined else None
+        spawn = Spawn(
+            folder,
+            ticket,
+            self._package_dir,
+            order.caller,
+            job.unit,
+            minors,
+            job.memory_bytes,
+            settings.cancel_grace_s,
+        )
+        rig.monitor.follow(entry, launcher.start(spawn))
+        message = f"job {job.id}: {job.name} of {job.user} started on {name_cards(cards)}"
+        rig.events.record("job", message, job.gpus, job.id)
+
+    def _setting(self, order: Order, cards: Sequence[Card], folder: str, confined: bool) -> launch.Setting:
+        rig, running = self._rig, self._rig.jobs.open_jobs("running")
+        master_port, ras_port = sockets.free_ports(2, (port for job in running for port in job.ports))
+        works = rig.links.results.workaround if len(cards) > 1 else None
+        near = {seen.bus_id: seen.slot.cpus for seen in rig.inventory.sightings if seen.slot}
+        return launch.Setting(
+            card_ids=launch.card_ids(order.request, cards, confined),
+            card_numbers=launch.card_numbers(cards, confined),
+            cpus=[near.get(card.bus_id, ()) for card in cards],
+            rig=multirig.describe(order.seat) if order.seat else describe_rig(cards),
+            folder=folder,
+            ports=(master_port, ras_port),
+            nccl_env={k: v for k, v in works.env.items() if k not in order.request.env} if works else {},
+            may_use_mps=all(job.uid == order.caller.uid for job in running if job.share_bytes),
+        )
+
+    def _notes(self, order: Order, cards: Sequence[Card], setting: launch.Setting) -> list[str]:
+        notes = job_power.notes(order.request, cards)
+        if order.request.tune:
+            notes += tuning_time(order.request, self._rig.store.profiles(order.caller.uid))
+        if setting.nccl_env:
+            notes.append(
+                f"NCCL gets {text.variables(setting.nccl_env)}, without which `rigctl bench` failed."
+            )
+        if order.request.script or len(cards) > 1:
+            notes += (f"{found.message} {found.advice}" for found in shared_memory(self._rig.health.host))
+        return notes
+
+
+def _set_decision(entry: OpenJob, decision: queue.Start | queue.Wait) -> None:
+    if isinstance(decision, queue.Start):
+        reason = "waiting for " + ("its other rigs" if entry.awaits_seat else "its caps to be read back")
+        entry.starting, entry.in_line = decision, True
+    else:
+        entry.starting, entry.in_line, reason = None, decision.in_line, decision.reason
+    if entry.job.reason != reason:
+        entry.job = replace(entry.job, reason=reason)

@@ -1,0 +1,201 @@
+"""Follows running jobs: what they use and report, how they end, and whether they run again."""
+
+import dataclasses
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from rigd.daemon.jobs.book import Jobs, ended
+from rigd.daemon.jobs.openjob import OpenJob
+from rigd.daemon.jobs.reports import Reports
+from rigd.daemon.jobs.run import Run
+from rigd.daemon.store.store import Store
+from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, RigError
+from rigd.model.cards import Card
+from rigd.model.config import EnergySettings
+from rigd.model.jobs import Order
+from rigd.policy.jobs import multirig, records, retry
+from rigd.policy.jobs.ending import STARTS_ONCE, Ending, after_measuring, ending, overruled
+from rigd.policy.power.energy import Span
+from rigd.runtime import jobfiles
+
+
+def _monotonic(unix_s: float) -> float:
+    return unix_s - time.time() + time.monotonic()
+
+
+class JobMonitor:
+    def __init__(self, jobs: Jobs, store: Store, reports: Reports, wake: Callable[[], None]) -> None:
+        self._jobs = jobs
+        self._store = store
+        self._reports = reports
+        self._wake = wake
+
+    def interrupted(self) -> list[OpenJob]:
+        """The jobs that were running and have left no outcome. Ask it after a reboot, before `adopt`."""
+        folders = ((entry, self._jobs.folder(entry.job)) for entry in self._jobs.entries("running"))
+        return [
+            entry
+            for entry, folder in folders
+            if not folder.is_supervised() and not folder.read(jobfiles.OUTCOME, jobfiles.Outcome)
+        ]
+
+    def hold_after_outage(self, entry: OpenJob) -> None:
+        """It may be what took the machine down, so --retries does not apply."""
+        last_seen_unix_s = entry.job.metered_unix_s or entry.job.started_unix_s
+        entry.job = replace(entry.job, energy_complete=False, ended_unix_s=last_seen_unix_s)
+        self._jobs.set_aside(entry, "the machine went down while it ran")
+
+    def adopt(self) -> None:
+        for entry in self._jobs.entries("running"):
+            self.follow(entry, None)
+
+    def follow(self, entry: OpenJob, launch: Coroutine[None, None, None] | None) -> None:
+        def on_change() -> None:
+            entry.changed.notify_all()
+            if run.exited_at is not None:
+                self._wake()
+
+        entry.run = run = Run(entry.job, self._jobs.folder(entry.job), launch, on_change)
+
+    def stop_for(self, job_id: int, fault: str) -> None:
+        """The whole job, since its other ranks would only wait for the one whose card has failed."""
+        entry = self._jobs.entry(job_id)
+        if entry and entry.run and entry.job.fault is None:
+            self._jobs.note(entry, replace(entry.job, fault=fault))
+            entry.run.stop()
+
+    def observe(self, cards: Sequence[Card], spans: Mapping[str, Span], prices: EnergySettings) -> None:
+        shares: Counter[str] = Counter()
+        for entry, _, _ in (running := self._running(cards)):
+            shares.update(dict.fromkeys(entry.job.gpus, entry.job.share_bytes or 1))
+        for entry, run, own in running:
+            _meter(entry, run, own, spans, shares, prices)
+        for entry, run, own in running:
+            self._reports.take(entry, run, own)
+            self._tune(entry, run, own, spans)
+
+    def finish(self, cards: Sequence[Card], read_since: Callable[[Sequence[str], float], bool]) -> None:
+        for entry, run, own in self._running(cards):
+            undoing = any(card.cap.state == "pending" and card.state == "busy" for card in own)
+            # On an older reading, the job's own last processes would pass for foreign use.
+            if run.exited_at is not None and read_since(entry.job.gpus, run.exited_at) and not undoing:
+                self._reports.take(entry, run, own)
+                with self._store.attempting(f"what became of job {entry.job.id}"):
+                    self._finish(entry, run, cards)
+        self._jobs.flush()
+
+    def _running(self, cards: Sequence[Card]) -> list[tuple[OpenJob, Run, list[Card]]]:
+        return [
+            (entry, entry.run, [card for card in cards if card.bus_id in entry.job.gpus])
+            for entry in self._jobs.entries("running")
+            if entry.run
+        ]
+
+    def _finish(self, entry: OpenJob, run: Run, cards: Sequence[Card]) -> None:
+        if run.outcome is None and run.folder.is_unused():
+            self._never_started(entry, run)
+            return
+        job, tuning = entry.job, run.tuner.conclude() if run.tuner else None
+        end = ending(run.outcome, None if run.outcome else run.folder.last_words(), tuning, job.fault)
+        if run.tuner and tuning and end.state == "succeeded" and (best := run.tuner.setpoint(tuning.auto_w)):
+            self._store.save_setpoint(job.uid, entry.order.request.subject, best)
+        entry.job = job = replace(job, tuning=tuning, stall=None if run.succeeded else job.stall)
+        final: Ending | None = end
+        objections = (run.folder.read(name, str) for name in (jobfiles.REFUSAL, jobfiles.NEVER_UPDATED))
+        if (failure := overruled(end, *objections)) and not (tuning and tuning.complete):
+            final = failure
+        elif run.halt == "own_ranks" and not (job.hosts or job.cancelling or job.fault):
+            order = replace(entry.order, request=replace(entry.order.request, launcher="none"))
+            self._again(entry, dataclasses.replace(end, reason=STARTS_ONCE), order, job.retries_left)
+            final = None
+        elif end.state == "succeeded" and job.measuring and not job.cancelling:
+            final = self._after_measuring(entry, run, end)
+        elif job.retries_left and end.state in ("failed", "lost", "held") and not job.cancelling:
+            final = self._retry(entry, end, cards)
+        if final and final.state == "held":
+            entry.job = replace(entry.job, ended_unix_s=final.at_unix_s)
+            self._jobs.set_aside(entry, final.reason or "")
+        elif final:
+            self._jobs.end(entry, final)
+
+    def _after_measuring(self, entry: OpenJob, run: Run, end: Ending) -> Ending | None:
+        """None once the job is queued again, as with `_retry`."""
+        part_measured = entry.order.seat and (run.timing or run.halt)
+        if (run.remembered or part_measured) and not entry.order.measured:
+            done = dataclasses.replace(end, reason="its measuring run is done")
+            order = replace(
+                entry.order, measured=True, seat=None, timing=run.timing if part_measured else None
+            )
+            self._again(entry, done, order, entry.job.retries_left)
+            return None
+        return after_measuring(end, was_halted=bool(run.halt or entry.job.observed))
+
+    def _retry(self, entry: OpenJob, end: Ending, cards: Sequence[Card]) -> Ending | None:
+        try:
+            order = (multirig.again if entry.order.seat else retry.again)(entry.job, entry.order, cards)
+        except RigError as error:
+            entry.job = replace(entry.job, notes=(*entry.job.notes, error.advice))
+            why = error.cause.removesuffix(".")
+            return dataclasses.replace(end, reason=f"{end.reason}; not retried, as {why}")
+        self._again(entry, end, order, entry.job.retries_left - 1)
+        return None
+
+    def _again(self, entry: OpenJob, end: Ending, order: Order, retries_left: int) -> None:
+        job = records.again(ended(entry.job, end), order, retries_left)
+        self._jobs.requeue(job, order, f"{end.reason}; queued again, as attempt {job.attempt}")
+
+    def _never_started(self, entry: OpenJob, run: Run) -> None:
+        job = entry.job
+        if job.cancelling:
+            self._jobs.end(entry, Ending("cancelled", EXIT_CANCELLED, "cancelled before it started"))
+        elif run.adopted or job.fault:
+            order = replace(entry.order, seat=None)
+            again = records.again(replace(job, started_unix_s=None), order, job.retries_left)
+            self._jobs.requeue(again, order, "its launch was cut short before it ran; queued again")
+        else:
+            why = run.failure or run.folder.last_words() or "its supervisor ended at once"
+            self._jobs.end(entry, Ending("failed", EXIT_NOT_RUN, f"could not start: {why}"))
+
+    def _tune(self, entry: OpenJob, run: Run, cards: Sequence[Card], spans: Mapping[str, Span]) -> None:
+        if not (run.tuner and cards) or entry.job.cancelling:
+            return
+        run.tuner.advance(cards, spans)
+        if run.tuner.tuning != entry.job.tuning:
+            self._jobs.note(entry, replace(entry.job, tuning=run.tuner.tuning))
+        if run.tuner.tuning.complete or run.tuner.tuning.refusal:
+            run.stop()
+
+
+def _meter(
+    entry: OpenJob,
+    run: Run,
+    cards: Sequence[Card],
+    spans: Mapping[str, Span],
+    shares: Mapping[str, int],
+    prices: EnergySettings,
+) -> None:
+    """Jobs on one card pay by the memory that they reserve."""
+    job = entry.job
+    since, until = (
+        _monotonic(run.metered_from_unix_s),
+        _monotonic(run.outcome["ended_unix_s"]) if run.outcome else math.inf,
+    )
+    parts_j = {bus_id: spans[bus_id].within_j(since, until) for bus_id in job.gpus if bus_id in spans}
+    gone = run.exited_at is not None and any(card.state != "busy" for card in cards)
+    job = replace(job, energy_complete=job.energy_complete and None not in parts_j.values() and not gone)
+    if more_j := sum(
+        (part_j or 0) * (job.share_bytes or 1) / shares[bus_id] for bus_id, part_j in parts_j.items()
+    ):
+        energy_j = round((job.energy_j or 0) + more_j, 1)
+        job = replace(
+            job,
+            energy_j=energy_j,
+            metered_unix_s=time.time(),
+            cost=prices.cost(energy_j),
+            currency=prices.currency,
+        )
+    entry.job = job

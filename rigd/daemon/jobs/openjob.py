@@ -1,0 +1,50 @@
+"""One job that has not ended, with what the daemon knows of it beyond its record."""
+
+import time
+
+from rigd.daemon.broadcast import Broadcast
+from rigd.daemon.jobs.run import Run
+from rigd.model.jobs import Job, Order
+from rigd.model.values import PowerLimit
+from rigd.policy.jobs import queue
+from rigd.policy.power.asks import JobUse
+
+
+class OpenJob:
+    def __init__(self, job: Job, order: Order) -> None:
+        self.job = job
+        self.order = order
+        self.size_bytes = order.request.size_bytes
+        self.changed = Broadcast()
+        self.waits_for = set(order.request.after)  # that are not yet known to have succeeded
+        self.starting: queue.Start | None = None  # it has these cards as soon as their caps are read back
+        self.in_line = False
+        self.run: Run | None = None
+        self.row: tuple[Job, tuple[str, ...]] | None = None  # in `rigctl jobs`, with the record that it shows
+        self.leased_until = 0.0  # a part stands in line only while its leader asks for that
+        self.heard_at = time.monotonic()  # from that leader
+
+    @property
+    def awaits_seat(self) -> bool:
+        return bool(self.order.request.hosts) and self.order.seat is None
+
+    @property
+    def place(self) -> tuple[bool, int, int, int]:
+        promised = bool(self.starting and self.order.request.hosts)  # to its other rigs
+        return not promised, -self.job.priority, self.order.behind or self.job.id, bool(self.order.behind)
+
+    @property
+    def under_way(self) -> bool:
+        return self.job.ended or bool(self.run and self.run.launched)
+
+    def uses(self, stopping: bool) -> dict[str, JobUse]:
+        """By bus address. A job that has exited asks for nothing, so its caps are undone before it ends."""
+        run = self.run
+        if not (run.exited_at is None if run else self.starting and not stopping):
+            return {}
+        limit, source = self.order.limit
+        if self.job.tuning and not stopping:
+            tried = run.tuner.setpoint(run.tuner.tuning.trying_w) if run and run.tuner else None
+            limit, source = tried or limit or PowerLimit("100%"), "`rigctl power tune`"
+        bus_ids = [card.bus_id for card in self.starting.cards] if self.starting else self.job.gpus
+        return dict.fromkeys(bus_ids, JobUse(self.job.id, bool(run), limit, source, self.job.clock_mhz))

@@ -1,0 +1,100 @@
+"""Notices a power cut, and holds the jobs that could cause it again."""
+
+import time
+from collections.abc import Sequence
+
+from rigd.base import text
+from rigd.daemon.events import Events
+from rigd.daemon.jobs.book import Jobs
+from rigd.daemon.jobs.monitor import JobMonitor
+from rigd.daemon.jobs.openjob import OpenJob
+from rigd.daemon.power.control import Power
+from rigd.daemon.store.store import Store
+from rigd.model.energy import Caution, Outage, Vitals
+from rigd.policy.power import energy
+from rigd.policy.power import outage as policy
+
+SHOWN_S = 86_400
+
+
+class Outages:
+    def __init__(self, store: Store, events: Events, jobs: Jobs, power: Power) -> None:
+        self.latest = store.record(Outage)
+        self._caution = store.record(Caution) or Caution()
+        self._store = store
+        self._events = events
+        self._jobs = jobs
+        self._power = power
+
+    def notice(self, before_boot: Vitals | None, monitor: JobMonitor) -> None:
+        """Call it before the running jobs are adopted."""
+        interrupted = monitor.interrupted() if before_boot else []
+        if before_boot is None or (before_boot.stopped and not interrupted):
+            return
+        # An earlier daemon of this boot may have noticed it already.
+        if not (self.latest and self.latest.last_draw == before_boot.draw):
+            if interrupted:
+                waiting = {entry.job.id for entry in self._jobs.entries("queued") if not entry.job.hosts}
+                earlier = [self._caution.loads_w] if self._caution.job_ids else []
+                self._caution = Caution(waiting, policy.least_w([*earlier, before_boot.least_job_w]))
+                self._store.save_record(self._caution)
+            self.latest = Outage(time.time(), tuple(entry.job.id for entry in interrupted), before_boot.draw)
+            self._store.save_record(self.latest)
+            self._events.record("outage", energy.describe_outage(self.latest))
+        for entry in interrupted:
+            monitor.hold_after_outage(entry)
+
+    @property
+    def warning(self) -> str | None:
+        if not (outage := self.latest):
+            return None
+        if outage.job_ids:
+            held = self._jobs.entries("held")
+            shown = any(entry.job.id in outage.job_ids and entry.job.gpus for entry in held)
+        else:
+            shown = time.time() - outage.noticed_unix_s < SHOWN_S
+        return energy.describe_outage(outage) if shown else None
+
+    def least_job_w(self) -> policy.Loads:
+        return policy.least_w(self._power.loads_w(job.gpus) for job in self._jobs.open_jobs("running"))
+
+    def let_through(self, job_id: int) -> None:
+        self._caution.job_ids.discard(job_id)
+
+    def hold_repeats(self, starting: Sequence[OpenJob]) -> bool:
+        """Holds the first of these that would draw the same, and all like it. Returns True if it did."""
+        if not self._caution.job_ids:
+            return False
+        working = {bus_id for job in self._jobs.open_jobs("running") for bus_id in job.gpus}
+        for ahead, entry in enumerate(starting):
+            own = entry.uses(stopping=False).keys()
+            working.update(own)
+            if entry.job.id in self._caution.job_ids and (
+                where := policy.repeated_on(
+                    self._power.loads_w(own), self._power.loads_w(working), self._caution.loads_w
+                )
+            ):
+                self._hold_all_like(entry, where, spared=starting[:ahead])
+                return True
+        return False
+
+    def _hold_all_like(self, first: OpenJob, where: str, spared: Sequence[OpenJob]) -> None:
+        alike = [
+            entry
+            for entry in self._jobs.entries("queued")
+            if entry.job.id in self._caution.job_ids
+            and entry not in spared
+            and (entry.order.want, entry.order.limit) == (first.order.want, first.order.limit)
+        ]
+        why = f"would load {where} much as it was loaded when the machine went down"
+        self._jobs.hold_all(alike, f"it {why}")
+        job_ids = [entry.job.id for entry in alike]
+        message = f"{text.numbered('job', job_ids)}: held, as each {why}; `rigctl release` says go"
+        self._events.record("job", message, job_id=first.job.id)
+
+    def save(self) -> None:
+        """A job that has left the queue returns to it only at its user's word, so it is forgotten here."""
+        if self._caution.job_ids:
+            self._caution.job_ids &= {entry.job.id for entry in self._jobs.entries("queued")}
+        with self._store.attempting("the jobs that wait since a power cut"):
+            self._store.save_record(self._caution)

@@ -1,0 +1,37 @@
+"""Forgets old jobs, with their logs."""
+
+import math
+import time
+from itertools import islice
+
+from rigd.daemon.jobs.book import Jobs
+from rigd.daemon.store.store import Store
+from rigd.model.config import JobSettings
+
+EVERY_S = 60
+AT_ONCE = 50  # so that a pass stays short
+
+
+class Pruner:
+    def __init__(self, jobs: Jobs, store: Store) -> None:
+        self.due_at = -math.inf
+        self._jobs = jobs
+        self._store = store
+
+    def advance(self, settings: JobSettings) -> None:
+        if time.monotonic() < self.due_at:
+            return
+        self.due_at = time.monotonic() + EVERY_S
+        awaited = {job_id for job in self._jobs.open_jobs() for job_id in job.after}
+        before_unix_s = time.time() - settings.keep_days * 86_400 if settings.keep_days else 0
+        with self._store.attempting("the pruning of jobs"):
+            expired = self._store.expired_jobs(settings.keep_ended, before_unix_s)
+            job_ids = list(islice((job_id for job_id in expired if job_id not in awaited), AT_ONCE))
+            for job in map(
+                self._jobs.get, job_ids
+            ):  # the folders first, so that none is left without a record
+                for attempt in range(1, job.attempt + 1):
+                    self._jobs.folder(job, attempt).remove()
+            self._store.delete_jobs(job_ids)
+            if len(job_ids) == AT_ONCE:
+                self.due_at = -math.inf

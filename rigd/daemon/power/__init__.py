@@ -1,0 +1,1 @@
+"""Holds the caps, and meters energy."""

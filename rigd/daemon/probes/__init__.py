@@ -1,0 +1,1 @@
+"""Gives probes their cards, and takes in what they measure."""

@@ -1,0 +1,1 @@
+"""Cards' states, and the cards that a request means."""

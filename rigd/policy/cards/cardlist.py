@@ -1,0 +1,93 @@
+"""The value of --gpus."""
+
+import difflib
+import re
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from rigd.base import text
+from rigd.errors import BadInput
+from rigd.model.cards import Card
+from rigd.model.jobs import Request, Want
+from rigd.model.values import fold_name, parse_card_id
+from rigd.policy.cards import vram
+from rigd.policy.cards.states import obstacle
+
+_SPAN = re.compile(r"([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?")
+
+
+def is_all(spec: str) -> bool:
+    return spec.strip().lower() == "all"
+
+
+def select(spec: str, cards: Sequence[Card]) -> list[Card]:
+    """The cards named, in the order given, each once. A bare number is an index."""
+    if is_all(spec):
+        return list(cards)
+    items = [item.strip() for item in spec.split(",") if item.strip()]
+    if not items:
+        raise BadInput("--gpus names no card.", "Give all, or a list such as 0-3,6.")
+    return list({card.bus_id: card for item in items for card in _find(item, cards)}.values())
+
+
+def _find(item: str, cards: Sequence[Card]) -> list[Card]:
+    by_index = {card.index: card for card in cards if card.index is not None}
+    known = f"This rig has cards {text.ranges(by_index) or 'none'}; `rigctl status` lists them."
+    if span := _SPAN.fullmatch(item):
+        first, last = int(span[1]), int(span[2] or span[1])
+        if first > last:
+            raise BadInput(f"the range {item} runs backwards.", f"Write {last}-{first}.")
+        for index in range(first, last + 1):
+            if index not in by_index:
+                raise BadInput(f"there is no card {index}.", known)
+        return [by_index[index] for index in range(first, last + 1)]
+    card_id = parse_card_id(item)
+    for card in cards:
+        if (card_id and card_id in (card.bus_id, card.uuid)) or fold_name(item) == fold_name(card.name or ""):
+            return [card]
+    close = difflib.get_close_matches(item, [card.name for card in cards if card.name], n=1)
+    raise BadInput(f"there is no card {item!r}.", f"Did you mean {close[0]}?" if close else known)
+
+
+def want(request: Request, cards: Sequence[Card]) -> Want:
+    """What a job asks for; a bare number is a count. Refuses what waiting would not bring."""
+    spec = request.gpus
+    asked = Want(
+        None, (), request.min_vram_bytes, request.share_bytes, request.memory_bytes, request.time_limit_s
+    )
+    most = len(possible(asked, cards))
+    if not any(map(may_serve, cards)):
+        raise BadInput("no card of this rig can take a job.", "`rigctl status` says why.")
+    if not most:
+        largest = max(filter(may_serve, cards), key=vram.size_bytes)
+        raise BadInput(f"no card is large enough: {vram.too_small(asked, largest)}.", "Ask for less.")
+    if is_all(spec):
+        return asked
+    if re.fullmatch(r"[0-9]{1,9}", spec.strip()):
+        count = int(spec)
+        if count == 0:
+            raise BadInput("--gpus 0 asks for no cards.", "For card 0, write --gpus 0, with the comma.")
+        if count > most:
+            have = f"{len(cards)}" + f", of which {most} can take this job" * (most < len(cards))
+            raise BadInput(
+                f"{count} cards were asked for, and this rig has {have}.",
+                f"Use --gpus all, or a count up to {most}.",
+            )
+        return replace(asked, count=count)
+    chosen = select(spec, cards)
+    for card in chosen:
+        if why := vram.too_small(asked, card) if may_serve(card) else obstacle(card):
+            raise BadInput(f"{why}.", "Choose other cards; `rigctl status` lists them.")
+    return replace(asked, uuids=tuple(card.uuid for card in chosen if card.uuid))
+
+
+def possible(want: Want, cards: Sequence[Card]) -> list[Card]:
+    """The cards that waiting may bring."""
+    named = (card for card in cards if not want.uuids or card.uuid in want.uuids)
+    return [card for card in named if may_serve(card) and not vram.too_small(want, card)]
+
+
+def may_serve(card: Card) -> bool:
+    passing = card.state in ("idle", "busy", "foreign", "unresponsive")
+    return passing and card.schedulable and card.uuid is not None and card.hold is None

@@ -1,0 +1,1 @@
+"""Which jobs start, where, how, and what follows their end."""

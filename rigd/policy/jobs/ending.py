@@ -1,0 +1,70 @@
+"""From what a job's supervisor left behind to how the job ended."""
+
+from dataclasses import dataclass, replace
+
+from rigd.base import text
+from rigd.errors import EXIT_NOT_RUN
+from rigd.model.jobs import JobState
+from rigd.model.tuning import Tuning
+from rigd.policy.power.tune.picks import FEWEST_CAPS
+from rigd.runtime.jobfiles import Outcome, Stop
+
+_STOPS: dict[Stop, JobState] = {"cancelled": "cancelled", "timed_out": "timed_out", "interrupted": "held"}
+STARTS_ONCE = "it starts ranks of its own, so its command is started once with all its cards"
+
+
+@dataclass(frozen=True)
+class Ending:
+    state: JobState
+    exit_code: int
+    reason: str | None
+    at_unix_s: float | None = None
+    error: str | None = None
+
+
+def overruled(end: Ending, refusal: str | None, never_updated: str | None) -> Ending | None:
+    """Returns how a job has failed by its ranks' own word, whatever its command's exit code was."""
+    if refusal and end.state in ("failed", "succeeded"):
+        return Ending("failed", EXIT_NOT_RUN, f"stopped: {refusal[:1000]}", end.at_unix_s)
+    if never_updated and end.state == "succeeded":
+        return Ending("failed", EXIT_NOT_RUN, never_updated[:1000], end.at_unix_s)
+    return None
+
+
+def after_measuring(end: Ending, was_halted: bool) -> Ending:
+    """Returns the end of a job whose measuring run gave nothing to size k by."""
+    if was_halted:
+        why = "its measuring run saw no DDP all-reduce to size k by; give --accum K"
+        return Ending("failed", EXIT_NOT_RUN, why, end.at_unix_s)
+    return replace(end, reason="it ended within its measuring run, without a sized k")
+
+
+def ending(
+    outcome: Outcome | None, last_words: str | None, tuning: Tuning | None, fault: str | None
+) -> Ending:
+    if fault and not (outcome and outcome["exit_code"] == 0):
+        return Ending(
+            "failed", EXIT_NOT_RUN, f"stopped, since {fault}", outcome["ended_unix_s"] if outcome else None
+        )
+    if outcome is None:
+        return Ending(
+            "lost", EXIT_NOT_RUN, "its supervisor left no record", None, last_words or "it was killed"
+        )
+    code = outcome["exit_code"]
+    state: JobState = _STOPS[outcome["stop"]] if outcome["stop"] else "failed" if code else "succeeded"
+    end = Ending(state, code, outcome["reason"] or None, outcome["ended_unix_s"], outcome["error"])
+    if tuning and tuning.refusal:
+        return replace(end, state="failed", exit_code=EXIT_NOT_RUN, reason=tuning.refusal)
+    if tuning is None or not (tuning.complete or state == "succeeded"):
+        return end
+    # rigd itself stops the script once the sweep is complete.
+    if tuning.auto_w:
+        return replace(end, state="succeeded", exit_code=0, reason=None, error=None)
+    if tuning.complete:
+        why = "its cards cannot be given caps that differ enough; `rigctl power` shows what holds them"
+    else:
+        why = (
+            f"the script ended after {text.counted(len(tuning.points), 'cap')}, and it takes {FEWEST_CAPS}; "
+            "let it make more steps of a torch optimizer, or give a shorter --seconds"
+        )
+    return replace(end, state="failed", exit_code=1, reason=f"nothing to recommend: {why}")

@@ -1,0 +1,240 @@
+"""The plan for a job before it has run: from the link rates, or from what earlier jobs measured."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from rigd.base import text
+from rigd.costmodel import steptime
+from rigd.costmodel.steptime import COMPRESSED_SHARE, GRADIENT_BYTES_PER_PARAM, Timing
+from rigd.model.cards import Card, name_cards
+from rigd.model.jobs import Forecast, Profile, Request
+from rigd.model.links import Allreduce
+from rigd.policy.jobs.placement import link_busbw_gb_per_s
+from rigd.policy.power.tune.window import FEWEST_STEPS
+
+TRAINING_COPIES = 4  # the weights, their gradients and Adam's two moments
+# Small all-reduces are bound by latency, so a measurement speaks only for gradients of about its size.
+SIMILAR_SIZE_RATIO = 4
+
+
+@dataclass(frozen=True)
+class Bandwidth:
+    gb_per_s: float
+    source: Literal["link_rates", "measured"]
+    origin: str
+
+
+@dataclass(frozen=True)
+class Bench:
+    allreduce: Allreduce
+    cards: Sequence[Card]
+
+
+def describe_rig(cards: Sequence[Card]) -> list[str]:
+    models = Counter(text.model(card.model or "unknown model") for card in cards)
+    kinds = ", ".join(f"{count} x {model}" for model, count in models.items())
+    limits_w = sorted({round(card.limit_w) for card in cards if card.limit_w is not None})
+    watts = f", limited to {' and '.join(map(str, limits_w))} W" if limits_w else ""
+    lines = [f"Cards: {kinds}{watts}: {name_cards(cards)}."]
+    if len(cards) == 1:
+        return lines
+    slowest = steptime.bottleneck([card.wires for card in cards])
+    if slowest is None:
+        return [*lines, "Slowest link: unknown, since not every link can be read."]
+    wire = slowest.wire
+    behind = name_cards([card for card in cards if wire in card.wires])
+    if wire.gen is None:
+        return [
+            *lines,
+            f"Slowest link: a path shared by {behind}, measured at {wire.measured_gb_per_s:.1f} GB/s.",
+        ]
+    rate = (
+        f"{wire.measured_gb_per_s:.1f} GB/s measured"
+        if wire.measured_gb_per_s
+        else f"{wire.gb_per_s:.1f} GB/s"
+    )
+    where = f"the uplink to {wire.bus_id}, shared by {behind}" if slowest.cards > 1 else f"to {behind}"
+    return [*lines, f"Slowest link: {text.link(wire.gen, wire.width)} ({rate}), {where}."]
+
+
+def forecast(
+    request: Request, cards: Sequence[Card], profiles: Sequence[Profile], benches: Sequence[Bench]
+) -> Forecast:
+    """`profiles` are the user's own. They and the benches are newest first."""
+    ranks = len(cards)
+    reasons = describe_rig(cards)
+    profile = _script_profile(request, profiles)
+    work = workload(request, profile)
+    bandwidth = _bandwidth(cards, work, profiles, benches) if ranks > 1 else None
+    timing = work if ranks == 1 else None
+    if bandwidth:
+        reasons.append(f"All-reduce: {text.size(bandwidth.gb_per_s * 1e9)}/s, {bandwidth.origin}.")
+        if work:
+            timing = over_links(work, request, ranks, bandwidth.gb_per_s)
+    if work:
+        origin = _workload_origin(request, profile)
+        reasons.append(f"Model, {origin}: {steptime.describe_timing(timing or work, ranks)}.")
+        reasons += _too_large(work.gradient_bytes, request, cards)
+
+    micro_batch = request.sizing.micro_batch
+    if micro_batch is None and profile and profile.arguments == request.arguments and not request.is_driven:
+        micro_batch = profile.micro_batch
+    sizing = replace(request.sizing, micro_batch=micro_batch)
+    if not request.uses_helper:  # rigd.train counts the samples itself
+        sizing.require_micro_batch()
+    choice = steptime.choose_accum(sizing, ranks, timing)
+    if profile and profile.accum and profile.sizing == request.sizing and _holds(profile, request, ranks):
+        choice = (
+            choice if request.sizing.fixed else steptime.Choice(profile.accum, f"as in job {profile.job_id}")
+        )
+    plan = (
+        steptime.make_plan(choice, ranks, micro_batch, timing, request.sizing) if choice else steptime.Plan()
+    )
+    return Forecast(
+        gpus=tuple(card.bus_id for card in cards),
+        accum=plan.accum,
+        global_batch=plan.global_batch,
+        efficiency=plan.efficiency,
+        step_s=plan.step_s,
+        busbw_gb_per_s=bandwidth.gb_per_s if bandwidth else None,
+        busbw_source=bandwidth.source if bandwidth else None,
+        reasons=(*reasons, *plan.reasons),
+        accum_argument=plan.accum_argument,
+    )
+
+
+def is_measured(request: Request, ranks: int, profiles: Sequence[Profile]) -> bool:
+    """Whether this very script has run with these arguments on as many cards."""
+    profile = _script_profile(request, profiles)
+    return bool(profile and _holds(profile, request, ranks))
+
+
+def tuning_time(request: Request, profiles: Sequence[Profile]) -> list[str]:
+    if not (request.tune and (profile := _script_profile(request, profiles))):
+        return []
+    step_s = profile.timing.step_s(profile.accum or 1)
+    each_s = max(request.tune.window_s, FEWEST_STEPS * step_s)
+    step, each = text.duration(step_s), text.duration(each_s)
+    return [f"Job {profile.job_id} took {step} a step, so each cap takes {each} or more."]
+
+
+def _holds(profile: Profile, request: Request, ranks: int) -> bool:
+    return (profile.arguments, profile.script_digest, len(profile.gpus)) == (
+        request.arguments,
+        request.script_digest,
+        ranks,
+    )
+
+
+def _too_large(gradient_bytes: int, request: Request, cards: Sequence[Card]) -> list[str]:
+    room_bytes = request.share_bytes or min(card.memory_total_bytes or math.inf for card in cards)
+    if (needed_bytes := gradient_bytes * TRAINING_COPIES) <= room_bytes:
+        return []
+    limit = "its share is" if request.share_bytes else "the smallest card has"
+    return [
+        f"It will not fit: weights, gradients and Adam's state take {text.gib(needed_bytes)} on each card "
+        f"before any activations, and {limit} {text.gib(room_bytes)}. "
+        "Shard the model with FSDP, or train fewer of its parameters."
+    ]
+
+
+def _script_profile(request: Request, profiles: Sequence[Profile]) -> Profile | None:
+    """The script's last run with these arguments, or else its last run."""
+    runs = [run for run in profiles if run.script == request.script and request.command]
+    runs = [run for run in runs if request.script or run.arguments == request.arguments]
+    return next((run for run in runs if run.arguments == request.arguments), runs[0] if runs else None)
+
+
+def over_links(work: Timing, request: Request, ranks: int, gb_per_s: float) -> Timing:
+    sent_share = COMPRESSED_SHARE if request.compress else 1
+    sent_bytes = steptime.ring_bytes(work.gradient_bytes * sent_share, ranks)
+    return replace(work, allreduce_s=sent_bytes / (gb_per_s * 1e9), sent_share=sent_share)
+
+
+def workload(request: Request, profile: Profile | None) -> Timing | None:
+    """The model's side of the timing. What the user gives wins over what was measured."""
+    known = profile.timing if profile else None
+    gradient_bytes = request.params * GRADIENT_BYTES_PER_PARAM if request.params else None
+    micro_s = request.micro_ms / 1000 if request.micro_ms else None
+    if known:
+        gradient_bytes, micro_s = gradient_bytes or known.gradient_bytes, micro_s or known.micro_s
+    if not gradient_bytes or not micro_s:
+        return None
+    backward_share = known.backward_s / known.micro_s if known else steptime.BACKWARD_SHARE
+    is_total = bool(known and known.accum_is_total and request.fills_accum)
+    return Timing(gradient_bytes, micro_s, micro_s * backward_share, allreduce_s=0, accum_is_total=is_total)
+
+
+def _workload_origin(request: Request, profile: Profile | None) -> str:
+    if profile is None or (request.params and request.micro_ms):
+        return "as given"
+    origin = _measured_by(profile) + " with other arguments" * (profile.arguments != request.arguments)
+    return f"partly as given and partly {origin}" if request.params or request.micro_ms else origin
+
+
+def _measured_by(profile: Profile) -> str:
+    return f"measured by job {profile.job_id} on {time.strftime('%F', time.gmtime(profile.measured_unix_s))}"
+
+
+def busbw_gb_per_s(cards: Sequence[Card], benches: Sequence[Bench]) -> float | None:
+    found = _bandwidth(cards, None, (), benches)
+    return found.gb_per_s if found else None
+
+
+def _bandwidth(
+    cards: Sequence[Card], work: Timing | None, profiles: Sequence[Profile], benches: Sequence[Bench]
+) -> Bandwidth | None:
+    from_links = link_busbw_gb_per_s(cards)
+    bus_ids = {card.bus_id for card in cards}
+    usable = [profile for profile in profiles if work and _speaks_for(profile, work)]
+    for profile in usable:
+        if set(profile.gpus) == bus_ids and profile.link_busbw_gb_per_s == from_links:
+            return Bandwidth(_measured_gb_per_s(profile), "measured", _measured_by(profile))
+    for bench in benches:
+        if set(bench.allreduce.gpus) == bus_ids:
+            return Bandwidth(bench.allreduce.busbw_gb_per_s, "measured", _benched(bench))
+    if from_links is None:
+        return None
+    for profile in usable:
+        if profile.link_busbw_gb_per_s:
+            scaled = _measured_gb_per_s(profile) * from_links / profile.link_busbw_gb_per_s
+            return Bandwidth(
+                scaled, "measured", f"{_measured_by(profile)} on other links, and scaled to these"
+            )
+    from_copies = link_busbw_gb_per_s(cards, measured=True) or from_links
+    for bench in benches:
+        promised = link_busbw_gb_per_s(bench.cards, measured=True)
+        bridged = len(bench.cards) == 2 and bench.cards[1].bus_id in bench.cards[0].nvlink_peers
+        if promised and not bridged:
+            scaled = bench.allreduce.busbw_gb_per_s * from_copies / promised
+            return Bandwidth(scaled, "measured", f"{_benched(bench)} on other cards, and scaled to these")
+    if all(card.wires[-1].measured_gb_per_s for card in cards):
+        return Bandwidth(
+            from_copies, "link_rates", "estimated from measured copies; `rigctl bench` measures it"
+        )
+    return Bandwidth(from_copies, "link_rates", "estimated from the link rates, not measured")
+
+
+def _benched(bench: Bench) -> str:
+    return (
+        f"measured by `rigctl bench` on {time.strftime('%F', time.gmtime(bench.allreduce.measured_unix_s))}"
+    )
+
+
+def _speaks_for(profile: Profile, work: Timing) -> bool:
+    ratio = profile.timing.gradient_bytes / work.gradient_bytes
+    synced = len(profile.gpus) > 1 and profile.timing.allreduce_s > 0
+    return synced and 1 / SIMILAR_SIZE_RATIO <= ratio <= SIMILAR_SIZE_RATIO
+
+
+def _measured_gb_per_s(profile: Profile) -> float:
+    timing = profile.timing
+    return (
+        steptime.ring_bytes(timing.gradient_bytes * timing.sent_share, len(profile.gpus))
+        / timing.allreduce_s
+        / 1e9
+    )

@@ -1,0 +1,308 @@
+"""How a job is started on the cards that it was given: its k, its command and each rank's environment."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+
+from rigd.base import commandline
+from rigd.costmodel.steptime import Plan
+from rigd.errors import BadInput
+from rigd.model.cards import Card
+from rigd.model.config import JobSettings
+from rigd.model.jobs import Forecast, Job, Order, Request
+from rigd.model.multirig import Seat
+from rigd.policy.cards import vram
+from rigd.runtime import jobfiles
+
+# Left over in a caller that is itself a rank, these would tell the new job lies.
+_STALE_VARIABLES = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "RIGD_ACCUM_STEPS",
+    jobfiles.STEPS_VARIABLE,
+    jobfiles.ALLOCATOR_VARIABLE,
+    jobfiles.JOURNAL_VARIABLE,
+    jobfiles.STARTED_AS_VARIABLE,
+)
+_SITE = "rigd/runtime/unedited/site"
+_OWN_SITES = _SITE, "rigd/sim/site", "rigd/hooks/site"  # A job that version 0.1.0 started has the last.
+MEETING_PATIENCE_S = 120
+# A measuring run gives {accum} this many times the number of ranks. A script that divides it among its ranks
+# can work with that, and the passes that it then makes show that it does.
+MEASURING_PASSES = 2
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the daemon adds to every job."""
+
+    package_dir: str
+    python_path: tuple[str, ...]
+    env: Mapping[str, str]
+    prefix: str
+    settings: JobSettings
+    driver_version: str | None
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where and how one job runs."""
+
+    card_ids: Sequence[str]  # as CUDA takes them
+    card_numbers: Sequence[str]  # the same cards, as CUDA counts them inside the job
+    cpus: Sequence[Sequence[int]]  # near each card
+    rig: Sequence[str]  # the cards and their slowest link, in words
+    folder: str
+    ports: tuple[int, int]
+    nccl_env: Mapping[str, str]  # the job's own variables win
+    may_use_mps: bool  # it serves one user at a time
+
+
+def plan_at_launch(order: Order, forecast: Forecast, is_measured: bool) -> Plan | None:
+    """What is settled before the job starts; its ranks report the rest. None if it needs a measuring run."""
+    request = order.request
+    figures = forecast.accum, forecast.global_batch, forecast.efficiency, forecast.step_s
+    whole = Plan(*figures, forecast.reasons, forecast.accum_argument)
+    if request.fills_accum:
+        if forecast.accum is None and (order.measured or request.tune):
+            raise BadInput(
+                "{accum} cannot be sized, since this model has not been measured.",
+                "Give --accum K, or --params and --step-ms, or --global-batch and --micro-batch.",
+            )
+        return None if forecast.accum is None else whole
+    if request.is_driven and (
+        request.sizing.accum or (not request.sizing.fixed and (is_measured or request.micro_ms))
+    ):
+        return whole
+    if request.uses_helper and request.sizing.fixed:
+        return Plan(forecast.accum, forecast.global_batch)
+    return Plan()
+
+
+def advice_on_accum(request: Request, forecast: Forecast) -> list[str]:
+    """For `rigctl plan`: where the job itself would go from here."""
+    if request.script and not (request.uses_helper or request.fills_accum or request.accumulate):
+        flag = f"--accum {forecast.accum or 'auto'}"
+        return [f"Without {flag}, the script keeps its own batch, and rigd measures what the links cost it."]
+    if forecast.accum is None:
+        missing = "--micro-batch" if request.sizing.global_batch else "--params and --step-ms"
+        return [
+            f"Accumulation: not known yet. The job measures it as it starts; to see it now, add {missing}."
+        ]
+    if request.uses_helper and not request.sizing.fixed and len(forecast.gpus) > 1:
+        return ["The job measures again when it starts, and a checkpoint keeps the k that it was made with."]
+    return []
+
+
+def _brief(job: Job, order: Order, setting: Setting, site: Site, filled_accum: int | None) -> jobfiles.Brief:
+    request, plan, kept = order.request, job.plan, order.kept
+    settled = None
+    if request.is_driven and plan.accum:
+        why = next(line for line in plan.reasons if line.startswith("Accumulation: ")).partition(", ")[2]
+        settled = round(plan.accum), why.removesuffix(".")
+    return jobfiles.Brief(
+        sizing={key: value for key, value in asdict(request.sizing).items() if value is not None},
+        filled_accum=filled_accum,
+        kept=(kept.micro_batches, kept.samples)
+        if kept and kept.micro_batches and not request.fills_accum
+        else None,
+        prefix=site.prefix,
+        rig=list(setting.rig),
+        folder=setting.folder,
+        ranks=order.seat.world_size if order.seat else job.ranks or 1,
+        cards=order.seat.world_size if order.seat else len(setting.card_ids),
+        card_numbers=list(setting.card_numbers),
+        driver_version=site.driver_version,
+        observe=request.observe or job.measuring,
+        stall_s=site.settings.stall_s,
+        accumulate=request.accumulate and not request.fills_accum,  # importing rigd.train is not yet using it
+        settled=settled,
+        foreseen=(plan.efficiency, plan.step_s) if plan.efficiency and plan.step_s else None,
+        measuring=job.measuring,
+        fix_sync=request.fix_sync,
+        compress=request.compress,
+        trace_folder=os.path.join(request.cwd, f"rigd-profile-{job.id}") if request.profile else None,
+        mark_ranges=request.profile or bool(request.wrap),
+    )
+
+
+def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Launch:
+    request, plan, folder, cards = order.request, job.plan, setting.folder, len(setting.card_ids)
+    master_port, ras_port = setting.ports
+    seat = order.seat if order.seat and len(order.seat.offers) > 1 else None
+    world_size = seat.world_size if seat else cards
+    own_path = (site.package_dir, os.path.join(site.package_dir, _SITE), *site.python_path)
+    accum = MEASURING_PASSES * world_size if job.measuring else plan.accum
+    filled_accum = round(plan.accum_argument or accum) if accum and request.fills_accum else None
+    brief = _brief(job, order, setting, site, filled_accum)
+    env = {
+        "PYTHONUNBUFFERED": "1",
+        "NCCL_RAS_ADDR": f"localhost:{ras_port}",  # by default every job would listen on the same port
+        **_interface_variables(None if seat else "lo"),
+        **setting.nccl_env,
+        **{key: value for key, value in request.env.items() if key not in _STALE_VARIABLES},
+        **_interface_variables(seat.interface if seat else None),  # every rig has to be on the same network
+        **site.env,
+        "PYTHONPATH": _python_path(own_path, request.env.get("PYTHONPATH", "")),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        **dict.fromkeys(("CUDA_VISIBLE_DEVICES", jobfiles.VISIBLE_VARIABLE), ",".join(setting.card_ids)),
+        "MASTER_ADDR": seat.address if seat else "127.0.0.1",
+        "MASTER_PORT": str(seat.port if seat else master_port),
+        "RIGD_JOB_ID": str(job.id),
+        "RIGD_ATTEMPT": str(job.attempt),
+        jobfiles.FOLDER_VARIABLE: folder,
+        jobfiles.LOOPBACK_VARIABLE: str(master_port),
+        jobfiles.BRIEF_VARIABLE: json.dumps(brief),
+    }
+    if request.tune:
+        env[jobfiles.STEPS_VARIABLE] = os.path.join(folder, jobfiles.STEPS)
+    if request.share_bytes:
+        env[jobfiles.ALLOCATOR_VARIABLE] = str(request.share_bytes - vram.CONTEXT_BYTES)
+    # A framework shows only once it has started that it needs a measuring run.
+    if job.measuring or (
+        request.is_driven and not (request.sizing.fixed or brief["settled"]) and world_size > 1
+    ):
+        env[jobfiles.JOURNAL_VARIABLE] = folder
+    if accum:
+        env["RIGD_ACCUM_STEPS"] = str(accum)
+    command = [word.replace("{world_size}", str(world_size)) for word in request.command]
+    command = [word.replace("{accum}", str(filled_accum)) for word in _keeping_hooks(command, own_path)]
+
+    def wrapper(rank: int) -> list[str]:
+        return [word.replace("{rank}", str(rank)) for word in request.wrap]
+
+    near = list(map(list, setting.cpus))
+    if request.launcher == "none":
+        env["PET_MASTER_PORT"] = str(master_port)  # steers a torchrun inside the command
+        ranks = [
+            jobfiles.RankLaunch(
+                wrapper=wrapper(0), env={}, cpus=sorted(set().union(*near)) if all(near) else []
+            )
+        ]
+    else:
+        env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+        if cards > 1:
+            env.setdefault("OMP_NUM_THREADS", "1")
+        ranks = [
+            jobfiles.RankLaunch(
+                wrapper=wrapper(job.first_rank + local),
+                env=_torchrun_variables(job.id, local, cards, seat),
+                cpus=near[local],
+            )
+            for local in range(cards)
+        ]
+    banner = list(order.notes)
+    if job.measuring:
+        banner.append(
+            f"{{accum}} is not known for this script, so a short measuring run with {accum} comes first."
+        )
+    elif request.fills_accum:
+        banner += plan.reasons
+    return jobfiles.Launch(
+        command=command,
+        cwd=request.cwd,
+        umask=request.umask,
+        env=env,
+        ranks=ranks,
+        prefix=site.prefix,
+        banner=[] if job.first_rank else banner,
+        cancel_grace_s=site.settings.cancel_grace_s,
+        time_limit_s=request.time_limit_s,
+        memory_bytes=request.memory_bytes,
+        log_limit_bytes=site.settings.log_limit_mib * 2**20,
+        mps=_mps(request, setting, site),
+        first_rank=job.first_rank,
+        python=request.python,
+        meeting=_meeting(seat) if seat else None,
+        tracking=None if job.measuring else _tracking(job, request, seat),
+    )
+
+
+def _python_path(own: Sequence[str], callers: str) -> str:
+    """A caller that is itself in a job has that job's hooks on its path, which would run a second time."""
+    kept = [entry for entry in callers.split(os.pathsep) if callers and not entry.endswith(_OWN_SITES)]
+    return os.pathsep.join((*own, *kept))
+
+
+def _keeping_hooks(command: Sequence[str], own_path: Sequence[str]) -> list[str]:
+    """Keeps rigd's folders on the path where the command begins with `env PYTHONPATH=...`."""
+    program = commandline.program(command)
+    return [
+        f"PYTHONPATH={_python_path(own_path, word.partition('=')[2])}"
+        if program and place < program.place and word.startswith("PYTHONPATH=")
+        else word
+        for place, word in enumerate(command)
+    ]
+
+
+def _interface_variables(interface: str | None) -> dict[str, str]:
+    # Without the =, NCCL would take eth1 to mean eth10 too.
+    exact = "lo" if interface == "lo" else f"={interface}"
+    return {"NCCL_SOCKET_IFNAME": exact, "GLOO_SOCKET_IFNAME": interface} if interface else {}
+
+
+def _meeting(seat: Seat) -> jobfiles.Meeting:
+    return jobfiles.Meeting(
+        run_id=seat.run_id,
+        names=list(seat.names),
+        position=seat.position,
+        address=seat.address,
+        listen=seat.address,
+        port=seat.port,
+        patience_s=MEETING_PATIENCE_S,
+        offer=None,
+    )
+
+
+def _tracking(job: Job, request: Request, seat: Seat | None) -> jobfiles.Tracking | None:
+    if not (asked := request.trackers):
+        return None
+    name = f"rigd-job-{job.id}" + f".{job.attempt}" * (job.attempt > 1)
+    return jobfiles.Tracking(
+        job_id=job.id,
+        run_name=f"{name}-part{seat.position}" if seat else name,
+        socket=asked.socket,
+        tensorboard=asked.tensorboard,
+        mlflow=asked.mlflow,
+    )
+
+
+def card_ids(request: Request, cards: Sequence[Card], confined: bool) -> list[str]:
+    if request.card_ids == "uuid":
+        return [card.uuid or "" for card in cards]
+    return card_numbers(cards, confined)
+
+
+def card_numbers(cards: Sequence[Card], confined: bool) -> list[str]:
+    """CUDA counts the cards that it can open, in bus order, as NVML counts them all."""
+    indices = [card.index or 0 for card in cards]
+    return [str(sorted(indices).index(index) if confined else index) for index in indices]
+
+
+def _mps(request: Request, setting: Setting, site: Site) -> jobfiles.Mps | None:
+    own_folder = request.env.get("CUDA_MPS_PIPE_DIRECTORY")
+    if request.share_bytes and (own_folder or setting.may_use_mps):
+        limits = (f"{device}={request.share_bytes // 2**20}M" for device in range(len(setting.card_ids)))
+        return jobfiles.Mps(folder=own_folder or site.settings.mps_folder, memory_limit=",".join(limits))
+    return None if own_folder else jobfiles.Mps(folder=site.settings.mps_folder, memory_limit=None)
+
+
+def _torchrun_variables(job_id: int, local_rank: int, cards: int, seat: Seat | None) -> dict[str, str]:
+    rank = str((seat.first_rank if seat else 0) + local_rank)
+    return {
+        **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
+        **({jobfiles.STARTED_AS_VARIABLE: rank} if seat or cards > 1 else {}),
+        **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), str(seat.world_size if seat else cards)),
+        "LOCAL_RANK": str(local_rank),
+        "LOCAL_WORLD_SIZE": str(cards),
+        "GROUP_RANK": str(seat.position if seat else 0),
+        "GROUP_WORLD_SIZE": str(len(seat.offers) if seat else 1),
+        "ROLE_NAME": "default",
+        "TORCHELASTIC_RUN_ID": f"rigd-{seat.run_id if seat else job_id}",
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "TORCHELASTIC_USE_AGENT_STORE": str(bool(seat)),  # the rendezvous's; on one machine rank 0 hosts it
+    }

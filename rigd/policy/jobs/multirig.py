@@ -1,0 +1,117 @@
+"""The plan of a job that spans several machines, from what each of them offers."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from rigd.base import text
+from rigd.costmodel import steptime
+from rigd.costmodel.steptime import Plan, Timing
+from rigd.errors import BadInput, RigError
+from rigd.model.cards import Card
+from rigd.model.jobs import Forecast, Job, Order, Request
+from rigd.model.multirig import Seat
+from rigd.policy.cards.cardlist import possible
+from rigd.policy.jobs import retry
+from rigd.policy.jobs.forecast import over_links, workload
+
+
+def check(request: Request) -> None:
+    given = {
+        "--sweep": request.sweep,
+        "--after": request.after,
+        "--hold": request.hold,
+        "a command that starts its own ranks, or --launcher none,": request.launcher == "none",
+        "`power tune`": request.tune,
+    }
+    if clash := next((option for option, value in given.items() if value), None):
+        raise BadInput(f"{clash} is not for a job on several rigs.", "Leave it out, or run on one rig.")
+
+
+def describe(seat: Seat) -> list[str]:
+    if len(seat.offers) == 1:
+        return list(map(text.printable, seat.offers[0].lines))
+    named = zip(seat.names[:8], seat.offers, strict=False)
+    lines = [f"On {name}: {line}" for name, offer in named for line in offer.lines]
+    lines += [f"And {text.counted(len(seat.names) - 8, 'more machine')}."] * (len(seat.names) > 8)
+    return [text.printable(line) for line in (*lines, *filter(None, [seat.network]))]
+
+
+def is_measured(seat: Seat) -> bool:
+    return any(offer.timing for offer in seat.offers)
+
+
+def _slowest_hop(seat: Seat) -> tuple[float, str] | None:
+    hops = [
+        (offer.busbw_gb_per_s, f"the PCIe links of {name}")
+        for name, offer in zip(seat.names, seat.offers, strict=True)
+        if offer.busbw_gb_per_s
+    ]
+    return min([(seat.network_gb_per_s, "the network"), *hops]) if seat.network_gb_per_s else None
+
+
+def _timing(request: Request, seat: Seat) -> tuple[Timing | None, list[str]]:
+    # The slowest machine waits for nobody, so what it saw is the all-reduce alone.
+    if seen := [offer.timing for offer in seat.offers if offer.timing]:
+        slowest = max(seen, key=lambda timing: timing.micro_s)
+        return slowest, [f"Model, as measured: {steptime.describe_timing(slowest, seat.world_size)}."]
+    if not (hop := _slowest_hop(seat)):
+        return None, []
+    lines = [f"All-reduce: at most {text.size(hop[0] * 1e9)}/s, since the slowest hop is {hop[1]}."]
+    if not (work := workload(request, None)):
+        return None, lines
+    timing = over_links(work, request, seat.world_size, hop[0])
+    return timing, [*lines, f"Model, as given: {steptime.describe_timing(timing, seat.world_size)}."]
+
+
+def forecast(request: Request, seat: Seat, gpus: Sequence[str] = ()) -> Forecast:
+    sizing, (timing, lines), hop = request.sizing, _timing(request, seat), _slowest_hop(seat)
+    if not request.uses_helper:
+        sizing.require_micro_batch()
+    choice = steptime.choose_accum(sizing, seat.world_size, timing)
+    plan = (
+        steptime.make_plan(choice, seat.world_size, sizing.micro_batch, timing, sizing) if choice else Plan()
+    )
+    return Forecast(
+        gpus=tuple(gpus),
+        accum=plan.accum,
+        global_batch=plan.global_batch,
+        efficiency=plan.efficiency,
+        step_s=plan.step_s,
+        busbw_gb_per_s=hop[0] if hop else None,
+        busbw_source=hop and ("measured" if hop[0] == seat.network_gb_per_s else "link_rates"),
+        reasons=(*describe(seat), *lines, *plan.reasons),
+        accum_argument=plan.accum_argument,
+    )
+
+
+def seated(order: Order, seat: Seat) -> Order:
+    """With the global batch of the job's earlier attempt, if it had one."""
+    earlier = [offer.kept for offer in seat.offers if offer.kept]
+    kept = next((batch for batch in earlier if batch.micro_batches), earlier[0] if earlier else None)
+    request = order.request
+    if any(offer.measured for offer in seat.offers) and not is_measured(seat):
+        raise RigError("its measuring run saw no DDP all-reduce to size k by.", "Give --accum K.")
+    if kept:
+        if retry.most_cards(request, kept, seat.world_size) != seat.world_size:
+            raise RigError(
+                f"it cannot keep its global batch on {seat.world_size} of its {kept.cards} cards.",
+                "Run it anew to accept another batch.",
+            )
+        request = retry.sized(request, kept, seat.world_size)
+    return replace(order, request=request, seat=seat, kept=kept)
+
+
+def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
+    """A part for its next attempt: on no more cards than it had, and without those that have gone bad."""
+    assert order.seat
+    want, world_size = order.want, order.seat.world_size
+    if not (want.uuids and len(possible(want, cards)) == len(want.uuids)):
+        want = replace(want, uuids=())
+        if not (count := min(len(possible(want, cards)), len(job.gpus))):
+            raise RigError("no card of this rig can serve.")
+        want = replace(want, count=count)
+    order = retry.as_observed(job, order)
+    ran = None if job.measuring else retry.batch_of(job, world_size)
+    kept = order.kept if order.kept and order.kept.micro_batches else ran
+    return replace(order, want=want, kept=kept, seat=None)

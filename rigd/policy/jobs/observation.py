@@ -1,0 +1,185 @@
+"""From what each rank observed to the job's figures, and to advice."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from rigd.base import text
+from rigd.costmodel import steptime
+from rigd.costmodel.steptime import Measured, Plan, Sizing, Timing
+from rigd.model.jobs import Job, Observed, Request, Stall
+from rigd.runtime.reports import Observation
+
+SLOWER_BY = 1.1
+SILENT_S = 10  # past its due time without a stack: the rank cannot even run its thread
+WORTH_CHANGING = 1.1
+
+Observations = Mapping[int, Observation]
+
+
+def summarise(ranks: Observations, elsewhere: int = 0) -> Observed | None:
+    """`elsewhere` counts the ranks on other machines."""
+    timed = {number: each for number, each in ranks.items() if each.step_s and each.layout}
+    if not timed:
+        return None
+    first = timed[min(timed)]
+    # The slowest rank waits for nobody, so what it waits is the all-reduce alone.
+    working_s = {number: (each.step_s or 0) - each.waited_s for number, each in timed.items()}
+    slowest = max(working_s, key=lambda number: working_s[number])
+    lag = working_s[slowest] / max(min(working_s.values()), 1e-9)
+    synced = bool(first.syncs) and len(timed) + elsewhere == first.ranks > 1
+    lost_s = min(each.waited_s for each in timed.values()) if synced else None
+    assert first.layout and first.step_s
+    return Observed(
+        layout=first.layout,
+        framework=first.framework,
+        ranks=first.ranks,
+        steps=first.steps,
+        step_s=first.step_s,
+        passes=first.passes,
+        syncs=first.syncs,
+        gradient_bytes=first.gradient_bytes,
+        lost_s=lost_s and min(lost_s, first.step_s * 0.999),
+        slowest_rank=slowest if len(timed) > 1 else None,
+        slowest_ratio=lag if len(timed) > 1 else None,
+    )
+
+
+def measured(seen: Observed, global_batch: int | None) -> Measured | None:
+    if seen.lost_s is None and seen.ranks > 1:
+        return None
+    efficiency = 1 - (seen.lost_s or 0) / seen.step_s
+    return Measured(seen.steps, seen.step_s, efficiency, global_batch and global_batch / seen.step_s)
+
+
+def timing(seen: Observed, first: Observation, request: Request, plan: Plan) -> Timing | None:
+    """Of what k counts: a pass where the script takes k, and otherwise its work between two syncs."""
+    if seen.layout not in ("ddp", "single") or not (seen.gradient_bytes and seen.passes):
+        return None
+    if seen.lost_s is None and seen.ranks > 1:
+        return None
+    syncs = max(seen.syncs, 1)
+    units = seen.passes if seen.framework or request.fills_accum else max(first.merged_steps, 1) * syncs
+    backward_s, exposed_s = first.backward_s / seen.passes, (seen.lost_s or 0) / syncs
+    return Timing(
+        gradient_bytes=seen.gradient_bytes,
+        micro_s=(seen.step_s - (seen.lost_s or 0)) / units,
+        backward_s=backward_s,
+        allreduce_s=steptime.allreduce_from_exposed_s(exposed_s, backward_s, seen.gradient_bytes),
+        sent_share=min(1, first.sent_bytes / seen.gradient_bytes) or 1,
+        accum_is_total=plan.accum_argument is not None,
+    )
+
+
+def with_unused_flags(job: Job, request: Request, ranks: Observations) -> Job:
+    """Returns a job that has succeeded, with advice on each option that no rank is known to have applied."""
+    lines = []
+    if request.is_driven and not any(each.plan for each in ranks.values()):
+        flag = (
+            "--global-batch" if request.sizing.global_batch else f"--accum {request.sizing.accum or 'auto'}"
+        )
+        lines.append(f"{flag} had no effect: rigd saw no step of plain DDP to apply it to.")
+        job = replace(job, plan=Plan(), micro_batches=None)
+    for flag, given in (("--fix-sync", request.fix_sync), ("--compress", request.compress)):
+        if given and not ranks:
+            lines.append(
+                f"{flag} had no effect: rigd saw no rank. A command that replaces PYTHONPATH hides them."
+            )
+    return replace(job, advice=tuple(dict.fromkeys((*job.advice, *lines))))
+
+
+def stall(ranks: Observations, now_unix_s: float) -> Stall | None:
+    waiting = {number: each for number, each in ranks.items() if each.due_unix_s}
+    silent = any(now_unix_s > (each.due_unix_s or 0) + SILENT_S for each in waiting.values())
+    if not (silent or any(each.stack for each in waiting.values())):
+        return None
+    since_unix_s = max(each.idle_since_unix_s for each in waiting.values())
+    return Stall(since_unix_s, {str(number): each.stack for number, each in sorted(waiting.items())})
+
+
+def describe(seen: Observed) -> str:
+    words = f"Observed over {text.counted(seen.steps, 'step')}: {text.duration(seen.step_s)} a step"
+    if seen.lost_s is not None:
+        words += f", {text.duration(seen.lost_s)} ({seen.lost_s / seen.step_s:.0%}) of it lost to all-reduce"
+    words += f", {text.size(seen.gradient_bytes)} of gradients"
+    if seen.slowest_ratio and seen.slowest_ratio >= SLOWER_BY and seen.lost_s is not None:
+        words += (
+            f". Rank {seen.slowest_rank} is the slowest, at {seen.slowest_ratio:.2f} x the fastest's time"
+        )
+    return words + "."
+
+
+def advise(
+    seen: Observed, unit: Timing | None, request: Request, accum: float | None, busbw_gb_per_s: float | None
+) -> list[str]:
+    if seen.layout == "helper":
+        return []
+    lines = [describe(seen)]
+    if seen.layout == "copies":
+        lines.append(
+            f"The script does not sync gradients, so it ran as {seen.ranks} separate copies. "
+            "Use --gpus 1, or wrap the model in DistributedDataParallel or rigd.train."
+        )
+    elif seen.layout == "ddp" and seen.ranks > 1 and not seen.syncs:
+        lines.append(
+            "No pass was synced, so the ranks trained apart. Call the DDP wrapper, not the module inside it."
+        )
+    elif seen.layout not in ("ddp", "single"):
+        lines.append(_traffic(seen, busbw_gb_per_s))
+    elif unit and seen.lost_s is not None:
+        lines += _gains(seen, seen.lost_s, unit, request, accum)
+    return lines
+
+
+def _gains(seen: Observed, lost_s: float, unit: Timing, request: Request, accum: float | None) -> list[str]:
+    working_s, sizing = seen.step_s - lost_s, request.sizing
+    now = working_s / seen.step_s
+    gains = []  # each with its flag and what it costs
+    if not request.fix_sync:
+        once_s = working_s + lost_s / seen.syncs
+        gains.append(
+            (seen.step_s / once_s, "--fix-sync", f"It syncs {seen.syncs} times in a step, and once will do.")
+        )
+    best = steptime.choose_accum(
+        Sizing(None, None, None, sizing.max_accum, sizing.efficiency), seen.ranks, unit
+    )
+    own_accum = seen.passes if seen.framework or request.fills_accum else accum or 1
+    if best and best.accum > own_accum and not sizing.global_batch:
+        cost = (
+            f"The batch becomes {best.accum / own_accum:.3g} x as large, which changes what the model learns."
+        )
+        gains.append((unit.efficiency(best.accum) / now, f"--accum {best.accum}", cost))
+    if not request.compress:
+        halved_s = dataclasses.replace(unit, allreduce_s=unit.allreduce_s / 2).exposed_s * seen.syncs
+        cost = "That keeps the batch, and rounds 32-bit gradients to 16 on their way."
+        gains.append((seen.step_s / (working_s + halved_s), "--compress bf16", cost))
+    lines = [
+        f"{flag} would give {gain:.1f} x the samples a second. {cost}"
+        for gain, flag, cost in gains
+        if gain >= WORTH_CHANGING
+    ]
+    if now * seen.ranks < 1:
+        lines.append("As it ran, one card alone would have been faster.")
+    return lines or [f"It ran at {now:.0%} of its speed without all-reduce, and no flag would gain much."]
+
+
+def _traffic(seen: Observed, busbw_gb_per_s: float | None) -> str:
+    ring = steptime.ring_bytes(seen.gradient_bytes, seen.ranks)
+    what, sent_bytes = {
+        "fsdp": (
+            "FSDP gathers the weights twice and scatters the gradients in each pass",
+            1.5 * ring * seen.passes,
+        ),
+        "offload": (
+            "Offloading moves the weights in and the gradients out in each pass",
+            2 * seen.gradient_bytes * seen.passes,
+        ),
+        "manual": ("If the script all-reduces its gradients once in a step", ring),
+    }.get(seen.layout, ("A model that is split over cards sends activations, which rigd does not count", 0))
+    if busbw_gb_per_s is None:
+        return f"{what}. The speed of these links is not known; `rigctl bench` measures it."
+    if not sent_bytes:
+        return f"{what}. On these links each GB takes about {text.duration(1 / busbw_gb_per_s)}."
+    cost_s = sent_bytes / busbw_gb_per_s / 1e9
+    return f"{what}: {text.size(sent_bytes)} a card in each step, or {text.duration(cost_s)} on these links."

@@ -1,0 +1,49 @@
+"""A job's record as it enters the queue, for the first time or again."""
+
+from msgspec.structs import replace
+
+from rigd.base import text
+from rigd.model.jobs import Attempt, Job, Order
+from rigd.model.tuning import Tuning
+from rigd.policy.jobs.sweep import name_of
+
+
+def new(job_id: int, order: Order, now_unix_s: float) -> Job:
+    """The record is for people and for JSON; the order keeps the exact bytes."""
+    request = order.request
+    return Job(
+        id=job_id,
+        name=text.printable(name_of(request)),
+        user=text.printable(order.caller.name),
+        uid=order.caller.uid,
+        command=tuple(map(text.unicode, request.command)),
+        cwd=text.unicode(request.cwd),
+        submitted_unix_s=now_unix_s,
+        retries_left=request.retries,
+        priority=request.priority,
+        after=request.after,
+        hosts=tuple(map(text.printable, request.hosts)),
+        time_limit_s=request.time_limit_s,
+        share_bytes=request.share_bytes,
+        memory_bytes=request.memory_bytes,
+        power=None if request.power is None else str(request.power),
+        clock_mhz=request.clock_mhz,
+        tuning=Tuning(request.tune) if request.tune else None,
+    )
+
+
+def again(job: Job, order: Order, retries_left: int) -> Job:
+    """A job that had not started stays on the same attempt."""
+    ran = job.started_unix_s is not None
+    last = Attempt(job.attempt, job.exit_code, job.reason, job.gpus, job.started_unix_s, job.ended_unix_s)
+    return replace(
+        new(job.id, order, job.submitted_unix_s),
+        attempt=job.attempt + ran,
+        earlier=(*job.earlier, last) if ran else job.earlier,
+        retries_left=retries_left,
+        priority=job.priority,
+        energy_j=job.energy_j,
+        energy_complete=job.energy_complete,
+        cost=job.cost,
+        currency=job.currency,
+    )

@@ -1,0 +1,84 @@
+"""What a job asks for when it runs again: sound cards, and the global batch that it had."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from rigd.base import text
+from rigd.costmodel.steptime import Sizing
+from rigd.errors import RigError
+from rigd.model.cards import Card
+from rigd.model.jobs import Job, Order, Request
+from rigd.model.multirig import Batch
+from rigd.policy.cards.cardlist import may_serve, possible
+from rigd.policy.cards.states import obstacle
+
+
+def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
+    """Refuses where that cannot be had."""
+    kept = order.kept if order.kept and (order.kept.micro_batches or not job.gpus) else _batch(job)
+    order = as_observed(job, order)
+    want = order.want
+    if kept is None:  # it has never started
+        return order
+    if want.uuids and len(possible(want, cards)) == len(want.uuids):
+        return replace(order, request=sized(order.request, kept, kept.cards), kept=kept, notes=())
+    want = replace(want, uuids=())
+    sound = len(possible(want, cards))
+    count = most_cards(order.request, kept, min(sound, kept.cards))
+    sick = [card for card in cards if card.bus_id in job.gpus and not may_serve(card)]
+    if not count:
+        why = obstacle(sick[0]) if sick else f"only {text.counted(sound, 'card')} can serve"
+        raise RigError(
+            f"it cannot keep its global batch without {text.counted(kept.cards, 'card')}, and {why}.",
+            f"`rigctl retry {job.id} --gpus all` accepts another batch.",
+        )
+    notes = [f"Avoided: {obstacle(card)}." for card in sick]
+    if count < kept.cards:
+        notes.append(f"It keeps its global batch on {count} of its {kept.cards} cards, by accumulating more.")
+    return replace(
+        order,
+        request=sized(order.request, kept, count),
+        want=replace(want, count=count),
+        kept=kept,
+        notes=tuple(notes),
+    )
+
+
+def as_observed(job: Job, order: Order) -> Order:
+    """A script may import rigd.train and not use it."""
+    unused = job.observed and job.observed.layout != "helper"
+    return replace(order, request=replace(order.request, uses_helper=False)) if unused else order
+
+
+def _batch(job: Job) -> Batch | None:
+    return batch_of(job, len(job.gpus)) if job.gpus and not job.measuring else None
+
+
+def batch_of(job: Job, cards: int) -> Batch:
+    return Batch(cards, job.micro_batches, job.plan.global_batch, job.plan.accum_argument is not None)
+
+
+def _is_even(request: Request) -> bool:
+    """Whether every rank has to take the same number of micro-batches."""
+    return request.fills_accum or request.is_driven
+
+
+def most_cards(request: Request, kept: Batch, sound: int) -> int:
+    if _is_even(request) and kept.micro_batches:
+        return next((count for count in range(sound, 0, -1) if kept.micro_batches % count == 0), 0)
+    return sound if sound == kept.cards or kept.micro_batches or request.uses_helper else 0
+
+
+def sized(request: Request, kept: Batch, count: int) -> Request:
+    if not kept.micro_batches:
+        return request
+    if _is_even(request):
+        accum = kept.micro_batches if kept.accum_is_total else kept.micro_batches // count
+        sizing = dataclasses.replace(request.sizing, accum=accum, global_batch=None)
+        return replace(request, sizing=sizing)
+    if count == kept.cards:
+        return request
+    # rigd.train is told the batch.
+    return replace(request, sizing=Sizing(micro_batch=request.sizing.micro_batch))

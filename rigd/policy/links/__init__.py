@@ -1,0 +1,1 @@
+"""What PCIe links should carry, and what they do."""

@@ -1,0 +1,82 @@
+"""Joules from readings, and what to say after the machine went down."""
+
+import datetime
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rigd.base import text
+from rigd.model.energy import Draw, Mark, Outage
+
+LONGEST_GAP_S = 60  # across which the draw at both ends still stands for the time between
+MOST_CARD_W = 2000
+COUNTER_PERIOD_S = 0.5  # a working counter moves well within this
+
+
+@dataclass(frozen=True)
+class Span:
+    """What a card used between two readings."""
+
+    start: float
+    end: float
+    energy_j: float | None
+    start_w: float | None
+    end_w: float | None
+
+    def within_j(self, start: float, end: float) -> float | None:
+        """The part of it that falls in a job's time. Before and after, the card drew as it was read."""
+        if end <= self.start or start >= self.end:
+            return 0
+        if self.energy_j is None:
+            return None
+        mean_w = self.energy_j / (self.end - self.start)
+        before_j = max(0, start - self.start) * min(self.start_w or mean_w, mean_w)
+        after_j = max(0, self.end - end) * min(self.end_w or mean_w, mean_w)
+        return self.energy_j - before_j - after_j
+
+
+def span(before: Mark, after: Mark) -> Span:
+    """By the card's counter; by its draw where it has none, or the counter has been reset or has jumped."""
+    seconds = after.at - before.at
+    energy_j = None
+    if before.energy_j is not None and after.energy_j is not None:
+        counted_j = after.energy_j - before.energy_j
+        if 0 < counted_j <= MOST_CARD_W * (seconds + 1) or (counted_j == 0 and seconds < COUNTER_PERIOD_S):
+            energy_j = counted_j
+    if energy_j is None and before.power_w and after.power_w and seconds <= LONGEST_GAP_S:
+        energy_j = (before.power_w + after.power_w) / 2 * seconds
+    return Span(before.at, after.at, energy_j, before.power_w, after.power_w)
+
+
+def by_day(start_unix_s: float, end_unix_s: float) -> Iterator[tuple[str, float]]:
+    """The seconds of a stretch that fall on each local day."""
+    while start_unix_s < end_unix_s:
+        day = datetime.date.fromtimestamp(start_unix_s)
+        midnight_unix_s = time.mktime((day + datetime.timedelta(days=1)).timetuple())
+        until_unix_s = min(end_unix_s, max(midnight_unix_s, start_unix_s + 1))
+        yield day.isoformat(), until_unix_s - start_unix_s
+        start_unix_s = until_unix_s
+
+
+def has_moved(saved: Draw, now: Draw) -> bool:
+    """Whether the draw on disk would mislead, if the power failed now."""
+    pairs = [(saved.cards_w, now.cards_w)]
+    pairs += (
+        (a.draw_w, b.draw_w)
+        for a, b in zip((*saved.circuits, *saved.psus), (*now.circuits, *now.psus), strict=False)
+    )
+    return any(abs((a or 0) - (b or 0)) > max(25, 0.05 * (a or 0)) for a, b in pairs)
+
+
+def describe_outage(outage: Outage) -> str:
+    draw = outage.last_draw
+    groups = (
+        f"{kind} {group.name} {text.figure(group.draw_w, ' W')} of {group.budget_w:,.0f} W"
+        for kind, budgets in (("circuit", draw.circuits), ("supply", draw.psus))
+        for group in budgets
+    )
+    draws = ", ".join((*groups, f"all cards {text.figure(draw.cards_w, ' W')}"))
+    when = time.strftime("%F %T", time.localtime(draw.at_unix_s))
+    ids = text.ranges(outage.job_ids)
+    jobs = f"job {ids} was" if len(outage.job_ids) == 1 else f"jobs {ids} were" if ids else "no job was"
+    return f"The machine went down without warning while {jobs} running. Last known draw, at {when}: {draws}."

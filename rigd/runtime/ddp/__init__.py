@@ -1,0 +1,1 @@
+"""The core that rigd.train and unedited scripts share inside a rank."""

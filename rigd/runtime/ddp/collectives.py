@@ -1,0 +1,134 @@
+"""Timing and agreeing among ranks, for the code that runs inside a job."""
+
+import math
+import os
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rigd.costmodel import steptime
+
+ALLREDUCE_ROUNDS = 3
+TIMED_BUCKETS = 8
+MEASURE_FOR_S = 1
+MIN_PASSES, MAX_PASSES = 3, 30
+
+
+class Ranks:
+    """The default process group, or this process alone, as seen from one device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.on_cuda = device.type == "cuda"
+        joined = dist.is_available() and dist.is_initialized()
+        self.size: int = dist.get_world_size() if joined else 1
+        self.rank: int = dist.get_rank() if joined else 0
+
+    def describe(self) -> str:
+        kind = torch.cuda.get_device_name(self.device) if self.on_cuda else "the CPU"
+        return (
+            f"one process on {kind}"
+            if self.size == 1
+            else f"{self.size} ranks on {kind}, over {dist.get_backend()}"
+        )
+
+    def gather(self, values: Sequence[float]) -> list[list[float]]:
+        """For each value, what every rank has for it. All ranks call this together."""
+        if self.size == 1:
+            return [[float(value)] for value in values]
+        own = torch.tensor(values, dtype=torch.float64, device=self.device)
+        everyone = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(everyone, own)
+        return list(torch.stack(everyone, dim=1).tolist())
+
+    def barrier(self) -> None:
+        self.gather([0])
+
+    def mark(self) -> Any:
+        """A moment in the device's own stream of work. It does not wait for the device."""
+        if not self.on_cuda:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self.device))
+        return event
+
+    def has_passed(self, mark: Any) -> bool:
+        return not self.on_cuda or bool(mark.query())
+
+    def seconds(self, start: Any, end: Any) -> float:
+        if not self.on_cuda:
+            return float(end - start)
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000
+
+    def time_allreduce(self, sent_bytes: int, buckets: int) -> float:
+        """In DDP's own pieces, so it needs one bucket of memory and not a second copy of the gradients."""
+        if self.size == 1:
+            return 0
+        timed = min(buckets, TIMED_BUCKETS)
+        bucket = torch.zeros(max(1, sent_bytes // buckets // 4), dtype=torch.float32, device=self.device)
+        rounds_s = []
+        for _ in range(ALLREDUCE_ROUNDS):
+            self.barrier()
+            start = self.mark()
+            for _ in range(timed):
+                dist.all_reduce(bucket)
+            # The rank that came last waited for nobody.
+            rounds_s.append(min(self.gather([self.seconds(start, self.mark())])[0]))
+        # Every job imports this file, and `statistics` is a likely name for a file of the user's own.
+        return sorted(rounds_s)[ALLREDUCE_ROUNDS // 2] * buckets / timed
+
+    def timing(
+        self, parameters: Sequence[torch.Tensor], micro_s: float, backward_s: float, compress: bool
+    ) -> steptime.Timing:
+        gradient_bytes = size_bytes(parameters)
+        sent_bytes = sent_size_bytes(parameters, compress)
+        allreduce_s = self.time_allreduce(sent_bytes, steptime.bucket_count(gradient_bytes))
+        return steptime.Timing(gradient_bytes, micro_s, backward_s, allreduce_s, sent_bytes / gradient_bytes)
+
+
+def is_capturing() -> bool:
+    """Returns True while a CUDA graph is being recorded, when nothing may wait for the card."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def keep_gradients(parameters: Iterable[torch.Tensor]) -> None:
+    """Moves gradients into memory of their own, so that the next pass can add to them.
+
+    Under CUDA graphs, a first gradient lies in the graph's memory, which its next replay overwrites.
+    """
+    for parameter in parameters:
+        if parameter.grad is not None:
+            parameter.grad = parameter.grad.clone()
+
+
+def avoid_nccl_hang() -> None:
+    """torch 2.7.0 makes NCCL non-blocking for a group with a device_id, and that can hang."""
+    if torch.__version__.startswith("2.7.0"):
+        os.environ.setdefault("TORCH_NCCL_USE_COMM_NONBLOCKING", "0")
+
+
+def passes_to_time(first_s: float) -> int:
+    return min(max(math.ceil(MEASURE_FOR_S / first_s), MIN_PASSES), MAX_PASSES)
+
+
+def size_bytes(tensors: Sequence[torch.Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def sent_size_bytes(tensors: Sequence[torch.Tensor], compress: bool) -> int:
+    return sum(2 * tensor.numel() for tensor in tensors) if compress else size_bytes(tensors)
+
+
+def tensors_in(value: Any, depth: int = 6) -> list[torch.Tensor]:
+    """Of a model's output, whatever it is wrapped in."""
+    if isinstance(value, torch.Tensor):
+        return [value]
+    parts = (
+        value.values() if isinstance(value, Mapping) else value if isinstance(value, tuple | list) else None
+    )
+    parts = getattr(value, "__dict__", {}).values() if parts is None else parts
+    return [tensor for part in parts if depth for tensor in tensors_in(part, depth - 1)]

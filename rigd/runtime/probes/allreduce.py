@@ -1,0 +1,75 @@
+"""All-reduce over NCCL with a process for each card, as a job would do it."""
+
+import os
+import tempfile
+from contextlib import suppress
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore
+
+from rigd.base import prctl
+from rigd.costmodel.steptime import ring_bytes
+from rigd.runtime.ddp import collectives
+from rigd.runtime.probes import cards
+from rigd.runtime.probes.report import Task, describe, report
+
+SIZE_BYTES = 32 * 2**20  # about a bucket of DDP's
+ROUNDS = 10
+
+
+def run(task: Task) -> int:
+    """Forked before CUDA starts, the ranks share one copy of torch and need no time to import it."""
+    # No port, and no file to leave behind. Some of conda's Pythons lack os.memfd_create.
+    with tempfile.TemporaryFile() as nameless:
+        meeting = f"/proc/self/fd/{os.dup(nameless.fileno())}"
+    ranks = []
+    for rank in range(len(task["cards"])):
+        if not (pid := os.fork()):
+            prctl.die_with_parent()
+            os._exit(_rank(task, rank, meeting))
+        ranks.append(pid)
+    # After one failure the others would wait for good. They end with this process.
+    return int(any(os.wait()[1] for _ in ranks))
+
+
+def _rank(task: Task, rank: int, meeting: str) -> int:
+    size, started = len(task["cards"]), False
+    try:
+        with suppress(OSError):
+            os.sched_setaffinity(0, task["cards"][rank]["cpus"])
+        cards.require(task)
+        collectives.avoid_nccl_hang()
+        if not dist.is_nccl_available():
+            raise RuntimeError(f"torch {torch.__version__} has no NCCL")
+        device = torch.device("cuda", rank)
+        torch.cuda.set_device(device)
+        values = torch.empty(SIZE_BYTES // 4, dtype=torch.float32, device=device).fill_(rank + 1)
+        store, started = FileStore(meeting, size), True
+        report("Doing", step="connect", card=None)
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=size, device_id=device)
+        dist.all_reduce(values)
+        if not float(values.min()) == float(values.max()) == size * (size + 1) / 2:
+            raise RuntimeError(f"all-reduce gave rank {rank} a wrong sum")
+        report("Doing", step="reduce", card=None)
+        values.zero_()
+        _timed(values, 2)  # which also lines the ranks up
+        time_s = _timed(values, ROUNDS)
+        if rank == 0:
+            busbw, algbw = ring_bytes(SIZE_BYTES, size) / time_s / 1e9, SIZE_BYTES / time_s / 1e9
+            report("Reduced", busbw_gb_per_s=busbw, algbw_gb_per_s=algbw, size_bytes=SIZE_BYTES)
+        # A rank that left now could take memory away from a peer that is still reading it.
+        store.set(f"done{rank}", "")
+        store.wait([f"done{other}" for other in range(size)])
+        return 0
+    except Exception as error:
+        report("Failed", card=None, message=describe(error), started=started)
+        return 1
+
+
+def _timed(values: torch.Tensor, rounds: int) -> float:
+    stream = torch.cuda.current_stream()
+    start = cards.mark(stream)
+    for _ in range(rounds):
+        dist.all_reduce(values)
+    return cards.seconds(start, cards.mark(stream)) / rounds

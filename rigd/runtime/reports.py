@@ -1,0 +1,61 @@
+"""What the ranks tell the daemon. It is not in jobfiles.py, since the supervisor imports no dataclasses."""
+
+from dataclasses import dataclass
+
+from rigd.costmodel.steptime import Measured, Plan, Timing
+from rigd.runtime.jobfiles import Parallelism
+
+
+@dataclass(frozen=True)
+class Report:
+    """What rigd.train tells the daemon."""
+
+    ranks: int
+    timing: Timing
+    micro_batch: int | None
+    plan: Plan
+    measured: Measured | None = None
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What the hooks in one rank tell the daemon. The times are means over its recent optimizer steps."""
+
+    ranks: int
+    steps: int
+    framework: str | None
+    merged_steps: int
+    measuring: bool
+    plan: Plan | None
+    idle_since_unix_s: float
+    due_unix_s: float | None  # when it has stalled, if it has done nothing by then
+    stack: str | None
+    layout: Parallelism | None = None
+    gradient_bytes: int = 0
+    sent_bytes: int = 0
+    step_s: float | None = None
+    backward_s: float = 0
+    waited_s: float = 0  # for all-reduce and for slower ranks
+    passes: int = 0
+    syncs: int = 0
+    trial: Timing | None = None  # from a measuring run
+
+    def __post_init__(self) -> None:
+        counts = (
+            self.ranks,
+            self.steps,
+            self.merged_steps,
+            self.gradient_bytes,
+            self.sent_bytes,
+            self.passes,
+            self.syncs,
+        )
+        times_s = (
+            self.step_s or 0,
+            self.backward_s,
+            self.waited_s,
+            self.idle_since_unix_s,
+            self.due_unix_s or 0,
+        )
+        if not (self.ranks and all(0 <= value < 2**53 for value in (*counts, *times_s))):
+            raise ValueError("an impossible observation")  # the file is the user's

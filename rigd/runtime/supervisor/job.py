@@ -1,0 +1,347 @@
+"""The life of one job. It runs in the job's folder."""
+
+import math
+import os
+import selectors
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from rigd.base import prctl, procfs, sdnotify, text
+from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, EXIT_TIMED_OUT
+from rigd.runtime import jobfiles
+from rigd.runtime.supervisor import memory, mps, processes
+from rigd.runtime.supervisor.logfile import LogFile
+from rigd.runtime.supervisor.output import JobLog, RankOutput, Sink
+from rigd.runtime.supervisor.sidecar import Sidecar
+
+POLL_S = 0.1
+MEMORY_EVERY_S = LAUNCHERS_EVERY_S = 1
+CLEANUP_GRACE_S = 5  # for the peers of a failed rank, and for what a finished job leaves behind
+VERDICT_WAIT_S = 5  # for a rank that failed earlier but is slower to exit
+TRACEBACK_RECENT_S = 30
+READ_BYTES = 2**16
+_HALT_ENDINGS: dict[jobfiles.Halt, tuple[int, str]] = {
+    "measured": (0, ""),
+    "refused": (EXIT_NOT_RUN, "a rank refused to go on"),
+    "own_ranks": (EXIT_NOT_RUN, "it starts ranks of its own"),
+}
+
+
+class RankProcess:  # no dataclass: importing those would delay every job's start by a quarter
+    def __init__(self, number: int, process: "subprocess.Popen[bytes]", output: RankOutput) -> None:
+        self.number = number
+        self.process = process
+        self.output = output
+        self.exited_at: float | None = None
+
+    def trouble_since(self, now: float) -> float | None:
+        """The time of a recent traceback, or else of a failing exit."""
+        printed_at = self.output.traceback_at
+        if printed_at is not None and now - printed_at < TRACEBACK_RECENT_S:
+            return printed_at
+        return self.exited_at if self.process.returncode else None
+
+
+class Supervisor:
+    def __init__(
+        self,
+        launch: jobfiles.Launch,
+        control: int,
+        out: Sink | None = None,
+        rendezvous: Sidecar | None = None,
+    ) -> None:
+        """`out` takes the place of the job's log, and `rendezvous` is one that has been started already."""
+        self._launch = launch
+        self._control = control
+        self._out = out
+        self._rendezvous = rendezvous
+        self._sidecars = [rendezvous] if rendezvous else []
+        self._log: JobLog | None = None
+        self._ranks: list[RankProcess] = []
+        self._selector = selectors.DefaultSelector()
+        self._time_up_at = time.monotonic() + (launch["time_limit_s"] or math.inf)
+        self._drawn_at = self._weighed_at = 0.0
+        self._searched_at = time.monotonic()
+        self._ctrl_c = False
+        self._halt: jobfiles.Halt | None = None
+        self._measuring_pids: set[int] = set()
+        self._stop_asked: jobfiles.Stop | None = None
+        self._outcome: jobfiles.Outcome | None = None
+        self._shutdown: processes.Shutdown | None = None
+
+    def run(self) -> jobfiles.Outcome:
+        self._listen()
+        sdnotify.send("READY=1")
+        self._start(self._start_sidecars)
+        while self._outcome is None or processes.any_child():
+            if not (self._ranks or self._outcome) and (self._rendezvous is None or self._rendezvous.offers):
+                self._start(self._start_ranks)
+            self._read(POLL_S)
+            self._reap()
+            now = time.monotonic()
+            self._redraw(now)
+            if self._outcome is None:
+                self._decide(now)
+            if self._shutdown:
+                if all(rank.exited_at is not None for rank in self._ranks):
+                    for sidecar in self._sidecars:
+                        sidecar.dismiss(now)
+                self._shutdown.advance(now, self._spared(now))
+                if self._shutdown.hopeless(now):
+                    break
+        self._drain()
+        outcome = self._outcome
+        assert outcome
+        for rank in self._ranks:
+            ended_from_outside = (
+                outcome["stop"] or self._halt or (self._rendezvous and self._rendezvous.verdict)
+            )
+            if ended_from_outside and rank.output.lost_peer():
+                rank.output.mute()
+            rank.output.close()
+        self._put_files_back()
+        if stuck := procfs.descendants(os.getpid()):
+            outcome["reason"] = (
+                f"{outcome['reason'] or 'it finished'}, but pid {stuck[0].pid} cannot be killed"
+            )
+        outcome["ended_unix_s"] = time.time()
+        return outcome
+
+    def _put_files_back(self) -> None:
+        if not os.path.exists(jobfiles.JOURNAL):
+            return
+        from rigd.runtime.supervisor import undo
+
+        if left := undo.undo(self._measuring_pids):
+            more = f" and {len(left) - 3} more" if len(left) > 3 else ""
+            names = text.printable(", ".join(left[:3]))
+            self._say([f"The measuring run's changes to {names}{more} could not be undone."])
+        undo.forget()
+
+    def _spared(self, now: float) -> list[int | None]:
+        return [sidecar.spared(now) for sidecar in self._sidecars]
+
+    def _listen(self) -> None:
+        wake_reader, wake_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake_writer, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.signal(
+            signal.SIGTERM, lambda *_: setattr(self, "_stop_asked", self._stop_asked or "interrupted")
+        )
+        self._selector.register(wake_reader, selectors.EVENT_READ)
+        self._selector.register(self._control, selectors.EVENT_READ)
+        prctl.adopt_orphans()
+
+    def _start(self, start: Callable[[], None]) -> None:
+        try:
+            start()
+        except (OSError, ValueError, subprocess.SubprocessError) as error:
+            self._end(EXIT_NOT_RUN, "could not start", grace_s=0, error=str(error)[:300])
+
+    def _start_sidecars(self) -> None:
+        launch = self._launch
+        self._log = JobLog(self._out or LogFile(jobfiles.JOB_LOG, launch["log_limit_bytes"] // 2))
+        setting = launch["python"] or "python3", launch["env"], launch["cwd"], launch["umask"]
+        if launch["meeting"] and not self._rendezvous:
+            self._rendezvous = Sidecar("rendezvous", launch["meeting"], *setting)
+            self._sidecars.append(self._rendezvous)
+        if launch["tracking"]:
+            try:
+                self._sidecars.append(Sidecar("trackers", launch["tracking"], *setting))
+            except OSError as error:
+                launch["banner"].append(f"No tracker is recording: {error.strerror}.")
+        for sidecar in self._sidecars:
+            self._selector.register(sidecar.fileno(), selectors.EVENT_READ, sidecar)
+
+    def _start_ranks(self) -> None:
+        launch, ranks = self._launch, len(self._launch["ranks"])
+        launch["env"] |= (for_mps := mps.variables(launch["mps"]))
+        if "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT" in for_mps:
+            launch["banner"].append("It shares through NVIDIA MPS.")
+        assert self._log
+        self._say(launch["banner"])
+        for number, spec in enumerate(launch["ranks"], launch["first_rank"]):
+            file = LogFile(jobfiles.rank_log(number), launch["log_limit_bytes"] // 2 // ranks)
+            output = RankOutput(number, file, self._log, has_peers=ranks > 1 or bool(self._rendezvous))
+            process = processes.start_rank(launch, spec)
+            assert process.stdout
+            self._selector.register(process.stdout.fileno(), selectors.EVENT_READ, output)
+            self._ranks.append(RankProcess(number, process, output))
+
+    def _say(self, lines: list[str]) -> None:
+        if self._log and lines:
+            self._log.remark([self._launch["prefix"] + line for line in lines])
+
+    def _read(self, timeout_s: float) -> bool:
+        ready = self._selector.select(timeout_s)
+        for key, _ in ready:
+            data = os.read(key.fd, READ_BYTES)
+            if isinstance(sidecar := key.data, Sidecar):
+                sidecar.feed(data)
+                self._say(sidecar.remarks)
+                sidecar.remarks = []
+            elif key.fd == self._control:
+                self._take_orders(data)
+            elif key.data and data:
+                key.data.feed(data, time.monotonic())
+            if not data:
+                self._selector.unregister(key.fd)
+        return bool(ready)
+
+    def _take_orders(self, data: bytes) -> None:
+        for order in (bytes([byte]) for byte in data):
+            if halt := next((name for name, its in jobfiles.HALTS.items() if its == order), None):
+                self._halt = self._halt or halt
+            else:
+                self._stop_asked = "cancelled"
+                self._ctrl_c |= order == jobfiles.CTRL_C
+
+    def _drain(self) -> None:
+        for _ in range(32):  # enough for any pipe's content, and bounded against a rank that writes on
+            if not self._read(0):
+                return
+
+    def _reap(self) -> None:
+        ended = dict(processes.reap())
+        if ended:
+            self._drain()  # their last words
+        now = time.monotonic()
+        for rank in self._ranks:
+            if rank.exited_at is None and rank.process.pid in ended:
+                rank.process.returncode, rank.exited_at = ended[rank.process.pid], now
+
+    def _redraw(self, now: float) -> None:
+        if now - self._drawn_at < POLL_S:
+            return
+        self._drawn_at = now
+        # While a failure awaits its verdict, every traceback stays held.
+        awaiting = self._outcome is None and any(rank.process.returncode for rank in self._ranks)
+        for rank in self._ranks:
+            rank.output.redraw(now)
+            if not awaiting:
+                rank.output.release_if_due(now)
+
+    def _decide(self, now: float) -> None:
+        grace_s = self._launch["cancel_grace_s"]
+        finished = self._ranks and all(rank.process.returncode == 0 for rank in self._ranks)
+        verdict = self._rendezvous.verdict if self._rendezvous else None
+        if finished and self._rendezvous:  # the job has succeeded only once every part has
+            self._rendezvous.tell(jobfiles.outcome(0, ""))
+        if len(self._ranks) > 1 and now - self._searched_at >= LAUNCHERS_EVERY_S:
+            self._searched_at = now
+            self._look_for_launchers()
+        if self._halt and not self._stop_asked:
+            self._kill(self._halt)
+        elif any(rank.process.returncode for rank in self._ranks):
+            if first := self._first_failure(now):
+                self._fail(first, verdict)
+        elif finished and not self._rendezvous:
+            self._end(0, "", CLEANUP_GRACE_S)
+        elif verdict and not (self._stop_asked and verdict["exit_code"]):
+            self._follow(verdict)
+        elif self._stop_asked == "cancelled":
+            self._end(EXIT_CANCELLED, "cancelled", grace_s, "cancelled")
+        elif self._stop_asked:
+            self._end(
+                128 + signal.SIGTERM, "stopped from outside rigd, as at a shutdown", grace_s, "interrupted"
+            )
+        elif now >= self._time_up_at:
+            limit = text.duration(self._launch["time_limit_s"] or 0)
+            self._end(EXIT_TIMED_OUT, f"it reached its --time-limit of {limit}", grace_s, "timed_out")
+        elif (limit_bytes := self._launch["memory_bytes"]) and now - self._weighed_at >= MEMORY_EVERY_S:
+            self._weighed_at = now
+            if memory.exceeds(limit_bytes, self._spared(now)):
+                reason = f"killed for using more than its --mem of {text.gib(limit_bytes)}"
+                self._end(128 + signal.SIGKILL, reason, grace_s=0)
+
+    def _look_for_launchers(self) -> None:
+        from rigd.runtime.supervisor import ownranks  # The ranks have started by now, so it delays no job.
+
+        if ownranks.any_launcher(self._running_pids()):
+            self._halt = self._halt or "own_ranks"
+
+    def _running_pids(self) -> list[int]:
+        return [rank.process.pid for rank in self._ranks if rank.exited_at is None]
+
+    def _kill(self, halt: jobfiles.Halt) -> None:
+        """Ends the job at once, as one of its ranks has asked, so that nothing in it goes on or saves."""
+        if halt == "measured":
+            self._measuring_pids = {process.pid for process in procfs.descendants(os.getpid())}
+        code, reason = _HALT_ENDINGS[halt]
+        self._end(code, reason, grace_s=0, halt=halt)
+
+    def _first_failure(self, now: float) -> RankProcess | None:
+        """None while a rank that is still running may turn out to be the cause."""
+
+        def blame(rank: RankProcess) -> tuple[bool, float]:
+            return rank.output.lost_peer(), rank.trouble_since(now) or now
+
+        failed = [rank for rank in self._ranks if rank.process.returncode]
+        first = min(failed, key=blame)
+        suspects = any(blame(rank) < blame(first) for rank in self._ranks if rank.exited_at is None)
+        suspects |= bool(self._rendezvous and not self._rendezvous.verdict and first.output.lost_peer())
+        waited_s = now - min(rank.exited_at or now for rank in failed)
+        return None if suspects and waited_s < VERDICT_WAIT_S else first
+
+    def _follow(self, verdict: jobfiles.Outcome) -> None:
+        """What has happened on another machine. Where that stopped in good order, there is time to save."""
+        orderly = verdict["stop"] or verdict["reason"].endswith("was stopped")
+        grace_s = self._launch["cancel_grace_s"] if orderly else CLEANUP_GRACE_S
+        self._ctrl_c |= verdict.get("ctrl_c", False)
+        self._end(verdict["exit_code"], text.printable(verdict["reason"]), grace_s, verdict["stop"])
+
+    def _fail(self, first: RankProcess, verdict: jobfiles.Outcome | None) -> None:
+        if (
+            self._rendezvous
+            and first.output.lost_peer()
+            and all(r.process.returncode != 0 for r in self._ranks)
+        ):
+            self._follow(verdict or jobfiles.outcome(EXIT_NOT_RUN, f"rank {first.number} lost a peer"))
+            return
+        for rank in self._ranks:
+            if rank is not first:
+                rank.output.mute()
+        first.output.release()
+        code = first.process.returncode
+        who = f"rank {first.number}" if len(self._ranks) > 1 or self._rendezvous else "the command"
+        if code < 0:
+            self._end(128 - code, f"{who} was killed by {self._signal_name(-code)}", CLEANUP_GRACE_S)
+            return
+        reason, error = f"{who} exited with code {code}", first.output.exception()
+        quitter = next((rank for rank in self._ranks if rank.process.returncode == 0), None)
+        if quitter and first.output.lost_peer():
+            reason, error = f"{reason} after rank {quitter.number} had ended early", None
+        self._end(code, reason, CLEANUP_GRACE_S, error=error)
+
+    def _end(
+        self,
+        code: int,
+        reason: str,
+        grace_s: float,
+        stop: jobfiles.Stop | None = None,
+        error: str | None = None,
+        halt: jobfiles.Halt | None = None,
+    ) -> None:
+        self._outcome = jobfiles.outcome(code, reason, stop, error and text.printable(error))
+        self._outcome["ctrl_c"] = self._ctrl_c
+        if halt:
+            self._outcome["halt"] = halt
+        for sidecar in self._sidecars:
+            sidecar.tell(self._outcome)
+        self._shutdown = processes.Shutdown(time.monotonic() + grace_s)
+        if self._ctrl_c:
+            self._shutdown.begin_with_ctrl_c(self._running_pids())
+
+    def _signal_name(self, number: int) -> str:
+        if number == signal.SIGKILL:
+            limit_bytes = self._launch["memory_bytes"]
+            guess = (
+                f"for its --mem of {text.gib(limit_bytes)}" if limit_bytes else "the host ran out of memory"
+            )
+            return f"SIGKILL (perhaps {guess})"
+        with suppress(ValueError):
+            return signal.Signals(number).name
+        return f"signal {number}"

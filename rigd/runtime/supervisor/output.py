@@ -1,0 +1,120 @@
+"""Each rank's own log, and the job's log that joins them.
+
+When one rank dies, its peers die of the broken connection, each with a traceback of its own. So a
+traceback is held back from the job's log for a moment, until it is known whose failure came first.
+"""
+
+import math
+import re
+from typing import Protocol
+
+from rigd.runtime.supervisor.lines import Lines
+from rigd.runtime.supervisor.logfile import LogFile
+
+TRACEBACK = b"Traceback (most recent call last):"
+LOST_PEER = re.compile(rb"gloo/transport/|Connection closed by peer|DistNetworkError|ncclRemoteError")
+HOLD_S = 2  # a rank that lives on after a traceback has only logged it
+HOLD_LOST_PEER_S = 15
+BUFFER_LIMIT_BYTES = 2**20
+TAIL_BYTES = 2**14
+
+
+def _marked(rank: int, data: bytes) -> bytes:
+    if not (rank and data):
+        return data
+    prefix = b"[rank%d]: " % rank  # torch already starts the lines of a traceback like this
+    data = data.removeprefix(prefix).replace(b"\n" + prefix, b"\n")
+    return prefix + data[:-1].replace(b"\n", b"\n" + prefix) + data[-1:]
+
+
+class Sink(Protocol):
+    def write(self, lines: bytes, open_line: bytes) -> None: ...
+
+
+class JobLog:
+    """Lines of ranks other than 0 start with their rank. Of several open lines, the lowest rank's shows."""
+
+    def __init__(self, file: Sink) -> None:
+        self._file = file
+        self._open_lines: dict[int, bytes] = {}
+
+    def remark(self, lines: list[str]) -> None:
+        self.write(0, "".join(f"{line}\n" for line in lines).encode(), self._open_lines.get(0, b""))
+
+    def write(self, rank: int, lines: bytes, open_line: bytes) -> None:
+        self._open_lines[rank] = open_line
+        shown = min((other for other, line in self._open_lines.items() if line), default=rank)
+        self._file.write(_marked(rank, lines), _marked(shown, self._open_lines[shown]))
+
+
+class RankOutput:
+    def __init__(self, rank: int, file: LogFile, job_log: JobLog, has_peers: bool) -> None:
+        self.traceback_at: float | None = None
+        self._rank = rank
+        self._file = file
+        self._job_log: JobLog | None = job_log
+        self._has_peers = has_peers
+        self._lines = Lines()
+        self._held = b""
+        self._tail = b""
+
+    def feed(self, data: bytes, now: float) -> None:
+        self._tail = (self._tail + data)[-TAIL_BYTES:]
+        if lines := self._lines.feed(data, now):
+            self._write(lines, now)
+
+    def redraw(self, now: float) -> None:
+        self._write(self._lines.settle(now), now)
+
+    def release_if_due(self, now: float) -> None:
+        if self._held and self.traceback_at is not None:
+            hold_s = HOLD_LOST_PEER_S if LOST_PEER.search(self._held) else HOLD_S
+            if now - self.traceback_at >= hold_s:
+                self.release()
+
+    def release(self) -> None:
+        held, self._held = self._held, b""
+        self._pass_on(held, b"")
+
+    def mute(self) -> None:
+        """From here on, and for a traceback in hand, only the rank's own log is written."""
+        self._end_line()
+        self._job_log = None
+
+    def close(self) -> None:
+        self.redraw(math.inf)
+        self.release()
+        self._end_line()
+
+    def lost_peer(self) -> bool:
+        return bool(LOST_PEER.search(self._tail[max(0, self._tail.rfind(TRACEBACK)) :]))
+
+    def exception(self) -> str | None:
+        """The line that names the error in the last traceback."""
+        _, found, rest = self._tail.rpartition(TRACEBACK)
+        lines = (re.sub(rb"^\[rank\d+\]: ", b"", line) for line in rest.splitlines()[1:] if found)
+        named = next((line for line in lines if line[:1].strip()), None)
+        return named.decode(errors="replace")[:300] if named else None
+
+    def _write(self, lines: bytes, now: float) -> None:
+        open_line = self._lines.open_line(now)
+        self._file.write(lines, open_line)
+        if self._held:
+            self._held += lines
+        elif self._has_peers and (found := lines.find(TRACEBACK)) >= 0:
+            start = lines.rfind(b"\n", 0, found) + 1
+            self._pass_on(lines[:start], b"")
+            self._held, self.traceback_at = lines[start:], now
+        else:
+            self._pass_on(lines, open_line)
+        if len(self._held) > BUFFER_LIMIT_BYTES:
+            self.release()
+
+    def _end_line(self) -> None:
+        """In the job's log it gets a newline, where another rank's may follow."""
+        line = b"" if self._held else self._lines.open_line(math.inf)
+        self._pass_on(*((line + b"\n", b"") if line and self._has_peers else (b"", line)))
+
+    def _pass_on(self, lines: bytes, open_line: bytes) -> None:
+        if self._job_log:
+            self._job_log.write(self._rank, lines, open_line)

@@ -1,0 +1,78 @@
+"""Stops a job whose ranks no longer hold the same weights, wherever rigd has changed how they sync.
+
+The ranks compare a sample of each parameter after their 1st, 2nd, 4th, 8th... pass, and then after every
+1,024th. Only passes that the script wants synced are counted, so every rank comes here at the same moment.
+"""
+
+import weakref
+import zlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rigd.runtime.ddp import collectives
+from rigd.runtime.unedited import job
+from rigd.runtime.unedited.rank import Rank
+
+SAMPLE = 256  # values of each parameter
+RAREST = 1024
+# Ranks may differ by this share of how far training has moved a parameter. Unlike cards round their sums
+# differently, which shows in the clipping of gradients and in optimizers that multiply matrices.
+SLACK_ON_LIKE_CARDS, SLACK_ON_UNLIKE_CARDS = 1e-4, 0.05
+ROUNDING = 1e-6  # of the weights themselves
+
+
+class Agreement:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._passes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._first: weakref.WeakKeyDictionary[Any, dict[torch.Tensor, torch.Tensor]] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def check(self, model: Any) -> None:
+        rank = self._rank
+        self._passes[model] = passes = self._passes.get(model, 0) + 1
+        if passes.bit_count() > 1 and passes % RAREST:
+            return
+        parameters = [parameter for parameter in rank.models[model].parameters if parameter.numel()]
+        # Under join() some ranks have left, and nothing may be read while a CUDA graph is being recorded.
+        if rank.layout not in ("ddp", "helper") or rank.size == 1 or model._join_config.enable:
+            return
+        if not parameters or collectives.is_capturing():
+            return
+        highest, spreads, like_cards = _compare(parameters, model.process_group)
+        slack = SLACK_ON_LIKE_CARDS if like_cards else SLACK_ON_UNLIKE_CARDS
+        first = self._first.setdefault(model, {})
+        for parameter, sample, spread in zip(parameters, highest, spreads, strict=True):
+            moved = sample - first.setdefault(parameter, sample)
+            if spread.norm() > slack * moved.norm() + ROUNDING * sample.norm():
+                name = next(name for name, each in model.module.named_parameters() if each is parameter)
+                flags = " and ".join(job.changing_flags(rank.brief))
+                rank.stop(
+                    f"{name} differs by up to {float(spread.max()):.2g} in pass {passes:,}",
+                    f"Run it without {flags}. If its ranks are not meant to differ, the script may have a "
+                    "pass that DDP does not sync.",
+                    what="its ranks no longer train the same model",
+                )
+
+
+def _compare(parameters: list[torch.Tensor], group: Any) -> tuple[Any, Any, bool]:
+    """Returns each sample's highest values over the ranks, their spread, and whether the cards are alike."""
+    device = parameters[0].device
+    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    samples = [_sample(parameter) for parameter in parameters]
+    own = torch.cat([*samples, torch.tensor([float(zlib.crc32(kind.encode()) % 2**24)], device=device)])
+    own = own.nan_to_num(0, 0, 0)
+    extremes = torch.stack([own, -own])
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+    highest, negated_lowest = extremes.cpu()
+    spread, sizes = highest + negated_lowest, [len(sample) for sample in samples]
+    return highest[:-1].split(sizes), spread[:-1].split(sizes), not spread[-1]
+
+
+def _sample(parameter: torch.Tensor) -> torch.Tensor:
+    values = parameter.detach().flatten()
+    stride = -(-len(values) // SAMPLE) | 1  # An odd stride does not stay in one column.
+    return values[::stride].real.float()

@@ -1,0 +1,67 @@
+"""Puts the hooks in place as the job imports each library. No failure in here reaches the script."""
+
+import importlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from rigd.runtime import jobfiles
+from rigd.runtime.unedited import job
+
+if TYPE_CHECKING:
+    from rigd.runtime.unedited.script import Script
+
+# These modules work whether or not the job is observed. Each stands beside what is lost if it fails.
+_SAFEGUARDS = {
+    "loopback": "The job's rendezvous may listen on every interface",
+    "share": "torch's allocator is not held to the job's --share",
+    "steps": "The script's steps cannot be counted for tuning",
+    "ownranks": "rigd cannot tell whether the script starts ranks of its own",
+    "oncards": "rigd cannot tell whether the script trains on its cards",
+}
+_script: "Script | None" = None
+
+
+def on_torch(_torch: object) -> None:
+    if not (brief := job.read_brief()):
+        return
+    if brief["observe"] or brief["filled_accum"] or brief["trace_folder"] or job.changing_flags(brief):
+        _contained(brief, lambda: _follow(brief))
+    for name, consequence in _SAFEGUARDS.items():
+        try:
+            importlib.import_module(f"rigd.runtime.unedited.{name}").attach(brief)
+        except Exception as error:
+            job.say_once(brief, name, f"{consequence}, since {job.describe(error)}.")
+
+
+def _follow(brief: jobfiles.Brief) -> None:
+    global _script
+    from rigd.runtime.unedited import internals
+
+    if lack := internals.lack():
+        job.give_up(brief, lack)
+    else:
+        from rigd.runtime.unedited.script import Script
+
+        _script = Script(brief)
+
+
+def on_accelerate(module: Any) -> None:
+    if script := _script:
+        _contained(script.brief, lambda: script.frameworks.attach_accelerate(module))
+
+
+def on_transformers(module: Any) -> None:
+    if script := _script:
+        _contained(script.brief, lambda: script.frameworks.attach_transformers(module))
+
+
+def on_lightning(module: Any) -> None:
+    if script := _script:
+        _contained(script.brief, lambda: script.frameworks.attach_lightning(module))
+
+
+def _contained(brief: jobfiles.Brief, attach: Callable[[], None]) -> None:
+    try:
+        attach()
+    except Exception as error:
+        job.give_up(brief, job.describe(error))

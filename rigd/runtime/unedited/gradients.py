@@ -1,0 +1,260 @@
+"""Stands between a script and its gradients, for --accum and --fix-sync.
+
+Both leave a parameter's .grad other than the script expects it for a while. So every way to use it comes by
+here first: reading it, clipping, unscaling, stepping and zeroing.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import clip_grad
+from torch.optim import Optimizer
+
+from rigd.runtime import jobfiles
+from rigd.runtime.unedited import layout
+from rigd.runtime.unedited.accumulate import Accumulator
+from rigd.runtime.unedited.fixsync import SyncFixer
+from rigd.runtime.unedited.frameworks import Frameworks
+from rigd.runtime.unedited.owed import OwedSyncs
+from rigd.runtime.unedited.patching import patch
+from rigd.runtime.unedited.rank import Rank, held_by
+
+_GRAD: Any = Tensor.grad
+
+
+class Gradients:
+    def __init__(self, rank: Rank, frameworks: Frameworks, end_step: Callable[[], None]) -> None:
+        self._rank = rank
+        self._frameworks = frameworks
+        self._end_step = end_step
+        self._owed = OwedSyncs(rank)
+        self._accumulator: Accumulator | None = None
+        self._fixer: SyncFixer | None = None
+        self._before: dict[Tensor, tuple[Tensor | None, int]] = {}
+        self._guarded: set[type] = set()
+        self._used_scalers: set[int] = set()  # since their last update
+        self._norm: Tensor | None = None
+        self._watching = self._in_step = self._had_closure = False
+
+        patch(Optimizer, "zero_grad", self._zero)
+        patch(nn.Module, "zero_grad", self._zero)
+        for name in ("clip_grad_norm_", "clip_grad_value_"):
+            patch(clip_grad, name, self._clip, nn.utils)
+        if hasattr(nn.utils, "get_total_norm"):  # since torch 2.6
+            patch(nn.utils, "clip_grads_with_norm_", self._clip)
+            patch(nn.utils, "get_total_norm", self._total_norm)
+        patch(torch.amp.GradScaler, "unscale_", self._unscale)
+        patch(torch.amp.GradScaler, "step", self._scaler_step)
+        patch(torch.amp.GradScaler, "update", self._update_scale)
+
+    def guard_step(self, kind: type) -> None:
+        if kind not in self._guarded:
+            self._guarded.add(kind)
+            patch(kind, "step", self._step)
+
+    def begin(self, kind: jobfiles.Parallelism) -> None:
+        """Settles, at the first pass, which of the flags have work to do on this script."""
+        rank = self._rank
+        if rank.brief["accumulate"] and not (rank.measuring or self._frameworks.accumulates):
+            if kind in ("ddp", "single"):
+                self._accumulator = Accumulator(rank, self._owed, self._frameworks.accelerate.passes_wanted)
+            elif kind != "helper":
+                rank.keep_batch(layout.WORDS[kind])
+        if rank.brief["fix_sync"] and kind == "ddp":
+            self._fixer = SyncFixer(rank, self._owed)
+        if self._accumulator or self._fixer:
+            self._watching = True
+            nn.Parameter.grad = property(self._read, self._write, self._write)  # type: ignore[assignment]
+
+    def should_sync(self, model: Any, args: Any, kwargs: Any) -> bool:
+        """Returns True if a pass that the script wants synced should all-reduce."""
+        if self._accumulator and not self._accumulator.should_sync(model, args, kwargs):
+            return False
+        return not self._fixer or self._fixer.should_sync(model)
+
+    def after_dropped_sync(self, model: Any) -> None:
+        if self._fixer:
+            self._fixer.keep_buffers_synced(model)
+
+    def next_step(self) -> None:
+        if self._accumulator:
+            self._accumulator.next_step()
+
+    def before_backward(self, tensors: Any, options: dict[str, Any]) -> Any:
+        if self._accumulator:
+            if self._had_closure:
+                self._accumulator.checks.closure()
+            tensors = self._accumulator.before_backward(tensors, options)
+        if self._accumulator or self._fixer:
+            self._before = {parameter: _version(parameter) for parameter in self._rank.parameters()}
+        return tensors
+
+    def after_backward(self) -> None:
+        before, self._before = self._before, {}
+        reached = set()
+        for parameter, (gradient, version) in before.items():
+            now, now_version = _version(parameter)
+            if now is not gradient or now_version != version:
+                reached.add(parameter)
+        synced = self._owed.after_backward(reached) if before else set()
+        if self._fixer:
+            self._fixer.after_backward(reached, synced)
+        if self._accumulator:
+            self._accumulator.after_backward(reached, synced)
+
+    def _read(self, parameter: nn.Parameter) -> Any:
+        if self._watching and not _is_internal(sys._getframe(1)):
+            self._use([parameter])
+        return _GRAD.__get__(parameter)
+
+    def _write(self, parameter: nn.Parameter, gradient: Tensor | None = None) -> None:
+        if self._watching and not _is_internal(sys._getframe(1)):
+            if gradient is None:
+                self._clear([parameter])
+            else:
+                self._use([parameter])
+        _GRAD.__set__(parameter, gradient)
+
+    def _use(self, parameters: list[Tensor], stepping: bool = False, together: bool = False) -> None:
+        """Makes these gradients what the script takes them for."""
+        if not self._watching or self._rank.own_passes:
+            return
+        if self._accumulator:
+            self._accumulator.before_use(parameters, stepping)
+        if self._fixer:
+            self._fixer.note_use(parameters)
+        self._owed.settle(parameters, together=together or stepping or self._had_closure)
+
+    def _clear(self, parameters: list[Tensor]) -> None:
+        if self._watching and not self._rank.own_passes:
+            if self._accumulator:
+                self._accumulator.before_clearing(parameters)
+            self._owed.before_clearing(parameters)
+
+    def _unwatched(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Runs a call whose gradients have been readied all at once, which is quicker than one by one."""
+        before, self._watching = self._watching, False
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._watching = before
+
+    def _zero(self, zero: Callable[..., None], owner: Any, *args: Any, **kwargs: Any) -> None:
+        if not self._watching:
+            zero(owner, *args, **kwargs)
+            return
+        self._clear(held_by(owner) if isinstance(owner, Optimizer) else list(owner.parameters()))
+        self._unwatched(zero, owner, *args, **kwargs)
+
+    def _clip(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Clips, or in a step that is skipped returns the last real norm."""
+        if not self._watching:
+            return clip(*args, **kwargs)
+        given = args[0] if args else kwargs.pop("parameters")
+        tensors = [given] if isinstance(given, Tensor) else list(given)
+        self._use(tensors, together=True)
+        if self._accumulator and self._accumulator.withholds_all(tensors):
+            return self._last_norm()
+        result = self._unwatched(clip, tensors, *args[1:], **kwargs)
+        if self._accumulator and isinstance(result, Tensor):
+            self._norm = result.detach().clone()
+        return result
+
+    def _total_norm(self, norm_of: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        """Returns the last real norm for gradients that are all withheld, and so None."""
+        if not self._accumulator:
+            return norm_of(tensors, *args, **kwargs)
+        tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+        if all(each is None for each in tensors) and self._accumulator.withholds_all([]):
+            return self._last_norm()
+        norm = norm_of(tensors, *args, **kwargs)
+        if not any(isinstance(each, nn.Parameter) for each in tensors):
+            self._norm = norm.detach().clone()
+        return norm
+
+    def _last_norm(self) -> Tensor:
+        return torch.zeros((), device=self._rank.ranks().device) if self._norm is None else self._norm.clone()
+
+    def _skips(self, optimizer: Optimizer) -> bool:
+        """Readies the optimizer's gradients, and returns True if this step is merged into a later one."""
+        if not (self._accumulator or self._fixer):
+            return False
+        self._use(held_by(optimizer), stepping=True)
+        return bool(self._accumulator and self._accumulator.skips(optimizer))
+
+    def _step(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if self._in_step:  # as for an optimizer inside another
+            return step(optimizer, *args, **kwargs)
+        closure, loss = args[0] if args else kwargs.get("closure"), None
+        merges = self._rank.brief["accumulate"] and not self._frameworks.accumulates
+        if callable(closure) and merges and _calls_closure_once(optimizer):
+            with torch.enable_grad():
+                loss = closure()
+            args, kwargs, closure = (), {}, None
+        if not callable(closure) and self._skips(optimizer):
+            self._count_step(optimizer)
+            self._end_step()
+            return loss
+        self._in_step, self._had_closure = True, callable(closure)
+        try:
+            # A closure makes passes of its own, and their gradients have yet to be readied.
+            run = step if self._had_closure else functools.partial(self._unwatched, step)
+            result = run(optimizer, *args, **kwargs)
+        finally:
+            self._in_step = self._had_closure = False
+        self._count_step(optimizer)
+        return result if loss is None else loss
+
+    def _count_step(self, optimizer: Optimizer) -> None:
+        if self._accumulator:
+            self._accumulator.count_step(optimizer)
+        if self._fixer and not (self._accumulator and self._accumulator.skips(optimizer)):
+            self._fixer.count_step(optimizer)
+
+    def _unscale(self, unscale: Callable[..., None], scaler: Any, optimizer: Optimizer) -> None:
+        if not self._skips(optimizer):
+            self._used_scalers.add(id(scaler))
+            unscale(scaler, optimizer)
+
+    def _scaler_step(
+        self, step: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not scaler.is_enabled():
+            return step(scaler, optimizer, *args, **kwargs)
+        if self._accumulator:
+            self._accumulator.note_scaler(scaler, optimizer)
+        if self._skips(optimizer):
+            return optimizer.step(*args, **kwargs)  # It does nothing, but a scheduler wants to see it called.
+        self._used_scalers.add(id(scaler))
+        result = step(scaler, optimizer, *args, **kwargs)
+        self._count_step(optimizer)  # even if the scaler met an overflow, and did not call it
+        return result
+
+    def _update_scale(self, update: Callable[..., None], scaler: Any, *args: Any, **kwargs: Any) -> None:
+        if not (self._accumulator and scaler.is_enabled()):
+            update(scaler, *args, **kwargs)
+        elif id(scaler) in self._used_scalers:
+            with self._accumulator.following_scale(scaler):
+                update(scaler, *args, **kwargs)
+        self._used_scalers.discard(id(scaler))
+
+
+def _is_internal(caller: FrameType) -> bool:
+    """Returns True for rigd's own code and the compiler's, which reads .grad of every parameter it meets."""
+    return str(caller.f_globals.get("__name__")).startswith(("rigd.", "torch._"))
+
+
+def _version(parameter: Tensor) -> tuple[Tensor | None, int]:
+    """Returns what changes whenever a gradient is replaced or added to."""
+    gradient = _GRAD.__get__(parameter)
+    return gradient, 0 if gradient is None else gradient._version
+
+
+def _calls_closure_once(optimizer: Optimizer) -> bool:
+    own = type(optimizer).__module__.startswith("torch.optim.")
+    return own and not isinstance(optimizer, torch.optim.LBFGS)

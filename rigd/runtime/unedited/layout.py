@@ -1,0 +1,92 @@
+"""How a script has spread its model, judged at its first pass."""
+
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rigd.base import text
+from rigd.runtime.jobfiles import Parallelism
+from rigd.runtime.unedited.rank import Rank
+
+WORDS: dict[Parallelism, str] = {
+    "ddp": "the script uses DDP",
+    "helper": "the script uses rigd.train",
+    "single": "the script runs on one card",
+    "fsdp": "the script shards its model with FSDP",
+    "model_parallel": "the script splits its model over cards",
+    "offload": "the script keeps parameters on the CPU",
+    "manual": "the script communicates without DDP",
+    "copies": "the script does not use DDP",
+}
+
+
+def classify(rank: Rank) -> Parallelism:
+    if getattr(sys.modules.get("rigd.train.settings"), "in_use", False):
+        return "helper"
+    parameters = rank.parameters()
+    devices = {parameter.device for parameter in parameters if parameter.numel()}
+    if (
+        "cpu" in {device.type for device in devices}
+        and torch.cuda.is_initialized()
+        and _mostly_on_cpu(parameters)
+    ):
+        return "offload"
+    distributed = any(type(parameter).__name__ == "DTensor" for parameter in parameters)
+    if any(map(_is_flat, parameters)) or (distributed and _has_sharded_module()):
+        return "fsdp"
+    in_subgroup = any(model.process_group.size() != rank.size for model in rank.models)
+    pipelined = "torch.distributed.pipelining" in sys.modules and rank.size > 1 and not rank.models
+    if distributed or in_subgroup or pipelined or sum(device.type != "cpu" for device in devices) > 1:
+        return "model_parallel"
+    if rank.models:
+        return "ddp"
+    return "single" if rank.size == 1 else "manual" if dist.is_initialized() else "copies"
+
+
+def warn_of_waste(rank: Rank) -> None:
+    cards = rank.brief["cards"]
+    if rank.layout == "copies":
+        rank.say(
+            f"Warning: the script does not use DDP, so this is {rank.size} separate copies of it, "
+            "and no faster than one. Use --gpus 1, or wrap the model in DDP or rigd.train."
+        )
+    elif rank.layout == "ddp" and rank.size != cards:
+        rank.say(
+            f"Warning: the command has started {text.counted(rank.size, 'rank')} on "
+            f"{text.counted(cards, 'card')}. Make its count and --gpus agree; {{world_size}} in its "
+            "arguments becomes the number of cards."
+        )
+
+
+def collectives() -> int | None:
+    """How many the default group has run so far, where that is the only one and torch tells."""
+    try:
+        if dist.distributed_c10d.get_pg_count() > 1:
+            return None
+        group: Any = dist.distributed_c10d._get_default_group()
+        return int(group._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError, ValueError):
+        return None
+
+
+def _mostly_on_cpu(parameters: list[torch.Tensor]) -> bool:
+    return 10 * sum(p.numel() for p in parameters if p.device.type == "cpu") > sum(
+        p.numel() for p in parameters
+    )
+
+
+def _is_flat(parameter: torch.Tensor) -> bool:
+    return bool(getattr(parameter, "_is_flat_param", False) or getattr(parameter, "_fsdp_flattened", False))
+
+
+def _has_sharded_module() -> bool:
+    """fully_shard gives each module that it shards a new subclass."""
+    base = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
+    return bool(base and base.__subclasses__())
+
+
+def is_local_shard(parameters: list[torch.Tensor]) -> bool:
+    """The first FSDP shows each rank its own part, where a DTensor shows the whole."""
+    return any(map(_is_flat, parameters))

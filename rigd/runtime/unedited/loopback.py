@@ -1,0 +1,39 @@
+"""Keeps a job's rendezvous off the network. Whatever address it is given, torch's store listens on all."""
+
+import os
+import socket
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.torch_version import TorchVersion
+
+from rigd.runtime import jobfiles
+
+
+def store_options() -> dict[str, bool]:
+    """Before torch 2.8, only the older kind of store takes a socket that is listening already."""
+    return {"use_libuv": False} if TorchVersion(torch.__version__) < "2.8" else {}
+
+
+def attach(_brief: jobfiles.Brief) -> None:
+    own_port = os.environ.get(jobfiles.LOOPBACK_VARIABLE)
+    if not (own_port and dist.is_available()):
+        return
+    store: Any = getattr(dist, "TCPStore")  # noqa: B009 (torch's stubs do not export it)
+    create = store.__init__
+    if "master_listen_fd" not in (create.__doc__ or ""):  # before torch 2.1
+        return
+
+    def create_on_loopback(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = dict(zip(("host_name", "port", "world_size", "is_master"), args, strict=False)) | kwargs
+        # A script that chose another address or port may mean it to be reached.
+        own = given.get("host_name") in ("127.0.0.1", "localhost") and str(given.get("port")) == own_port
+        if own and given.get("is_master") and len(args) < 8 and kwargs.get("master_listen_fd") is None:
+            with suppress(OSError):  # an earlier store of this process has the port, and torch shares that
+                kwargs["master_listen_fd"] = socket.create_server(("127.0.0.1", int(own_port))).detach()
+                kwargs |= store_options()
+        create(self, *args, **kwargs)
+
+    store.__init__ = create_on_loopback

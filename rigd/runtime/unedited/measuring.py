@@ -1,0 +1,53 @@
+"""A measuring run: it times the model for a script that needs k before it starts, and then ends the job.
+
+The job ends inside its first optimizer step, before the script can save or log anything that it has learnt.
+"""
+
+import os
+import time
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from rigd.runtime import jobfiles
+from rigd.runtime.ddp import trial
+from rigd.runtime.unedited import job
+from rigd.runtime.unedited.observer import Observer
+from rigd.runtime.unedited.rank import Rank
+
+MOST_PASSES = 512  # of a script that has no optimizer to end its step
+SETTLE_S = 0.5  # so that ranks on other machines leave the barrier before those here are killed
+
+
+class MeasuringRun:
+    def __init__(self, rank: Rank, observer: Observer) -> None:
+        self._rank = rank
+        self._observer = observer
+
+    def begin(self) -> None:
+        if not self._rank.measuring and jobfiles.JOURNAL_VARIABLE in os.environ:
+            from rigd.runtime.unedited import journal
+
+            journal.stop()
+
+    def before_forward(self, model: Any, args: Any, kwargs: Any) -> None:
+        rank = self._rank
+        if rank.measuring and rank.trial is None and rank.layout in ("ddp", "helper"):
+            rank.trial = trial.measure(rank, model, args, kwargs)
+
+    def after_backward(self) -> None:
+        if self._rank.measuring and self._rank.backwards >= MOST_PASSES:
+            self._leave()
+
+    def end_step(self) -> None:
+        rank, filled = self._rank, self._rank.brief["filled_accum"]
+        if rank.measuring:
+            if rank.trial and filled and rank.passes * rank.size == filled:
+                rank.trial = replace(rank.trial, accum_is_total=True)
+            self._leave()
+
+    def _leave(self) -> NoReturn:
+        self._rank.expect_update(None)
+        self._observer.write()
+        self._rank.ranks().barrier()
+        time.sleep(SETTLE_S)
+        job.halt(self._rank.brief, "measured")

@@ -1,0 +1,223 @@
+"""Times a script's steps without changing them. It adds no collective and never waits for a card."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections import deque
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from rigd.base import paths
+from rigd.runtime import jobfiles
+from rigd.runtime.ddp import collectives
+from rigd.runtime.ddp.collectives import Ranks
+from rigd.runtime.reports import Observation
+from rigd.runtime.unedited import job, layout
+from rigd.runtime.unedited.rank import Rank
+
+WARM_UP_STEPS = 2  # the first compiles and tunes kernels, and DDP regroups its buckets in the second
+STEPS_KEPT = 200
+WRITE_EVERY_S = 2
+STACK_FRAMES = 30
+STARTING_PATIENCE = 5  # times the usual, before the first step
+GAP_PATIENCE = 3  # times the longest pause that it has come back from
+
+
+@dataclass
+class _Backward:
+    start: Any  # marks
+    computed: Any = None
+    end: Any = None
+    synced: bool = False
+
+
+@dataclass
+class _Step:
+    start: Any
+    end: Any = None
+    backwards: list[_Backward] = field(default_factory=list)
+    passes: int = 0
+    syncs: int = 0
+
+
+@dataclass(frozen=True)
+class _Times:
+    step_s: float
+    backward_s: float
+    waited_s: float
+    passes: int
+    syncs: int
+
+
+class Observer:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._pid: int | None = None
+        self._ranks: Ranks | None = None
+        self._step: _Step | None = None
+        self._backward: tuple[_Backward, list[Any]] | None = None  # in hand, with its hooks
+        self._merged = 0  # of the script's steps, in the step in hand
+        self._pending: deque[_Step] = deque()  # that the card may not have finished
+        self._times: deque[_Times] = deque(maxlen=STEPS_KEPT)
+        self._steps = 0
+        self._model: dict[str, Any] = {}
+        self._collectives: int | None = None
+        self._alive_at = time.monotonic()
+        self._longest_gap_s = 0.0
+        self._writing = threading.Lock()
+
+    def start(self) -> None:
+        brief = self._rank.brief
+        if self._pid != os.getpid() and (
+            brief["observe"] or brief["filled_accum"] or job.changing_flags(brief)
+        ):
+            self._pid, self._alive_at = os.getpid(), time.monotonic()
+            threading.Thread(target=self._keep_writing, name="rigd", daemon=True).start()
+            job.at_exit(self._finish)
+
+    def alive(self) -> None:
+        now = time.monotonic()
+        if self._steps > WARM_UP_STEPS:
+            self._longest_gap_s = max(self._longest_gap_s, now - self._alive_at)
+        self._alive_at = now
+
+    def begin_pass(self) -> None:
+        self._ranks = self._ranks or self._rank.ranks()
+        if self._step is None and not collectives.is_capturing():
+            self._step = _Step(self._ranks.mark())
+
+    def before_backward(self, tensors: Any, synced: bool) -> None:
+        """DDP waits for its all-reduces in a callback at the end. One that is queued earlier runs first."""
+        self.begin_pass()
+        self.alive()
+        if not ((ranks := self._ranks) and self._step) or collectives.is_capturing():
+            return
+        this, attempt = _Backward(ranks.mark(), synced=synced), self._rank.attempt
+
+        def mark_computed() -> None:
+            this.computed = ranks.mark()
+
+        def on_first_gradient(_: object) -> None:
+            attempt(torch.autograd.Variable._execution_engine.queue_callback, lambda: attempt(mark_computed))
+
+        roots = (
+            [root for root in collectives.tensors_in(tensors, 1) if root.requires_grad][:1] if synced else []
+        )
+        self._backward = this, [root.register_hook(on_first_gradient) for root in roots]
+
+    def after_backward(self) -> None:
+        if not (self._backward and self._ranks and self._step):
+            return
+        (this, handles), self._backward = self._backward, None
+        for handle in handles:
+            handle.remove()
+        this.end = self._ranks.mark()
+        if len(self._step.backwards) < 10_000:  # a script without an optimizer never ends its step
+            self._step.backwards.append(this)
+
+    def end_step(self) -> None:
+        self.alive()
+        if not (self._ranks and (step := self._step)) or collectives.is_capturing():
+            return
+        self._merged += 1
+        step.passes += self._rank.passes
+        step.syncs += self._rank.syncs
+        if self._merged < self._rank.merged_steps:
+            return
+        step.end = self._ranks.mark()
+        self._step, self._merged, self._steps = _Step(step.end), 0, self._steps + 1
+        if self._steps <= WARM_UP_STEPS + 1:
+            self._describe_model()
+            self._collectives = layout.collectives()
+        elif self._rank.layout == "manual":  # joining a group does not yet make the ranks train together
+            quiet = self._collectives is not None and self._collectives == layout.collectives()
+            self._model = {**self._model, "layout": "copies" if quiet else "manual"}
+        if self._steps * self._rank.merged_steps > WARM_UP_STEPS and self._steps > 1:
+            self._pending.append(step)
+        self._take_finished()
+
+    def _describe_model(self) -> None:
+        rank = self._rank
+        trained = rank.synced_parameters() or [p for p in rank.parameters() if p.requires_grad]
+        self._model = {
+            "layout": rank.layout,
+            "gradient_bytes": collectives.size_bytes(trained)
+            * (rank.size if layout.is_local_shard(trained) else 1),
+            "sent_bytes": collectives.sent_size_bytes(trained, bool(rank.brief["compress"])),
+        }
+
+    def _take_finished(self) -> None:
+        while self._ranks and self._pending and self._ranks.has_passed(self._pending[0].end):
+            step, seconds = self._pending.popleft(), self._ranks.seconds
+            synced = [each for each in step.backwards if each.synced and each.computed]
+            times = _Times(
+                step_s=seconds(step.start, step.end),
+                backward_s=sum(seconds(each.start, each.computed or each.end) for each in step.backwards),
+                waited_s=sum(seconds(each.computed, each.end) for each in synced),
+                passes=step.passes,
+                syncs=step.syncs,
+            )
+            self._times.append(times)
+
+    def _finish(self) -> None:
+        if os.getpid() == self._pid:  # not in a child that it forked
+            with suppress(RuntimeError):  # CUDA may be why the script is ending
+                self._take_finished()
+            self._rank.attempt(self.write, True)
+
+    def _keep_writing(self) -> None:
+        while not self._rank.given_up:
+            time.sleep(min(WRITE_EVERY_S, self._rank.brief["stall_s"] / 2))
+            self._rank.attempt(self.write)
+        with suppress(OSError):  # Its last figures would pass for a stall.
+            os.unlink(self._path())
+
+    def _path(self) -> str:
+        return os.path.join(self._rank.brief["folder"], jobfiles.observation(self._rank.number))
+
+    def write(self, ended: bool = False) -> None:
+        rank = self._rank
+        with self._writing, suppress(OSError):  # training matters more than its statistics
+            patience_s = rank.brief["stall_s"] * (1 if self._steps else STARTING_PATIENCE)
+            patience_s = max(patience_s, GAP_PATIENCE * self._longest_gap_s)
+            idle_s = time.monotonic() - self._alive_at
+            observation = Observation(
+                ranks=rank.size,
+                steps=self._steps,
+                framework=rank.framework,
+                merged_steps=rank.merged_steps,
+                measuring=rank.measuring,
+                plan=rank.plan,
+                trial=rank.trial,
+                due_unix_s=None if ended else time.time() - idle_s + patience_s,
+                idle_since_unix_s=time.time() - idle_s,
+                stack=_main_stack() if idle_s >= patience_s and not ended else None,
+                **self._model,
+                **_typical(list(self._times)),
+            )
+            jobfiles.write_json(self._path(), asdict(observation), durable=False)
+
+
+def _typical(times: list[_Times]) -> dict[str, Any]:
+    """Means over the usual steps: without those of another shape, or with an evaluation or a checkpoint."""
+    if not times:
+        return {}
+    middle = sorted(times, key=lambda each: each.step_s)[(len(times) - 1) // 2]
+    usual = [each for each in times if each.passes == middle.passes and each.step_s <= 2 * middle.step_s]
+    means = {
+        key: sum(getattr(each, key) for each in usual) / len(usual)
+        for key in ("step_s", "backward_s", "waited_s")
+    }
+    return {**means, "passes": middle.passes, "syncs": middle.syncs}
+
+
+def _main_stack() -> str:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    own = paths.PACKAGE
+    frames = [each for each in traceback.extract_stack(frame) if not each.filename.startswith(own)]
+    return "".join(traceback.format_list(frames[-STACK_FRAMES:]))[-8000:]

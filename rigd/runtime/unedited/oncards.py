@@ -1,0 +1,51 @@
+"""Stops a job that would hold its cards and train on the CPU, because its torch cannot use them."""
+
+import os
+import sys
+import warnings
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from rigd.base import cudafit
+from rigd.runtime import jobfiles
+from rigd.runtime.ddp import collectives
+from rigd.runtime.unedited import job
+from rigd.runtime.unedited.patching import patch
+
+
+def attach(brief: jobfiles.Brief) -> None:
+    collectives.avoid_nccl_hang()
+    if os.environ.get(cudafit.ALLOW_CPU_VARIABLE) == "1":
+        return
+    checked = False
+
+    def check(_: object, optimizer: Any) -> None:
+        """Waits for the first step, since asking for CUDA any sooner would break a later fork."""
+        nonlocal checked
+        if not checked:
+            checked = True
+            with suppress(Exception):  # An optimizer of the script's own making may be of any shape.
+                _check(brief, optimizer)
+
+    hook = SimpleNamespace(call=lambda optimizer: None)
+    patch(hook, "call", check)
+    register_optimizer_step_pre_hook(lambda optimizer, *_: hook.call(optimizer))
+
+
+def _check(brief: jobfiles.Brief, optimizer: Any) -> None:
+    on_cpu = all(each.device.type == "cpu" for group in optimizer.param_groups for each in group["params"])
+    if not on_cpu or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # It may have hidden them itself.
+        return
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return
+    build = cudafit.Build(sys.executable, torch.__version__, torch.version.cuda)
+    cause, mend = cudafit.why_no_cuda(build, brief["driver_version"], [str(each.message) for each in said])
+    job.refuse(
+        brief, f"it would hold its cards and train on the CPU, since {cause}", f"{mend} {cudafit.ON_PURPOSE}"
+    )

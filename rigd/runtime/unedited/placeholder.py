@@ -1,0 +1,50 @@
+"""Counts what a script makes of the number in {accum}, and corrects the plan where that is not k."""
+
+import os
+from dataclasses import replace
+
+from rigd.costmodel import steptime
+from rigd.costmodel.steptime import Choice
+from rigd.runtime.unedited.rank import COUNTED_STEPS, Rank
+
+
+class Placeholder:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._passes = 0
+
+    def after_backward(self) -> None:
+        rank, filled = self._rank, self._rank.brief["filled_accum"]
+        if not filled or rank.steps or not rank.optimizers or rank.layout == "helper":
+            return
+        if rank.passes == filled:
+            rank.expect_update(None)  # Whatever keeps it from stepping now, it is not our number.
+        elif rank.backwards == 1:
+            cause = f"the model was never updated, since the script made fewer than {filled} passes"
+            rank.expect_update(f"{cause}. Give a smaller --accum.")
+
+    def end_step(self) -> None:
+        rank, filled = self._rank, self._rank.brief["filled_accum"]
+        if not filled or rank.steps >= COUNTED_STEPS or rank.layout == "helper":
+            return
+        rank.expect_update(None)
+        self._passes = passes = max(self._passes, rank.passes)
+        planned = int(os.environ.get("RIGD_ACCUM_STEPS") or filled)
+        is_total = rank.size > 1 and passes == filled // rank.size
+        as_planned = passes == planned and rank.size == rank.brief["cards"]
+        if as_planned or not (passes > 1 or is_total or rank.steps):
+            return
+        if rank.plan and rank.plan.accum == passes:
+            return
+        how = f"divides it among its {rank.size} ranks" if is_total else f"makes {passes} on each rank"
+        choice = Choice(passes, f"as counted: {{accum}} was {filled}, and the script {how}")
+        plan = steptime.make_plan(choice, rank.size, rank.sizing.micro_batch, None, rank.sizing)
+        lines = list(plan.reasons)
+        if rank.sizing.global_batch not in (None, plan.global_batch):
+            lines.append(
+                f"Warning: that is not the global batch of {rank.sizing.global_batch:,} that was asked for."
+            )
+            if is_total:
+                lines.append(f"For that one, give --accum {filled * rank.size} in place of --global-batch.")
+        rank.plan = replace(plan, reasons=tuple(lines), accum_argument=filled if is_total else None)
+        rank.say(*lines)

@@ -1,0 +1,60 @@
+"""Names the parts of each pass for profilers, and records torch's trace of a few steps."""
+
+import os
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from rigd.runtime.unedited import job
+from rigd.runtime.unedited.rank import Rank
+
+FIRST_STEP, STEPS = 2, 3  # optimizer steps
+MOST_SCRIPT_STEPS = 64  # where several are merged into one
+
+
+class Profiler:
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._marking = rank.brief["mark_ranges"]
+        self._range = ExitStack()
+        self._trace: Any = None
+
+    def enter(self, name: str) -> None:
+        if self._marking:
+            self._range.close()
+            self._range.enter_context(torch.profiler.record_function(f"rigd: {name}"))
+            if torch.cuda.is_initialized():
+                self._range.enter_context(torch.cuda.nvtx.range(f"rigd: {name}"))
+
+    def leave(self) -> None:
+        self._range.close()
+
+    def next_step(self) -> None:
+        rank = self._rank
+        if not rank.brief["trace_folder"] or rank.measuring:
+            return
+        merged = rank.merged_steps
+        count = min(STEPS * merged, MOST_SCRIPT_STEPS)
+        end = (FIRST_STEP if merged == 1 else 1) * merged + -(
+            -count // merged
+        ) * merged  # so that it has a sync
+        if rank.steps == end - count:
+            self._trace = torch.profiler.profile(record_shapes=True)
+            self._trace.start()
+            job.at_exit(self._save)
+        elif rank.steps == end:
+            self._save()
+
+    def _save(self) -> None:
+        trace, self._trace = self._trace, None
+        if trace is None:
+            return
+        folder = self._rank.brief["trace_folder"] or ""
+        trace.stop()
+        try:
+            os.makedirs(folder, exist_ok=True)
+            trace.export_chrome_trace(os.path.join(folder, f"rank{self._rank.number}.json"))
+            self._rank.say(f"Each rank's trace is in {folder}. Perfetto and chrome://tracing open them.")
+        except OSError as error:
+            self._rank.say(f"The trace could not be written: {error}.")

@@ -1,0 +1,144 @@
+"""What the hooks in one rank know in common, and how they speak."""
+
+import os
+import signal
+import traceback
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from rigd.costmodel.steptime import Plan, Sizing, Timing
+from rigd.runtime import jobfiles
+from rigd.runtime.ddp.collectives import Ranks
+from rigd.runtime.unedited import job
+
+T = TypeVar("T")
+
+WAY_FORWARD = "Run it with --accum off, or accumulate in the script and pass it {accum}."
+# One step is too few to count passes by. A loop that steps when `i % n == 0` has only one pass in its first,
+# and a resumed run may begin with a short step.
+COUNTED_STEPS = 2
+
+
+@dataclass
+class Model:
+    """Where one DDP model stands. Its pass is one or more forward calls and the backward call after them."""
+
+    number: int  # the same on every rank
+    parameters: list[torch.Tensor]  # whose gradients DDP averages, which is settled when it is made
+    passes: int = 0  # in the step in hand
+    syncs: int = 0
+    in_pass: bool = False
+    wanted_sync: bool = True  # the script ran its latest pass outside no_sync
+    will_sync: bool = False  # DDP was told to sync that pass
+
+
+class Rank:
+    def __init__(self, brief: jobfiles.Brief) -> None:
+        self.brief = brief
+        given: dict[str, Any] = brief["sizing"]
+        self.sizing = Sizing(**given)
+        self.measuring = brief["measuring"]
+        self.number = int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0)
+        self.size = int(os.environ.get("WORLD_SIZE") or 1)
+        # These keep their order, which has to be the same on every rank.
+        self.models: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
+        self.optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, None] = weakref.WeakKeyDictionary()
+        self.layout: jobfiles.Parallelism | None = None
+        self.framework: str | None = None
+        self.plan: Plan | None = None
+        self.trial: Timing | None = None  # from a measuring run
+        self.merged_steps = 1  # how many of the script's steps are made one
+        self.steps = 0
+        self.backwards = 0  # in the step in hand
+        self.bare_passes = 0  # those of them that began at a loss, which count where there is no DDP
+        self.in_backward = False
+        self.own_passes = False  # rigd is running a pass of its own, which the hooks leave alone
+        self.given_up = False
+
+    @property
+    def passes(self) -> int:
+        """The micro-batches in the step so far. Two models that see the same one count it once."""
+        if not self.models:
+            return self.bare_passes
+        return max(min(self.backwards, 1), *(state.passes for state in self.models.values()))
+
+    @property
+    def syncs(self) -> int:
+        return max((state.syncs for state in self.models.values()), default=0)
+
+    def joined(self) -> None:
+        self.number, self.size = dist.get_rank(), dist.get_world_size()
+
+    def parameters(self) -> list[torch.Tensor]:
+        """Returns the parameters of its optimizers, and then any others that DDP syncs."""
+        return list(dict.fromkeys((*self.stepped_parameters(), *self.synced_parameters())))
+
+    def stepped_parameters(self) -> list[torch.Tensor]:
+        return [parameter for optimizer in self.optimizers for parameter in held_by(optimizer)]
+
+    def synced_parameters(self) -> list[torch.Tensor]:
+        return [parameter for state in self.models.values() for parameter in state.parameters]
+
+    def ranks(self) -> Ranks:
+        parameters = self.synced_parameters() or self.parameters()
+        return Ranks(parameters[0].device if parameters else torch.device("cpu"))
+
+    def say(self, *lines: str) -> None:
+        if self.number == 0:
+            job.say(self.brief, *lines)
+
+    def keep_batch(self, why: str) -> None:
+        if self.plan is None:
+            self.plan = Plan(reasons=(f"Accumulation is left as it is: {why}.",))
+            self.say(*self.plan.reasons)
+
+    def stop(
+        self, why: str, way_forward: str = WAY_FORWARD, what: str = "--accum would not be exact"
+    ) -> NoReturn:
+        job.refuse(self.brief, f"{what}, since {why}", way_forward)
+
+    def expect_update(self, otherwise: str | None) -> None:
+        """Leaves word of why the job must not count as a success, or with None takes it back.
+
+        The file speaks even for a process that ends without Python's exit handlers.
+        """
+        path = os.path.join(self.brief["folder"], jobfiles.NEVER_UPDATED)
+        if self.number == 0:
+            with suppress(OSError):
+                if otherwise:
+                    jobfiles.write_json(path, otherwise, durable=False)
+                else:
+                    os.unlink(path)
+
+    def give_up(self, why: str) -> None:
+        self.given_up = True
+        job.give_up(self.brief, why)
+
+    def attempt(self, work: Callable[..., T], *args: Any) -> T | None:
+        """Runs a part of the hooks. If that fails, the hooks stand down and the script never learns of it."""
+        if self.given_up:
+            return None
+        try:
+            return work(*args)
+        except Exception as error:
+            if _is_the_scripts(error):
+                raise
+            self.give_up(job.describe(error))
+            return None
+
+
+def _is_the_scripts(error: Exception) -> bool:
+    """Returns True for an error from the script's model in a trial, or from one of its signal handlers."""
+    handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
+    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(code in handlers or code.co_name == "run_model" for code in codes)
+
+
+def held_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -1,0 +1,215 @@
+"""Follows an unedited script through its passes and steps, and hands each to whatever was asked for.
+
+A step is the passes up to the script's call of its optimizers. Each patch calls torch's own function
+itself, and everything around that call through `Rank.attempt`, so a fault of rigd's cannot skip or repeat it.
+"""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from rigd.runtime import jobfiles
+from rigd.runtime.ddp import compress
+from rigd.runtime.unedited import internals, job, layout
+from rigd.runtime.unedited.agreement import Agreement
+from rigd.runtime.unedited.frameworks import Frameworks
+from rigd.runtime.unedited.gradients import Gradients
+from rigd.runtime.unedited.measuring import MeasuringRun
+from rigd.runtime.unedited.observer import Observer
+from rigd.runtime.unedited.patching import patch
+from rigd.runtime.unedited.placeholder import Placeholder
+from rigd.runtime.unedited.profiling import Profiler
+from rigd.runtime.unedited.rank import Model, Rank
+
+
+class Script:
+    def __init__(self, brief: jobfiles.Brief) -> None:
+        self.brief = brief
+        self._rank = rank = Rank(brief)
+        self._observer = Observer(rank)
+        self._profiler = Profiler(rank)
+        self._measuring = MeasuringRun(rank, self._observer)
+        self._placeholder = Placeholder(rank)
+        self._agreement = Agreement(rank)
+        self.frameworks = Frameworks(rank)
+        self._numbers = itertools.count()
+        self._overruled: Any = None  # the model whose sync is turned off during its forward pass
+        self._stepped = False
+        self._written_plan = rank.plan
+
+        patch(dist, "init_process_group", self._join, dist.distributed_c10d)
+        patch(DistributedDataParallel, "__init__", self._new_model)
+        patch(DistributedDataParallel, "_pre_forward", self._pre_forward)
+        patch(DistributedDataParallel, "_post_forward", self._post_forward)
+        patch(Optimizer, "_patch_step_function", self._new_optimizer)
+        patch(torch.autograd, "backward", self._backward)
+        # A hook and not a patch, so that an optimizer which the script compiles stays compiled.
+        self.on_step: Callable[[], None] = lambda: None
+        patch(self, "on_step", lambda _: rank.attempt(self._end_step))
+        register_optimizer_step_post_hook(lambda *_: self.on_step())
+        patch(torch.amp.GradScaler, "step", self._scaler_step)
+        changes = brief["accumulate"] or brief["fix_sync"]
+        self._gradients = Gradients(rank, self.frameworks, self.on_step) if changes else None
+
+    def _join(self, init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._rank.attempt(self._observer.start)
+        result = init(*args, **kwargs)
+        self._rank.attempt(self._rank.joined)
+        return result
+
+    def _new_model(self, init: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
+        init(model, *args, **kwargs)
+        self._rank.attempt(self._add_model, model)
+
+    def _add_model(self, model: Any) -> None:
+        if lack := internals.lack_in(model):
+            self._rank.give_up(lack)
+            return
+        named = model.module.named_parameters()
+        synced = [
+            each for name, each in named if each.requires_grad and name not in model.parameters_to_ignore
+        ]
+        self._rank.models[model] = Model(next(self._numbers), synced)
+
+    def _new_optimizer(self, init: Callable[..., None], optimizer: Optimizer) -> None:
+        init(optimizer)
+        self._rank.attempt(self._add_optimizer, optimizer)
+
+    def _add_optimizer(self, optimizer: Optimizer) -> None:
+        self._rank.optimizers[optimizer] = None
+        if self._gradients:
+            self._gradients.guard_step(type(optimizer))
+
+    def _begin_pass(self) -> None:
+        rank = self._rank
+        if rank.layout is None:
+            rank.layout = layout.classify(rank)
+            self.frameworks.begin()
+            self._measuring.begin()
+            if self._gradients:
+                self._gradients.begin(rank.layout)
+            if self.brief["compress"] and rank.layout not in ("ddp", "helper"):
+                rank.say(f"--compress does nothing: {layout.WORDS[rank.layout]}.")
+            self._observer.start()
+        if self._stepped:
+            self._stepped = False
+            rank.steps, rank.backwards, rank.bare_passes = rank.steps + 1, 0, 0
+            for state in rank.models.values():
+                state.passes = state.syncs = 0
+            if rank.steps == 2:
+                layout.warn_of_waste(rank)
+            self._profiler.next_step()
+            if self._gradients:
+                self._gradients.next_step()
+
+    def _pre_forward(self, pre_forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        self._rank.attempt(self._before_forward, model, args, kwargs)
+        return pre_forward(model, *args, **kwargs)
+
+    def _before_forward(self, model: Any, args: Any, kwargs: Any) -> None:
+        rank = self._rank
+        self._restore_sync()  # after a forward pass that failed
+        self._observer.alive()
+        if not torch.is_grad_enabled() or rank.in_backward:
+            return
+        if model not in rank.models:  # it was copied or unpickled
+            self._add_model(model)
+        self._begin_pass()
+        if self.brief["compress"]:
+            compress.register(rank, model)
+        self._measuring.before_forward(model, args, kwargs)
+        state = rank.models[model]
+        state.wanted_sync = syncs = bool(model.require_backward_grad_sync)
+        if syncs and self._gradients and not self._gradients.should_sync(model, args, kwargs):
+            model.require_backward_grad_sync, self._overruled, syncs = False, model, False
+        state.will_sync = syncs or (state.will_sync and state.in_pass)
+        state.in_pass = True
+        self._observer.begin_pass()
+        self._profiler.enter("forward")
+
+    def _post_forward(self, post_forward: Callable[..., Any], model: Any, output: Any) -> Any:
+        try:
+            return post_forward(model, output)
+        finally:
+            self._rank.attempt(self._after_forward)
+
+    def _after_forward(self) -> None:
+        if self._overruled is not None and self._gradients:
+            self._gradients.after_dropped_sync(self._overruled)
+        self._restore_sync()
+        self._profiler.leave()
+
+    def _restore_sync(self) -> None:
+        if self._overruled is not None:
+            self._overruled.require_backward_grad_sync, self._overruled = True, None
+
+    def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
+        rank = self._rank
+        if rank.in_backward or rank.own_passes:  # as under activation checkpointing
+            return backward(tensors, *args, **kwargs)
+        options = dict(zip(("grad_tensors", "retain_graph", "create_graph"), args, strict=False)) | kwargs
+        roots = rank.attempt(self._before_backward, tensors, options)
+        rank.in_backward = True
+        try:
+            backward(tensors if roots is None else roots, *args, **kwargs)
+        finally:
+            rank.in_backward = False
+            ended = rank.attempt(self._after_backward, options)
+        # A rank that has run out of memory has to fail with its own error, and not wait for the others.
+        for model in ended or ():
+            if rank.models[model].wanted_sync and job.changing_flags(self.brief):
+                rank.attempt(self._agreement.check, model)
+        return None
+
+    def _before_backward(self, tensors: Any, options: dict[str, Any]) -> Any:
+        self._begin_pass()
+        if self._gradients:
+            tensors = self._gradients.before_backward(tensors, options)
+        tensors = self.frameworks.accelerate.before_backward(tensors, options)
+        synced = any(state.will_sync for state in self._rank.models.values())
+        self._profiler.enter("backward and all-reduce" if synced else "backward")
+        self._observer.before_backward(tensors, synced)
+        return tensors
+
+    def _after_backward(self, options: dict[str, Any]) -> list[Any]:
+        """Returns the models whose pass this call has ended."""
+        rank = self._rank
+        self._observer.after_backward()
+        self._profiler.leave()
+        rank.backwards += 1
+        rank.bare_passes += options.get("grad_tensors") is None
+        ended = {model: state for model, state in rank.models.items() if state.in_pass}
+        for state in ended.values():
+            state.in_pass = False
+            state.passes += 1
+            state.syncs += state.will_sync
+        if self._gradients:
+            self._gradients.after_backward()
+        self.frameworks.after_backward()
+        self._measuring.after_backward()
+        self._placeholder.after_backward()
+        return list(ended)
+
+    def _scaler_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = step(*args, **kwargs)
+        # The step has ended even if the scaler met an overflow and left the optimizer out.
+        self._rank.attempt(self._end_step)
+        return result
+
+    def _end_step(self) -> None:
+        rank = self._rank
+        if rank.backwards and not self._stepped and not rank.in_backward:
+            self._stepped = True
+            self._measuring.end_step()
+            self._placeholder.end_step()
+            self.frameworks.end_step()
+            self._observer.end_step()
+            if rank.plan is not self._written_plan:  # A short job may end without its exit handlers.
+                self._written_plan = rank.plan
+                self._observer.write()

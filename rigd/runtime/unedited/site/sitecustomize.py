@@ -1,0 +1,26 @@
+"""On the path of every job, where Python imports it at start-up.
+
+Every hook is registered here, before the script has imported anything. One that was registered later could
+find its module half imported, as when that module is what imports torch.
+"""
+
+import os
+import sys
+
+if sys.version_info >= (3, 10):  # noqa: UP036 (a job may start any Python)
+    from rigd.runtime.unedited import startup
+
+    startup.after_import("signal", "rigd.runtime.unedited.ctrlc:attach")
+    startup.after_import("torch", "rigd.runtime.unedited.visible:attach")
+    startup.run_next(__file__)
+    startup.after_import("torch", "rigd.runtime.unedited.entry:on_torch")
+    startup.after_import("torch._dynamo", "rigd.runtime.unedited.patching:keep_from_compiler")
+    startup.after_import("torch.distributed.launcher.api", "rigd.runtime.unedited.ownranks:attach_torchrun")
+    startup.after_import("accelerate.accelerator", "rigd.runtime.unedited.entry:on_accelerate")
+    startup.after_import("transformers.trainer", "rigd.runtime.unedited.entry:on_transformers")
+    startup.after_import("lightning.pytorch.trainer.trainer", "rigd.runtime.unedited.entry:on_lightning")
+    startup.after_import("pytorch_lightning.trainer.trainer", "rigd.runtime.unedited.entry:on_lightning")
+    if "RIGD_JOURNAL" in os.environ:
+        startup.after_import("builtins", "rigd.runtime.unedited.journal:attach")
+        startup.after_import("torch", "rigd.runtime.unedited.journal:attach_torch")
+        startup.after_import("safetensors.torch", "rigd.runtime.unedited.journal:attach_safetensors")

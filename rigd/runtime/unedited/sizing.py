@@ -1,0 +1,53 @@
+"""Chooses k inside an unedited script, and says what it means."""
+
+import dataclasses
+import math
+
+from rigd.costmodel import steptime
+from rigd.costmodel.steptime import Choice, Plan, Timing
+from rigd.errors import BadInput
+from rigd.runtime.unedited.rank import Rank
+
+
+def choose(rank: Rank, ranks: int, passes: int, timing: Timing | None) -> Choice | None:
+    """Returns how many units of this many passes make a step, or None where that takes a timing."""
+    sizing, settled = rank.sizing, rank.brief["settled"]
+    if settled:
+        return Choice(*settled)
+    micro_batch = sizing.micro_batch and sizing.micro_batch * passes
+    try:
+        return steptime.choose_accum(dataclasses.replace(sizing, micro_batch=micro_batch), ranks, timing)
+    except BadInput as error:
+        own = f", as the script itself makes {passes} passes in a step" * (passes > 1)
+        rank.stop(error.cause.removesuffix(".") + own, error.advice, what="the batch cannot be met")
+
+
+def announce(
+    rank: Rank, choice: Choice, passes: int, timing: Timing | None, own_accum: int, *more: str
+) -> None:
+    """`own_accum` is the k that the script would have had."""
+    micro_batch = rank.sizing.micro_batch and rank.sizing.micro_batch * passes
+    unit = "the script's micro-batch" if passes == 1 else f"the script's {passes} micro-batches"
+    plan = steptime.make_plan(choice, rank.size, micro_batch, timing, rank.sizing, unit)
+    lines = [*rank.brief["rig"]]
+    if timing:
+        lines.append(
+            f"Measured with {rank.ranks().describe()}: {steptime.describe_timing(timing, rank.size)}."
+        )
+    else:
+        foreseen = rank.brief["foreseen"]
+        plan = dataclasses.replace(plan, efficiency=foreseen[0], step_s=foreseen[1]) if foreseen else plan
+    lines += [*plan.reasons, *_consequences(choice.accum / own_accum), *more]
+    rank.plan = Plan(plan.accum, plan.global_batch, plan.efficiency, plan.step_s, tuple(lines))
+    rank.say(*lines)
+
+
+def _consequences(ratio: float) -> list[str]:
+    if ratio == 1:
+        return []
+    return [
+        f"That is {ratio:.4g} x the script's own batch, so the same data makes {1 / ratio:.0%} as many "
+        "optimizer steps.",
+        f"rigd does not change the learning rate. For such a batch, about {math.sqrt(ratio):.2g} x is usual "
+        f"with Adam, and up to {ratio:.4g} x with SGD.",
+    ]

@@ -1,0 +1,91 @@
+"""Logs are bounded, keep their start and their end, and hold the last frame of each progress bar."""
+
+import math
+import random
+from itertools import pairwise
+
+import pytest
+
+from rigd.runtime.supervisor.lines import Lines
+from support.harness import eventually, until
+
+
+def stored(chunks):
+    lines = Lines()
+    finished = b"".join(lines.feed(chunk, 0) for chunk in chunks)
+    return finished + lines.settle(math.inf) + lines.open_line(math.inf)
+
+
+@pytest.mark.parametrize(
+    ("written", "expected"),
+    [
+        (b"a\n\nb", b"a\n\nb"),
+        (b"dos\r\nlines\r\n", b"dos\nlines\n"),
+        (b"\r1%\r50%\r100%\ndone\n", b"100%\ndone\n"),
+        (b"1%\r50%\r", b"50%"),
+        (b"\r1%\r   \rsaved\n\r2%", b"saved\n2%"),
+        (b"\ra 9%\ra 100%\n\rb 9%\rb 100%\n", b"a 100%\nb 100%\n"),
+        (
+            b"\router 0" + b"\n\rinner\x1b[A" * 50 + b"\n\n\rthird\x1b[A\x1b[A\router 1\nend\n",
+            b"outer 1\nend\n",
+        ),
+    ],
+)
+def test_what_is_stored_does_not_depend_on_how_it_arrives(written, expected):
+    generator = random.Random(1)
+    for _ in range(200):
+        cuts = sorted({0, len(written), *generator.choices(range(len(written)), k=generator.randrange(9))})
+        assert stored(written[a:b] for a, b in pairwise(cuts)) == expected
+
+
+def test_a_bar_is_live_when_attached_and_one_line_afterwards(rig):
+    rig.write(
+        "bars.py",
+        """
+        import os, sys, time
+        for step in range(100_001):
+            print(f"\\r{step:6} " + "#" * 100, end="")
+            while step == 500 and not os.path.exists("go"):
+                time.sleep(0.05)
+        print("\\ndone")
+        """,
+    )
+    with rig.spawn("run", "bars.py", "--gpus", 2) as attached:
+        seen = ""
+        while "   500 #" not in seen:
+            seen += attached.stdout.read(1)
+            assert attached.poll() is None
+        rig.write("go", "")
+        assert "\n100000 #" in attached.stdout.read()  # in text mode, \r reads as \n
+    last = "100000 " + "#" * 100
+    assert sorted(rig.output(1).splitlines()) == [last, f"[rank1]: {last}", "[rank1]: done", "done"]
+    assert sum(file.stat().st_size for file in (rig.state / "jobs/1").glob("*.log*")) < 1000
+
+
+def test_a_long_log_keeps_its_start_and_end_and_a_follower_is_told_of_the_gap(start):
+    rig = start(config="[jobs]\nlog_limit_mib = 1")
+    job = rig.submit(f"echo 0; {until('go')}; seq 2000000")
+    with rig.spawn("logs", "-f", job) as follower:
+        assert follower.stdout.readline() == "0\n"
+        rig.write("go", "")
+        rig.ended(job)  # the follower's pipe is full meanwhile, and delays nobody
+        outputs = ["0\n" + follower.stdout.read(), rig.output(job), rig.ctl("logs", job, "--rank", 0).stdout]
+    for output in outputs:
+        pieces = [[]]
+        for line in output.splitlines():
+            pieces.append([]) if "left out here" in line else pieces[-1].append(int(line))
+        assert (len(pieces) > 1, pieces[0][0], pieces[-1][-1]) == (True, 0, 2_000_000)
+        assert len(pieces[0]) > 10_000 < len(pieces[-1])
+        assert all(piece == list(range(piece[0], piece[-1] + 1)) for piece in pieces if piece)
+    assert sum(file.stat().st_size for file in (rig.state / "jobs/1").glob("*.log*")) <= 2**20
+
+
+def test_output_without_any_newline_is_bounded_too(start):
+    rig = start(config="[jobs]\nlog_limit_mib = 16")
+    job = rig.submit(
+        r"printf 'h\303'; sleep 0.4; printf '\251\n'; head -c 40000000 /dev/zero | tr '\0' x; echo end"
+    )
+    output = rig.ctl("logs", "-f", job).stdout
+    assert output.startswith("h\u00e9\nxxx") and output.endswith("xxend\n")
+    eventually(lambda: rig.job(job)["exit_code"] == 0)
+    assert len(rig.output(job)) <= 8 * 2**20

@@ -1,0 +1,110 @@
+"""The example model, trained for real through the daemon."""
+
+import re
+import signal
+import subprocess
+
+import pytest
+import torch
+
+from support.harness import BIN, EXAMPLE, environment, eventually, pair_toml, run
+
+SMALL = ("--width", 32, "--context", 32)
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"^step .* loss (\S+)$", output, re.MULTILINE)]
+
+
+def test_the_demo_caps_trains_and_cleans_up(folder):
+    result = run(BIN / "rigctl", "demo", cwd=folder, env=environment(TMPDIR=str(folder)))
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("240 W  held") == 4
+    for line in (
+        r"Cards: 4 x RTX 3090, limited to 240 W",
+        r"Slowest link: Gen4 x4",
+        r"Accumulation: k = \d+, ",
+        r"Global batch: [\d,]+ samples",
+        r"Predicted: \d+% efficiency",
+        r"Measured over 20 steps: \d+% efficiency \(predicted \d+%\)",
+    ):
+        assert re.search(r"^rigd \(simulated\): " + line, result.stdout, re.MULTILINE), line
+    assert losses(result.stdout)[-1] < 0.6 * losses(result.stdout)[0]
+    assert [path.name for path in folder.iterdir() if not path.name.startswith("torchinductor")] == []
+
+
+def test_an_interrupted_demo_cleans_up(folder):
+    command, env = [BIN / "rigctl", "demo"], environment(TMPDIR=str(folder))
+    with subprocess.Popen(
+        command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as demo:
+        next(line for line in demo.stdout if "job 1 started" in line)
+        demo.send_signal(signal.SIGINT)
+        assert "Traceback" not in demo.stdout.read()
+    assert demo.returncode == 130
+    assert list(folder.glob("rigd-demo-*")) == []
+
+
+@pytest.mark.slow
+def test_a_job_on_slower_links_chooses_a_larger_k_and_plan_learns_from_it(start):
+    chosen = []
+    for link in ("gen4 x16", "gen3 x1"):
+        rig = start(pair_toml(link))
+        job = (EXAMPLE, "--gpus", "all", "--max-accum", 1000, "--efficiency", 0.6, "--", *SMALL, "--steps", 1)
+        assert rig.json("plan", *job)["busbw_source"] == "link_rates"
+        plan = rig.json("run", *job)["plan"]
+        chosen.append(plan["accum"])
+        assert plan["global_batch"] == 2 * plan["accum"] * 32
+
+        later = rig.json("plan", *job)
+        assert (later["accum"], later["busbw_source"]) == (plan["accum"], "measured")
+        assert "measured by job 1" in "".join(later["reasons"])
+    assert chosen[1] > 2 * chosen[0]
+
+
+@pytest.mark.slow
+def test_two_jobs_train_side_by_side_on_different_cards(rig):
+    job = ("-d", EXAMPLE, "--gpus", 2, "--accum", 2, "--", *SMALL, "--steps", 100_000)
+    ids = [rig.json("run", *job)["id"] for _ in range(2)]
+    eventually(lambda: all(len(losses(rig.output(job_id))) > 2 for job_id in ids), 120)
+    eventually(lambda: all(rig.column("processes")))
+    assert rig.column("job_id") == [1, 1, 2, 2]
+    assert len({processes[0]["pid"] for processes in rig.column("processes")}) == 4
+
+    # The cards of a job that has just ended are not taken for foreign.
+    assert rig.json("cancel", ids[0])["state"] == "cancelled"
+    assert rig.column("state") == ["idle", "idle", "busy", "busy"]
+    done = len(losses(rig.output(ids[1])))
+    eventually(lambda: len(losses(rig.output(ids[1]))) > done)
+
+
+@pytest.mark.slow
+def test_cancel_saves_a_checkpoint_and_the_resumed_run_keeps_its_batch(rig):
+    script = ("--", *SMALL, "--checkpoint", "run.pt", "--steps")
+    rig.json("run", "-d", EXAMPLE, "--gpus", 2, "--global-batch", 48, "--micro-batch", 8, *script, 100_000)
+    eventually(lambda: len(losses(rig.output(1))) > 2, 120)
+    rig.json("cancel", 1)
+    assert rig.ctl("wait", 1).returncode == 130
+    assert "Traceback" not in rig.output(1)
+    saved = torch.load(rig.folder / "run.pt")["loop"]["step"]
+    assert saved == len(losses(rig.output(1)))
+    assert re.search(r"Measured over \d+ steps", rig.ctl("show", 1).stdout)
+
+    result = rig.ctl("run", EXAMPLE, "--gpus", 1, "--micro-batch", 8, *script, saved + 2)
+    assert f"resumed run.pt after step {saved}" in result.stdout
+    assert "k = 6, to keep the checkpoint's global batch" in result.stdout
+    assert len(losses(result.stdout)) == 2
+    assert [rig.job(job)["plan"]["global_batch"] for job in (1, 2)] == [48, 48]
+
+
+@pytest.mark.slow
+def test_the_example_runs_alike_under_python_and_torchrun(folder):
+    script = (EXAMPLE, *SMALL, "--steps", 5)
+    alone = run("python", *script, cwd=folder, env=environment(RIGD_ACCUM="2"))
+    pair = run(
+        "torchrun", "--standalone", "--nproc-per-node=2", *script, cwd=folder, env=environment(RIGD_ACCUM="1")
+    )
+    assert (alone.returncode, pair.returncode) == (0, 0), alone.stderr + pair.stderr
+    assert len(losses(alone.stdout)) == 5
+    torch.testing.assert_close(losses(alone.stdout), losses(pair.stdout), atol=2e-3, rtol=0)
+    assert "simulated" not in pair.stdout

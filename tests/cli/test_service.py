@@ -1,0 +1,176 @@
+"""Reloading, systemd's protocols, installing, and limits on requests. tests/guest has a real systemd."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from rigd.base import paths
+from rigd.cli.install import trust
+from rigd.cli.verbs import init
+from rigd.daemon.api import requestlimits
+from rigd.errors import BadInput
+from support.harness import BIN, assert_refused, cards_toml, environment, eventually, run, until
+
+CIRCUIT = """
+[[circuit]]
+name = "a"
+volts = 100
+amps = 5
+derate = 1
+efficiency = 1
+gpus = ["01:00.0", "02:00.0"]
+"""
+
+
+def test_reload_applies_a_good_file_and_keeps_the_old_one_over_a_bad_one(start):
+    rig = start(cards_toml(2), "[power]\nlimit = 300")
+    job = rig.submit(until("go"), "0,")
+    heard = rig.folder / "heard"
+    heard.touch(0o666)
+    notify = f'[[notify]]\ncommand = ["tee", "{heard}"]\non = ["config"]\nuser = "root"\n'
+    rig.configure(f'[power]\nlimit = 280\n{CIRCUIT}{notify}[[gpu]]\nid = "02:00.0"\nname = "right"')
+    assert "is in force" in rig.ctl("reload").stdout
+    assert (rig.true_limits_w(), rig.column("name")) == ([280, 100], [None, "right"])
+    eventually(lambda: "reloaded" in heard.read_text())
+
+    rig.configure("[power]\nlimt = 200")
+    assert_refused(rig.ctl("reload"), 2, "rigd.toml", "'limit'", "earlier configuration stays")
+    (rig.folder / "rigd.toml").unlink()
+    os.kill(rig.process.pid, signal.SIGHUP)
+    eventually(lambda: "cannot read" in " ".join(rig.status()["warnings"]))
+    assert (rig.true_limits_w(), rig.job(job)["state"]) == ([280, 100], "running")
+
+    rig.configure("")  # the idle card is left neither at its floor nor above what the circuit gave
+    os.kill(rig.process.pid, signal.SIGHUP)
+    eventually(lambda: rig.column("name") == [None, None])
+    assert (rig.true_limits_w(), rig.status()["warnings"]) == ([250, 250], [])
+
+
+def test_it_takes_systemds_socket_and_reports_ready_alive_and_stopping(folder):
+    with (
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager,
+        socket.create_server(str(folder / "sock"), family=socket.AF_UNIX) as listener,
+    ):
+        manager.bind(f"\0{folder}")
+        manager.settimeout(60)
+        script = (
+            f'LISTEN_PID=$$ exec "$0" --sim demo --state-dir state --socket unused 3<&{listener.fileno()}'
+        )
+        env = environment(LISTEN_FDS="1", NOTIFY_SOCKET=f"@{folder}")
+        with subprocess.Popen(
+            ["bash", "-c", script, BIN / "rigd"], cwd=folder, env=env, pass_fds=[listener.fileno()]
+        ) as daemon:
+            try:
+                assert run(BIN / "rigctl", "--socket", folder / "sock", "status").returncode == 0  # it waits
+                said = [manager.recv(100) for _ in range(2)]
+            finally:
+                daemon.terminate()
+            assert said == [b"READY=1\nSTATUS=serving 4 simulated cards", b"WATCHDOG=1"]
+            eventually(lambda: manager.recv(100) == b"STOPPING=1")
+    assert ((folder / "sock").exists(), (folder / "unused").exists()) == (True, False)
+
+
+def test_init_writes_a_file_that_changes_nothing_until_its_comments_are_taken_off(start):
+    rig = start("mixed7")
+    before_w = rig.true_limits_w()
+    assert_refused(rig.ctl("init"), 2, "rigd.toml exists")
+    (rig.folder / "rigd.toml").unlink()
+    assert "for 7 cards" in rig.ctl("init").stdout
+    rig.json("reload")
+    assert rig.true_limits_w() == before_w
+    written = (rig.folder / "rigd.toml").read_text()
+    settings = [
+        line for line in written.splitlines() if not line.startswith("# ") or "=" in line or line[2] in "[] "
+    ]
+    rig.write("edited.toml", "\n".join(line.removeprefix("# ") for line in settings))
+    understood = rig.json("config", "check", "edited.toml")
+    assert [gpu["id"] for gpu in understood["gpu"]] == understood["circuit"][0]["gpus"] == rig.column("uuid")
+    assert "# RTX 3090 at 0000:01:00.0, limits from 100 to 350 W" in written
+    assert understood["power"]["limit"] == "240 W"
+
+
+def test_init_never_gives_the_real_rig_simulated_cards(rig, monkeypatch):
+    real = rig.folder / "etc/rigd.toml"
+    monkeypatch.setattr(paths, "SYSTEM_CONFIG", str(real))
+    with pytest.raises(BadInput, match="this rig is simulated"):
+        init.main(["--socket", str(rig.socket), str(real)])
+    assert not real.parent.exists()
+
+
+def test_without_a_daemon_init_reads_the_drivers_list(folder):
+    (folder / "0000:C1:00.0").mkdir()
+    (folder / "0000:C1:00.0/information").write_text("Model: \t\t NVIDIA GeForce RTX 3090\nIRQ:   \t\t 99\n")
+    assert '# RTX 3090 at 0000:c1:00.0\n[[gpu]]\nid = "0000:c1:00.0"' in init.content(
+        init.from_driver(folder)
+    )
+    uuid = "GPU-0a1b2c3d-0000-1111-2222-333344445555"
+    for told, expected in ((uuid, uuid), (re.sub("[0-9a-f]", "?", uuid), "0000:c1:00.0")):
+        (folder / "0000:C1:00.0/information").write_text(f"GPU UUID: \t {told}\n")
+        assert f'id = "{expected}"' in init.content(init.from_driver(folder))
+
+
+@pytest.mark.skipif(
+    os.geteuid() != 0 or trust.inspect(Path("/usr/bin/python3")).version != sys.version_info[:2],
+    reason="needs root, and a system Python of this version",
+)
+@pytest.mark.slow
+def test_install_makes_its_own_copy_once_and_uninstall_keeps_the_data(folder):
+    def install():
+        return run(BIN / "rigctl", "install", "--root", folder, "--without-torch", umask=0o077)
+
+    (folder / "etc/rigd").mkdir(parents=True)
+    (folder / "etc/rigd/rigd.toml").write_text("limit = 240")
+    assert_refused(install(), 2, "rigd.toml")
+    (folder / "etc/rigd/rigd.toml").write_text("")
+    assert install().returncode == 0
+    assert "up to date" in install().stdout
+    assert "ExecStart=/opt/rigd/bin/rigd\n" in (folder / "etc/systemd/system/rigd.service").read_text()
+    as_stranger = {"user": 61001, "group": 61001, "extra_groups": [], "cwd": "/"}
+    folder.chmod(0o755)
+    check = "import rigd.daemon.main, rigd_tui.app; print(rigd.__file__)"
+    assert run(folder / "opt/rigd/bin/python", "-I", "-c", check, **as_stranger).stdout.startswith(
+        str(folder)
+    )
+    assert run(BIN / "rigctl", "uninstall", "--root", folder).returncode == 0
+    assert [path.name for path in folder.rglob("*") if not path.is_dir()] == ["rigd.toml"]
+
+
+def test_code_that_a_user_could_change_is_not_fit_for_the_service(folder):
+    assert trust.flaw(Path("/usr/bin/env")) is None
+    assert trust.flaw(folder) is not None  # if only for /tmp above it
+
+
+def test_stuck_clients_delay_nobody_and_requests_have_limits(rig):
+    requestlimits.raise_file_limit()
+    job = rig.submit(until("go"))
+    with ExitStack() as stack:
+
+        def connect(sent):
+            stack.enter_context(connection := socket.socket(socket.AF_UNIX)).connect(str(rig.socket))
+            connection.sendall(sent)
+            return connection
+
+        upload = b"POST /v1/jobs HTTP/1.0\r\nContent-Length: %d\r\n\r\n"
+        silent = [connect(sent) for sent in (b"", b"GET /v1/sta", upload % 9) * 400]
+        assert rig.ctl("status").returncode == 0
+        assert silent[0].recv(1) == b""  # dropped, as the oldest
+        assert b" 413 " in connect(upload % (2**24 + 9) + b" " * (2**24 + 9)).recv(99)
+        for _ in range(requestlimits.MOST_UPLOADS):
+            connect(upload % 2**20)
+        assert b" 429 " in connect(upload % 2**20).recv(99)
+        assert rig.ended(rig.submit("true"))["state"] == "succeeded"
+        waiting = [
+            connect(b"GET /v1/jobs/%d/wait HTTP/1.0\r\n\r\n" % job)
+            for _ in range(requestlimits.MOST_REQUESTS)
+        ]
+        assert_refused(rig.ctl("status"), 1, "512 requests")
+        rig.write("go", "")
+        assert all(b" 200 " in connection.recv(99) for connection in waiting)
+    assert "Traceback" not in rig.log

@@ -1,0 +1,117 @@
+"""A root daemon and its users. These need root, and a Python that other users can run."""
+
+import grp
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+
+import pytest
+
+from support.harness import ROOT, assert_refused, eventually, run, until
+
+ALICE, BOB = 61001, 61002
+ADMINS = grp.getgrall()[-1]  # any group will do, and a test should not create one
+
+
+def rigctl_for_others():
+    for python in (sys.executable, "/usr/bin/python3"):
+        command = [python, "-m", "rigd.cli"]
+        try:
+            if run(*command, "--help", user=ALICE, group=ALICE, extra_groups=[], cwd=ROOT).returncode == 0:
+                return command
+        except (OSError, subprocess.SubprocessError):
+            continue
+    return None
+
+
+RIGCTL = os.geteuid() == 0 and rigctl_for_others()
+pytestmark = pytest.mark.skipif(not RIGCTL, reason="needs root, and a Python that others can run")
+
+
+@pytest.fixture
+def shared_rig(start, folder):
+    rig = start(config=f'[access]\nadmin_group = "{ADMINS.gr_name}"')
+    for path in (folder, rig.folder):
+        path.chmod(0o755)
+    rig.socket.chmod(0o666)  # in place of the group rigd
+    return rig
+
+
+def as_user(rig, uid, *words, groups=(), **env):
+    env = rig.env(PYTHONPATH=f"{ROOT}:{sysconfig.get_path('purelib')}", **env)
+    return run(*RIGCTL, *words, env=env, cwd=rig.folder, user=uid, group=uid, extra_groups=groups)
+
+
+def test_the_socket_is_closed_to_strangers(rig, folder):
+    for path in (folder, rig.folder):
+        path.chmod(0o755)
+    assert_refused(as_user(rig, ALICE, "status"), 1, "group rigd")
+
+
+def test_a_job_runs_as_its_user_and_is_theirs_alone(shared_rig):
+    rig = shared_rig
+    failure = "echo 'Traceback (most recent call last):'; echo KeyError: hush; exit 1"
+    script = f"id -u; id -G; {until('go')}; {failure}"
+    as_user(
+        rig, ALICE, "run", "-d", "--launcher", "none", "--", "sh", "-c", script, groups=[61009], KEY="hush"
+    )
+    eventually(lambda: as_user(rig, ALICE, "logs", 1).stdout == f"{ALICE}\n{ALICE} 61009\n")
+    for words in (("logs", 1), ("cancel", 1), ("hold", 1), ("release", 1), ("retry", 1), ("priority", 1, 5)):
+        assert_refused(as_user(rig, BOB, *words), 1, f"belongs to {ALICE}")
+    for words in (
+        ("power", "set", 200),
+        ("reload",),
+        ("gpu", "drain", 0),
+        ("gpu", "identify", 0),
+        ("sim", "lost", 0),
+    ):
+        assert_refused(as_user(rig, BOB, *words), 1, "sudo")
+    while_running = as_user(rig, BOB, "status", "--json").stdout
+    rig.write("go", "")
+    assert "KeyError: hush" in as_user(rig, ALICE, "wait", 1).stdout
+    views = [
+        as_user(rig, BOB, *words, "--json").stdout
+        for words in (["show", 1], ["wait", 1], ["jobs"], ["events"])
+    ]
+    assert [
+        view for view in (*views, while_running, rig.log) if "hush" in view or str(ALICE) not in view
+    ] == []
+    assert "exited with code 1" in as_user(rig, BOB, "show", 1).stdout
+    for secret in ("rigd.db", "rigd.db-wal", "jobs/1/launch.json", "jobs/1/job.log"):
+        assert "denied" in run("cat", rig.state / secret, user=BOB, group=BOB, extra_groups=[]).stderr
+    assert rig.true_limits_w() == [350] * 4
+
+
+def test_an_admin_tends_the_rig_and_others_jobs_but_reads_no_log(shared_rig):
+    rig = shared_rig
+    as_user(rig, ALICE, "run", "-d", "--launcher", "none", "--", "sh", "-c", "id -u; sleep 100")
+
+    def as_admin(*words):
+        return as_user(rig, BOB, *words, groups=[ADMINS.gr_gid])
+
+    for words in (("power", "set", 200), ("gpu", "drain", 3), ("reload",), ("cancel", 1)):
+        assert as_admin(*words).returncode == 0
+    assert json.loads(as_admin("retry", 1, "--json").stdout)["command"] is None
+    assert eventually(lambda: rig.output(1)) == f"{ALICE}\n"
+    assert_refused(as_admin("logs", 1), 1, f"belongs to {ALICE}")
+    assert_refused(as_user(rig, ALICE, "bench", "--gpus", 3), 1, "only root")
+
+
+def test_root_does_not_follow_a_link_in_a_jobs_folder(shared_rig):
+    rig = shared_rig
+    secret = rig.write("secret", "root's own")
+    secret.chmod(0o600)
+    log = rig.state / "jobs/1/job.log"
+    assert as_user(rig, ALICE, "run", "--launcher", "none", "--", "ln", "-sf", secret, log).returncode == 0
+    assert log.is_symlink()
+    assert as_user(rig, ALICE, "logs", 1).stdout == ""
+
+
+@pytest.mark.skipif(RIGCTL and RIGCTL[0] != sys.executable, reason="needs a torch that others can import")
+def test_a_probe_runs_as_nobody(shared_rig):
+    result = as_user(shared_rig, ALICE, "bench", "--gpus", "0-1")
+    assert result.returncode == 0, result.stderr
+    assert "All-reduce on cards 0-1" in result.stdout
+    assert "run as root" not in shared_rig.ctl("health").stdout

@@ -1,0 +1,135 @@
+"""--accum through the real Accelerate, transformers and Lightning."""
+
+import re
+
+import pytest
+import torch
+
+from support.harness import SCRIPTS, pair_toml
+
+pytestmark = pytest.mark.slow
+
+JOB = (SCRIPTS / "framework.py", "--gpus", 2)
+
+
+@pytest.mark.parametrize(
+    ("framework", "final_rate"), [("accelerate", 0.01), ("transformers", 0), ("lightning", 0.01)]
+)
+def test_auto_measures_and_then_trains_as_the_frameworks_own_setting_does(start, framework, final_rate):
+    rig = start(pair_toml("gen3 x1"))
+    auto = ("--accum", "auto", "--max-accum", 3, "--efficiency", 0.9999)
+    driven = rig.ctl("run", *JOB, *auto, "--", framework, 1, "driven.pt")
+    assert driven.returncode == 0, driven.stdout + driven.stderr
+    assert "measuring run" in driven.stdout and "3 passes, and 1 of them synced" in driven.stdout
+    assert (rig.job(1)["attempt"], rig.job(1)["plan"]["accum"]) == (2, 3)
+    assert rig.ctl("run", *JOB, "--no-observe", "--", framework, 3, "own.pt").returncode == 0
+    ours, theirs = (torch.load(rig.folder / name) for name in ("driven.pt", "own.pt"))
+    torch.testing.assert_close(ours["weights"], theirs["weights"], atol=1e-6, rtol=0)
+    assert ours["rate"] == pytest.approx(final_rate)
+
+
+def test_accelerate_is_stopped_where_the_script_plans_by_k_and_its_loop_does_not_follow(rig):
+    result = rig.ctl("run", *JOB, "--accum", 3, "--", "accelerate, forgetful", 1, "driven.pt")
+    assert (result.returncode, (rig.folder / "driven.pt").exists()) == (125, False)
+    assert "with accelerator.accumulate(model)" in rig.job(1)["reason"]
+
+
+BY_HAND = """
+    import sys, time, torch
+    from accelerate import Accelerator
+    own, told = int(sys.argv[1]), sys.argv[2] == "told"
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=own if told else 1)
+    if sys.argv[2] == "reads":
+        print("It accumulates", accelerator.gradient_accumulation_steps)
+    torch.manual_seed(0)
+    net = torch.nn.Linear(8, 1)
+    model, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), lr=0.1))
+    torch.manual_seed(1 + accelerator.process_index)
+    for number in range(1, 13):
+        accelerator.backward((model(torch.randn(4, 8)) - 1).square().mean() / (1 if told else own))
+        if number % own == 0:
+            accelerator.clip_grad_norm_(model.parameters(), 1.5)
+            optimizer.step()
+            optimizer.zero_grad()
+    accelerator.print(f"result {net.weight.sum():.5f}")
+    accelerator.wait_for_everyone()
+    time.sleep(0.3)
+"""
+
+
+def result(done):
+    assert done.returncode == 0, done.stdout + done.stderr
+    return re.search("^result .*", done.stdout, re.MULTILINE)[0]
+
+
+def test_k_replaces_what_an_accelerate_script_accumulates_by_hand(rig):
+    job = ("run", rig.write("train.py", BY_HAND), "--gpus", 2)
+    expected = result(rig.ctl(*job, "--", 4, "silent"))
+    for own, how, flags in (
+        (4, "silent", ("--accum", 4)),
+        (2, "told", ("--accum", 4)),
+        (1, "reads", ("--global-batch", 32)),
+    ):
+        done = rig.ctl(*job, *flags, "--micro-batch", 4, "--", own, how)
+        assert result(done) == expected and "Global batch: 32 samples" in done.stdout, (own, how)
+    assert rig.ctl(*job, "--accum", 4, "--", 3, "silent").returncode == 125
+    assert "Give --accum 3 or 6" in rig.job(5)["reason"]
+
+
+def test_a_frameworks_job_that_never_reaches_k_does_not_succeed(rig):
+    source = BY_HAND.replace(
+        "    for number in range(1, 13):",
+        "    for number in range(1, 13):\n      with accelerator.accumulate(model):",
+    )
+    assert rig.ctl("run", rig.write("train.py", source), "--accum", 13, "--", 1, "silent").returncode == 125
+    assert "never updated" in rig.job(1)["reason"]
+
+
+@pytest.mark.parametrize(
+    ("framework", "options"),
+    [
+        ("lightning", ("--launcher", "none")),
+        ("lightning, spawning", ("--launcher", "none")),
+        ("lightning, spawning", ()),
+    ],
+)
+def test_lightning_has_one_k_when_it_starts_its_own_ranks(rig, framework, options):
+    done = rig.ctl(
+        "run", *JOB, *options, "--global-batch", 24, "--micro-batch", 4, "--", framework, 1, "driven.pt"
+    )
+    assert done.returncode == 0 and "3 passes, and 1 of them synced" in done.stdout, done.stdout
+    assert rig.job(1)["plan"]["global_batch"] == 24
+    assert rig.ctl("run", *JOB, "--", "lightning", 3, "own.pt").returncode == 0
+    ours, theirs = (torch.load(rig.folder / name) for name in ("driven.pt", "own.pt"))
+    torch.testing.assert_close(ours["weights"], theirs["weights"], atol=1e-6, rtol=0)
+
+
+STAGED = """
+    import sys, time, torch
+    from accelerate import Accelerator
+    accelerator = Accelerator(cpu=True)
+    torch.manual_seed(0)
+    net = torch.nn.Linear(8, 1)
+    model, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), lr=0.1))
+    torch.manual_seed(1 + accelerator.process_index)
+    for number in range(12):
+        with accelerator.accumulate(model):
+            output, how = model(torch.randn(4, 8)), number % 4 if sys.argv[1] == "varied" else 0
+            detached = output.detach().requires_grad_() if how > 1 else output
+            loss = (detached - 1).square().mean()
+            loss.backward() if how == 1 else accelerator.backward(loss)
+            if how == 2:
+                accelerator.backward(output, gradient=detached.grad)
+            elif how == 3:
+                output.backward(detached.grad)
+            optimizer.step()
+            optimizer.zero_grad()
+    accelerator.print(f"result {net.weight.sum():.5f}")
+    accelerator.wait_for_everyone()
+    time.sleep(0.3)
+"""
+
+
+def test_under_accelerate_every_way_to_call_backward_is_divided_once(rig):
+    job = ("run", rig.write("train.py", STAGED), "--gpus", 2, "--accum", 3, "--")
+    assert result(rig.ctl(*job, "varied")) == result(rig.ctl(*job, "plain"))

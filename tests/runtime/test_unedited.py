@@ -1,0 +1,116 @@
+"""--accum, --fix-sync and --compress on ordinary DDP loops, against the same loops written by hand."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from scripts import unedited
+from support.harness import SCRIPTS, run
+
+pytestmark = pytest.mark.xdist_group("train")
+
+
+@pytest.fixture(scope="module")
+def case():
+    folder = Path(tempfile.mkdtemp(prefix="rigd-test-"))
+    result = run("python", SCRIPTS / "unedited.py", cwd=folder)
+    assert result.returncode == 0, result.stderr
+
+    def read(name, how="hooked"):
+        own = folder / f"{name}.{how}"
+        return SimpleNamespace(
+            codes=json.loads((own / "codes").read_text()),
+            said="".join(file.read_text() for file in sorted(own.glob("said*"))),
+            ranks=[torch.load(file) for file in sorted(own.glob("result*"))],
+            observed=[json.loads(file.read_text()) for file in own.glob("observed?.json")],
+        )
+
+    yield read
+    shutil.rmtree(folder)
+
+
+def assert_same(case, name, atol=1e-6):
+    hooked, by_hand = case(name), case(name, "by hand")
+    assert hooked.codes == by_hand.codes == [0, 0], hooked.said + by_hand.said
+    for ours, theirs in zip(hooked.ranks, by_hand.ranks, strict=True):
+        torch.testing.assert_close(ours["weights"], theirs["weights"], atol=atol, rtol=0)
+        assert (ours["lr"], ours["scale"]) == (pytest.approx(0.001), theirs["scale"])
+    return hooked, by_hand
+
+
+@pytest.mark.parametrize("name", [*unedited.EXACT, "auto", "global batch", "global batch without no_sync"])
+def test_weights_final_rate_and_scale_are_those_of_a_hand_written_loop(case, name):
+    if name == "clip in two" and not hasattr(torch.nn.utils, "get_total_norm"):
+        pytest.skip("torch has had that function only since 2.6")
+    hooked, by_hand = assert_same(case, name)
+    assert hooked.ranks[0]["syncs"] == by_hand.ranks[0]["syncs"]
+    assert "k = 3," in hooked.said and "3 x the script's own batch" in hooked.said
+    assert "Warning" not in hooked.said.replace("FutureWarning", "")
+
+
+@pytest.mark.parametrize("name", [*unedited.ODD_BUT_EXACT, "fix sparse", "fix gan", "fix lbfgs"])
+def test_less_ordinary_loops_are_exact_too(case, name):
+    hooked, by_hand = case(name), case(name, "by hand")
+    assert hooked.codes == by_hand.codes == [0, 0], hooked.said + by_hand.said
+    torch.testing.assert_close(hooked.ranks, by_hand.ranks, atol=1e-6, rtol=1e-5)
+
+
+def test_it_says_what_it_did(case):
+    assert case("plain").ranks[0]["syncs"] == unedited.STEPS // unedited.K
+    assert "33% as many optimizer steps" in case("plain").said
+    assert "Global batch: 6 x the script's 3 micro-batches" in case("accumulates with no_sync").said
+    assert "Global batch: 72 samples" in case("global batch").said
+    assert "last 2 steps did not fill k = 3" in case("left over").said
+    assert "did not fill" not in case("plain").said
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("turns", "take turns"),
+        ("gan", "take turns"),
+        ("shared_by_turns", "take turns"),
+        ("lbfgs", "closure"),
+        ("clips_each_pass", "changes its gradients between the passes"),
+        ("sets_gradients", "sets .grad itself"),
+        ("no step", "throws gradients away"),
+        ("decay", "outside its optimizer"),
+        ("unguarded", "uses .grad itself"),
+        ("discards always", "throws gradients away"),
+        ("discards a mixed sum", "summed with others"),
+        ("fix unsafe later", "has now read .grad"),
+    ],
+)
+def test_what_would_not_be_exact_is_stopped_with_the_reason(case, name, reason):
+    stopped = case(name)
+    assert (stopped.codes[-1], stopped.ranks) == (125, []), stopped.said
+    assert reason in stopped.said and ("--accum off" in stopped.said or "Leave out" in stopped.said)
+
+
+def test_observing_changes_no_bit_and_adds_no_collective(case):
+    hooked, by_hand = assert_same(case, "observed", atol=0)
+    assert hooked.ranks[0]["collectives"] == by_hand.ranks[0]["collectives"]
+    for seen in hooked.observed:
+        assert (seen["steps"], seen["passes"], seen["syncs"], seen["gradient_bytes"]) == (12, 2, 2, 4 * 193)
+        assert 0 < seen["waited_s"] < seen["step_s"]
+    assert (len(hooked.observed), "rigd" in hooked.said) == (2, False)
+
+
+def test_fix_sync_syncs_once_where_that_is_safe(case):
+    for name, collectives in (("fix", 1), ("fix and accumulate", 1), ("fix unsafe", 4)):
+        hooked, by_hand = assert_same(case, name)
+        assert (hooked.ranks[0]["collectives"], by_hand.ranks[0]["collectives"]) == (collectives, 4)
+    assert "not safe for this script" in case("fix unsafe").said
+
+
+@pytest.mark.parametrize(("name", "atol"), [("bf16", 1e-2), ("fp16", 1e-3)])
+def test_compression_rounds_and_no_more(case, name, atol):
+    hooked, by_hand = assert_same(case, name, atol)
+    first, second, exact = (rank["weights"]["head.weight"] for rank in (*hooked.ranks, by_hand.ranks[0]))
+    assert torch.equal(first, second) and not torch.equal(first, exact)
+    assert hooked.observed[0]["sent_bytes"] == 2 * 193
