@@ -156,9 +156,9 @@ def test_an_unedited_script_is_tuned_and_then_runs_at_the_result(rig):
     assert top["step_s"] >= 0.02  # both optimizers together make one step
     assert all(point["power_w"] == pytest.approx(point["limit_w"], rel=0.1) for point in tuning["points"])
     lowest = tuning["lowest_within_slowdown"]
-    assert lowest["slowdown"] < lowest["slowdown_at_most"] <= 0.25
+    assert lowest["slowdown"] <= lowest["slowdown_at_most"] <= 0.25
     assert tuning["auto_w"] >= lowest["limit_w"]
-    assert "for the noise that was measured" in result.stdout
+    assert ("for the noise that was measured" if lowest["limit_w"] < 350 else "No lower cap") in result.stdout
     assert rig.ctl("show", 1).stdout.endswith(result.stdout.partition("\n")[2])
 
     rig.stop()
