@@ -9,6 +9,7 @@ from rigd.daemon.cards.inventory import Inventory
 from rigd.daemon.cards.registry import Registry
 from rigd.daemon.events import Events
 from rigd.daemon.links import Links
+from rigd.daemon.results import ProbeResults
 from rigd.host.kernellog import KernelLog, Logged
 from rigd.model.cards import Card
 from rigd.model.health import Finding, HostFacts, LogEntry
@@ -32,6 +33,7 @@ class Health:
         inventory: Inventory,
         registry: Registry,
         links: Links,
+        results: ProbeResults,
         events: Events,
         log: KernelLog,
         read_host: Callable[[], HostFacts],
@@ -42,6 +44,7 @@ class Health:
         self._inventory = inventory
         self._registry = registry
         self._links = links
+        self._results = results
         self._events = events
         self._log = log
         self._read_host = read_host
@@ -110,7 +113,7 @@ class Health:
             )
             self._events.record("recovered", f"{facts.named(bus_ids) or 'this host'}: {what}", bus_ids)
         self._registry.save()
-        self._links.save()
+        self._results.save()
         return list(facts.cards)
 
     def forgive(self, bus_id: str) -> None:
@@ -137,7 +140,7 @@ class Health:
             start_up_errors=self._start_up_errors,
             slowdowns=self._slowdowns,
             drifts=drifts,
-            results=self._links.results,
+            results=self._results.record,
             host=self.host,
             driver_fault=nvml.fault or self.mismatch,
             log_problem=self._log.problem,

@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
-from msgspec.structs import replace
-
 from rigd.costmodel.steptime import Wire
-from rigd.daemon.store.store import Store
+from rigd.daemon.results import ProbeResults
 from rigd.model.cards import Card
 from rigd.model.config import Config
-from rigd.model.links import LinkResult, Segment, Sharing, SlotMemory
-from rigd.model.probes import Results
+from rigd.model.links import LinkResult, Segment, SlotMemory
 from rigd.model.readings import Sighting
 from rigd.policy.jobs.forecast import Bench
 from rigd.policy.links import pcie
@@ -18,21 +15,14 @@ from rigd.policy.links.linkwatch import LinkWatch
 
 class Links:
     def __init__(
-        self, config: Callable[[], Config], store: Store, slots: dict[str, SlotMemory], boot_id: str
+        self, config: Callable[[], Config], results: ProbeResults, slots: dict[str, SlotMemory]
     ) -> None:
         self.paths: dict[str, tuple[Segment, ...]] = {}
         self.wires: dict[str, tuple[Wire, ...]] = {}
         self.watch = LinkWatch(slots)
-        self.results = results = store.record(Results) or Results(boot_id)
         self._config = config
-        self._store = store
+        self._results = results
         self._slots = slots
-        if results.boot_id != boot_id:
-            why = "the machine went down during a probe"
-            results.barred |= dict.fromkeys(results.attempt, why)
-            results.boot_id, results.failed, results.losses_checked = boot_id, {}, set()
-            results.nccl_broken = results.allreduce_failure = None
-        results.attempt = []
 
     def observe(self, sightings: Sequence[Sighting], now: float) -> None:
         self.trace(sightings)
@@ -41,8 +31,7 @@ class Links:
         self.watch.observe(answering, {seen.bus_id: seen.sensors for seen in sightings}, now)
         if before != [(s.loaded_gen, s.best_width, s.resting_width) for s in self._slots.values()]:
             self.trace(sightings)
-        self._readdress(sightings)
-        self._drop_stale(sightings)
+        self._check_results(sightings)
         self.rewire(sightings)
 
     def trace(self, sightings: Sequence[Sighting]) -> None:
@@ -54,7 +43,7 @@ class Links:
         }
 
     def rewire(self, sightings: Sequence[Sighting]) -> None:
-        results = self.results
+        results = self._results.record
         self.wires = {
             seen.bus_id: pcie.wires(path, results.links.get(seen.uuid or ""), results.shared)
             for seen in sightings
@@ -63,50 +52,20 @@ class Links:
 
     def benches(self, cards: Sequence[Card]) -> list[Bench]:
         found = [
-            Bench(run, [card for card in cards if card.bus_id in run.gpus]) for run in self.results.allreduces
+            Bench(run, [card for card in cards if card.bus_id in run.gpus])
+            for run in self._results.record.allreduces
         ]
         return [bench for bench in found if len(bench.cards) == len(bench.allreduce.gpus)]
 
-    def forget_best(self, uuid: str) -> None:
-        results = self.results
-        results.best_gb_per_s = {
-            key: rate for key, rate in results.best_gb_per_s.items() if not key.startswith(uuid)
-        }
-        if result := results.links.get(uuid):
-            results.links[uuid] = replace(result, best_gb_per_s=result.gb_per_s)
-
-    def save(self) -> None:
-        with self._store.attempting("the measurements"):
-            self._store.save_record(self.results)
-
-    def _readdress(self, sightings: Sequence[Sighting]) -> None:
-        """Measurements stay with cards that have been given other addresses."""
-        results, today = self.results, {seen.uuid: seen.bus_id for seen in sightings}
-        shifted = {each.bus_id: today.get(uuid, each.bus_id) for uuid, each in results.links.items()}
-        if all(then == now for then, now in shifted.items()):
-            return
-
-        def readdressed(gpus: Sequence[str]) -> tuple[str, ...]:
-            return tuple(shifted.get(bus_id, bus_id) for bus_id in gpus)
-
-        def shared_today(group: Sharing) -> Sharing:
-            gpus = readdressed(group.gpus)
-            uplink = group.uplink and pcie.nearest_uplink([self.paths.get(bus_id, ()) for bus_id in gpus])
-            return replace(group, gpus=gpus, uplink=uplink)
-
-        results.links = {
-            uuid: replace(each, bus_id=shifted[each.bus_id]) for uuid, each in results.links.items()
-        }
-        results.shared = list(map(shared_today, results.shared))
-        results.allreduces = [replace(run, gpus=readdressed(run.gpus)) for run in results.allreduces]
-
-    def _drop_stale(self, sightings: Sequence[Sighting]) -> None:
-        results, by_uuid = self.results, {seen.uuid: seen for seen in sightings}
-        stale = [result for uuid, result in results.links.items() if self._changed(result, by_uuid.get(uuid))]
-        for result in stale:
-            del results.links[result.uuid]
-            results.shared = [group for group in results.shared if result.bus_id not in group.gpus]
-            results.allreduces = [run for run in results.allreduces if result.bus_id not in run.gpus]
+    def _check_results(self, sightings: Sequence[Sighting]) -> None:
+        by_uuid = {seen.uuid: seen for seen in sightings if seen.uuid}
+        self._results.readdress(
+            {uuid: seen.bus_id for uuid, seen in by_uuid.items()},
+            lambda bus_ids: pcie.nearest_uplink([self.paths.get(bus_id, ()) for bus_id in bus_ids]),
+        )
+        for result in list(self._results.record.links.values()):
+            if self._changed(result, by_uuid.get(result.uuid)):
+                self._results.drop(result)
 
     def _changed(self, result: LinkResult, seen: Sighting | None) -> bool:
         if seen is None or (seen.index is None and not seen.fault):

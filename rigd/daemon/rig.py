@@ -29,6 +29,7 @@ from rigd.daemon.power.control import Power
 from rigd.daemon.power.energy import Meter
 from rigd.daemon.power.limits import Limits
 from rigd.daemon.probes.prober import Prober
+from rigd.daemon.results import ProbeResults
 from rigd.daemon.store.powerfile import PowerFile
 from rigd.daemon.store.store import Store
 from rigd.errors import BadInput, RigError
@@ -95,9 +96,12 @@ class Rig:
             self.cabling, limits, self.inventory, events, lambda: self.jobs.uses() | self.prober.uses()
         )
         self.registry = Registry(store, self.inventory, machine.boot_id)
-        self.links = Links(lambda: self.config, store, self.registry.ledger.slots, machine.boot_id)
+        self.results = ProbeResults(store, machine.boot_id)
+        self.links = Links(lambda: self.config, self.results, self.registry.ledger.slots)
         self._log = KernelLog(machine.kernel_log, machine.boot_id)
-        self.health = Health(self.inventory, self.registry, self.links, events, self._log, machine.read_host)
+        self.health = Health(
+            self.inventory, self.registry, self.links, self.results, events, self._log, machine.read_host
+        )
         self.history = History()
         self.fans = Fans(self.inventory, self.registry, store)
         runner = Runner(self.config.bench, (package_dir, *machine.job_python_path), machine.probe_env)

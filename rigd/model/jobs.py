@@ -263,3 +263,4 @@ class Forecast(Struct, frozen=True):
     busbw_source: Literal["link_rates", "measured"] | None
     reasons: tuple[str, ...]
     accum_argument: int | None
+    accum_reason: str | None

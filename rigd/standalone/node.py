@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 import rigd
-from rigd.base import cudafit, text
+from rigd.base import cudafit
 from rigd.costmodel.steptime import Plan
 from rigd.errors import RigError
 from rigd.host import sockets
@@ -24,8 +24,9 @@ from rigd.host.jobfolder import JobFolder
 from rigd.model.config import JobSettings
 from rigd.model.jobs import Caller, Job, Order, Request, Want
 from rigd.model.multirig import Offer, Seat
-from rigd.policy.jobs import launch, multirig, observation, records
+from rigd.policy.jobs import launch, multirig, records
 from rigd.policy.jobs.ending import STARTS_ONCE, after_measuring, ending, overruled
+from rigd.policy.jobs.reports import Reported, fold
 from rigd.runtime import jobfiles
 from rigd.runtime.reports import Report
 from rigd.runtime.supervisor.job import Supervisor
@@ -92,7 +93,8 @@ class Node:
             measured=offer.measured,
         )
         order = multirig.seated(order, seat)
-        plan = launch.plan_at_launch(order, multirig.forecast(request, seat), multirig.is_measured(seat))
+        foreseen = multirig.forecast(request, seat)
+        plan = launch.plan_at_launch(order, foreseen, multirig.is_measured(seat))
         job = replace(
             records.new(_job_id(allocation), order, time.time()),
             attempt=attempt,
@@ -112,6 +114,7 @@ class Node:
             ports=(master_port, ras_port),
             nccl_env={},
             may_use_mps=False,
+            accum_reason=foreseen.accum_reason,
         )
         spec = launch.launch(job, order, setting, site)
         spec["mps"] = None  # whether jobs share through it is the scheduler's affair
@@ -169,39 +172,18 @@ class Node:
     def _read_back(
         self, job: Job, order: Order, folder: JobFolder, offer: Offer, outcome: jobfiles.Outcome
     ) -> tuple[Job, Offer]:
-        assert order.seat
-        end, ranks = ending(outcome, None, None, None), folder.observations()
-        measuring = job.measuring or any(each.measuring for each in ranks.values())
         objections = (folder.read(name, str) for name in (jobfiles.REFUSAL, jobfiles.NEVER_UPDATED))
+        end = ending(outcome, None, None, None)
         end = overruled(end, *objections) or end
-        if measuring and end.state == "succeeded" and not outcome.get("halt"):
+        reported = Reported(folder.read(jobfiles.REPORT, Report), folder.observations())
+        job = fold(job, order, reported, offer.cards, has_succeeded=end.state == "succeeded").job
+        if job.measuring and end.state == "succeeded" and not outcome.get("halt"):
             end = after_measuring(end, was_halted=False)
-        job = replace(
-            job,
-            state="failed" if end.state == "held" else end.state,
-            exit_code=end.exit_code,
-            reason=end.reason and text.printable(end.reason),
-            error=end.error,
-            ended_unix_s=end.at_unix_s,
-            measuring=measuring,
-        )
-        if report := folder.read(jobfiles.REPORT, Report):
-            job = replace(job, plan=report.plan, measured=report.measured)
-        elif job.state == "succeeded" and not measuring:
-            job = observation.with_unused_flags(job, order.request, ranks)
-        if not ranks:
-            return job, offer
-        first = ranks[min(ranks)]
-        job = replace(job, plan=first.plan or job.plan)
-        if measuring:
-            return job, replace(offer, measured=True, timing=first.trial)
-        seen = observation.summarise(ranks, elsewhere=order.seat.world_size - offer.cards)
-        if not seen or seen.layout == "helper":
-            return replace(job, observed=seen), offer
-        unit = observation.timing(seen, first, order.request, job.plan)
-        advice = observation.advise(seen, unit, order.request, job.plan.accum, None)
-        measured = observation.measured(seen, job.plan.global_batch)
-        return replace(job, observed=seen, measured=measured, advice=(*advice, *job.advice)), offer
+        if job.measuring and reported.ranks:
+            offer = replace(offer, measured=True, timing=reported.trial)
+        return records.ended(
+            job, changed(end, state="failed") if end.state == "held" else end, time.time()
+        ), offer
 
     def record(self, job: Job) -> dict[str, Any]:
         allocation = self._allocation

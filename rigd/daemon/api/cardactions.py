@@ -78,7 +78,7 @@ def accept(rig: Rig, caller: Caller, gpus: str) -> list[str]:
             said.append((card, f"not accepted, since it is {card.state}"))
         else:
             rig.links.watch.accept(path)
-            rig.links.forget_best(uuid)
+            rig.results.forget_best(uuid)
             own = path[-1]
             link = (
                 text.link(own.loaded_gen, own.working_width)
@@ -124,7 +124,7 @@ async def identify(rig: Rig, caller: Caller, gpus: str, seconds: float) -> tuple
 
 
 def probe(rig: Rig, caller: Caller, admin: bool, kind: Literal["bench", "links"], gpus: str) -> Probe:
-    cards, results = rig.cards(), rig.links.results
+    cards, results = rig.cards(), rig.results.record
     if fault := rig.inventory.nvml.fault or rig.health.mismatch:
         raise RigError(f"no probe can run: {fault.message}.", "`rigctl health` has advice.")
     named = None if cardlist.is_all(gpus) else cardlist.select(gpus, cards)

@@ -50,13 +50,13 @@ async def health(call: Call) -> object:
 async def topo(call: Call) -> object:
     rig = call.rig
     found = topology(
-        rig.cards(), rig.inventory.sightings, rig.links.paths, rig.links.results, rig.inventory.nvml.peers
+        rig.cards(), rig.inventory.sightings, rig.links.paths, rig.results.record, rig.inventory.nvml.peers
     )
     return call.labelled(found)
 
 
 async def results(call: Call) -> object:
-    stored = call.rig.links.results
+    stored = call.rig.results.record
     links = sorted(stored.links.values(), key=lambda result: result.bus_id)
     allreduce = next(iter(stored.allreduces), None)
     return {"simulated": call.rig.simulated, "links": links, "shared": stored.shared, "allreduce": allreduce}

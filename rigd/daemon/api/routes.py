@@ -65,7 +65,7 @@ def _scrape(rig: Rig) -> web.Response:
     from rigd.daemon.api import metrics  # most rigs are never scraped, and need not hold the library
 
     energies_j = {seen.bus_id: seen.sensors.energy_j for seen in rig.inventory.sightings}
-    links = {result.bus_id: result for result in rig.links.results.links.values()}
+    links = {result.bus_id: result for result in rig.results.record.links.values()}
     body = metrics.render(report(rig), rig.health.findings, links, energies_j)
     return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 

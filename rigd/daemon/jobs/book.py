@@ -113,6 +113,11 @@ class Jobs:
         self._reindex(entry, job)
         self.flush()
 
+    def update(self, entry: OpenJob, job: Job) -> None:
+        """Changes figures that are refreshed in each pass. They reach the disk with the job's next write."""
+        assert job.state == entry.job.state
+        entry._job = job
+
     def flush(self) -> None:
         with self._store.attempting("jobs"):
             for job_id, entry in list(self._unsaved.items()):
@@ -124,7 +129,7 @@ class Jobs:
             self._by_state.get(entry.job.state, {}).pop(job.id, None)
             self._by_state.get(job.state, {})[job.id] = entry
             entry.starting, entry.in_line, entry.run = None, False, None
-        entry.job = job
+        entry._job = job
         entry.changed.notify_all()
 
     def cancel(self, job_id: int, ctrl_c: bool = False) -> None:
@@ -186,25 +191,13 @@ class Jobs:
         self._events.record("job", f"job {job.id}: {why}", job_id=job.id)
 
     def end(self, entry: OpenJob, end: Ending) -> None:
-        job = ended(entry.job, end)
+        job = records.ended(entry.job, end, time.time())
         # Others can wait for the next pass, or cancelling thousands would take a pass each.
         if entry.starting:
             self._wake()
         (self.note if entry.run else self.commit)(entry, job)
         why = f": {job.reason}" if job.reason and job.reason != job.state else ""
         self._events.record("job", f"job {job.id}: {job.state}{why}", job.gpus, job.id)
-
-
-def ended(job: Job, end: Ending) -> Job:
-    return replace(
-        job,
-        state=end.state,
-        exit_code=end.exit_code,
-        reason=end.reason and text.printable(end.reason),
-        error=end.error and text.printable(end.error),
-        ended_unix_s=end.at_unix_s or job.ended_unix_s or time.time(),
-        cancelling=False,
-    )
 
 
 def _by(caller: Caller) -> str:

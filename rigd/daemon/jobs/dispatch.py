@@ -5,27 +5,37 @@ import secrets
 import sqlite3
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from msgspec.structs import replace
 
 from rigd.base import text
 from rigd.costmodel.steptime import Plan
+from rigd.daemon.cards.inventory import Inventory
+from rigd.daemon.events import Events
+from rigd.daemon.health import Health
+from rigd.daemon.jobs.book import Jobs
+from rigd.daemon.jobs.monitor import JobMonitor
 from rigd.daemon.jobs.openjob import OpenJob
+from rigd.daemon.jobs.outages import Outages
+from rigd.daemon.links import Links
+from rigd.daemon.machine import Machine
+from rigd.daemon.power.control import Power
+from rigd.daemon.probes.prober import Prober
+from rigd.daemon.results import ProbeResults
+from rigd.daemon.store.store import Store
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, RigError
 from rigd.host import hostfacts, sockets
 from rigd.host.launchers import Spawn
 from rigd.model.cards import Card, name_cards
-from rigd.model.jobs import Order
+from rigd.model.config import Config
+from rigd.model.jobs import Forecast, Order
 from rigd.policy.cards.states import obstacle
 from rigd.policy.health.host_rules import shared_memory
 from rigd.policy.jobs import launch, multirig, queue
 from rigd.policy.jobs.ending import Ending
 from rigd.policy.jobs.forecast import describe_rig, forecast, is_measured, tuning_time
 from rigd.policy.power import jobs as job_power
-
-if TYPE_CHECKING:
-    from rigd.daemon.rig import Rig
 
 MEMORY_SHARE = 0.95  # of the host's, that jobs may reserve by default
 DISK_PAUSE_S = 3
@@ -35,8 +45,32 @@ LEADER_GONE_S = 900  # longer than a leader waits for a rig that has dropped out
 MOST_DROPPED = 100  # in one pass: each is a write, and a chain of --after can be long
 
 
+class Surroundings(Protocol):
+    """The parts of the daemon that the dispatcher uses."""
+
+    machine: Machine
+    store: Store
+    events: Events
+    inventory: Inventory
+    links: Links
+    results: ProbeResults
+    health: Health
+    power: Power
+    prober: Prober
+    jobs: Jobs
+    monitor: JobMonitor
+    outages: Outages
+
+    @property
+    def config(self) -> Config: ...
+    @property
+    def why_no_jobs(self) -> str | None: ...
+    def cards(self) -> list[Card]: ...
+    def wake(self) -> None: ...
+
+
 class Dispatcher:
-    def __init__(self, rig: "Rig", package_dir: str) -> None:
+    def __init__(self, rig: Surroundings, package_dir: str) -> None:
         self._rig = rig
         self._package_dir = package_dir
         self._pause: tuple[float, str] | None = None  # until when, and why
@@ -50,14 +84,17 @@ class Dispatcher:
     def any_in_line(self) -> bool:
         return any(entry.in_line for entry in self._rig.jobs.entries("queued"))
 
-    def plan(self, order: Order, cards: Sequence[Card]) -> Plan | None:
+    def plan(self, order: Order, cards: Sequence[Card]) -> tuple[Plan | None, Forecast]:
+        """Returns the plan, which is None if it takes a measuring run, and the forecast behind it."""
         rig, request = self._rig, order.request
         if seat := order.seat:
-            return launch.plan_at_launch(order, multirig.forecast(request, seat), multirig.is_measured(seat))
-        # rigd.train measures afresh.
-        profiles = rig.store.profiles(order.caller.uid) if request.fills_accum or request.is_driven else []
-        foreseen = forecast(request, cards, profiles, rig.links.benches(rig.cards()))
-        return launch.plan_at_launch(order, foreseen, is_measured(request, len(cards), profiles))
+            foreseen, measured = multirig.forecast(request, seat), multirig.is_measured(seat)
+        else:
+            takes_k = request.fills_accum or request.is_driven  # rigd.train measures afresh.
+            profiles = rig.store.profiles(order.caller.uid) if takes_k else []
+            foreseen = forecast(request, cards, profiles, rig.links.benches(rig.cards()))
+            measured = is_measured(request, len(cards), profiles)
+        return launch.plan_at_launch(order, foreseen, measured), foreseen
 
     def schedule(self) -> bool:
         """Starts what can start. Returns whether a job is waiting for its caps.
@@ -89,7 +126,7 @@ class Dispatcher:
             rig.wake()
         for entry in rig.jobs.starting:
             if entry.job.state == "queued":
-                _set_decision(entry, queue.Wait("waiting for its turn", in_line=True))
+                self._set_decision(entry, queue.Wait("waiting for its turn", in_line=True))
         rig.jobs.starting = []
         return True
 
@@ -110,7 +147,7 @@ class Dispatcher:
             elif not entry.waits_for:
                 free.append(entry)
             elif not entry.job.ended:
-                _set_decision(
+                self._set_decision(
                     entry, queue.Wait(f"waiting for {text.numbered('job', entry.waits_for)} to succeed")
                 )
         return free
@@ -121,14 +158,14 @@ class Dispatcher:
         elif time.monotonic() - part.heard_at > LEADER_GONE_S:
             self._drop(part, Ending("failed", EXIT_NOT_RUN, "the rigctl that led it has gone"))
         else:
-            _set_decision(part, queue.Wait("waiting for its other rigs"))
+            self._set_decision(part, queue.Wait("waiting for its other rigs"))
 
     def _decide(self, waiting: Sequence[OpenJob]) -> None:
         rig = self._rig
         wants = ((entry.job.id, entry.order.want) for entry in waiting)
         decisions = queue.schedule(wants, rig.cards(), rig.power.watts(), self._host())
         for entry, (_, decision) in zip(waiting, decisions, strict=True):
-            _set_decision(entry, decision)
+            self._set_decision(entry, decision)
         rig.jobs.starting = [entry for entry in waiting if entry.starting]
 
     def _host(self) -> queue.Host:
@@ -140,7 +177,7 @@ class Dispatcher:
         stops = queue.Stops(
             rig.health.mismatch.message if rig.health.mismatch else rig.why_no_jobs or paused,
             "reboot needed, since NCCL no longer starts after a card was lost"
-            if rig.links.results.nccl_broken
+            if rig.results.record.nccl_broken
             else None,
             "a card was lost, and rigd first checks that NCCL still starts"
             if rig.prober.nccl_in_doubt
@@ -168,7 +205,7 @@ class Dispatcher:
             if isinstance(error, sqlite3.Error) or getattr(error, "errno", None) in _PASSING:
                 why = f"its start cannot be recorded: {getattr(error, 'strerror', error)}"
                 self._pause = time.monotonic() + DISK_PAUSE_S, why
-                _set_decision(entry, queue.Wait(f"waiting: {why}"))
+                self._set_decision(entry, queue.Wait(f"waiting: {why}"))
             else:
                 self._drop(entry, Ending("failed", EXIT_NOT_RUN, f"could not start: {error}"))
 
@@ -179,9 +216,10 @@ class Dispatcher:
 
     def _start(self, entry: OpenJob, cards: Sequence[Card], notes: Sequence[str]) -> None:
         rig, order, launcher = self._rig, entry.order, self._rig.machine.launcher
-        folder, ticket, plan = rig.jobs.folder(entry.job), secrets.token_hex(4), self.plan(order, cards)
+        folder, ticket = rig.jobs.folder(entry.job), secrets.token_hex(4)
+        plan, foreseen = self.plan(order, cards)
         confined = launcher.confines and rig.config.jobs.confine and all(c.minor is not None for c in cards)
-        setting, seat = self._setting(order, cards, str(folder.path), confined), order.seat
+        setting, seat = self._setting(order, cards, str(folder.path), confined, foreseen), order.seat
         job = replace(
             entry.job,
             state="running",
@@ -224,10 +262,12 @@ class Dispatcher:
         message = f"job {job.id}: {job.name} of {job.user} started on {name_cards(cards)}"
         rig.events.record("job", message, job.gpus, job.id)
 
-    def _setting(self, order: Order, cards: Sequence[Card], folder: str, confined: bool) -> launch.Setting:
+    def _setting(
+        self, order: Order, cards: Sequence[Card], folder: str, confined: bool, foreseen: Forecast
+    ) -> launch.Setting:
         rig, running = self._rig, self._rig.jobs.open_jobs("running")
         master_port, ras_port = sockets.free_ports(2, (port for job in running for port in job.ports))
-        works = rig.links.results.workaround if len(cards) > 1 else None
+        works = rig.results.record.workaround if len(cards) > 1 else None
         near = {seen.bus_id: seen.slot.cpus for seen in rig.inventory.sightings if seen.slot}
         return launch.Setting(
             card_ids=launch.card_ids(order.request, cards, confined),
@@ -238,6 +278,7 @@ class Dispatcher:
             ports=(master_port, ras_port),
             nccl_env={k: v for k, v in works.env.items() if k not in order.request.env} if works else {},
             may_use_mps=all(job.uid == order.caller.uid for job in running if job.share_bytes),
+            accum_reason=foreseen.accum_reason,
         )
 
     def _notes(self, order: Order, cards: Sequence[Card], setting: launch.Setting) -> list[str]:
@@ -252,12 +293,11 @@ class Dispatcher:
             notes += (f"{found.message} {found.advice}" for found in shared_memory(self._rig.health.host))
         return notes
 
-
-def _set_decision(entry: OpenJob, decision: queue.Start | queue.Wait) -> None:
-    if isinstance(decision, queue.Start):
-        reason = "waiting for " + ("its other rigs" if entry.awaits_seat else "its caps to be read back")
-        entry.starting, entry.in_line = decision, True
-    else:
-        entry.starting, entry.in_line, reason = None, decision.in_line, decision.reason
-    if entry.job.reason != reason:
-        entry.job = replace(entry.job, reason=reason)
+    def _set_decision(self, entry: OpenJob, decision: queue.Start | queue.Wait) -> None:
+        if isinstance(decision, queue.Start):
+            reason = "waiting for " + ("its other rigs" if entry.awaits_seat else "its caps to be read back")
+            entry.starting, entry.in_line = decision, True
+        else:
+            entry.starting, entry.in_line, reason = None, decision.in_line, decision.reason
+        if entry.job.reason != reason:
+            self._rig.jobs.update(entry, replace(entry.job, reason=reason))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from rigd.daemon.jobs.book import Jobs, ended
+from rigd.daemon.jobs.book import Jobs
 from rigd.daemon.jobs.openjob import OpenJob
 from rigd.daemon.jobs.reports import Reports
 from rigd.daemon.jobs.run import Run
@@ -16,7 +16,7 @@ from rigd.daemon.store.store import Store
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, RigError
 from rigd.model.cards import Card
 from rigd.model.config import EnergySettings
-from rigd.model.jobs import Order
+from rigd.model.jobs import Job, Order
 from rigd.policy.jobs import multirig, records, retry
 from rigd.policy.jobs.ending import STARTS_ONCE, Ending, after_measuring, ending, overruled
 from rigd.policy.power.energy import Span
@@ -46,7 +46,7 @@ class JobMonitor:
     def hold_after_outage(self, entry: OpenJob) -> None:
         """It may be what took the machine down, so --retries does not apply."""
         last_seen_unix_s = entry.job.metered_unix_s or entry.job.started_unix_s
-        entry.job = replace(entry.job, energy_complete=False, ended_unix_s=last_seen_unix_s)
+        self._jobs.update(entry, replace(entry.job, energy_complete=False, ended_unix_s=last_seen_unix_s))
         self._jobs.set_aside(entry, "the machine went down while it ran")
 
     def adopt(self) -> None:
@@ -73,7 +73,7 @@ class JobMonitor:
         for entry, _, _ in (running := self._running(cards)):
             shares.update(dict.fromkeys(entry.job.gpus, entry.job.share_bytes or 1))
         for entry, run, own in running:
-            _meter(entry, run, own, spans, shares, prices)
+            self._jobs.update(entry, _metered(entry.job, run, own, spans, shares, prices))
         for entry, run, own in running:
             self._reports.take(entry, run, own)
             self._tune(entry, run, own, spans)
@@ -103,7 +103,8 @@ class JobMonitor:
         end = ending(run.outcome, None if run.outcome else run.folder.last_words(), tuning, job.fault)
         if run.tuner and tuning and end.state == "succeeded" and (best := run.tuner.setpoint(tuning.auto_w)):
             self._store.save_setpoint(job.uid, entry.order.request.subject, best)
-        entry.job = job = replace(job, tuning=tuning, stall=None if run.succeeded else job.stall)
+        job = replace(job, tuning=tuning, stall=None if run.succeeded else job.stall)
+        self._jobs.update(entry, job)
         final: Ending | None = end
         objections = (run.folder.read(name, str) for name in (jobfiles.REFUSAL, jobfiles.NEVER_UPDATED))
         if (failure := overruled(end, *objections)) and not (tuning and tuning.complete):
@@ -117,7 +118,7 @@ class JobMonitor:
         elif job.retries_left and end.state in ("failed", "lost", "held") and not job.cancelling:
             final = self._retry(entry, end, cards)
         if final and final.state == "held":
-            entry.job = replace(entry.job, ended_unix_s=final.at_unix_s)
+            self._jobs.update(entry, replace(entry.job, ended_unix_s=final.at_unix_s))
             self._jobs.set_aside(entry, final.reason or "")
         elif final:
             self._jobs.end(entry, final)
@@ -138,14 +139,14 @@ class JobMonitor:
         try:
             order = (multirig.again if entry.order.seat else retry.again)(entry.job, entry.order, cards)
         except RigError as error:
-            entry.job = replace(entry.job, notes=(*entry.job.notes, error.advice))
+            self._jobs.update(entry, replace(entry.job, notes=(*entry.job.notes, error.advice)))
             why = error.cause.removesuffix(".")
             return dataclasses.replace(end, reason=f"{end.reason}; not retried, as {why}")
         self._again(entry, end, order, entry.job.retries_left - 1)
         return None
 
     def _again(self, entry: OpenJob, end: Ending, order: Order, retries_left: int) -> None:
-        job = records.again(ended(entry.job, end), order, retries_left)
+        job = records.again(records.ended(entry.job, end, time.time()), order, retries_left)
         self._jobs.requeue(job, order, f"{end.reason}; queued again, as attempt {job.attempt}")
 
     def _never_started(self, entry: OpenJob, run: Run) -> None:
@@ -170,16 +171,15 @@ class JobMonitor:
             run.stop()
 
 
-def _meter(
-    entry: OpenJob,
+def _metered(
+    job: Job,
     run: Run,
     cards: Sequence[Card],
     spans: Mapping[str, Span],
     shares: Mapping[str, int],
     prices: EnergySettings,
-) -> None:
-    """Jobs on one card pay by the memory that they reserve."""
-    job = entry.job
+) -> Job:
+    """Adds the latest energy. Jobs that share a card pay by the memory that they reserve."""
     since, until = (
         _monotonic(run.metered_from_unix_s),
         _monotonic(run.outcome["ended_unix_s"]) if run.outcome else math.inf,
@@ -198,4 +198,4 @@ def _meter(
             cost=prices.cost(energy_j),
             currency=prices.currency,
         )
-    entry.job = job
+    return job

@@ -12,7 +12,7 @@ from rigd.policy.power.asks import JobUse
 
 class OpenJob:
     def __init__(self, job: Job, order: Order) -> None:
-        self.job = job
+        self._job = job
         self.order = order
         self.size_bytes = order.request.size_bytes
         self.changed = Broadcast()
@@ -23,6 +23,11 @@ class OpenJob:
         self.row: tuple[Job, tuple[str, ...]] | None = None  # in `rigctl jobs`, with the record that it shows
         self.leased_until = 0.0  # a part stands in line only while its leader asks for that
         self.heard_at = time.monotonic()  # from that leader
+
+    @property
+    def job(self) -> Job:
+        """Returns its record, which only `Jobs` replaces."""
+        return self._job
 
     @property
     def awaits_seat(self) -> bool:

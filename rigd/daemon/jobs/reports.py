@@ -17,6 +17,7 @@ from rigd.model.cards import Card
 from rigd.model.jobs import Profile
 from rigd.policy.jobs import observation
 from rigd.policy.jobs.placement import link_busbw_gb_per_s
+from rigd.policy.jobs.reports import Reported, fold
 from rigd.runtime import jobfiles
 from rigd.runtime.reports import Report
 
@@ -39,52 +40,37 @@ class Reports:
             self._take(entry, run, cards)
 
     def _take(self, entry: OpenJob, run: Run, cards: Sequence[Card]) -> None:
-        if report := run.folder.read(jobfiles.REPORT, Report):
-            self._from_helper(entry, run, cards, report)
-        if ranks := run.folder.observations():
-            self._from_hooks(entry, run, cards, ranks)
-            if run.exited_at is None and entry.order.request.observe:
-                self._notice_stall(entry, ranks)
-        request, job = entry.order.request, entry.job
-        if run.exited_at and run.succeeded and not (report or job.measuring):
-            entry.job = observation.with_unused_flags(job, request, ranks)
+        before, reported = (
+            entry.job,
+            Reported(run.folder.read(jobfiles.REPORT, Report), run.folder.observations()),
+        )
+        has_succeeded = run.exited_at is not None and run.succeeded
+        folded = fold(
+            before,
+            entry.order,
+            reported,
+            len(before.gpus),
+            has_succeeded,
+            lambda: self._busbw_gb_per_s(cards),
+        )
+        if (report := reported.report) and report.plan != before.plan and report.ranks == len(before.gpus):
+            self._remember(entry, run, cards, report.timing, report.micro_batch, 0)
+        if folded.job.plan != before.plan:
+            self._jobs.note(entry, folded.job)
+        else:
+            self._jobs.update(entry, folded.job)
+        run.timing = folded.observed_timing or reported.trial or (report.timing if report else run.timing)
+        if reported.trial and not (run.remembered or entry.order.seat):
+            self._remember(entry, run, cards, reported.trial, entry.order.request.sizing.micro_batch, 0)
+        if folded.observed_timing:
+            self._remember_if_due(entry, run, cards, folded.observed_timing)
+        if reported.ranks and run.exited_at is None and entry.order.request.observe:
+            self._notice_stall(entry, reported.ranks)
 
-    def _from_helper(self, entry: OpenJob, run: Run, cards: Sequence[Card], report: Report) -> None:
-        entry.job = job = replace(entry.job, measured=report.measured)
-        run.timing = report.timing
-        if report.plan != job.plan:
-            if report.ranks == len(job.gpus):
-                self._remember(entry, run, cards, report.timing, report.micro_batch, 0)
-            counted = None if entry.order.request.fills_accum else report.plan.micro_batches(report.ranks)
-            self._jobs.note(entry, replace(job, plan=report.plan, micro_batches=counted or job.micro_batches))
-
-    def _from_hooks(
-        self, entry: OpenJob, run: Run, cards: Sequence[Card], ranks: observation.Observations
-    ) -> None:
-        request, first = entry.order.request, ranks[min(ranks)]
-        if first.plan and first.plan != entry.job.plan:
-            # A retry fills {accum} from this, so it follows the count only where {accum} is that total.
-            as_filled = request.fills_accum and first.plan.accum_argument is None
-            counted = entry.job.micro_batches if as_filled else first.plan.micro_batches(first.ranks)
-            self._jobs.note(entry, replace(entry.job, plan=first.plan, micro_batches=counted))
-        job = entry.job = replace(entry.job, measuring=entry.job.measuring or first.measuring)
-        seat = entry.order.seat
-        if first.trial:
-            run.timing = first.trial
-            if not (run.remembered or seat):
-                self._remember(entry, run, cards, first.trial, request.sizing.micro_batch, 0)
-        seen = observation.summarise(ranks, elsewhere=seat.world_size - len(job.gpus) if seat else 0)
-        if not seen or not (request.observe or job.measuring):
-            return
-        if seen.layout == "helper":
-            entry.job = replace(job, observed=seen)
-            return
-        run.timing = unit = observation.timing(seen, first, request, job.plan)
-        busbw_gb_per_s = None if unit or seat else self._busbw_gb_per_s(cards)
-        advice = observation.advise(seen, unit, request, job.plan.accum, busbw_gb_per_s)
-        measured = observation.measured(seen, job.plan.global_batch)
-        entry.job = replace(job, observed=seen, measured=measured, advice=tuple(advice))
-        # Ever more rarely, since its figures settle.
+    def _remember_if_due(self, entry: OpenJob, run: Run, cards: Sequence[Card], timing: Timing) -> None:
+        """Stores what was observed ever more rarely, since the figures settle."""
+        job, request, seen = entry.job, entry.order.request, entry.job.observed
+        assert seen
         disturbed = request.tune or request.profile or request.wrap
         stored_steps, plan = run.remembered or (0, None)
         due = (
@@ -92,8 +78,8 @@ class Reports:
             or plan != job.plan
             or (run.exited_at and seen.steps > stored_steps)
         )
-        if unit and due and seen.ranks == len(job.gpus) and (job.measuring or not disturbed):
-            self._remember(entry, run, cards, unit, request.sizing.micro_batch, seen.steps)
+        if due and seen.ranks == len(job.gpus) and (job.measuring or not disturbed):
+            self._remember(entry, run, cards, timing, request.sizing.micro_batch, seen.steps)
 
     def _remember(
         self,
@@ -125,7 +111,7 @@ class Reports:
 
     def _notice_stall(self, entry: OpenJob, ranks: observation.Observations) -> None:
         job, stall = entry.job, observation.stall(ranks, time.time())
-        entry.job = replace(job, stall=stall)
+        self._jobs.update(entry, replace(job, stall=stall))
         if stall and not job.stall:
             idle = text.duration(max(0, time.time() - stall.since_unix_s))
             message = (

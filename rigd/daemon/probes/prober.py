@@ -17,7 +17,7 @@ from rigd.daemon.events import Events
 from rigd.daemon.links import Links
 from rigd.daemon.power.control import Power
 from rigd.daemon.probes.proberun import ProbeRun
-from rigd.daemon.store.store import Store
+from rigd.daemon.results import ProbeResults
 from rigd.errors import NotFound, RigError
 from rigd.host.probe import Runner
 from rigd.model.cards import Card, ProbeUse, name_cards
@@ -37,7 +37,7 @@ _USE = JobUse(None, started=True)
 
 
 class Surroundings(Protocol):
-    store: Store
+    results: ProbeResults
     events: Events
     inventory: Inventory
     registry: Registry
@@ -72,7 +72,7 @@ class Prober:
 
     @property
     def nccl_in_doubt(self) -> bool:
-        results = self._rig.links.results
+        results = self._rig.results.record
         return not results.nccl_broken and bool(self._rig.registry.lost - results.losses_checked)
 
     def ask(
@@ -93,7 +93,14 @@ class Prober:
         probe = Probe(id=probe_id, kind=kind, uid=uid, gpus=gpus, steps=steps, notes=tuple(notes))
         rig = self._rig
         work = ProbeRun(
-            probe, self.runner, rig.inventory, rig.registry, rig.links, rig.events, self._changed.notify_all
+            probe,
+            self.runner,
+            rig.inventory,
+            rig.registry,
+            rig.links,
+            rig.results,
+            rig.events,
+            self._changed.notify_all,
         )
         self._entries[probe.id] = entry = _Entry(work, asyncio.create_task(self._carry_out(work, seconds)))
         entry.task.add_done_callback(lambda _: work.close())
@@ -127,7 +134,7 @@ class Prober:
         """Once in each pass of the loop."""
         now, busy = time.monotonic(), probes.in_the_way(cards)
         self._idle_since = {c.bus_id: self._idle_since.get(c.bus_id, now) for c in cards if c not in busy}
-        results = self._rig.links.results
+        results = self._rig.results.record
         if self.nccl_in_doubt and may_start:
             if not any(entry.work.probe.kind == "nccl" for entry in self._open()):
                 self.ask("nccl", None, [])
@@ -164,7 +171,7 @@ class Prober:
             work.error(f"rigd failed on this probe: {error!r}.")
             self.auto = False
         if work.probe.kind == "nccl":
-            self._rig.links.results.losses_checked |= self._rig.registry.lost
+            self._rig.results.note_losses_checked(self._rig.registry.lost)
         self._rig.wake()
         await self._passed.wait()  # so that the findings are up to date by the time that it has ended
         probe = work.probe
@@ -208,7 +215,7 @@ class Prober:
 
     async def _check_nccl(self, work: ProbeRun) -> None:
         """One dead card can keep NCCL from starting on any, since it asks after them all."""
-        results, watts = self._rig.links.results, self._rig.power.watts
+        results, watts = self._rig.results.record, self._rig.power.watts
 
         def pair(cards: Sequence[Card]) -> list[Card] | None:
             usable = [card for card in cards if not obstacle(card) and card.uuid not in results.barred]
@@ -226,7 +233,7 @@ class Prober:
                     failure = await work.allreduce(batch, probes.short_ladder(known))
                     # CUDA itself may be down now. But a probe that has never worked here proves nothing.
                     telling = failure and (failure.started or results.best_gb_per_s)
-                    results.nccl_broken = failure.message if failure and telling else None
+                    self._rig.results.note_nccl_check(failure.message if failure and telling else None)
                     outcome = f"failed: {failure.message}" if failure else "passed"
                     self._rig.events.record("probe", f"the check of NCCL on {name_cards(batch)} {outcome}")
                 if batch or pair(self._rig.cards()) == []:
@@ -237,14 +244,13 @@ class Prober:
         self, work: ProbeRun, wanted: Callable[[Sequence[Card]], list[Card]], alone: bool = True
     ) -> AsyncIterator[list[Card]]:
         """The cards, free and at their caps. `alone` wants their uplinks free too."""
-        rig, results = self._rig, self._rig.links.results
+        rig = self._rig
         batch: list[Card] = []
         failed_before = set(rig.registry.failures)
         try:
             batch = await self._claim(work, wanted, alone and work.probe.kind != "pulse")
             if batch:
-                results.attempt = [card.uuid or "" for card in batch]
-                rig.store.save_record(results)  # if this takes the machine down, the next boot has to know
+                rig.results.begin_attempt([card.uuid or "" for card in batch])
                 work.update(state="running")
             yield batch
         finally:
@@ -254,11 +260,9 @@ class Prober:
                 self._set_claims(work, {})
                 corrupting = {result.uuid for result in work.probe.links if result.bad_bytes}
                 felled = rig.registry.failures.keys() - failed_before - corrupting
-                for card in batch:
-                    if card.uuid and (card.uuid in felled or card.bus_id in rig.registry.lost):
-                        results.barred[card.uuid] = "it failed during a probe"
-                results.attempt = [] if batch else results.attempt
-                rig.links.save()
+                failed = (card for card in batch if card.uuid in felled or card.bus_id in rig.registry.lost)
+                if batch:
+                    rig.results.end_attempt(card.uuid for card in failed if card.uuid)
                 rig.wake()
 
     async def _claim(

@@ -10,6 +10,7 @@ from rigd.daemon.cards.inventory import Inventory
 from rigd.daemon.cards.registry import Registry
 from rigd.daemon.events import Events
 from rigd.daemon.links import Links
+from rigd.daemon.results import ProbeResults
 from rigd.host.probe import Copied, Doing, Failed, Line, Reduced, Runner, Together
 from rigd.model.cards import Card, name_cards
 from rigd.model.links import Allreduce, LinkResult, Sharing
@@ -20,8 +21,6 @@ from rigd.policy.links import pcie
 from rigd.policy.probes import Env
 from rigd.runtime.probes.report import ProbeProgram, Target, Task
 
-ALLREDUCES_KEPT = 8
-
 
 class ProbeRun:
     def __init__(
@@ -30,7 +29,8 @@ class ProbeRun:
         runner: Runner,
         inventory: Inventory,
         registry: Registry,
-        rig_links: Links,
+        links: Links,
+        results: ProbeResults,
         events: Events,
         changed: Callable[[], None],
     ) -> None:
@@ -38,8 +38,8 @@ class ProbeRun:
         self._runner = runner
         self._inventory = inventory
         self._registry = registry
-        self._links = rig_links
-        self._results = rig_links.results
+        self._links = links
+        self._results = results
         self._events = events
         self._changed = changed
 
@@ -90,7 +90,9 @@ class ProbeRun:
     def allreduce_failed(self, cards: Sequence[Card], failure: Failed) -> None:
         self.error(f"All-reduce failed on {name_cards(cards)}: {failure.message}.")
         if failure.started and all(self._seen(card).answers for card in cards):
-            self._results.allreduce_failure = Trouble(tuple(card.bus_id for card in cards), failure.message)
+            self._results.note_allreduce_failure(
+                Trouble(tuple(card.bus_id for card in cards), failure.message)
+            )
 
     async def pulse(self, card: Card, seconds: float) -> None:
         self.update(doing=f"pulsing the load on {card.label}")
@@ -125,24 +127,18 @@ class ProbeRun:
         return await self._runner.run(self._task("copies", cards), _uuids(cards), {}, take)
 
     def _fail(self, cards: Sequence[Card], message: str) -> None:
-        self._results.failed |= dict.fromkeys(
-            _uuids(cards), f"the link probe failed: {text.printable(message)}"
-        )
+        self._results.note_failure(_uuids(cards), f"the link probe failed: {text.printable(message)}")
         self.error(f"The link probe failed on {name_cards(cards)}: {message}.")
 
     def _take_copy(self, card: Card, copied: Copied, replays_before: int | None) -> None:
-        seen, uuid, results = self._seen(card), card.uuid or "", self._results
+        seen, uuid = self._seen(card), card.uuid or ""
         for segment, (gen, width) in zip(self._links.paths[card.bus_id], copied.links, strict=False):
             if proven := max(gen or 0, segment.gen or 0) if gen else None:
                 self._links.watch.prove(segment.place, proven, width)
         self._links.trace(self._inventory.sightings)
         path = self._links.paths[card.bus_id]
-        narrowest, key = pcie.narrowest(path), f"{uuid} {path[-1].place}"
-        best = results.best_gb_per_s[key] = max(
-            results.best_gb_per_s.get(key, 0), round(min(copied.h2d_gb_per_s, copied.d2h_gb_per_s), 2)
-        )
-        replays = seen.sensors.replays
-        results.links[uuid] = result = LinkResult(
+        narrowest, replays = pcie.narrowest(path), seen.sensors.replays
+        result = LinkResult(
             bus_id=card.bus_id,
             uuid=uuid,
             measured_unix_s=time.time(),
@@ -157,11 +153,9 @@ class ProbeRun:
             replays=None if replays is None or replays_before is None else max(0, replays - replays_before),
             bad_bytes=copied.bad_bytes,
             places=tuple((segment.place, segment.loaded_gen, segment.working_width) for segment in path),
-            best_gb_per_s=best,
+            best_gb_per_s=0,
         )
-        self.update(links=(*self.probe.links, result))
-        results.failed.pop(uuid, None)
-        results.barred.pop(uuid, None)
+        self.update(links=(*self.probe.links, self._results.add_link(result, path[-1].place)))
         if copied.bad_bytes:
             what = f"{text.counted(copied.bad_bytes, 'byte')} came back changed from a copy to the card"
             self._registry.quarantine(seen, "corruption", f"it corrupts data: {what}")
@@ -175,10 +169,6 @@ class ProbeRun:
             )
 
     def _take_together(self, cards: Sequence[Card], together: Together) -> None:
-        results = self._results
-        for index, rate in together.gb_per_s:
-            if result := results.links.get(uuid := cards[index].uuid or ""):
-                results.links[uuid] = replace(result, together_gb_per_s=round(rate, 2))
         alone = {result.bus_id: result.h2d_gb_per_s for result in self.probe.links}
         groups = []
         for uplink, members, rate in together.groups:
@@ -186,18 +176,14 @@ class ProbeRun:
             groups.append(
                 Sharing(gpus, uplink, round(rate, 2), round(sum(alone[bus_id] for bus_id in gpus), 2))
             )
-        # A run on part of a group says less than the run on all of it did.
-        kept = [old for old in results.shared if not set(old.gpus) <= {card.bus_id for card in cards}]
-        results.shared = kept + [
-            new for new in groups if not any(set(new.gpus) < set(old.gpus) for old in kept)
-        ]
-        measured = tuple(results.links.get(result.uuid, result) for result in self.probe.links)
+        rates = {cards[index].uuid or "": round(rate, 2) for index, rate in together.gb_per_s}
+        self._results.add_together(rates, groups, [card.bus_id for card in cards])
+        measured = tuple(self._results.record.links.get(result.uuid, result) for result in self.probe.links)
         self.update(links=measured, shared=(*self.probe.shared, *groups))
 
     def _take_allreduce(self, cards: Sequence[Card], found: Reduced, env: Env) -> None:
-        results, gpus = self._results, tuple(card.bus_id for card in cards)
         run = Allreduce(
-            gpus,
+            tuple(card.bus_id for card in cards),
             time.time(),
             round(found.busbw_gb_per_s, 3),
             round(found.algbw_gb_per_s, 3),
@@ -205,21 +191,8 @@ class ProbeRun:
             env,
         )
         self.update(allreduce=run)
-        results.nccl_broken = None
-        if self.probe.kind == "bench":
-            results.allreduces = [run, *(old for old in results.allreduces if set(old.gpus) != set(gpus))][
-                :ALLREDUCES_KEPT
-            ]
         present = {seen.bus_id for seen in self._inventory.sightings if seen.answers}
-        # A run on fewer cards may simply have missed the pair that is at fault.
-        if results.allreduce_failure and present & set(results.allreduce_failure.gpus) <= set(gpus):
-            results.allreduce_failure = None
-        if (known := results.workaround) is None or present & set(known.gpus) <= set(gpus):
-            results.workaround = run if env else None
-        elif env:
-            results.workaround = replace(
-                run, gpus=tuple(dict.fromkeys((*known.gpus, *gpus))), env=known.env | env
-            )
+        self._results.add_allreduce(run, present, is_bench=self.probe.kind == "bench")
 
     def _seen(self, card: Card) -> Sighting:
         return next(

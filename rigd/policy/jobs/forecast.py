@@ -104,6 +104,7 @@ def forecast(
         busbw_source=bandwidth.source if bandwidth else None,
         reasons=(*reasons, *plan.reasons),
         accum_argument=plan.accum_argument,
+        accum_reason=choice.why if choice else None,
     )
 
 

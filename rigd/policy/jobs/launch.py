@@ -58,7 +58,8 @@ class Setting:
     folder: str
     ports: tuple[int, int]
     nccl_env: Mapping[str, str]  # the job's own variables win
-    may_use_mps: bool  # it serves one user at a time
+    may_use_mps: bool  # MPS serves one user at a time.
+    accum_reason: str | None  # Why the plan has its k.
 
 
 def plan_at_launch(order: Order, forecast: Forecast, is_measured: bool) -> Plan | None:
@@ -99,10 +100,7 @@ def advice_on_accum(request: Request, forecast: Forecast) -> list[str]:
 
 def _brief(job: Job, order: Order, setting: Setting, site: Site, filled_accum: int | None) -> jobfiles.Brief:
     request, plan, kept = order.request, job.plan, order.kept
-    settled = None
-    if request.is_driven and plan.accum:
-        why = next(line for line in plan.reasons if line.startswith("Accumulation: ")).partition(", ")[2]
-        settled = round(plan.accum), why.removesuffix(".")
+    settled = (round(plan.accum), setting.accum_reason or "") if request.is_driven and plan.accum else None
     return jobfiles.Brief(
         sizing={key: value for key, value in asdict(request.sizing).items() if value is not None},
         filled_accum=filled_accum,

@@ -82,6 +82,7 @@ def forecast(request: Request, seat: Seat, gpus: Sequence[str] = ()) -> Forecast
         busbw_source=hop and ("measured" if hop[0] == seat.network_gb_per_s else "link_rates"),
         reasons=(*describe(seat), *lines, *plan.reasons),
         accum_argument=plan.accum_argument,
+        accum_reason=choice.why if choice else None,
     )
 
 

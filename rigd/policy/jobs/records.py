@@ -1,10 +1,11 @@
-"""A job's record as it enters the queue, for the first time or again."""
+"""A job's record as it enters the queue, ends, and enters it again."""
 
 from msgspec.structs import replace
 
 from rigd.base import text
 from rigd.model.jobs import Attempt, Job, Order
 from rigd.model.tuning import Tuning
+from rigd.policy.jobs.ending import Ending
 from rigd.policy.jobs.sweep import name_of
 
 
@@ -29,6 +30,18 @@ def new(job_id: int, order: Order, now_unix_s: float) -> Job:
         power=None if request.power is None else str(request.power),
         clock_mhz=request.clock_mhz,
         tuning=Tuning(request.tune) if request.tune else None,
+    )
+
+
+def ended(job: Job, end: Ending, now_unix_s: float) -> Job:
+    return replace(
+        job,
+        state=end.state,
+        exit_code=end.exit_code,
+        reason=end.reason and text.printable(end.reason),
+        error=end.error and text.printable(end.error),
+        ended_unix_s=end.at_unix_s or job.ended_unix_s or now_unix_s,
+        cancelling=False,
     )
 
 

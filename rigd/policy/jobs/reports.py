@@ -1,0 +1,82 @@
+"""Folds what a job's ranks have reported into its record, for the daemon and `rigctl exec` alike."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from rigd.costmodel.steptime import Timing
+from rigd.model.jobs import Job, Order
+from rigd.policy.jobs import observation
+from rigd.policy.jobs.observation import Observations
+from rigd.runtime.reports import Report
+
+
+@dataclass(frozen=True)
+class Reported:
+    """What an attempt's folder holds."""
+
+    report: Report | None  # It comes from rigd.train.
+    ranks: Observations
+
+    @property
+    def trial(self) -> Timing | None:
+        """Returns the timing of a measuring run."""
+        return self.ranks[min(self.ranks)].trial if self.ranks else None
+
+
+@dataclass(frozen=True)
+class Folded:
+    job: Job
+    observed_timing: Timing | None = None  # It is known only for an unedited script that has made steps.
+
+
+def fold(
+    job: Job,
+    order: Order,
+    reported: Reported,
+    cards: int,
+    has_succeeded: bool,
+    busbw_gb_per_s: Callable[[], float | None] = lambda: None,
+) -> Folded:
+    """`cards` counts the job's cards on this machine."""
+    if reported.report:
+        job = _with_report(job, order, reported.report)
+    folded = _with_observations(job, order, reported.ranks, cards, busbw_gb_per_s)
+    if has_succeeded and not (reported.report or folded.job.measuring):
+        return Folded(
+            observation.with_unused_flags(folded.job, order.request, reported.ranks), folded.observed_timing
+        )
+    return folded
+
+
+def _with_report(job: Job, order: Order, report: Report) -> Job:
+    if report.plan != job.plan:
+        counted = None if order.request.fills_accum else report.plan.micro_batches(report.ranks)
+        job = replace(job, plan=report.plan, micro_batches=counted or job.micro_batches)
+    return replace(job, measured=report.measured)
+
+
+def _with_observations(
+    job: Job, order: Order, ranks: Observations, cards: int, busbw_gb_per_s: Callable[[], float | None]
+) -> Folded:
+    if not ranks:
+        return Folded(job)
+    request, seat, first = order.request, order.seat, ranks[min(ranks)]
+    if first.plan and first.plan != job.plan:
+        # A retry fills {accum} from this, so it follows the count only where {accum} is that total.
+        as_filled = request.fills_accum and first.plan.accum_argument is None
+        counted = job.micro_batches if as_filled else first.plan.micro_batches(first.ranks)
+        job = replace(job, plan=first.plan, micro_batches=counted)
+    job = replace(job, measuring=job.measuring or any(each.measuring for each in ranks.values()))
+    seen = observation.summarise(ranks, elsewhere=seat.world_size - cards if seat else 0)
+    if not seen or not (request.observe or job.measuring):
+        return Folded(job)
+    if seen.layout == "helper":
+        return Folded(replace(job, observed=seen))
+    timing = observation.timing(seen, first, request, job.plan)
+    advice = observation.advise(
+        seen, timing, request, job.plan.accum, None if timing or seat else busbw_gb_per_s()
+    )
+    measured = observation.measured(seen, job.plan.global_batch)
+    return Folded(replace(job, observed=seen, measured=measured, advice=tuple(advice)), timing)
