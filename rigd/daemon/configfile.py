@@ -30,7 +30,7 @@ class ConfigFile:
         return self.config
 
     def refuse_if_emptied(self, last_good: Config | None) -> None:
-        """A save on a full disk, or just before a power cut, leaves an empty file that would pass as good."""
+        """Refuses the empty file that a save on a full disk, or just before a power cut, leaves."""
         found = stamp(self.path)
         if found and found.size_bytes == 0 and last_good and last_good.sets_limits:
             advice = "Restore it, or run `sudo rigctl reload` if it is meant to be."

@@ -70,7 +70,7 @@ class Events:
         return None
 
     async def after(self, event_id: int | None, most: int, timeout_s: float) -> list[Event]:
-        """Without an id, the latest. It waits if there are none yet."""
+        """Returns the events after an id, or without one the latest. It waits if there are none yet."""
         if timeout_s and not self._store.events(event_id, 1):
             await self._recorded.wait(timeout_s)
         return self._store.events(event_id, most)

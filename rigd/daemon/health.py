@@ -21,7 +21,7 @@ from rigd.policy.health.slowdown import SlowdownWatch
 
 COUNTERS_EVERY_S = 1.9
 LOG_IDLE_S = 0.5
-LOG_BUSY_S = 0.01  # between pieces of a flood, which leaves the loop to everything else
+LOG_BUSY_S = 0.01  # This pause between the pieces of a flood leaves the loop to everything else.
 DRIVER_CHECK_EVERY_S = 4
 DRIVER_CHECK_DEADLINE_S = 20
 START_UP_ERRORS_KEPT = 4
@@ -40,7 +40,7 @@ class Health:
     ) -> None:
         self.findings: list[Finding] = []
         self.host = HostFacts()
-        self.mismatch: Fault | None = None  # that new processes would meet, though the worker does not
+        self.mismatch: Fault | None = None  # New processes would meet it, though the worker does not.
         self._inventory = inventory
         self._registry = registry
         self._links = links
@@ -117,7 +117,7 @@ class Health:
         return list(facts.cards)
 
     def forgive(self, bus_id: str) -> None:
-        """The owner has looked at this card, so only errors from now on count."""
+        """Forgets a card's errors so far, since the owner has looked at it."""
         ends = {end for segment in self._links.paths.get(bus_id, ()) for end in segment.ends}
         for (device, _, _), tally in self._tallies.items():
             if device in ends:
@@ -206,7 +206,7 @@ class Health:
                 )
 
     def _suspect_driver(self, now: float) -> None:
-        """The log's word is not enough: a container with libraries of its own causes the same line."""
+        """Checks a logged mismatch in a new process, since a container's libraries log the same line."""
         checking = self._driver_check is not None and not self._driver_check.done()
         suspect = self._mismatch_logged or self.mismatch or self._inventory.nvml.library_removed
         if suspect and not checking and now - self._driver_checked_at >= DRIVER_CHECK_EVERY_S:

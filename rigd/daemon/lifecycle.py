@@ -71,7 +71,8 @@ class Daemon:
             raise
         except Exception as error:  # Whatever it is, the caps have to hold.
             log.exception("the state cannot be opened")
-            raise schema.damaged(self._database, repr(error)) from None
+            advice = "Please report this, with the traceback in its log, and keep the state folder as it is."
+            raise schema.Refused(f"rigd fails at opening its state: {error!r}.", advice) from None
         finally:
             self._database_watch.mark_read()
 
@@ -105,7 +106,7 @@ class Daemon:
             passes.cancel()
 
     def _try_state(self, before: RigError) -> Rig | None:
-        """Checking a database takes a while, so one that was refused is left alone until it changes."""
+        """Opens the state if it can. A check is slow, so a refused database waits until it has changed."""
         watch = self._database_watch
         if not watch.poll() or (isinstance(before, schema.Refused) and not watch.has_changed):
             return None

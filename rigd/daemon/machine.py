@@ -17,9 +17,9 @@ class Machine:
     boot_id: str
     read_host: Callable[[], HostFacts] = hostfacts.read
     launcher: Launcher = field(default_factory=Detached)
-    circuits: tuple[Circuit, ...] = ()  # known of the machine; the configuration's take their place
-    simulated: bool = False  # only ever used to label
-    job_prefix: str = "rigd: "  # of the lines that rigd prints into a job's output
+    circuits: tuple[Circuit, ...] = ()  # They are used where the configuration has none.
+    simulated: bool = False  # It is only ever used as a label.
+    job_prefix: str = "rigd: "  # It starts the lines that rigd prints into a job's output.
     job_python_path: tuple[str, ...] = ()
     job_env: dict[str, str] = field(default_factory=dict)
     probe_env: dict[str, str] = field(default_factory=dict)

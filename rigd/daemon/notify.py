@@ -21,7 +21,7 @@ PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
 class Notifier:
-    """Each command has a line of its own, so one that hangs delays no other."""
+    """Gives each command a queue of its own, so that one which hangs delays no other."""
 
     def __init__(self, simulated: bool) -> None:
         self._simulated = simulated

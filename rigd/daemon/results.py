@@ -61,7 +61,7 @@ class ProbeResults:
         ]
 
     def add_allreduce(self, run: Allreduce, present: set[str], is_bench: bool) -> None:
-        """`present` has the addresses of the cards that answer."""
+        """Takes an all-reduce that worked. `present` has the addresses of the cards that answer."""
         record, gpus = self.record, set(run.gpus)
         record.nccl_broken = None
         if is_bench:

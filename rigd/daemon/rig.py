@@ -40,7 +40,7 @@ from rigd.host.probe import Runner
 from rigd.host.sysfs import Sysfs
 from rigd.model.cards import Card, name_cards
 from rigd.model.config import Config
-from rigd.model.health import Finding
+from rigd.model.health import GRAVITY, Finding
 from rigd.model.jobs import Caller
 from rigd.model.power import Preview
 from rigd.model.readings import Sighting
@@ -68,16 +68,16 @@ class Base:
 
 class Rig:
     def __init__(self, base: Base, store: Store, state_error: RigError | None = None) -> None:
-        """With `state_error`, the store stands in for one that cannot be opened."""
+        """Wires the parts together. With `state_error`, the store stands in for one that cannot be used."""
         self.machine = machine = base.machine
         self.simulated = machine.simulated
         self.store = store
         self.state_error = state_error
         self.config_file = base.config_file
-        self.turn = asyncio.Lock()  # of the loop, and of whatever else writes to cards
+        self.turn = asyncio.Lock()  # The loop holds it, as does whatever else writes to cards.
         self.woken = asyncio.Event()
         self.failed_phases: dict[str, str] = {}  # The error of each of the loop's phases that fails.
-        self.metrics_address: tuple[str, int] | None = None  # where they are served
+        self.metrics_address: tuple[str, int] | None = None  # The metrics are served here.
         self._base = base
         if base.config_file.config:
             base.power_file.update(config=base.config_file.config)
@@ -150,6 +150,11 @@ class Rig:
         elif troubles:
             faults.append(daemon_rules.failed_writes(troubles))
         return [replace(fault, message=text.unicode(fault.message)) for fault in faults]
+
+    def findings(self) -> list[Finding]:
+        """Returns the latest review's findings, with rigd's own faults as they stand even if reviews fail."""
+        others = (each for each in self.health.findings if each.check not in daemon_rules.CHECKS)
+        return sorted((*self.own_faults(), *others), key=lambda finding: -GRAVITY[finding.severity])
 
     def _busbw(self, cards: Sequence[Card]) -> float | None:
         return busbw_gb_per_s(cards, self.links.benches(self.cards()))

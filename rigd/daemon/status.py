@@ -23,10 +23,10 @@ def report(rig: Rig) -> Status:
         held_jobs=len(rig.jobs.entries("held")),
         supervision=rig.machine.launcher.name,
         config_file=text.unicode(str(rig.config_file.path)),
-        health=verdict([*rig.health.findings, *(faults := rig.own_faults())]),
+        health=verdict(rig.findings()),
         last_outage=rig.outages.latest,
         warnings=[
-            *(f"{fault.message} {fault.advice} {fault.cost}" for fault in faults),
+            *(f"{fault.message} {fault.advice} {fault.cost}" for fault in rig.own_faults()),
             *warnings_on_cards(rig, cards),
             *_other_warnings(rig),
         ],

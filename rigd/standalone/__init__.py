@@ -1,1 +1,1 @@
-"""`rigctl exec`: a launch inside what another scheduler has allocated, without a daemon."""
+"""Runs inside `rigctl exec`, which launches a job in another scheduler's allocation without a daemon."""

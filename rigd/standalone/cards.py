@@ -16,7 +16,7 @@ _NO_CARD = ("", "-1", "10000", "NoDevFiles")
 
 
 def _given(env: Env) -> list[str] | None:
-    """None where nothing says which."""
+    """Returns the cards that the environment names, or None if it says nothing about them."""
     listed = env.get("CUDA_VISIBLE_DEVICES", env.get("_CONDOR_AssignedGPUs"))
     if listed is None:
         return None
@@ -25,7 +25,7 @@ def _given(env: Env) -> list[str] | None:
 
 
 def _slurm_uuids(env: Env, gres_conf: str) -> list[str] | None:
-    """From the comments of `rigctl export slurm`.
+    """Returns the UUIDs of the job's cards, from the comments that `rigctl export slurm` wrote.
 
     Slurm numbers cards by their line in gres.conf, and CUDA by their place on the bus. Those differ once
     a sick card has been left out.
@@ -60,7 +60,7 @@ def _visible(python: str) -> list[str]:
 
 
 def choose(allocation: Allocation, env: Env, gpus: str, python: str) -> list[str]:
-    """Empty where it was given none."""
+    """Returns the cards to use, which is none if the node was given none."""
     cards = _given(env)
     if "SLURM_JOB_ID" in env and cards and (uuids := _from_slurm(env)) and len(uuids) == len(cards):
         cards = uuids

@@ -29,7 +29,7 @@ def _program(env: Env) -> str:
 
 
 def _start_count(env: Env) -> str:
-    """A job that was evicted finds its earlier file in the spool folder."""
+    """Returns how often the job has started, so that an evicted one does not read its earlier file."""
     with suppress(OSError), open(env.get("_CONDOR_JOB_AD", ""), errors="replace") as ad:
         for line in ad:
             name, _, value = line.partition("=")

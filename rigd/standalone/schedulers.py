@@ -20,8 +20,8 @@ class Allocation:
     run_id: str = "0"
     nodes: int = 1
     position: int = 0
-    names: tuple[str, ...] = ()  # of the machines, where they are known
-    address: str | None = None  # of the first; None where it has yet to be traded
+    names: tuple[str, ...] = ()  # The machines' names, where they are known.
+    address: str | None = None  # The first machine's address, or None until the nodes have traded it.
     port: int = PORTS[0]
     shares_machine: bool = False  # every node was given the same cards
 
@@ -50,14 +50,14 @@ def _place(env: Env, count: str, index: str, because: str, advice: str) -> tuple
 
 
 def _port(env: Env, run_id: str) -> int:
-    """Every node comes to the same, and two jobs on one machine rarely do."""
+    """Returns a port that all nodes agree on, and that two jobs on one machine rarely share."""
     if env.get("MASTER_PORT"):
         return _number(env, "MASTER_PORT", 1, 65_534)
     return PORTS[zlib.crc32(run_id.encode(errors="replace")) % len(PORTS)]
 
 
 def expand_nodelist(nodelist: str) -> list[str]:
-    """From Slurm's 'a[01-03,7],b'."""
+    """Returns the names in a list of Slurm's, such as 'a[01-03,7],b'."""
     names: list[str] = []
     for item in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", nodelist):
         parts = re.split(r"\[([^\]]*)\]", item)
@@ -117,7 +117,7 @@ def _htcondor(env: Env, because: str) -> Allocation:
 
 
 def _metaflow(env: Env, because: str) -> Allocation:
-    """Under @pytorch_parallel, WORLD_SIZE counts nodes, so it is never read."""
+    """Reads Metaflow's variables, but never WORLD_SIZE, which counts nodes under @pytorch_parallel."""
     advice = "Run it from a step with @parallel or @pytorch_parallel."
     if because.startswith("MF_"):
         count, index, main = "MF_PARALLEL_NUM_NODES", "MF_PARALLEL_NODE_INDEX", "MF_PARALLEL_MAIN_IP"
@@ -133,7 +133,7 @@ def _metaflow(env: Env, because: str) -> Allocation:
 
 
 def read(env: Env) -> Allocation:
-    """The innermost scheduler wins: a flow may run inside a Slurm job."""
+    """Returns the allocation of the innermost scheduler, since a flow may run inside a Slurm job."""
     if found := next((name for name in sorted(env) if name.startswith("MF_PARALLEL_")), None):
         return _metaflow(env, found)
     if found := next((name for name in ("_CONDOR_PROCNO", "_CONDOR_NPROCS") if name in env), None):

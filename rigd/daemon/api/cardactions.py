@@ -40,8 +40,11 @@ def drain(rig: Rig, caller: Caller, gpus: str, reason: str | None) -> list[str]:
     for card, uuid in _known(rig, gpus):
         why = text.printable(reason or f"{caller.name} took it out")
         rig.registry.ledger.cards[uuid].drain = Exclusion("drained", why, time.time())
-        runs = f"; {text.numbered('job', card.job_ids)} run{'s' * (len(card.job_ids) == 1)} on to the end"
-        said.append((card, "drained" + runs * bool(card.job_ids)))
+        words = "drained"
+        if card.job_ids:
+            verb = "runs" if len(card.job_ids) == 1 else "run"
+            words += f"; {text.numbered('job', card.job_ids)} {verb} on to the end"
+        said.append((card, words))
     return _done(rig, caller, said)
 
 
@@ -85,17 +88,17 @@ def accept(rig: Rig, caller: Caller, gpus: str) -> list[str]:
                 if own.loaded_gen
                 else f"x{own.working_width or '?'}, at the speed that it next shows under load,"
             )
-            overruled = ", but `expect` in the configuration still wins" * (
-                own.expected_from == "configuration"
-            )
-            said.append((card, f"{link} is accepted as right{overruled}"))
+            words = f"{link} is accepted as right"
+            if own.expected_from == "configuration":
+                words += ", but `expect` in the configuration still wins"
+            said.append((card, words))
     rig.power.replan()
     rig.links.observe(rig.inventory.sightings, time.monotonic())
     return _done(rig, caller, said)
 
 
 async def identify(rig: Rig, caller: Caller, gpus: str, seconds: float) -> tuple[Card, Probe | None]:
-    """By its fans, or where those cannot be set by a probe. No seconds ends it."""
+    """Spins a card's fans up, or pulses a load where they cannot be set. Zero seconds ends it."""
     chosen = cardlist.select(gpus, rig.cards())
     if len(chosen) != 1:
         raise BadInput(f"that names {text.counted(len(chosen), 'card')}.", "Identify one at a time.")

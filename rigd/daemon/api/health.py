@@ -43,7 +43,7 @@ class _Fault(Fields):
 
 
 async def health(call: Call) -> object:
-    findings = call.rig.health.findings
+    findings = call.rig.findings()
     return {"simulated": call.rig.simulated, "status": verdict(findings), "findings": findings}
 
 

@@ -109,7 +109,7 @@ async def table(call: Call) -> object:
 
 
 def _row(call: Call, job: Job) -> tuple[str, ...]:
-    """A queue can be long, and the row of a waiting job seldom changes."""
+    """Returns a job's cells. Those of a waiting job are cached, since a queue can be long."""
     entry = call.rig.jobs.entry(job.id) if job.state == "queued" and not job.error else None
     if entry and entry.row and entry.row[0] is job:
         return entry.row[1]
@@ -161,7 +161,7 @@ async def log(call: Call) -> object:
         raise BadInput(f"job {job.id} has no attempt {attempt}.", f"Its latest is {job.attempt}.")
     ranks = range(job.first_rank, job.first_rank + (job.ranks or 0))
     if attempt == job.attempt and asked.rank is not None and ranks and asked.rank not in ranks:
-        here = " on this rig" * bool(job.hosts)
+        here = " on this rig" if job.hosts else ""
         raise BadInput(
             f"job {job.id} has no rank {asked.rank}{here}.", f"Its ranks are {text.ranges(ranks)}."
         )
@@ -178,7 +178,7 @@ async def log(call: Call) -> object:
         lines, open_line = reader.read()
         last = not lines and (over or not asked.follow)
         if not asked.frames:
-            await response.write(lines + open_line * last)
+            await response.write(lines + open_line if last else lines)
         elif lines or (open_line and (open_line != drawn or last)):
             await response.write(_frame(reader.offset, lines, open_line, last))
             drawn = open_line

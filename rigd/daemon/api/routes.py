@@ -66,7 +66,7 @@ def _scrape(rig: Rig) -> web.Response:
 
     energies_j = {seen.bus_id: seen.sensors.energy_j for seen in rig.inventory.sightings}
     links = {result.bus_id: result for result in rig.results.record.links.values()}
-    body = metrics.render(report(rig), rig.health.findings, links, energies_j)
+    body = metrics.render(report(rig), rig.findings(), links, energies_j)
     return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
 
@@ -132,7 +132,7 @@ def _authorize(call: Call, access: Access) -> None:
 
 
 async def _await_database(call: Call) -> None:
-    """A request that writes waits a little for another program's lock, while all else goes on."""
+    """Lets a request that writes wait a little for another program's lock, while all else goes on."""
     if error := call.rig.state_error:
         raise RigError(error.cause, error.advice)
     deadline = time.monotonic() + LOCK_WAIT_S
@@ -208,7 +208,7 @@ async def serving(daemon: Daemon, listener: socket.socket) -> AsyncIterator[None
 
 @asynccontextmanager
 async def serving_metrics(daemon: Daemon, listener: socket.socket) -> AsyncIterator[None]:
-    """Nothing else is served there, since nobody on a network can be told apart."""
+    """Serves the metrics and nothing else, since users on a network cannot be told apart."""
 
     async def respond(_: web.Request) -> web.Response:
         return _scrape(await daemon.current_rig())

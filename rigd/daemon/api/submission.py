@@ -19,14 +19,14 @@ from rigd.policy.jobs.forecast import busbw_gb_per_s, describe_rig, forecast
 from rigd.policy.power import jobs as job_power
 from rigd.policy.power.asks import JobUse
 
-SUBMIT_WAIT_S = 2  # for caps, so that a job which has its cards is answered as running
-MOST_OPEN_JOBS = 50_000  # of each user
-MOST_OPEN_BYTES = 2**29  # in their commands and variables
+SUBMIT_WAIT_S = 2  # A job that has its cards gets this long for its caps, so that the answer says "running".
+MOST_OPEN_JOBS = 50_000  # This many of each user's may wait.
+MOST_OPEN_BYTES = 2**29  # Their commands and variables may come to this.
 LEAST_MEMORY_BYTES = 64 * 2**20
 
 
 def offer(rig: Rig, caller: Caller, request: Request) -> Offer:
-    """What this rig would bring to a job on several."""
+    """Returns what this rig would bring to a job on several rigs."""
     multirig.check(request)
     return offer_of(rig, *_cards_for(rig, caller, request)[:2])
 
@@ -37,7 +37,7 @@ def offer_of(rig: Rig, order: Order, cards: Sequence[Card]) -> Offer:
 
 
 def _cards_for(rig: Rig, caller: Caller, request: Request) -> tuple[Order, list[Card], Sequence[str]]:
-    """With the caps that they would have, and why they are chosen."""
+    """Returns the order, its cards with the caps that they would have, and why they were chosen."""
     order, choice = _build_order(rig, caller, request)
     if isinstance(choice, queue.Wait):
         raise RigError(f"the job would be {choice.reason}.", "`rigctl status` shows the cards.")
@@ -56,7 +56,7 @@ def plan(rig: Rig, caller: Caller, request: Request, seat: Seat | None = None) -
 
 
 async def submit(rig: Rig, caller: Caller, request: Request) -> tuple[Job, list[int]]:
-    """The first job, and the ids of all that a sweep makes."""
+    """Queues the request, and returns its first job and the ids of all that a sweep makes."""
     if os.geteuid() not in (0, caller.uid):
         raise Forbidden("this rigd is not root, so it runs jobs for its own user only.", "Start your own.")
     if job_ids := rig.store.submitted(caller, request):
@@ -82,7 +82,7 @@ async def submit(rig: Rig, caller: Caller, request: Request) -> tuple[Job, list[
 
 
 async def retry(rig: Rig, job_id: int, changes: dict[str, object]) -> Job:
-    """`changes` are fields of the request. With `gpus`, the job is sized afresh."""
+    """Queues a job again with these fields of its request changed. With `gpus`, it is sized afresh."""
     job, order = rig.jobs.get(job_id), rig.jobs.order(job_id)
     if job.hosts:
         raise RigError(f"job {job_id} is only a part of a job on several rigs.", "Run it anew with --hosts.")
@@ -115,7 +115,7 @@ async def release(rig: Rig, job_id: int) -> Job:
 
 
 async def settled(rig: Rig, job_id: int) -> Job:
-    """The job once it has started, or knows why not."""
+    """Returns the job once it has started, or has a reason for waiting."""
     if rig.dispatcher.schedule() or rig.prober.claims:  # a probe that nobody asked for gives way
         rig.wake()
     if (entry := rig.jobs.entry(job_id)) and (entry.starting or entry.run):

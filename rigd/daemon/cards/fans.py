@@ -12,7 +12,7 @@ DEADLINE_S = 2
 
 
 class Fans:
-    """Full speed, and no pulsing: if the daemon dies meanwhile, the card is left loud and not hot."""
+    """Uses full speed and never pulses, so a daemon that dies leaves the card loud and not hot."""
 
     def __init__(self, inventory: Inventory, registry: Registry, store: Store) -> None:
         self._inventory = inventory
@@ -38,7 +38,7 @@ class Fans:
         self._until = {other: until for other, until in self._until.items() if uuid not in (None, other)}
 
     async def restore(self) -> None:
-        """Those whose time is up, and those that an earlier daemon left."""
+        """Gives back the fans whose time is up, and those that an earlier daemon left at full speed."""
         if self._ledger.fans:
             now = time.monotonic()
             due = [

@@ -18,7 +18,7 @@ Series = list[float | None]
 class History:
     def __init__(self) -> None:
         self._rings: dict[tuple[str, str], array[float]] = {}  # by card or circuit, and by key
-        self._second = 0  # of the latest reading
+        self._second = 0  # This is the second of the latest reading.
 
     def record(self, cards: Sequence[Card], circuits: Sequence[Budget]) -> None:
         values = {(circuit.name, "draw_w"): circuit.draw_w for circuit in circuits}
@@ -36,7 +36,7 @@ class History:
         self._second = second
 
     def series(self, subject: str, key: str, seconds: int) -> Series:
-        """The oldest first."""
+        """Returns one value for each second, the oldest first."""
         if not (ring := self._rings.get((subject, key))):
             return [None] * seconds
         values = (ring[second % KEPT_S] for second in range(self._second - seconds + 1, self._second + 1))

@@ -24,7 +24,7 @@ class Inventory:
         self.sightings: list[Sighting] = []
         self.warnings: list[str] = []
         self.sysfs = sysfs
-        self._on_resume = on_resume  # takes the seconds that the machine slept
+        self._on_resume = on_resume  # It is called with the seconds that the machine slept.
         self._asked_at = 0.0
         self._suspended_s = _suspended_s()
         self._slots: dict[str, Slot] = {}
@@ -103,7 +103,7 @@ class Inventory:
         return found
 
     def read_since(self, bus_ids: Sequence[str], moment: float) -> bool:
-        """Whether each of these cards that answers at all has been read after a moment."""
+        """Returns True if each of these cards that answers at all has been read since that moment."""
         return all(
             seen.asked_at >= moment
             for seen in self.sightings
@@ -111,7 +111,7 @@ class Inventory:
         )
 
     def _forget_if_suspended(self) -> None:
-        """The monotonic clock stands still during a suspend, so the old readings would pass for fresh."""
+        """Drops the readings after a suspend, in which the monotonic clock stood still."""
         before_s, self._suspended_s = self._suspended_s, _suspended_s()
         if self._suspended_s - before_s > 1:
             self.nvml.forget_readings()
@@ -134,7 +134,7 @@ class Inventory:
         )
 
     def _unlisted(self, bus_id: str, doubt: Fault | None) -> Sighting:
-        """`doubt` is why NVML might have the card all the same."""
+        """Describes a card that NVML does not list. `doubt` is why NVML might have it all the same."""
         identity, slot = self._at.get(bus_id), self._slots.get(bus_id)
         if not doubt and self._new_cards.is_arriving(bus_id):
             return Sighting(bus_id, identity=identity, fault=_ARRIVING, slot=slot)

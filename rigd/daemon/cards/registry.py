@@ -11,8 +11,8 @@ from rigd.model.health import CardMemory, Exclusion, Ledger
 from rigd.model.links import Segment
 from rigd.model.readings import Sighting
 
-GONE_AFTER_S = 1.9  # unless NVML says outright that it is lost
-EVIDENCE_S = 60  # for which the errors that follow are added to a quarantine
+GONE_AFTER_S = 1.9  # A card counts as lost after this, or at once if NVML says so.
+EVIDENCE_S = 60  # Errors that follow within this time are added to a quarantine.
 
 
 class Registry:
@@ -24,7 +24,7 @@ class Registry:
         self.lost: set[str] = set()  # by bus address
         self._store = store
         self._inventory = inventory
-        self._alive: set[str] = set()  # has answered this daemon
+        self._alive: set[str] = set()  # These have answered this daemon.
         self._gone_since: dict[str, float] = {}
         for card in self.ledger.cards.values():
             inventory.remember(card.identity, card.place)

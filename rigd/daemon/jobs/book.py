@@ -76,7 +76,7 @@ class Jobs:
         return dict(found)
 
     def uses(self) -> dict[str, JobUse]:
-        """On a shared card, a running job outranks one that is about to join it."""
+        """Returns what jobs want of each card. On a shared one, a running job outranks a starting one."""
         entries = (*self.starting, *self.entries("running"))
         return {bus_id: use for entry in entries for bus_id, use in entry.uses(self.stopping).items()}
 
@@ -101,14 +101,14 @@ class Jobs:
         return [job.id for job, _ in new]
 
     def commit(self, entry: OpenJob, job: Job, order: Order | None = None) -> None:
-        """Where the disk refuses, nothing has changed."""
+        """Stores the record and then takes it. Where the disk refuses, nothing has changed."""
         self._store.save_job(job, order)
         self._unsaved.pop(job.id, None)
         entry.order = order or entry.order
         self._reindex(entry, job)
 
     def note(self, entry: OpenJob, job: Job) -> None:
-        """For what a later daemon would find out again. It is stored as soon as the disk allows."""
+        """Takes a change that a later daemon could find out again, and stores it when the disk allows."""
         self._unsaved[job.id] = entry
         self._reindex(entry, job)
         self.flush()
@@ -173,7 +173,7 @@ class Jobs:
         raise RigError(f"job {job_id} is not waiting; its state is {self.get(job_id).state}.", advice)
 
     def set_aside(self, entry: OpenJob, why: str) -> None:
-        """A job that was cut short runs again only if its user says so."""
+        """Holds a job that was cut short, so that it runs again only if its user says so."""
         job = entry.job
         if job.cancelling:
             self.end(entry, Ending("cancelled", EXIT_CANCELLED, "cancelled"))

@@ -37,12 +37,12 @@ from rigd.policy.jobs.ending import Ending
 from rigd.policy.jobs.forecast import describe_rig, forecast, is_measured, tuning_time
 from rigd.policy.power import jobs as job_power
 
-MEMORY_SHARE = 0.95  # of the host's, that jobs may reserve by default
+MEMORY_SHARE = 0.95  # Jobs may reserve this share of the host's memory by default.
 DISK_PAUSE_S = 3
 # No fault of the job's.
 _PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EMFILE, errno.ENFILE)
 LEADER_GONE_S = 900  # longer than a leader waits for a rig that has dropped out
-MOST_DROPPED = 100  # in one pass: each is a write, and a chain of --after can be long
+MOST_DROPPED = 100  # It bounds one pass, since each is a write and a chain of --after can be long.
 
 
 class Surroundings(Protocol):

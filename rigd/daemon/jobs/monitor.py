@@ -35,7 +35,7 @@ class JobMonitor:
         self._wake = wake
 
     def interrupted(self) -> list[OpenJob]:
-        """The jobs that were running and have left no outcome. Ask it after a reboot, before `adopt`."""
+        """Returns the running jobs that have left no outcome. Call it after a reboot, before `adopt`."""
         folders = ((entry, self._jobs.folder(entry.job)) for entry in self._jobs.entries("running"))
         return [
             entry
@@ -44,7 +44,7 @@ class JobMonitor:
         ]
 
     def hold_after_outage(self, entry: OpenJob) -> None:
-        """It may be what took the machine down, so --retries does not apply."""
+        """Holds the job whatever its --retries, since it may be what took the machine down."""
         last_seen_unix_s = entry.job.metered_unix_s or entry.job.started_unix_s
         self._jobs.update(entry, replace(entry.job, energy_complete=False, ended_unix_s=last_seen_unix_s))
         self._jobs.set_aside(entry, "the machine went down while it ran")
@@ -62,7 +62,7 @@ class JobMonitor:
         entry.run = run = Run(entry.job, self._jobs.folder(entry.job), launch, on_change)
 
     def stop_for(self, job_id: int, fault: str) -> None:
-        """The whole job, since its other ranks would only wait for the one whose card has failed."""
+        """Stops the whole job, since its other ranks would only wait for the one whose card has failed."""
         entry = self._jobs.entry(job_id)
         if entry and entry.run and entry.job.fault is None:
             self._jobs.note(entry, replace(entry.job, fault=fault))
@@ -124,7 +124,7 @@ class JobMonitor:
             self._jobs.end(entry, final)
 
     def _after_measuring(self, entry: OpenJob, run: Run, end: Ending) -> Ending | None:
-        """None once the job is queued again, as with `_retry`."""
+        """Returns how the job ends, or None if it has been queued again for its real run."""
         part_measured = entry.order.seat and (run.timing or run.halt)
         if (run.remembered or part_measured) and not entry.order.measured:
             done = dataclasses.replace(end, reason="its measuring run is done")

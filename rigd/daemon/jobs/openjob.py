@@ -16,13 +16,14 @@ class OpenJob:
         self.order = order
         self.size_bytes = order.request.size_bytes
         self.changed = Broadcast()
-        self.waits_for = set(order.request.after)  # that are not yet known to have succeeded
+        self.waits_for = set(order.request.after)  # These are not yet known to have succeeded.
         self.starting: queue.Start | None = None  # it has these cards as soon as their caps are read back
         self.in_line = False
         self.run: Run | None = None
-        self.row: tuple[Job, tuple[str, ...]] | None = None  # in `rigctl jobs`, with the record that it shows
+        # Its cached row of `rigctl jobs`, with the record.
+        self.row: tuple[Job, tuple[str, ...]] | None = None
         self.leased_until = 0.0  # a part stands in line only while its leader asks for that
-        self.heard_at = time.monotonic()  # from that leader
+        self.heard_at = time.monotonic()  # That leader last asked at this time.
 
     @property
     def job(self) -> Job:
@@ -35,7 +36,7 @@ class OpenJob:
 
     @property
     def place(self) -> tuple[bool, int, int, int]:
-        promised = bool(self.starting and self.order.request.hosts)  # to its other rigs
+        promised = bool(self.starting and self.order.request.hosts)  # Its other rigs count on its cards.
         return not promised, -self.job.priority, self.order.behind or self.job.id, bool(self.order.behind)
 
     @property
@@ -43,7 +44,7 @@ class OpenJob:
         return self.job.ended or bool(self.run and self.run.launched)
 
     def uses(self, stopping: bool) -> dict[str, JobUse]:
-        """By bus address. A job that has exited asks for nothing, so its caps are undone before it ends."""
+        """Returns what it wants of each card. Once it has exited that is nothing, which undoes its caps."""
         run = self.run
         if not (run.exited_at is None if run else self.starting and not stopping):
             return {}

@@ -93,7 +93,7 @@ class Outages:
         self._events.record("job", message, job_id=first.job.id)
 
     def save(self) -> None:
-        """A job that has left the queue returns to it only at its user's word, so it is forgotten here."""
+        """Stores the jobs that still wait. One that has left the queue returns only at its user's word."""
         if self._caution.job_ids:
             self._caution.job_ids &= {entry.job.id for entry in self._jobs.entries("queued")}
         with self._store.attempting("the jobs that wait since a power cut"):

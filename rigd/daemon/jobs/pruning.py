@@ -9,7 +9,7 @@ from rigd.daemon.store.store import Store
 from rigd.model.config import JobSettings
 
 EVERY_S = 60
-AT_ONCE = 50  # so that a pass stays short
+AT_ONCE = 50  # A pass deletes at most this many, so that it stays short.
 
 
 class Pruner:
@@ -27,9 +27,8 @@ class Pruner:
         with self._store.attempting("the pruning of jobs"):
             expired = self._store.expired_jobs(settings.keep_ended, before_unix_s)
             job_ids = list(islice((job_id for job_id in expired if job_id not in awaited), AT_ONCE))
-            for job in map(
-                self._jobs.get, job_ids
-            ):  # the folders first, so that none is left without a record
+            # The folders go first, so that none is left without a record.
+            for job in map(self._jobs.get, job_ids):
                 for attempt in range(1, job.attempt + 1):
                     self._jobs.folder(job, attempt).remove()
             self._store.delete_jobs(job_ids)

@@ -29,11 +29,11 @@ class Run:
         launch: Coroutine[None, None, None] | None,
         on_change: Callable[[], None],
     ) -> None:
-        """Without `launch`, it adopts what an earlier daemon started."""
+        """Follows the launch, or without one adopts what an earlier daemon started."""
         self.folder = folder
         self.adopted = launch is None
         self.launched = False
-        self.failure: str | None = None  # to launch it
+        self.failure: str | None = None  # Why it could not be launched.
         self.exited_at: float | None = None
         self.outcome: jobfiles.Outcome | None = None
         self.tuner = Tuner(job.id, job.tuning, folder) if job.tuning else None
@@ -101,7 +101,7 @@ class Run:
 
 
 async def _patiently(read: Callable[[], T]) -> T:
-    """A daemon that is short of descriptors must not take a job for lost."""
+    """Tries until the read works, so that a daemon short of descriptors takes no job for lost."""
     while True:
         with suppress(OSError):
             return read()

@@ -46,7 +46,7 @@ class Power:
         self._governor = Governor()
         self._clocks = clocks.Clocks(limits.found_locked)
         self._seen: dict[str, Sighting] = {}
-        self._clocks_mhz: dict[str, int | None] = {}  # wanted
+        self._clocks_mhz: dict[str, int | None] = {}  # The clock lock that each card should have.
         self._writing: dict[str, asyncio.Task[None]] = {}
         self._stopping = False
         self._retired = False
@@ -57,7 +57,7 @@ class Power:
         return self._cabling.config.groups
 
     async def configure(self, config: Config) -> None:
-        """As after a restart: a card that is no longer capped keeps its fair share, not its floor."""
+        """Takes a new configuration. A card that leaves its budgets keeps its fair share, not its floor."""
         stays_enforced = self._limits.are_set_with(config)
         staying = self._cabling.budgeted_with(config, self._inventory.sightings) if stays_enforced else set()
         if any(
@@ -74,7 +74,7 @@ class Power:
 
     @property
     def enforced(self) -> bool:
-        """Circuits that the owner did not write down change no limit until they set one."""
+        """Returns True if budgets are held. Circuits from a rig file are not, until a limit is set."""
         return self._limits.are_set_with(self._cabling.written)
 
     def set_limit(self, limit: PowerLimit, uuids: Sequence[str] | None) -> None:
@@ -100,7 +100,8 @@ class Power:
     def after_sample(self) -> None:
         uses, now = self._uses(), time.monotonic()
         self._cabling.follow(self._inventory.sightings)
-        self._limits.repay(self._seen.values(), self._governor.caps, "unenforced")  # reported, and given up
+        # Those have been reported, and are given up.
+        self._limits.repay(self._seen.values(), self._governor.caps, "unenforced")
         for seen in self._inventory.sightings:
             self._limits.check_heat(
                 seen, self._label(seen), uses.get(seen.bus_id), self._is_budgeted(seen), now
@@ -148,7 +149,7 @@ class Power:
             task.cancel()
 
     async def even_out(self) -> None:
-        """With no daemon, nobody would raise an idle card from its floor."""
+        """Gives every card its share as if it were busy, since without a daemon none would be raised."""
         self._stopping = True
         await self.reconcile(WRITE_DEADLINE_S)
 
@@ -157,7 +158,7 @@ class Power:
         return self._clocks.add_to(cap, seen.uuid or "", self._clocks_mhz.get(seen.bus_id))
 
     def caps_with(self, more: Uses) -> dict[str, Cap]:
-        """What the cards would get, if they were used so."""
+        """Returns the caps that the cards would get if these uses were added."""
         return self._governor.plan(self._inputs({**self._uses(), **more}))[1]
 
     def recent_drifts(self) -> dict[str, int]:
@@ -174,12 +175,12 @@ class Power:
         return Watts(self._governor.bounds, self._governor.pools)
 
     def ready(self, cards: Sequence[Card]) -> bool:
-        """Whether a job may start on these cards."""
+        """Returns True if these cards' caps are read back, and their neighbours have made room."""
         read_back = all(card.cap.state in ("none", "held", "unenforced") for card in cards)
         return read_back and self._governor.room_made([card.bus_id for card in cards])
 
     def budget_use(self, cards: Sequence[Card]) -> tuple[list[Budget], list[Budget]]:
-        """The circuits, and the supplies."""
+        """Returns how the circuits and the supplies stand."""
         circuits: list[Budget] = []
         psus: list[Budget] = []
         for pool in self._pools():
@@ -281,7 +282,7 @@ class Power:
         )
 
     def _record(self, drifts: Sequence[Drift]) -> None:
-        """A driver reload changes every card at once, which is one event."""
+        """Records like drifts as one event, since a driver reload changes every card at once."""
         alike: dict[str, list[Sighting]] = {}
         for drift in drifts:
             self._drifted_at.setdefault(drift.bus_id, deque(maxlen=16)).append(time.monotonic())

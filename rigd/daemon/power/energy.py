@@ -28,7 +28,7 @@ class Meter:
         self._saved: tuple[float, Draw, object] | None = None
 
     def take(self, sightings: Sequence[Sighting]) -> dict[str, energy.Span]:
-        """What each card has used since its last reading, by bus address."""
+        """Meters the cards, and returns what each has used since its last reading, by bus address."""
         spans, circuits = {}, self._config().circuits
         efficiencies: dict[str, float] = {card: each.efficiency for each in circuits for card in each.gpus}
         for seen in sightings:
@@ -40,9 +40,8 @@ class Meter:
             )
             self._marks[seen.uuid] = mark
             if before and (mark.energy_j or 0) < (before.energy_j or 0):
-                self._saved = (
-                    None  # the mark on disk is from before a reset, and would mislead a later daemon
-                )
+                # The mark on disk is from before a reset, and would mislead a later daemon.
+                self._saved = None
             if before and mark.at > before.at:
                 spans[seen.bus_id] = span = energy.span(before, mark)
                 efficiency = efficiencies.get(seen.uuid, DEFAULT_EFFICIENCY)
@@ -55,7 +54,7 @@ class Meter:
         return spans
 
     def save(self, draw: Draw, running: Sequence[Job], least_job_w: dict[str, float], stopped: bool) -> None:
-        """Only when something has changed, or now and then, which spares the disk."""
+        """Stores the energy and the draw when something has changed, and otherwise only now and then."""
         now, jobs = time.monotonic(), ([job.id for job in running], least_job_w)
         if self._saved and not stopped:
             saved_at, saved_draw, saved_jobs = self._saved

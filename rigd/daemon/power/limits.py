@@ -63,7 +63,7 @@ class Limits:
         return self._found_w.get(uuid) is not None
 
     def set(self, limit: PowerLimit, uuids: Sequence[str] | None) -> None:
-        """None is the whole rig, with any card that joins it later."""
+        """Sets the limit of these cards, or with None of the whole rig and any card that joins it."""
         self._override(self._with(limit, uuids), uuids)
 
     def if_set(
@@ -84,7 +84,7 @@ class Limits:
         self._override({uuid: limit for uuid, limit in overrides.items() if uuid not in (uuids or ())}, uuids)
 
     def return_to_default(self, identities: Iterable[Identity]) -> None:
-        """Once; after that the card is left alone."""
+        """Has each card set to its default once, after which it is left alone."""
         for identity in identities:
             if identity.default_limit_w:
                 reason = "the card's default, after `rigctl power reset`"

@@ -28,8 +28,8 @@ from rigd.policy.power.asks import JobUse
 
 log = logging.getLogger("rigd")
 
-MOST_UNASKED = 5  # for each card: a link that keeps changing must not keep it busy
-QUIET_S = 10  # before rigd measures a card unasked
+MOST_UNASKED = 5  # It holds for each card, so that a link which keeps changing cannot keep it busy.
+QUIET_S = 10  # A card has to be idle this long before rigd measures it unasked.
 MOST_WAITING = 16
 ENDED_KEPT = 16
 RELEASE_PASSES = 3
@@ -109,7 +109,7 @@ class Prober:
         return probe
 
     async def get(self, probe_id: int, timeout_s: float = 0) -> Probe:
-        """With a timeout, it first waits for a change."""
+        """Returns a probe. With a timeout, it first waits for a change."""
         if probe_id not in self._entries:
             raise NotFound("that probe is gone, as after a restart of the daemon.", "Run it again.")
         work = self._entries[probe_id].work
@@ -131,7 +131,7 @@ class Prober:
             await asyncio.sleep(0.02)
 
     def advance(self, cards: Sequence[Card], jobs_waiting: bool, may_start: bool) -> None:
-        """Once in each pass of the loop."""
+        """Starts the probes that are due, and wakes those that wait. Call it once in each pass."""
         now, busy = time.monotonic(), probes.in_the_way(cards)
         self._idle_since = {c.bus_id: self._idle_since.get(c.bus_id, now) for c in cards if c not in busy}
         results = self._rig.results.record
@@ -214,7 +214,7 @@ class Prober:
         return [by_bus_id[bus_id] for bus_id in left]
 
     async def _check_nccl(self, work: ProbeRun) -> None:
-        """One dead card can keep NCCL from starting on any, since it asks after them all."""
+        """Tries NCCL on two sound cards. It asks after every card, so a dead one can stop it on all."""
         results, watts = self._rig.results.record, self._rig.power.watts
 
         def pair(cards: Sequence[Card]) -> list[Card] | None:
@@ -243,7 +243,7 @@ class Prober:
     async def _claiming(
         self, work: ProbeRun, wanted: Callable[[Sequence[Card]], list[Card]], alone: bool = True
     ) -> AsyncIterator[list[Card]]:
-        """The cards, free and at their caps. `alone` wants their uplinks free too."""
+        """Claims the cards once they are free and at their caps. `alone` wants their uplinks free too."""
         rig = self._rig
         batch: list[Card] = []
         failed_before = set(rig.registry.failures)
@@ -308,9 +308,9 @@ class Prober:
         self.claims = dict(sorted(claimed, key=lambda claim: claim[1] == "running"))
 
     async def _until_read(self, batch: Sequence[Card]) -> None:
-        """On an older reading the probe would pass for foreign use, and a card that it broke for sound."""
+        """Waits for new readings, as on old ones the probe looks foreign and a card that it broke sound."""
         ended_at = time.monotonic()
-        for _ in range(RELEASE_PASSES * bool(batch)):
+        for _ in range(RELEASE_PASSES if batch else 0):
             self._rig.wake()
             await self._passed.wait()
             if self._rig.inventory.read_since([card.bus_id for card in batch], ended_at):

@@ -59,7 +59,7 @@ class ProbeRun:
         self.update(errors=(*self.probe.errors, line))
 
     async def copies(self, cards: Sequence[Card]) -> None:
-        """A card that takes the probe down with it costs only its own result."""
+        """Measures each card's link. A card that takes the probe down costs only its own result."""
         while cards:
             done: set[int] = set()
             failure = await self._copy_once(cards, done)

@@ -88,7 +88,7 @@ def _check(path: Path, _changed_ns: int) -> int:
 
 
 def connect(path: Path, has_had_jobs: bool) -> sqlite3.Connection:
-    """The connection never waits for another program's lock, which would hold up the caps."""
+    """Returns a connection that never waits for another program's lock, which would hold up the caps."""
     size_bytes = path.stat().st_size if path.exists() else None
     if size_bytes == 0 and has_had_jobs:
         raise damaged(path, "it is empty, though jobs have run here")

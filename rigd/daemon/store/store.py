@@ -62,7 +62,7 @@ class DamagedRecord(sqlite3.DatabaseError):
 
 class Store:
     def __init__(self, path: Path | None) -> None:
-        """Without a path it is empty, and lasts only as long as the process."""
+        """Opens the database, or without a path makes an empty one in memory."""
         self.troubles: dict[str, str] = {}  # what could not be stored when last tried, and why
         # Beside the database, so that ids are not reused even after that was lost or restored.
         self._last_id_file = path.with_name("last-job-id") if path else Path(os.devnull)
@@ -79,7 +79,7 @@ class Store:
 
     @contextmanager
     def attempting(self, what: str) -> Iterator[None]:
-        """For a write that can be tried again later: caps and quarantines hold even on a full disk."""
+        """Notes a failed write and goes on, so that caps and quarantines hold even on a full disk."""
         try:
             yield
         except sqlite3.Error as error:
@@ -90,7 +90,7 @@ class Store:
             self.troubles.pop(what, None)
 
     def forget_troubles_if_writable(self) -> None:
-        """Some writes are not tried again, and their trouble would otherwise stand for ever."""
+        """Clears the troubles once a write works, since some of the failed ones are never tried again."""
         if self.troubles:
             with suppress(sqlite3.Error):
                 self._db.execute(f"PRAGMA user_version = {len(schema.MIGRATIONS)}")
@@ -107,7 +107,7 @@ class Store:
         return False
 
     def add_jobs(self, jobs: Sequence[tuple[Job, Order]]) -> None:
-        """All or none. Their ids follow `last_job_id`."""
+        """Stores all of these jobs or none. Their ids have to follow `last_job_id`."""
         with self._db:
             self._db.executemany(
                 "INSERT INTO jobs VALUES (?, 0, ?, ?, NULL, ?)",
@@ -124,7 +124,7 @@ class Store:
             file.write(f"{self.last_job_id:<20}")
 
     def submitted(self, caller: Caller, request: Request) -> list[int]:
-        """The jobs that this very request has made already."""
+        """Returns the ids of the jobs that this very request has made already."""
         rows = self._db.execute("SELECT id FROM jobs WHERE token = ? ORDER BY id", (_token(caller, request),))
         return [job_id for (job_id,) in rows]
 
@@ -151,7 +151,7 @@ class Store:
         )
 
     def expired_jobs(self, keep: int, before_unix_s: float) -> Iterator[int]:
-        """Those beyond the latest `keep` to have ended, and those that ended before a time."""
+        """Returns the jobs beyond the latest `keep` to have ended, and those that ended before a time."""
         beyond = "SELECT ended_unix_s FROM jobs WHERE ended ORDER BY ended_unix_s DESC LIMIT 1 OFFSET ?"
         row = self._db.execute(beyond, (keep,)).fetchone()
         query = "SELECT id FROM jobs WHERE ended AND ended_unix_s <= ? ORDER BY ended_unix_s"
@@ -170,7 +170,7 @@ class Store:
         return [(_load(job, Job), _load(order, Order)) for job, order in rows]
 
     def ended_jobs(self, most: int | None) -> list[Job]:
-        """The latest first."""
+        """Returns the jobs that have ended, the latest first."""
         limit = -1 if most is None else most
         rows = self._db.execute("SELECT job FROM jobs WHERE ended ORDER BY id DESC LIMIT ?", (limit,))
         return [_load(job, Job) for (job,) in rows]
@@ -185,12 +185,12 @@ class Store:
             )
 
     def profiles(self, uid: int) -> list[Profile]:
-        """The latest first."""
+        """Returns what a user's jobs measured, the latest first."""
         rows = self._db.execute("SELECT profile FROM profiles WHERE uid = ? ORDER BY job_id DESC", (uid,))
         return [_load(profile, Profile) for (profile,) in rows]
 
     def power_memory(self) -> PowerMemory:
-        """Version 0.1.0 kept it in a table and two records, which are read until it has been stored anew."""
+        """Returns the copy of power.json, or else what version 0.1.0 kept in a table and two records."""
         if memory := self.record(PowerMemory):
             return memory
         limits = _load(_dump(dict(self._db.execute("SELECT * FROM limits"))), dict[str, PowerLimit])
@@ -208,7 +208,7 @@ class Store:
         return _load(row[0], kind) if row else None
 
     def save_record(self, record: Caution | Ledger | Outage | PowerMemory | Results) -> None:
-        """Nothing is written while it stays the same."""
+        """Stores a record if it has changed."""
         if (content := msgspec.msgpack.encode(record, enc_hook=str)) != self._saved.get(type(record)):
             with self._db:
                 self._replace_record(record)
@@ -220,7 +220,7 @@ class Store:
     def save_vitals(
         self, vitals: Vitals, more_j: Mapping[str, tuple[float, float]], running: Sequence[Job]
     ) -> None:
-        """Together, so that after a crash no joule is counted twice."""
+        """Stores all three in one transaction, so that after a crash no joule is counted twice."""
         with self._db:
             self._replace_record(vitals)
             self._db.executemany(
@@ -232,7 +232,7 @@ class Store:
                 self._update_job(job)
 
     def energy_j(self, days: int) -> dict[str, tuple[float, float]]:
-        """The latest days, at the cards and at the wall."""
+        """Returns the energy of the latest days, at the cards and at the wall."""
         rows = self._db.execute("SELECT * FROM energy ORDER BY day DESC LIMIT ?", (days,))
         return {day: (cards_j, wall_j) for day, cards_j, wall_j in rows}
 
@@ -248,7 +248,7 @@ class Store:
             )
 
     def save_event(self, event: Event) -> Event:
-        """An event with id 0 is new, and is returned with its id."""
+        """Stores an event and returns it with its id. One with the id 0 is new."""
         with self._db:
             row = self._db.execute("REPLACE INTO events VALUES (?, ?)", (event.id or None, _dump(event)))
             event = msgspec.structs.replace(event, id=row.lastrowid)
@@ -256,7 +256,7 @@ class Store:
         return event
 
     def events(self, after_id: int | None, most: int) -> list[Event]:
-        """The first ones after an id, or else the latest; oldest first."""
+        """Returns the first events after an id, or without one the latest, oldest first."""
         if after_id is None:
             rows = self._db.execute("SELECT * FROM events ORDER BY id DESC LIMIT ?", (most,)).fetchall()[::-1]
         else:

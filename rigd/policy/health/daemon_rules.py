@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from rigd.errors import RigError
 from rigd.model.health import Finding
 
+CHECKS = ("config", "state", "rigd")
+
 
 def _caps(known: bool) -> str:
     return "The last good caps and budgets hold" if known else "Every card is held at its lowest limit"

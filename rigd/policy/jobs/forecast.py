@@ -64,7 +64,7 @@ def describe_rig(cards: Sequence[Card]) -> list[str]:
 def forecast(
     request: Request, cards: Sequence[Card], profiles: Sequence[Profile], benches: Sequence[Bench]
 ) -> Forecast:
-    """`profiles` are the user's own. They and the benches are newest first."""
+    """Plans a job on these cards. `profiles` are the user's own; they and the benches are newest first."""
     ranks = len(cards)
     reasons = describe_rig(cards)
     profile = _script_profile(request, profiles)
@@ -109,7 +109,7 @@ def forecast(
 
 
 def is_measured(request: Request, ranks: int, profiles: Sequence[Profile]) -> bool:
-    """Whether this very script has run with these arguments on as many cards."""
+    """Returns True if this very script has run with these arguments on as many cards."""
     profile = _script_profile(request, profiles)
     return bool(profile and _holds(profile, request, ranks))
 
@@ -144,7 +144,7 @@ def _too_large(gradient_bytes: int, request: Request, cards: Sequence[Card]) -> 
 
 
 def _script_profile(request: Request, profiles: Sequence[Profile]) -> Profile | None:
-    """The script's last run with these arguments, or else its last run."""
+    """Returns the script's last run with these arguments, or else its last run."""
     runs = [run for run in profiles if run.script == request.script and request.command]
     runs = [run for run in runs if request.script or run.arguments == request.arguments]
     return next((run for run in runs if run.arguments == request.arguments), runs[0] if runs else None)
@@ -157,7 +157,7 @@ def over_links(work: Timing, request: Request, ranks: int, gb_per_s: float) -> T
 
 
 def workload(request: Request, profile: Profile | None) -> Timing | None:
-    """The model's side of the timing. What the user gives wins over what was measured."""
+    """Returns the model's side of the timing. What the user gives wins over what was measured."""
     known = profile.timing if profile else None
     gradient_bytes = request.params * GRADIENT_BYTES_PER_PARAM if request.params else None
     micro_s = request.micro_ms / 1000 if request.micro_ms else None
@@ -173,7 +173,9 @@ def workload(request: Request, profile: Profile | None) -> Timing | None:
 def _workload_origin(request: Request, profile: Profile | None) -> str:
     if profile is None or (request.params and request.micro_ms):
         return "as given"
-    origin = _measured_by(profile) + " with other arguments" * (profile.arguments != request.arguments)
+    origin = _measured_by(profile)
+    if profile.arguments != request.arguments:
+        origin += " with other arguments"
     return f"partly as given and partly {origin}" if request.params or request.micro_ms else origin
 
 

@@ -51,9 +51,9 @@ class Site:
 class Setting:
     """Where and how one job runs."""
 
-    card_ids: Sequence[str]  # as CUDA takes them
+    card_ids: Sequence[str]  # They are spelled as CUDA_VISIBLE_DEVICES takes them.
     card_numbers: Sequence[str]  # the same cards, as CUDA counts them inside the job
-    cpus: Sequence[Sequence[int]]  # near each card
+    cpus: Sequence[Sequence[int]]  # The CPUs that are near each card.
     rig: Sequence[str]  # the cards and their slowest link, in words
     folder: str
     ports: tuple[int, int]
@@ -63,7 +63,7 @@ class Setting:
 
 
 def plan_at_launch(order: Order, forecast: Forecast, is_measured: bool) -> Plan | None:
-    """What is settled before the job starts; its ranks report the rest. None if it needs a measuring run."""
+    """Returns what is settled before the job starts, or None if it needs a measuring run."""
     request = order.request
     figures = forecast.accum, forecast.global_batch, forecast.efficiency, forecast.step_s
     whole = Plan(*figures, forecast.reasons, forecast.accum_argument)
@@ -84,7 +84,7 @@ def plan_at_launch(order: Order, forecast: Forecast, is_measured: bool) -> Plan 
 
 
 def advice_on_accum(request: Request, forecast: Forecast) -> list[str]:
-    """For `rigctl plan`: where the job itself would go from here."""
+    """Returns the lines in which `rigctl plan` says how the job itself would settle k."""
     if request.script and not (request.uses_helper or request.fills_accum or request.accumulate):
         flag = f"--accum {forecast.accum or 'auto'}"
         return [f"Without {flag}, the script keeps its own batch, and rigd measures what the links cost it."]
@@ -220,7 +220,7 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
 
 
 def _python_path(own: Sequence[str], callers: str) -> str:
-    """A caller that is itself in a job has that job's hooks on its path, which would run a second time."""
+    """Puts rigd's folders first, and drops those of a job that the caller is in, which would run twice."""
     kept = [entry for entry in callers.split(os.pathsep) if callers and not entry.endswith(_OWN_SITES)]
     return os.pathsep.join((*own, *kept))
 
@@ -258,7 +258,7 @@ def _meeting(seat: Seat) -> jobfiles.Meeting:
 def _tracking(job: Job, request: Request, seat: Seat | None) -> jobfiles.Tracking | None:
     if not (asked := request.trackers):
         return None
-    name = f"rigd-job-{job.id}" + f".{job.attempt}" * (job.attempt > 1)
+    name = f"rigd-job-{job.id}" if job.attempt == 1 else f"rigd-job-{job.id}.{job.attempt}"
     return jobfiles.Tracking(
         job_id=job.id,
         run_name=f"{name}-part{seat.position}" if seat else name,
@@ -275,7 +275,7 @@ def card_ids(request: Request, cards: Sequence[Card], confined: bool) -> list[st
 
 
 def card_numbers(cards: Sequence[Card], confined: bool) -> list[str]:
-    """CUDA counts the cards that it can open, in bus order, as NVML counts them all."""
+    """Returns the cards' numbers inside the job, where CUDA counts those it can open in bus order."""
     indices = [card.index or 0 for card in cards]
     return [str(sorted(indices).index(index) if confined else index) for index in indices]
 
@@ -302,5 +302,5 @@ def _torchrun_variables(job_id: int, local_rank: int, cards: int, seat: Seat | N
         "TORCHELASTIC_RUN_ID": f"rigd-{seat.run_id if seat else job_id}",
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
-        "TORCHELASTIC_USE_AGENT_STORE": str(bool(seat)),  # the rendezvous's; on one machine rank 0 hosts it
+        "TORCHELASTIC_USE_AGENT_STORE": str(bool(seat)),  # A sidecar hosts the store, or on one rig rank 0.
     }

@@ -33,7 +33,8 @@ def describe(seat: Seat) -> list[str]:
         return list(map(text.printable, seat.offers[0].lines))
     named = zip(seat.names[:8], seat.offers, strict=False)
     lines = [f"On {name}: {line}" for name, offer in named for line in offer.lines]
-    lines += [f"And {text.counted(len(seat.names) - 8, 'more machine')}."] * (len(seat.names) > 8)
+    if len(seat.names) > 8:
+        lines.append(f"And {text.counted(len(seat.names) - 8, 'more machine')}.")
     return [text.printable(line) for line in (*lines, *filter(None, [seat.network]))]
 
 
@@ -87,7 +88,7 @@ def forecast(request: Request, seat: Seat, gpus: Sequence[str] = ()) -> Forecast
 
 
 def seated(order: Order, seat: Seat) -> Order:
-    """With the global batch of the job's earlier attempt, if it had one."""
+    """Returns the order with its seat, and with the global batch of an earlier attempt if there was one."""
     earlier = [offer.kept for offer in seat.offers if offer.kept]
     kept = next((batch for batch in earlier if batch.micro_batches), earlier[0] if earlier else None)
     request = order.request
@@ -104,7 +105,7 @@ def seated(order: Order, seat: Seat) -> Order:
 
 
 def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
-    """A part for its next attempt: on no more cards than it had, and without those that have gone bad."""
+    """Returns a part's order for its next attempt: no more cards than it had, and none that has gone bad."""
     assert order.seat
     want, world_size = order.want, order.seat.world_size
     if not (want.uuids and len(possible(want, cards)) == len(want.uuids)):

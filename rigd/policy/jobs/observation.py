@@ -12,14 +12,14 @@ from rigd.model.jobs import Job, Observed, Request, Stall
 from rigd.runtime.reports import Observation
 
 SLOWER_BY = 1.1
-SILENT_S = 10  # past its due time without a stack: the rank cannot even run its thread
+SILENT_S = 10  # A rank that is this late and has left no stack cannot even run its thread.
 WORTH_CHANGING = 1.1
 
 Observations = Mapping[int, Observation]
 
 
 def summarise(ranks: Observations, elsewhere: int = 0) -> Observed | None:
-    """`elsewhere` counts the ranks on other machines."""
+    """Joins what the ranks observed into the job's figures. `elsewhere` counts those on other machines."""
     timed = {number: each for number, each in ranks.items() if each.step_s and each.layout}
     if not timed:
         return None
@@ -54,7 +54,7 @@ def measured(seen: Observed, global_batch: int | None) -> Measured | None:
 
 
 def timing(seen: Observed, first: Observation, request: Request, plan: Plan) -> Timing | None:
-    """Of what k counts: a pass where the script takes k, and otherwise its work between two syncs."""
+    """Returns the timing of what k counts: a pass if the script takes k, or else its work between syncs."""
     if seen.layout not in ("ddp", "single") or not (seen.gradient_bytes and seen.passes):
         return None
     if seen.lost_s is None and seen.ranks > 1:

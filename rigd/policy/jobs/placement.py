@@ -7,11 +7,11 @@ from rigd.model.cards import Card, name_cards
 from rigd.policy.power.admission import Headroom
 
 AS_FAST = 0.9  # measurements of like links differ a little, and that should not outweigh the watts
-FULL_RIG_WEIGHT = 2  # of a lone card's watts on a full rig, against those that it gets now
+FULL_RIG_WEIGHT = 2  # A lone card's watts on a full rig weigh this much against those that it gets now.
 
 
 def link_busbw_gb_per_s(cards: Sequence[Card], measured: bool = False) -> float | None:
-    """What the links promise. A job's own measurement is kept beside the figure from their rates alone."""
+    """Returns the all-reduce bandwidth that the links promise, by their rates or by measured copies."""
     paths = [card.wires for card in cards]
     if not measured:
         paths = [tuple(Wire(w.bus_id, w.gen, w.width) for w in path if w.gen) for path in paths]
@@ -20,7 +20,7 @@ def link_busbw_gb_per_s(cards: Sequence[Card], measured: bool = False) -> float 
 
 
 def place(count: int, free: Sequence[Card], headroom: Headroom) -> list[Card]:
-    """Like cards, since the slowest sets the pace: of one model, on fast links, with like watts when full.
+    """Picks like cards, as the slowest sets the pace: one model, fast links, and like watts on a full rig.
 
     Among equals it spreads over uplinks and budgets, which cards share. Where the watts do not suffice for
     any choice, it returns the one that needs fewest.
@@ -41,13 +41,17 @@ def place(count: int, free: Sequence[Card], headroom: Headroom) -> list[Card]:
 
 
 def explain(chosen: Sequence[Card], free: Sequence[Card], headroom: Headroom) -> str:
-    """Why these cards, and not the others that were free."""
+    """Says why these cards were chosen, and not the others that were free."""
     passed: dict[str, list[Card]] = {}
     bridged = len(chosen) == 2 and chosen[1].bus_id in chosen[0].nvlink_peers
     for card in free:
         if card not in chosen and not bridged and (why := _drawback(card, chosen, headroom)):
             passed.setdefault(why, []).append(card)
-    facts = ["joined by NVLink"] * bridged + ["all of one model"] * (len(chosen) > 1 and _one_model(chosen))
+    facts = [f"{name_cards(chosen)} of the {len(free)} free"]
+    if bridged:
+        facts.append("joined by NVLink")
+    if len(chosen) > 1 and _one_model(chosen):
+        facts.append("all of one model")
     if not bridged and (slowest := bottleneck([card.wires for card in chosen])):
         wire = slowest.wire
         rate = (
@@ -55,12 +59,12 @@ def explain(chosen: Sequence[Card], free: Sequence[Card], headroom: Headroom) ->
             if wire.measured_gb_per_s
             else f"{wire.gb_per_s:.1f} GB/s in theory"
         )
-        facts.append(f"the slowest link at {rate}" + f", shared by {slowest.cards}" * (slowest.cards > 1))
+        facts.append(f"the slowest link at {rate}")
+        if slowest.cards > 1:
+            facts.append(f"shared by {slowest.cards}")
+    placement = f"Placement: {', '.join(facts)}."
     others = "; ".join(f"{name_cards(cards)} for {why}" for why, cards in passed.items())
-    return (
-        f"Placement: {name_cards(chosen)} of the {len(free)} free{''.join(f', {fact}' for fact in facts)}."
-        + f" Passed over: {others}." * bool(passed)
-    )
+    return f"{placement} Passed over: {others}." if others else placement
 
 
 def _drawback(card: Card, chosen: Sequence[Card], headroom: Headroom) -> str | None:
@@ -99,7 +103,7 @@ def _one_model(cards: Sequence[Card]) -> bool:
 
 
 def _nvlink_pair(count: int, free: Sequence[Card], headroom: Headroom) -> list[Card] | None:
-    """Only a job of two gains by it: a longer ring still crosses PCIe."""
+    """Returns a bridged pair for a job of two. A longer ring would still cross PCIe."""
     pairs = ([a, b] for a in free for b in free if count == 2 and b.bus_id in a.nvlink_peers)
     fitting = (pair for pair in pairs if not headroom.shortfall(bus_ids(pair)))
     return max(fitting, key=lambda pair: _full_level(pair, headroom), default=None)
@@ -120,7 +124,7 @@ def _as_fast(choices: Sequence[list[Card]]) -> list[list[Card]]:
 
 
 def _strongest(count: int, pool: Sequence[Card], headroom: Headroom, thrifty: bool) -> list[Card]:
-    """The cards whose weakest keeps most on a full rig, unless their links are slower or watts are lacking.
+    """Picks the cards whose weakest keeps most on a full rig, unless they are slower or lack watts.
 
     A job cannot change its cards when others start beside it, so this counts before the watts it gets now.
     """
@@ -137,7 +141,7 @@ def _strongest(count: int, pool: Sequence[Card], headroom: Headroom, thrifty: bo
 
 
 def _pick(count: int, pool: Sequence[Card], headroom: Headroom, thrifty: bool) -> list[Card]:
-    """Several cards are taken weakest first, which leaves the others to jobs that can use their watts."""
+    """Takes several cards weakest first, which leaves the others to jobs that can use their watts."""
 
     def merit(cards: Sequence[Card]) -> tuple[float, float]:
         added = cards[-1].bus_id

@@ -19,7 +19,7 @@ from rigd.policy.cards.states import obstacle
 from rigd.policy.jobs.placement import bus_ids, explain, place
 from rigd.policy.power.admission import Headroom, Shortfall, Watts
 
-_PROBE = 0  # holds cards as a job does
+_PROBE = 0  # A probe takes cards as a job does, under this id.
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,15 @@ class Stops:
 
     every_job: str | None = None
     several_cards: str | None = None
-    several_cards_briefly: str | None = None  # and so they keep their place in line
+    several_cards_briefly: str | None = None  # It soon passes, so such jobs keep their place in line.
 
 
 @dataclass(frozen=True)
 class Host:
     stops: Stops = Stops()
-    ends_in_s: Mapping[int, float] = field(default_factory=dict)  # at the latest, of jobs with a time limit
-    reserved_bytes: Mapping[int, int] = field(default_factory=dict)  # of host memory, by running job
-    memory_bytes: int = 0  # that jobs may reserve in all
+    ends_in_s: Mapping[int, float] = field(default_factory=dict)  # When jobs with a time limit end.
+    reserved_bytes: Mapping[int, int] = field(default_factory=dict)  # The host memory of each running job.
+    memory_bytes: int = 0  # Jobs may reserve this much in all.
     grace_s: float = 0
     backfill_s: float = 0  # the longest that a job may be delayed where its own start is unknown
 
@@ -65,7 +65,9 @@ class _Cards:
     def __init__(self, cards: Sequence[Card]) -> None:
         self.all = cards
         self.obstacles = {card.bus_id: why for card in cards if (why := obstacle(card))}
-        self.tenants = {card.bus_id: [*card.job_ids, *[_PROBE] * bool(card.probe)] for card in cards}
+        self.tenants = {
+            card.bus_id: [*card.job_ids, _PROBE] if card.probe else list(card.job_ids) for card in cards
+        }
         self.room_bytes = {card.bus_id: vram.room_bytes(card) for card in cards}
 
     def left_out(self, want: Want) -> dict[str, str]:
@@ -73,7 +75,7 @@ class _Cards:
         return {card.bus_id: why for card, why in reasons if why}
 
     def candidates(self, want: Want) -> list[Card] | Wait:
-        """The cards that could serve once rigd's own jobs have ended."""
+        """Returns the cards that could serve once rigd's own jobs have ended."""
         left_out = self.left_out(want)
         if want.uuids:
             by_uuid = {card.uuid: card for card in self.all}
@@ -92,7 +94,7 @@ class _Cards:
         return not self.tenants[card.bus_id] or self.room_bytes[card.bus_id] >= (want.share_bytes or math.inf)
 
     def choose(self, want: Want, cards: Sequence[Card], headroom: Headroom) -> Sequence[Card]:
-        """A job that shares joins the fullest cards that it fits on, which leaves whole cards to others."""
+        """Picks the job's cards. One that shares joins the fullest that it fits on, to leave others whole."""
         if not want.count:
             return cards
         shared = [card for card in cards if self.tenants[card.bus_id] and self.has_room(want, card)]
@@ -166,7 +168,7 @@ class _Pass:
         return self._start(job_id, want, cards.start(want, chosen, free, now), span_s)
 
     def _find_prospects(self, want: Want) -> list[Card] | Wait:
-        """A job that waits for something other than rigd's own jobs holds nobody up."""
+        """Returns the job's candidates, or a wait that holds nobody up as it is not for rigd's own jobs."""
         candidates, stops = self._cards.candidates(want), self._host.stops
         if stops.every_job:
             return Wait(f"waiting: {stops.every_job}")
@@ -186,7 +188,7 @@ class _Pass:
         return card.bus_id not in self._claims or span_s <= self._claims[card.bus_id].lent_s
 
     def _lendable_s(self, want: Want, candidates: Sequence[Card], needed: int) -> float:
-        """Until the job is sure to have its cards. Borrowers have limits, so that time never recedes."""
+        """Returns the time until the job is sure of its cards. Borrowers have limits, so it never recedes."""
 
         def free_in_s(card: Card) -> float:
             if card.bus_id in self._claims:
@@ -202,7 +204,9 @@ class _Pass:
         ahead = {job_id for bus_id in cards for job_id in self._cards.tenants[bus_id]}
         ahead |= {self._claims[bus_id].job_id for bus_id in cards if bus_id in self._claims}
         jobs = ahead - {_PROBE}
-        names = [text.numbered("job", jobs)] * bool(jobs) + ["a probe"] * (_PROBE in ahead)
+        names = [text.numbered("job", jobs)] if jobs else []
+        if _PROBE in ahead:
+            names.append("a probe")
         return f"behind {' and '.join(names)}"
 
     def _wait(self, job_id: int, want: Want, reason: str, cards: Sequence[str], lent_s: float = 0) -> Wait:
@@ -238,7 +242,7 @@ def schedule(
 
 
 def preview(want: Want, cards: Sequence[Card], watts: Watts) -> Start | Wait:
-    """The cards that a job would get now, or else after the running jobs."""
+    """Returns the cards that a job would get now, or else after the running jobs."""
     rig = _Cards(cards)
     candidates = rig.candidates(want)
     if isinstance(candidates, Wait):

@@ -10,7 +10,7 @@ from rigd.policy.jobs.sweep import name_of
 
 
 def new(job_id: int, order: Order, now_unix_s: float) -> Job:
-    """The record is for people and for JSON; the order keeps the exact bytes."""
+    """Returns a new job's record, which is for people and for JSON. The order keeps the exact bytes."""
     request = order.request
     return Job(
         id=job_id,
@@ -46,7 +46,7 @@ def ended(job: Job, end: Ending, now_unix_s: float) -> Job:
 
 
 def again(job: Job, order: Order, retries_left: int) -> Job:
-    """A job that had not started stays on the same attempt."""
+    """Returns the record for the next attempt. A job that had not started stays on the same one."""
     ran = job.started_unix_s is not None
     last = Attempt(job.attempt, job.exit_code, job.reason, job.gpus, job.started_unix_s, job.ended_unix_s)
     return replace(

@@ -39,7 +39,7 @@ def fold(
     has_succeeded: bool,
     busbw_gb_per_s: Callable[[], float | None] = lambda: None,
 ) -> Folded:
-    """`cards` counts the job's cards on this machine."""
+    """Returns the job with its ranks' latest figures. `cards` counts its cards on this machine."""
     if reported.report:
         job = _with_report(job, order, reported.report)
     folded = _with_observations(job, order, reported.ranks, cards, busbw_gb_per_s)

@@ -16,7 +16,7 @@ from rigd.policy.cards.states import obstacle
 
 
 def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
-    """Refuses where that cannot be had."""
+    """Returns the order for the next attempt, or raises if the global batch cannot be kept."""
     kept = order.kept if order.kept and (order.kept.micro_batches or not job.gpus) else _batch(job)
     order = as_observed(job, order)
     want = order.want
@@ -47,7 +47,7 @@ def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
 
 
 def as_observed(job: Job, order: Order) -> Order:
-    """A script may import rigd.train and not use it."""
+    """Corrects the order of a script that imports rigd.train and was seen not to use it."""
     unused = job.observed and job.observed.layout != "helper"
     return replace(order, request=replace(order.request, uses_helper=False)) if unused else order
 
@@ -61,7 +61,7 @@ def batch_of(job: Job, cards: int) -> Batch:
 
 
 def _is_even(request: Request) -> bool:
-    """Whether every rank has to take the same number of micro-batches."""
+    """Returns True if every rank has to take the same number of micro-batches."""
     return request.fills_accum or request.is_driven
 
 
