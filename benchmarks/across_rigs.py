@@ -14,7 +14,7 @@ JOB = ("--hosts", "a,b", "--gpus", "all", "--json", "--max-accum", 64)
 
 
 def step_s(rigs: Lab, *options: object) -> tuple[int, float, float]:
-    """k, and the step as predicted and as the script itself timed it."""
+    """Returns k, the predicted step time, and the step time that the script itself measured."""
     done = rigs.rigctl("run", WORKLOAD, *JOB, *options)
     if done.returncode:
         sys.exit(done.stderr)

@@ -25,7 +25,7 @@ AT_LEAST_S = 30
 
 
 def client(rig: Rack, number: int, until: "list[float]") -> tuple[list[float], int]:
-    """It asks for the status twice a second, and now and then runs a job. Returns its times, and its jobs."""
+    """Asks for the status twice a second, and now and then runs a job. Returns its times and job count."""
     times_s, jobs = [], 0
     time.sleep(number / CLIENTS / 2)
     for turn in itertools.count(number):

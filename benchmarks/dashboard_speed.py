@@ -43,7 +43,7 @@ def first_screen_s(command: Sequence[object], rig: Rack, last_words: str, rows: 
 
 
 def answer_ms(terminal: Terminal, key: str, words: str) -> float:
-    terminal.watch(0.37)  # out of step with the refresh
+    terminal.watch(0.37)  # This keeps the keys out of step with the refresh.
     began = time.perf_counter()
     terminal.type(key)
     terminal.wait_for(words)

@@ -21,7 +21,7 @@ def png(dashboard: Dashboard) -> bytes:
 async def draw(socket: str, file: Path) -> None:
     dashboard = Dashboard(Client(socket))
     async with dashboard.run_test(size=SIZE) as pilot:
-        await pilot.pause(20)  # until the jobs are under way
+        await pilot.pause(20)  # The jobs are under way by then.
         file.write_bytes(png(dashboard))
 
 

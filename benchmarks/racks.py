@@ -31,7 +31,7 @@ class Rack:
         return {**os.environ, "RIGD_SOCKET": self.client.socket_path}
 
     def peer(self, module: str, *arguments: str) -> list[str]:
-        """The command that runs another tool on the same cards."""
+        """Returns the command that runs another tool on the same cards."""
         return [sys.executable, "-m", "rigd.sim", str(self.folder / "state" / "sim"), module, *arguments]
 
     def submit(self, command: list[str], count: int = 1, **fields: object) -> int:

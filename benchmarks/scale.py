@@ -23,7 +23,7 @@ ENV = {f"VARIABLE_{number}": "x" * 50 for number in range(40)}
 
 
 def fill(state_dir: Path, queued: int, finished: int) -> None:
-    """The first job takes every card, and the rest wait for 1 to 8."""
+    """Stores a history and a queue. The first waiting job takes every card, and the rest want 1 to 8."""
     state_dir.mkdir()
     jobs = []
     for job_id in range(1, finished + queued + 2):
@@ -36,7 +36,7 @@ def fill(state_dir: Path, queued: int, finished: int) -> None:
             replace(job, state="succeeded", exit_code=0, ended_unix_s=time.time())
             for job, _ in jobs[:finished]
         ]
-        with store._db:  # one transaction, where each job's own would take minutes
+        with store._db:  # This is one transaction, since one for each job would take minutes.
             for job in ended:
                 store._update_job(job)
 

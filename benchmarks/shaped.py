@@ -20,7 +20,7 @@ INSIDE = "RIGD_BENCHMARK_NAMESPACE"
 
 
 def shape(rate_bytes_per_s: float | None) -> None:
-    """All ranks share it, in both directions."""
+    """Limits the loopback device's rate, which all ranks share in both directions. None lifts the limit."""
     bucket = (
         f"tbf rate {rate_bytes_per_s:.0f}bps burst 128k latency 1s"
         if rate_bytes_per_s
@@ -57,14 +57,14 @@ def _printed(done: "subprocess.CompletedProcess[str]", output: str) -> list[Any]
 
 
 def torchrun(script: Path, ranks: int, arguments: str = "") -> list[Any]:
-    """The lines of JSON that rank 0 printed."""
+    """Runs a script under torchrun, and returns the lines of JSON that rank 0 printed."""
     command = ["torchrun", f"--nproc-per-node={ranks}", str(script), *arguments.split()]
     done = subprocess.run(command, capture_output=True, text=True)
     return _printed(done, done.stdout)
 
 
 def rigctl(script: Path, ranks: int, arguments: str = "", options: str = "") -> tuple[list[Any], Any]:
-    """The same, and the job's record."""
+    """Runs a script under rigd, and returns the lines of JSON that rank 0 printed and the job's record."""
     own = ["--gpus", str(ranks), "--json"]
     done = subprocess.run(
         ["rigctl", "run", str(script), *own, *options.split(), "--", *arguments.split()],

@@ -39,7 +39,7 @@ def report(what: str, times_s: Mapping[str, list[float]]) -> None:
 
 
 def race(what: str, calls: Mapping[str, Call]) -> None:
-    """In turns, so that all meet the same disturbances."""
+    """Times the commands in turns, so that all meet the same disturbances."""
     times_s: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(RUNS):
         for name, each in calls.items():
@@ -50,7 +50,7 @@ def race(what: str, calls: Mapping[str, Call]) -> None:
 
 
 def race_to_start(folder: Path, submitters: Mapping[str, Call]) -> None:
-    """The job itself notes when it ran."""
+    """Times each tool from submission to the start of the job, which itself notes when it ran."""
     stamp, script = folder / "stamp", folder / "job"
     script.write_text(f"#!/bin/sh\ndate +%s.%N > {stamp}.new && mv {stamp}.new {stamp}\n")
     script.chmod(0o755)
@@ -63,7 +63,7 @@ def race_to_start(folder: Path, submitters: Mapping[str, Call]) -> None:
                 time.sleep(0.02)
             times_s[name].append(float(stamp.read_text()) - began)
             stamp.unlink()
-            time.sleep(0.43)  # out of step with every daemon's own beat
+            time.sleep(0.43)  # This keeps out of step with every daemon's own loop.
     report("From submission to the command running", times_s)
 
 

@@ -20,7 +20,7 @@ HERE = Path(__file__).absolute()
 RANKS, SEEDS, ACCUMS = 2, (0, 1, 2), (2, 4, 8, 16)
 TARGET_LOSSES = (2.6, 2.3)
 GIVE_UP_S = 45
-VALIDATE_EVERY = 3  # updates
+VALIDATE_EVERY = 3  # The updates between two validations.
 
 
 def train(task: str) -> None:

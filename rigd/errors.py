@@ -37,5 +37,5 @@ class HungUp(NoDaemon):
 
 
 EXIT_TIMED_OUT = 124
-EXIT_NOT_RUN = 125  # rigd could not run the job, or lost it
+EXIT_NOT_RUN = 125  # rigd could not run the job, or lost it.
 EXIT_CANCELLED = 130

@@ -39,12 +39,12 @@ _PYTHON = re.compile(r"(python|pypy)[0-9.]*t?")
 class Program(NamedTuple):
     """What a command runs, behind any wrappers. At most one of `script`, `module` and `code` is set."""
 
-    place: int  # of its first word in the command
+    place: int  # The index of its first word in the command.
     runs_python: bool
     is_launcher: bool = False
     script: str | None = None
     module: str | None = None
-    code: str | None = None  # from -c
+    code: str | None = None  # The text after -c.
 
 
 def is_python(word: str) -> bool:

@@ -1,4 +1,4 @@
-"""Whether a build of torch can use this machine's driver, and the command that mends it if not."""
+"""Checks that a build of torch can use this machine's driver, and names the fix if it cannot."""
 
 import re
 import shlex
@@ -17,7 +17,7 @@ TORCH_FOR_CUDA_12 = "torch<2.11"  # From 2.11 on, PyPI's torch is built for CUDA
 class Build(NamedTuple):
     python: str
     torch: str
-    cuda: str | None  # None in a build for the CPU alone
+    cuda: str | None  # None in a build for the CPU alone.
 
 
 def read_driver_version(root: Path = Path("/")) -> str | None:
@@ -40,7 +40,7 @@ def newest_cuda(driver_version: str | None) -> int | None:
 def too_old(
     build: Build, driver_version: str | None, driver_cuda: str | None = None
 ) -> tuple[str, str] | None:
-    """Returns the cause and the mend where the driver is too old for this build.
+    """Returns the cause and the fix if the driver is too old for this build.
 
     `driver_cuda` is the version of CUDA that libcuda itself reports, which settles it where it is known.
     """
@@ -57,7 +57,7 @@ def too_old(
 
 
 def why_no_cuda(build: Build, driver_version: str | None, warnings: Sequence[str] = ()) -> tuple[str, str]:
-    """Returns the cause and the mend for a torch that sees no card."""
+    """Returns the cause and the fix for a torch that sees no card."""
     if found := too_old(build, driver_version):
         return found
     if build.cuda is None:

@@ -5,7 +5,7 @@ import os
 PACKAGE = os.path.dirname(os.path.dirname(__file__))  # The folder that holds all of rigd's code.
 SYSTEM_CONFIG = "/etc/rigd/rigd.toml"
 SYSTEM_SOCKET = "/run/rigd/rigd.sock"
-GROUP = "rigd"  # may use that socket
+GROUP = "rigd"  # Members of this group may use that socket.
 ADMIN_GROUP = "rigd-admin"
 
 
@@ -26,7 +26,7 @@ def state_dir() -> str:
 
 
 def own_socket() -> str:
-    """The socket of a daemon that this user starts."""
+    """Returns the socket's path for a daemon that this user starts."""
     if os.geteuid() == 0:
         return SYSTEM_SOCKET
     return os.path.join(_xdg("XDG_RUNTIME_DIR", "~/.local/state"), "rigd.sock")

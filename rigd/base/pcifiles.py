@@ -12,19 +12,25 @@ _GEN_BY_GT_PER_S = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}
 
 @functools.lru_cache(maxsize=64)
 def parse_gen(speed: str) -> int | None:
-    """From '16.0 GT/s PCIe', an older kernel's '8 GT/s', or 'Unknown'."""
+    """Returns the PCIe generation for '16.0 GT/s PCIe' or an older kernel's '8 GT/s'.
+
+    'Unknown' gives None.
+    """
     match = re.match(r"[0-9]+(\.[0-9]+)?", speed)
     return _GEN_BY_GT_PER_S.get(float(match[0])) if match else None
 
 
 def parse_width(width: str) -> int | None:
-    """0 is no link, 63 a device that does not answer and 255 unknown."""
+    """Returns the number of lanes, or None for 0 (no link), 63 (no answer) and 255 (unknown)."""
     return int(width) if width.isdecimal() and len(width) < 4 and int(width) in LINK_WIDTHS else None
 
 
-@functools.lru_cache(maxsize=64)  # on a sound rig they all read the same
+@functools.lru_cache(maxsize=64)  # On a sound rig, all these files read the same.
 def parse_aer(content: str) -> int | None:
-    """The total, which need not be the sum of the lines above it. Their names may hold spaces."""
+    """Returns the total in an AER counter file.
+
+    That need not be the sum of the lines above it, whose names may hold spaces.
+    """
     counts = {
         name: int(count) for name, count in re.findall(r"^(.*\S) +([0-9]{1,20})\s*$", content, re.MULTILINE)
     }
@@ -33,10 +39,10 @@ def parse_aer(content: str) -> int | None:
 
 
 def read(root: str, bus_id: str, attribute: str) -> str:
-    """Empty where the file is absent or the device refuses to say."""
+    """Returns a device's attribute, which is empty if the file is absent or cannot be read."""
     try:
         descriptor = os.open(f"{root}/bus/pci/devices/{bus_id}/{attribute}", os.O_RDONLY)
-        try:  # without a file object, which would double the cost of hundreds of these a second
+        try:  # A file object would double the cost, and there are hundreds of these reads a second.
             return os.read(descriptor, 4096).decode(errors="replace").strip()
         finally:
             os.close(descriptor)
@@ -50,5 +56,5 @@ def trained_link(root: str, bus_id: str) -> tuple[int | None, int | None]:
 
 
 def aer_errors(root: str, bus_id: str, kind: str) -> int | None:
-    """None where the device has no AER, which is not the same as no errors."""
+    """Returns a device's error count, or None if it has no AER, which is not the same as no errors."""
     return parse_aer(read(root, bus_id, f"aer_dev_{kind}"))

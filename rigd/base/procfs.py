@@ -7,12 +7,12 @@ from typing import NamedTuple
 class Process(NamedTuple):
     pid: int
     parent_pid: int
-    start_ticks: int  # tells a process from a later one with the same pid
+    start_ticks: int  # It tells a process from a later one with the same pid.
     group: int
 
 
 def read(pid: int) -> Process | None:
-    """None once the process has exited, even if nobody has reaped it yet."""
+    """Returns the process, or None once it has exited, even if nobody has reaped it yet."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             # The name in brackets may itself hold spaces and brackets.

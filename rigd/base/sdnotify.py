@@ -5,7 +5,7 @@ from contextlib import suppress
 
 
 def send(*assignments: str) -> None:
-    """Does nothing outside a service of Type=notify."""
+    """Sends assignments such as READY=1 to systemd. It does nothing outside a service of Type=notify."""
     if address := os.environ.get("NOTIFY_SOCKET"):
         import socket  # a detached supervisor starts sooner without it
 

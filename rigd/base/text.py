@@ -13,12 +13,12 @@ def printable(text: str) -> str:
 
 
 def unicode(text: str) -> str:
-    """Names and arguments can be any bytes, and JSON takes only Unicode."""
+    """Escapes bytes that are not UTF-8. Names and arguments can be any bytes, and JSON takes only Unicode."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def complaint(program: str, cause: str, advice: str) -> str:
-    """An error as both programs print it: the cause, then the next step."""
+    """Formats an error as rigd and rigctl print it: the cause, then the next step."""
     return "\n".join(printable(line) for line in (f"{program}: {cause}", advice) if line)
 
 
@@ -52,7 +52,7 @@ def gib(count_bytes: float) -> str:
 
 
 def numbered(noun: str, numbers: Iterable[int]) -> str:
-    """'job 3', or 'jobs 3-5'."""
+    """Returns words like 'job 3' or 'jobs 3-5'."""
     distinct = set(numbers)
     return f"{noun}{'s' * (len(distinct) > 1)} {ranges(distinct)}"
 
@@ -93,7 +93,7 @@ def duration(seconds: float) -> str:
 
 
 def ranges(numbers: Iterable[int]) -> str:
-    """0, 1, 2, 5 becomes '0-2,5', which --gpus reads back."""
+    """Writes 0, 1, 2, 5 as '0-2,5', which --gpus reads back."""
     spans: list[list[int]] = []
     for number in sorted(numbers):
         if spans and spans[-1][1] == number - 1:

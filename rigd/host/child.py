@@ -29,7 +29,10 @@ def account(name: str) -> pwd.struct_passwd:
 
 
 def can_reach(uid: int, paths: Iterable[str]) -> bool:
-    """By the modes of the folders above, which is what keeps others out of /root and of homes."""
+    """Returns True if the folders above these paths let the user through.
+
+    Their modes are what keeps others out of /root and out of homes.
+    """
     for path in paths:
         for folder in {*Path(path).absolute().parents, *Path(path).resolve().parents}:
             with suppress(OSError):
@@ -43,7 +46,10 @@ def can_reach(uid: int, paths: Iterable[str]) -> bool:
 async def running(
     command: Sequence[str], env: Mapping[str, str], user: pwd.struct_passwd | None, with_cards: bool = False
 ) -> AsyncIterator[asyncio.subprocess.Process]:
-    """Under root, a child without a user stays uid 0 and loses every capability. It ends with the block."""
+    """Runs a child until the block ends.
+
+    Under root, a child without a user stays uid 0 and loses every capability.
+    """
     card_gids = []
     for name in CARD_GROUPS * with_cards:
         with suppress(KeyError):
@@ -88,7 +94,7 @@ def _properties(user: pwd.struct_passwd | None, gids: Sequence[int]) -> list[str
 
 
 async def _kill(process: asyncio.subprocess.Process, unit: str | None) -> None:
-    while unit and process.returncode is None:  # again, if the unit was not there yet
+    while unit and process.returncode is None:  # It repeats in case the unit was not there yet.
         stop = await asyncio.create_subprocess_exec(
             "systemctl", "stop", unit, env=systemd.ENV, stderr=DEVNULL
         )

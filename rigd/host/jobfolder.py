@@ -25,7 +25,7 @@ from rigd.runtime.reports import Observation
 T = TypeVar("T")
 
 _RECORD_LIMIT_BYTES = 2**16
-_MOST_FILES = 1000  # 32 ranks make about 170
+_MOST_FILES = 1000  # A job of 32 ranks makes about 170.
 _MOST_RANKS = 64
 _OBSERVATION = re.compile(r"observed([0-9]{1,6})\.json")
 
@@ -52,7 +52,7 @@ class JobFolder:
 
     @contextmanager
     def for_supervisor(self) -> Iterator[tuple[int, int]]:
-        """The reading end of the control FIFO, and its own log."""
+        """Opens the reading end of the control FIFO and the supervisor's log, for a new supervisor."""
         control = self._open(jobfiles.CONTROL, os.O_RDWR, stat.S_ISFIFO)
         log = self._open(jobfiles.SUPERVISOR_LOG, os.O_WRONLY | os.O_APPEND, stat.S_ISREG)
         try:
@@ -64,7 +64,7 @@ class JobFolder:
                 os.close(descriptor)
 
     def withdraw(self) -> None:
-        """After this, a supervisor that has not started the job never will."""
+        """Deletes the ticket, so that a supervisor which has not started the job never will."""
         for name in self.names():
             if name.startswith("ticket-"):
                 with suppress(OSError):
@@ -74,7 +74,10 @@ class JobFolder:
         return os.path.lexists(self.path / jobfiles.LAUNCH)
 
     def is_unused(self) -> bool:
-        """A folder that someone has deleted is not: its job may well have run."""
+        """Returns True if the folder was prepared and no supervisor has taken the job.
+
+        A folder that someone has deleted does not count as unused, since its job may well have run.
+        """
         return os.path.lexists(self.path / jobfiles.OUTCOME_DRAFT) and not self.was_started()
 
     def remove(self) -> None:
@@ -90,7 +93,7 @@ class JobFolder:
         return []
 
     def open_control(self) -> int | None:
-        """The writing end of the control FIFO, or None if the supervisor has ended."""
+        """Returns the writing end of the control FIFO, or None if the supervisor has ended."""
         return self._open(jobfiles.CONTROL, os.O_WRONLY, stat.S_ISFIFO)
 
     def is_supervised(self) -> bool:
@@ -103,7 +106,7 @@ class JobFolder:
         return None if descriptor is None else open(descriptor, "rb", buffering=0)
 
     def read(self, name: str, record: type[T]) -> T | None:
-        """None unless the file is there and makes sense."""
+        """Returns the record in a JSON file, or None if the file is absent or makes no sense."""
         if not (file := self.open_file(name)):
             return None
         with file, suppress(msgspec.DecodeError, UnicodeError, RecursionError):
@@ -121,7 +124,7 @@ class JobFolder:
         }
 
     def last_words(self) -> str | None:
-        """The last line from a supervisor that crashed."""
+        """Returns the last line from a supervisor that crashed."""
         if not (file := self.open_file(jobfiles.SUPERVISOR_LOG)):
             return None
         with file:

@@ -12,13 +12,13 @@ READ_BYTES = 2**16
 
 class LogReader:
     def __init__(self, folder: JobFolder, name: str, offset: int) -> None:
-        self.offset = offset  # in the whole log, of the first line not yet read
+        self.offset = offset  # Where the first unread line starts in the whole log.
         self._folder = folder
         self._name = name
         self._part = re.compile(re.escape(name) + r"\.([0-9]{1,18})")
 
     def read(self) -> tuple[bytes, bytes]:
-        """Some more finished lines, or if there are none, the line still being drawn."""
+        """Returns some more finished lines, and if there are none, the line that is still being drawn."""
         starts = self._starts()
         start = max(start for start in starts if start <= self.offset)
         following = min((start for start in starts if start > self.offset), default=None)
@@ -26,7 +26,8 @@ class LogReader:
         if following and not data:
             left_out, self.offset = following - self.offset, following
             return f"[rigd: {text.size(left_out)} of output left out here, to bound the log]\n".encode(), b""
-        endless = following or len(data) > 2 * jobfiles.LONGEST_LINE_BYTES  # in a file that its user changed
+        # Only a file that its user has changed has so long a line.
+        endless = following or len(data) > 2 * jobfiles.LONGEST_LINE_BYTES
         lines = data[: data.rfind(b"\n") + 1] or (data if endless else b"")
         self.offset += len(lines)
         return lines, b"" if lines else data
@@ -52,7 +53,7 @@ class LogReader:
             try:
                 file.seek(self.offset - start)
                 data = file.read(READ_BYTES)
-            except OSError:  # an offset beyond what the file system allows
+            except OSError:  # The offset is beyond what the file system allows.
                 return b""
             if len(data) == READ_BYTES and b"\n" not in data:
                 data += file.read(2 * jobfiles.LONGEST_LINE_BYTES)

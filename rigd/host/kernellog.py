@@ -16,14 +16,14 @@ LONGEST_LINE_BYTES = 2048
 @dataclass(frozen=True)
 class Logged:
     entry: LogEntry
-    cursor: LogCursor  # just after it
-    live: bool  # else it was there before rigd began to follow
+    cursor: LogCursor  # The position just after the entry.
+    live: bool  # False if it was logged before rigd began to follow.
 
 
 class KernelLog:
     def __init__(self, path: str, boot_id: str) -> None:
         self.problem: str | None = None
-        self.caught_up = False  # for now
+        self.caught_up = False  # True if the last read reached the end of the log.
         self._path = path
         self._boot_id = boot_id
         self._parser = LogParser()
@@ -58,7 +58,8 @@ class KernelLog:
     def _open(self) -> int:
         if self._file is not None and self._plain and self.caught_up:
             now = os.stat(self._path)
-            if now.st_ino != os.fstat(self._file).st_ino or now.st_size < self._offset:  # rotated, or emptied
+            # The file was rotated or emptied.
+            if now.st_ino != os.fstat(self._file).st_ino or now.st_size < self._offset:
                 self.close()
         if self._file is None:
             self._file = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
@@ -70,7 +71,7 @@ class KernelLog:
     def _lines(self, file: int) -> Iterator[tuple[int, bytes]]:
         try:
             piece = os.read(file, PIECE_BYTES)
-        except BlockingIOError:  # a pipe
+        except BlockingIOError:  # The file is a pipe, and is empty for now.
             piece = b""
         self.caught_up = len(piece) < PIECE_BYTES
         position = self._offset - len(self._partial)
@@ -89,9 +90,8 @@ class KernelLog:
         while read_bytes < PIECE_BYTES:
             try:
                 record = os.read(file, RECORD_BYTES)
-            except (
-                BrokenPipeError
-            ):  # the ring has overtaken this reader, which goes on from its oldest record
+            except BrokenPipeError:
+                # The ring buffer has overtaken this reader, which goes on from the oldest record.
                 record = b"\n"
             except BlockingIOError:
                 record = b""

@@ -23,7 +23,7 @@ from rigd.runtime import jobfiles
 
 SYSTEM_PYTHON = "/usr/bin/python3"
 START_DEADLINE_S = 90
-STOP_MARGIN_S = 45  # beyond the job's own grace, before systemd kills the supervisor too
+STOP_MARGIN_S = 45  # systemd waits this much longer than the job's grace before it kills the supervisor too.
 # What CUDA and NCCL need besides the cards. nvidia-uvm goes by its driver, as its nodes may come later.
 SHARED_DEVICES = (
     "/dev/nvidiactl",
@@ -42,13 +42,16 @@ class Spawn:
     package_dir: str
     caller: Caller
     unit: str | None
-    minors: tuple[int, ...] | None  # of the cards that it is confined to
+    minors: tuple[int, ...] | None  # The minor numbers of the cards that the job is confined to.
     memory_bytes: int | None
     cancel_grace_s: float
 
     @cached_property
     def _python(self) -> str:
-        """The supervisor needs only the standard library, so the system's will do if ours is hidden."""
+        """Returns the daemon's Python, or the system's if the user cannot reach that.
+
+        Either will do, since the supervisor needs only the standard library.
+        """
         reachable = self.caller.uid == os.geteuid() or child.can_reach(self.caller.uid, [sys.executable])
         return sys.executable if reachable else SYSTEM_PYTHON
 
@@ -69,7 +72,7 @@ class Launcher(Protocol):
     def unit(self, job_id: int, ticket: str) -> str | None: ...
 
     async def start(self, spawn: Spawn) -> None:
-        """Once it has returned, the control FIFO shows whether the supervisor lives."""
+        """Starts the supervisor. Once this has returned, the control FIFO shows whether it lives."""
 
     def reap(self) -> None: ...
 
@@ -100,7 +103,7 @@ class Detached:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=[control],  # so the FIFO has a reader from the supervisor's first moment
+                pass_fds=[control],  # The FIFO then has a reader from the supervisor's first moment.
                 start_new_session=True,
                 **identity,
             )
@@ -139,15 +142,16 @@ class Systemd:
 
 def systemd_run(spawn: Spawn) -> list[str]:
     properties = [
-        "Type=notify",  # ready once it has taken the launch
+        "Type=notify",  # The supervisor is ready once it has taken the launch.
         f"TimeoutStartSec={START_DEADLINE_S}",
         f"User={spawn.caller.uid}",
         f"Group={spawn.caller.gid}",
         *(f"SupplementaryGroups={gid}" for gid in spawn.caller.groups if _is_group(gid)),
-        "KillMode=mixed",  # SIGTERM for the supervisor alone, which passes it on from the top down
+        "KillMode=mixed",  # Only the supervisor gets SIGTERM, and passes it on from the top down.
         f"TimeoutStopSec={spawn.cancel_grace_s + STOP_MARGIN_S:.0f}",
-        "After=remote-fs.target network-online.target",  # so that a checkpoint can be saved at a shutdown
-        "Before=rigd.service",  # and so that the daemon has stopped by then, and starts nothing in its place
+        # At a shutdown, a checkpoint can then still be saved.
+        "After=remote-fs.target network-online.target",
+        "Before=rigd.service",  # At a shutdown the daemon then stops first, and starts nothing in its place.
         "OOMPolicy=continue",
         "LimitNOFILE=65536:524288",
         "LimitMEMLOCK=infinity",
@@ -184,7 +188,7 @@ def _kill_strays(folder: Path, uid: int, unit: str | None) -> int:
 
 
 def _groups(caller: Caller) -> list[int]:
-    """Those that they had when they submitted it, and like systemd, those of their account."""
+    """Returns the groups that the caller had at submission and, as systemd does, those of their account."""
     with suppress(KeyError):
         return sorted({*caller.groups, *os.getgrouplist(pwd.getpwuid(caller.uid).pw_name, caller.gid)})
     return sorted({caller.gid, *caller.groups})

@@ -32,10 +32,10 @@ def _severity(words: str) -> LogKind:
 
 
 class LogParser:
-    """Some reports take several lines, so it has a little memory."""
+    """Parses the log line by line, and remembers enough for the reports that take several lines."""
 
     def __init__(self) -> None:
-        self._card: str | None = None  # that the driver last spoke of
+        self._card: str | None = None  # The card that the driver last named.
         self._firmware_severity: LogKind = "correctable"
         self._firmware_device: str | None = None
 
@@ -48,9 +48,8 @@ class LogParser:
         if found := _BUS_ERROR.match(message):
             return LogEntry(_severity(found[2]), parse_bus_id(found[1]), shown)
         if found := _XID.match(message):
-            detail = _XID_PROCESS.sub(
-                "", found[3], count=1
-            )  # whose process it was is not everyone's business
+            # Not every user may know whose process it was.
+            detail = _XID_PROCESS.sub("", found[3], count=1)
             return LogEntry("xid", parse_bus_id(found[1]), detail[:LONGEST_TEXT], int(found[2]))
         if found := _BAR.match(message) or _DRIVER_BAR.match(message):
             return LogEntry("bar", parse_bus_id(found[1]), shown)

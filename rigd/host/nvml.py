@@ -53,7 +53,7 @@ def fault_of(error: Any) -> Fault:
 
 
 def _optional(call: Callable[..., Any], *args: object) -> Any:
-    """None for a reading that this card or driver lacks. Trouble with the whole card is raised."""
+    """Returns a reading, or None if this card or driver lacks it. Trouble with the whole card is raised."""
     try:
         return call(*args)
     except pynvml.NVMLError as error:
@@ -72,13 +72,14 @@ def start() -> Driver:
 
 
 class Gpu:
-    """One card, by its index in this NVML session. One call at a time."""
+    """One card, by its index in this NVML session. It takes one call at a time."""
 
     def __init__(self, index: int) -> None:
         self._index = index
         self._handle: Any = None
         self._identity: Identity | None = None
-        self._tells_memory_heat = False  # GeForce cards do not, and asking each second would cost
+        # GeForce cards do not report it, and asking each second would cost time.
+        self._tells_memory_heat = False
         self._traffic: Traffic = None, None
         self._traffic_round: tuple[int, int] | None = None
         self._rests = False
@@ -97,7 +98,10 @@ class Gpu:
             raise
 
     def sample_traffic(self) -> None:
-        """For the next reading. Each direction takes the driver 20 ms, so the cards take turns."""
+        """Samples PCIe traffic for the next reading.
+
+        Each direction takes the driver 20 ms, so the cards take turns.
+        """
         every_s = RESTING_TRAFFIC_EVERY_S if self._rests else TRAFFIC_EVERY_S
         this_round = every_s, int(time.monotonic() + self._index) // every_s
         if self._identity and this_round != self._traffic_round:
@@ -108,7 +112,7 @@ class Gpu:
                 self._traffic = rx_kb_per_s / 1e6, tx_kb_per_s / 1e6
 
     def change(self, uuid: str, change: Change) -> Reading:
-        """Returns what the card says afterwards."""
+        """Makes a change, and returns the card's reading afterwards."""
         before = self.read()
         if before.identity.uuid != uuid:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
@@ -124,7 +128,7 @@ class Gpu:
         elif change.clock_mhz is None:
             pynvml.nvmlDeviceResetGpuLockedClocks(self._handle)
         else:
-            # From 0, so that the card may still clock down when it rests or is hot.
+            # The range starts at 0, so that the card may still clock down when it rests or is hot.
             pynvml.nvmlDeviceSetGpuLockedClocks(self._handle, 0, _unsigned(change.clock_mhz))
         return self.read()
 
@@ -182,7 +186,7 @@ def _memory_temperature_c(handle: Any) -> int | None:
 
 def _slowdown_reasons(handle: Any) -> int | None:
     reasons: int | None = _optional(pynvml.nvmlDeviceGetCurrentClocksEventReasons, handle)
-    if reasons is None:  # its name before driver 535
+    if reasons is None:  # Before driver 535 the call had another name.
         reasons = _optional(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons, handle)
     return reasons
 
@@ -242,7 +246,7 @@ def _temperature_c(handle: Any) -> int | None:
 
 
 def _processes(handle: Any) -> tuple[CardProcess, ...] | None:
-    # By their versioned names: on an older driver the plain ones raise something that is no NVMLError.
+    # These are the versioned names, since on an older driver the plain ones raise no NVMLError but others.
     compute = _optional(pynvml.nvmlDeviceGetComputeRunningProcesses_v3, handle)
     graphics = _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3, handle)
     if compute is None and graphics is None:

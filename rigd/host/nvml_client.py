@@ -23,14 +23,14 @@ _LINE_LIMIT_BYTES = 2**22
 
 @dataclass
 class Channel:
-    """The latest word from one card."""
+    """The latest answer from one card, and its open question."""
 
-    asked_at: float  # when the answer in hand was asked for: a slow answer is old when it arrives
+    asked_at: float  # When the latest answer was asked for, since a slow answer is old when it arrives.
     identity: Identity | None = None
     sensors: Sensors | None = None
-    fault: Fault | None = None  # of the last read
+    fault: Fault | None = None  # Why the last read failed, if it did.
     pending: "asyncio.Future[Answer] | None" = None
-    change_waiting: bool = False  # for the open question, and no read may pass it
+    change_waiting: bool = False  # True while a change waits for the open question. No read may pass it.
 
 
 def _mapped_library(pid: int) -> str | None:
@@ -45,7 +45,8 @@ class Nvml:
         self.driver: Driver | None = None
         self.fault: Fault | None = Fault("hung", "NVIDIA's driver has not answered yet")
         self.channels: list[Channel] = []
-        self.xids: deque[tuple[str, int]] = deque(maxlen=256)  # bus addresses and codes, for the taking
+        # The bus address and code of each Xid that has not been handled yet.
+        self.xids: deque[tuple[str, int]] = deque(maxlen=256)
         self.watched: tuple[int, ...] | None = None
         self.peers: tuple[tuple[int, int], ...] | None = None
         self._library: str | None = None
@@ -80,7 +81,10 @@ class Nvml:
 
     @property
     def library_removed(self) -> bool:
-        """Its file has its version in the name, so an upgrade takes it away."""
+        """Returns True if the worker's libnvidia-ml is gone from the disk.
+
+        The file has its version in its name, so an upgrade takes it away.
+        """
         return self._library is not None and not os.path.exists(self._library)
 
     async def try_afresh(self, deadline_s: float) -> Hello:
@@ -133,7 +137,7 @@ class Nvml:
         return True
 
     async def change(self, index: int, uuid: str, change: Change, deadline_s: float) -> Reading | Fault:
-        """The card as read back after the write."""
+        """Makes a change, and returns the card's reading afterwards or the fault."""
         silent = Fault("hung", "the card did not answer")
         if index >= len(self.channels) or self.channels[index].pending:
             return self.fault or silent
@@ -162,7 +166,7 @@ class Nvml:
         return future
 
     async def _keep_worker(self) -> None:
-        """One worker at a time: a second would only hang beside the first."""
+        """Restarts the worker whenever it fails. Only one runs, as a second would hang beside the first."""
         while True:
             try:
                 self._worker = await asyncio.create_subprocess_exec(
@@ -171,7 +175,7 @@ class Nvml:
                     stdout=PIPE,
                     limit=_LINE_LIMIT_BYTES,
                     cwd="/",  # `python -m` imports from its folder, which root may not have chosen with care
-                    start_new_session=True,  # away from a Ctrl-C that is meant for the daemon
+                    start_new_session=True,  # This keeps a Ctrl-C for the daemon away from the worker.
                 )
                 self.fault = await self._listen(self._worker)
             except (OSError, ValueError, msgspec.DecodeError) as error:

@@ -13,7 +13,7 @@ class Hello(Struct, frozen=True):
 
 
 class Question(Struct, frozen=True):
-    """Read this card, after making the change if one is given. A card has one open question at a time."""
+    """A request to read a card, after making any change. A card has one open question at a time."""
 
     index: int
     change: Change | None = None
@@ -43,10 +43,10 @@ class Peers(Struct, frozen=True, tag=True):
     pairs: tuple[tuple[int, int], ...]
 
 
-Notice = Watching | Xid | Peers  # sent unasked
+Notice = Watching | Xid | Peers  # The worker sends these unasked.
 
 
 class Survey(Struct, frozen=True):
     """The second and last line of a worker that was started with --survey."""
 
-    calls: dict[str, dict[str, int]]  # by function: how often it ended in each way
+    calls: dict[str, dict[str, int]]  # How often each function ended in each way.

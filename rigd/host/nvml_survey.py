@@ -24,7 +24,7 @@ def _describe(name: str, error: Any) -> str:
 
 
 def survey(count: int) -> Survey:
-    """It wraps the binding for good, so it is for a process of its own."""
+    """Returns how each call went. It wraps the binding for good, so run it in a process of its own."""
     answers: dict[str, list[str]] = {}
 
     def noting(name: str, call: Callable[..., Any]) -> Callable[..., Any]:

@@ -28,7 +28,7 @@ def _address(handle: Any) -> int | None:
 
 
 def register(count: int) -> tuple[Any, dict[int | None, int]]:
-    """The event set, and the index of each card in it by its handle's address."""
+    """Registers for Xids. Returns the event set, and each card's index by the address of its handle."""
     events, indices = None, {}
     with suppress(pynvml.NVMLError):
         events = pynvml.nvmlEventSetCreate()

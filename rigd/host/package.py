@@ -35,5 +35,5 @@ def publish(folder: Path, boot_id: str, alone: bool) -> str:
 
 
 def loader_variables() -> dict[str, str]:
-    """What some builds of Python need in order to start at all."""
+    """Returns the variables that some builds of Python need in order to start at all."""
     return {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}

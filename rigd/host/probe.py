@@ -18,13 +18,13 @@ from rigd.host.package import loader_variables
 from rigd.model.config import BenchSettings
 from rigd.runtime.probes.report import Task
 
-IMPORT_S = 120  # torch, from a cold disk
-CARDS_A_TIMEOUT = 8  # NCCL takes longer to connect many
+IMPORT_S = 120  # How long importing torch may take, from a cold disk.
+CARDS_A_TIMEOUT = 8  # Each so many cards get one timeout, since NCCL takes longer to connect many.
 
 
 class Doing(Struct, tag=True):
     step: Literal["open", "copy", "together", "connect", "reduce", "pulse"]
-    card: int | None  # by its place in the task
+    card: int | None  # The card's index in the task.
 
 
 class Copied(Struct, tag=True):
@@ -51,7 +51,7 @@ class Reduced(Struct, tag=True):
 class Failed(Struct, tag=True):
     card: int | None
     message: str
-    started: bool  # else it never got as far as the cards, and says nothing about them
+    started: bool  # False if the probe never got as far as the cards, and so says nothing about them.
 
 
 Line = Doing | Copied | Together | Reduced | Failed
@@ -60,7 +60,7 @@ Line = Doing | Copied | Together | Reduced | Failed
 async def _next_line(output: asyncio.StreamReader) -> bytes:
     try:
         return await output.readline()
-    except ValueError:  # too long to be an answer, and dropped
+    except ValueError:  # The line is too long to be an answer, and is dropped.
         return b"\n"
 
 
@@ -83,7 +83,10 @@ class Runner:
     async def run(
         self, task: Task, uuids: Sequence[str], env: Mapping[str, str], take: Callable[[Line], None]
     ) -> Failed | None:
-        """Returns how it ended, if that was badly. The failure of a single card goes to `take`."""
+        """Runs a probe, and returns its failure or None.
+
+        Its answers, and one card's failure, go to `take`.
+        """
         variables = {
             **self._env,
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
@@ -132,7 +135,7 @@ class Runner:
             while raw := await asyncio.wait_for(_next_line(process.stdout), deadline - loop.time()):
                 try:
                     line = decoder.decode(raw)
-                except (msgspec.DecodeError, UnicodeError):  # from torch or NCCL
+                except (msgspec.DecodeError, UnicodeError):  # torch or NCCL has printed this line.
                     last_words = raw.decode(errors="replace").strip()[:200] or last_words
                     continue
                 if isinstance(line, Failed) and line.card is None:

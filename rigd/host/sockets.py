@@ -27,7 +27,10 @@ BACKLOG = 1024
 
 
 def from_systemd() -> tuple[socket.socket | None, socket.socket | None]:
-    """Those of rigd.socket, which holds callers in line during a restart, and of rigd-metrics.socket."""
+    """Returns the sockets of rigd.socket and rigd-metrics.socket, each if systemd passed it.
+
+    The first keeps callers waiting in line during a restart.
+    """
     ours = os.environ.pop("LISTEN_PID", None) == str(os.getpid())
     count = int(os.environ.pop("LISTEN_FDS", "0")) if ours else 0
     given = [socket.socket(fileno=_FIRST_LISTEN_FD + place) for place in range(count)]
@@ -42,7 +45,7 @@ def listen_tcp(host: str, port: int) -> socket.socket:
 
 
 def listen(path: Path) -> socket.socket:
-    """The socket is open to its owner, and under root also to the group `rigd`."""
+    """Listens on a socket that is open to its owner, and under root also to the group `rigd`."""
     if len(os.fsencode(path)) > _PATH_LIMIT_BYTES:
         raise BadInput(
             f"{path} is too long for a socket.", f"Give --socket at most {_PATH_LIMIT_BYTES} bytes."
@@ -78,7 +81,7 @@ def _clear_stale(path: Path) -> None:
         try:
             probe.connect(str(path))
         except ConnectionRefusedError:
-            path.unlink()  # left by a daemon that was killed
+            path.unlink()  # A daemon that was killed has left it.
             return
         except BlockingIOError:
             pass  # someone listens, with a full backlog
@@ -88,7 +91,7 @@ def _clear_stale(path: Path) -> None:
 
 
 def peer(connection: Any) -> tuple[int, int]:
-    """The user and group, as the kernel noted them at the connect."""
+    """Returns the caller's uid and gid, as the kernel noted them at the connect."""
     layout = struct.Struct("iII")
     _, uid, gid = layout.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size))
     return uid, gid
@@ -99,7 +102,7 @@ def caller_on(connection: Any) -> Caller:
     name, groups = str(uid), b""
     with suppress(KeyError):
         name = pwd.getpwuid(uid).pw_name
-    with suppress(OSError):  # more than 256 of them
+    with suppress(OSError):  # It fails for a caller with more than 256 groups.
         groups = connection.getsockopt(socket.SOL_SOCKET, _SO_PEERGROUPS, 1024)
     return Caller(uid, gid, name, tuple(memoryview(groups).cast("I")))
 
@@ -112,7 +115,10 @@ def is_member(caller: Caller, group: str) -> bool:
 
 
 def free_ports(count: int, taken: Iterable[int]) -> list[int]:
-    """From the kernel's tables, since the service has no network of its own to try them on."""
+    """Picks TCP ports that are not in use.
+
+    It reads the kernel's tables, since the service has no network of its own to try them on.
+    """
     used = set(taken)
     for table in ("tcp", "tcp6"):
         with suppress(OSError), open(f"/proc/{1 if systemd.is_manager() else 'self'}/net/{table}") as file:

@@ -20,7 +20,7 @@ _DEVICE = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
 
 def parse_cpus(cpulist: str) -> tuple[int, ...]:
-    """From '0-35,72-107'."""
+    """Parses a list of CPUs like '0-35,72-107'."""
     spans = re.findall(r"([0-9]{1,5})(?:-([0-9]{1,5}))?", cpulist)
     return tuple(cpu for first, last in spans for cpu in range(int(first), int(last or first) + 1))
 
@@ -34,7 +34,10 @@ def parse_bar1_bytes(resource: str) -> int | None:
 
 
 def parse_acs(config: bytes) -> bool | None:
-    """Whether a port sends peer traffic up to the root. Only root can read that far."""
+    """Returns True if a port sends peer traffic up to the root.
+
+    It returns None if `config` is cut short, as it is for every user but root.
+    """
     if len(config) < 256:
         return None
     offset, visited = 0x100, set()
@@ -81,7 +84,7 @@ class Sysfs:
         self._scanned_at = -float("inf")
 
     def _slot_names(self) -> dict[str, str]:
-        """By address, which lacks the function and sometimes the device."""
+        """Returns the slots' names by address. An address lacks the function, and sometimes the device."""
         names, folder = {}, os.path.join(self.root, "bus/pci/slots")
         with suppress(OSError):
             for name in sorted(os.listdir(folder)):

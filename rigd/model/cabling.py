@@ -2,8 +2,8 @@
 
 from msgspec import Struct
 
-# By table of the configuration and by bus address in it: the cards that the address has meant. A card is its
-# UUID, or "@" and its place until it has told its UUID.
+# The cards that each bus address has meant, by the label of a table in the configuration and then by address.
+# A card is named by its UUID, or by "@" and its place while its UUID is unknown.
 Meanings = dict[str, dict[str, tuple[str, ...]]]
 
 
@@ -12,7 +12,7 @@ class Spot(Struct, frozen=True):
 
     uuid: str | None
     bus_id: str
-    place: str
+    place: str  # The slot's name from pcie.place_of, which survives a renumbering of the buses.
     order: int  # Its position among the cards on the bus, which a renumbering keeps.
 
     @property
@@ -21,13 +21,15 @@ class Spot(Struct, frozen=True):
 
 
 class Listing(Struct, frozen=True, order=True):
-    """How a circuit or a supply names a card."""
+    """One mention of a card in the `gpus` of a circuit or a supply."""
 
-    label: str
-    spelling: str
+    label: str  # The label of that circuit or supply.
+    spelling: str  # The address, UUID or name as it is written there.
 
 
 class CardCabling(Struct, frozen=True):
+    """Where a card was last seen, and which budgets it may draw from."""
+
     spot: Spot
     listings: tuple[Listing, ...] = ()
     maybe: tuple[str, ...] = ()  # The labels of the budgets that it may have joined when it was moved.

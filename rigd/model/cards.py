@@ -36,13 +36,13 @@ class Card(Struct, frozen=True):
     state: CardState
     reason: str | None
     schedulable: bool
-    job_id: int | None  # the first of them
+    job_id: int | None  # The lowest of `job_ids`.
     job_ids: tuple[int, ...]
-    reserved_bytes: int | None  # by jobs that share it
-    hold: Exclusion | None
+    reserved_bytes: int | None  # The card memory that jobs have reserved with --share.
+    hold: Exclusion | None  # Why the card is drained or quarantined, if it is.
     probe: ProbeUse | None
     slot: str | None
-    age_s: float | None
+    age_s: float | None  # How old the readings are.
     power_w: float | None
     limit_w: float | None
     enforced_limit_w: float | None
@@ -67,7 +67,7 @@ class Card(Struct, frozen=True):
     nvlink_peers: tuple[str, ...]
     link: Link
     path: tuple[Hop, ...]
-    wires: tuple[Wire, ...]  # the links on that path as they run under load; empty if any is unknown
+    wires: tuple[Wire, ...]  # The links of `path` as they run under load; empty if any is unknown.
 
     @property
     def label(self) -> str:
@@ -76,7 +76,7 @@ class Card(Struct, frozen=True):
 
     @property
     def where(self) -> str:
-        """All that helps to find it on the frame."""
+        """Describes the card with all that helps to find it on the frame: name, address, slot and port."""
         port = self.path[-2].bus_id if len(self.path) > 1 else None
         parts = (self.name, self.bus_id, self.slot and f"slot {self.slot}", port and f"port {port}")
         return f"card{'' if self.index is None else f' {self.index}'} ({', '.join(filter(None, parts))})"

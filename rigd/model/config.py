@@ -36,7 +36,8 @@ Watts = Annotated[float, Meta(ge=0, le=100_000)]
 
 class PowerSettings(Table, frozen=True):
     limit: PowerLimit | None = None
-    job_limit: PowerLimit | None = None  # how far --power may go, in place of `limit`
+    # The most that a job's --power may ask for; without it, `limit` is the most.
+    job_limit: PowerLimit | None = None
     max_temperature_c: Annotated[int, Meta(ge=40, le=110)] | None = None
 
 
@@ -64,7 +65,7 @@ class Circuit(Table, frozen=True):
 
     @property
     def room_w(self) -> float:
-        """What the cards may draw, at the cards."""
+        """Returns the watts that the cards may draw together, measured at the cards."""
         return (self.budget_w - self.other_watts) * self.efficiency
 
     @property
@@ -72,7 +73,7 @@ class Circuit(Table, frozen=True):
         return self.volts * self.amps * self.derate
 
     def load_w(self, cards_w: float) -> float:
-        """At the wall."""
+        """Returns the watts at the wall while the cards draw `cards_w`."""
         return cards_w / self.efficiency + self.other_watts
 
 
@@ -117,9 +118,9 @@ class GpuSettings(Table, frozen=True):
 
 class BenchSettings(Table, frozen=True):
     auto: bool = True
-    python: AbsolutePath | None = None  # one whose torch suits the cards
+    python: AbsolutePath | None = None  # The Python that runs the probes. Its torch has to suit the cards.
     user: Name = "nobody"
-    timeout_s: Annotated[float, Meta(ge=1, le=3600)] = 30  # without progress
+    timeout_s: Annotated[float, Meta(ge=1, le=3600)] = 30  # How long a probe may go without progress.
 
 
 class Notify(Table, frozen=True):
@@ -132,7 +133,8 @@ class JobSettings(Table, frozen=True):
     scheduler: Literal["rigd", "slurm", "htcondor"] = "rigd"
     cancel_grace_s: Annotated[float, Meta(ge=0, le=86_400)] = 30
     backfill_s: Annotated[float, Meta(ge=0, le=1e9)] = 1800
-    memory_gib: Annotated[float, Meta(gt=0, le=2**20)] | None = None  # that --mem may reserve in all
+    # The host memory that all jobs together may reserve with --mem.
+    memory_gib: Annotated[float, Meta(gt=0, le=2**20)] | None = None
     log_limit_mib: Annotated[int, Meta(ge=1, le=2**20)] = 64
     keep_ended: Annotated[int, Meta(ge=1, le=10**9)] = 10_000
     keep_days: Annotated[float, Meta(gt=0, le=1e6)] | None = None
@@ -163,7 +165,10 @@ class Config(Table, frozen=True):
 
     @property
     def probes_unasked(self) -> bool:
-        """Another scheduler may hand out an idle card at any moment."""
+        """Returns True if rigd may start probes by itself.
+
+        Under another scheduler it may not, since that may hand out an idle card at any moment.
+        """
         return self.bench.auto and self.jobs.scheduler == "rigd"
 
     @property
@@ -175,7 +180,10 @@ class Config(Table, frozen=True):
         return bool(self.groups or self.power.limit or any(gpu.limit for gpu in self.gpus))
 
     def settings_for(self, bus_id: str, uuid: str | None) -> GpuSettings:
-        """Call it on a configuration whose addresses have been followed to their cards."""
+        """Returns a card's [[gpu]] settings, or the defaults.
+
+        Call it on a resolved configuration, in which addresses have been replaced by their cards' UUIDs.
+        """
         found = next((gpu for gpu in self.gpus if gpu.id == (uuid or bus_id)), None)
         return found or GpuSettings(CardId(bus_id))
 
@@ -199,7 +207,10 @@ def load_config(path: Path) -> Config:
 
 
 def _check(config: Config) -> None:
-    """These hold for a file. With its addresses followed to their cards, a card may be on two circuits."""
+    """Checks the rules that span several tables.
+
+    They hold for the file as it is written. Once its addresses are resolved, a card may be on two circuits.
+    """
     require_unique("gpu.id", (gpu.id for gpu in config.gpus))
     require_unique("gpu.name", (gpu.name.lower() for gpu in config.gpus if gpu.name))
     for number, gpu in enumerate(config.gpus, 1):
@@ -245,7 +256,7 @@ def _known_id(key: str, card: CardRef, config: Config) -> CardId:
 
 
 def _check_function(key: str, card_id: CardId) -> None:
-    """lspci lists a card's audio and USB-C functions right below the card."""
+    """Refuses the address of a card's audio or USB-C function, which lspci lists right below the card."""
     if card_id.endswith((".1", ".2", ".3")):
         part = "audio" if card_id.endswith(".1") else "USB"
         raise ValueError(

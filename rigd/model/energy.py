@@ -6,22 +6,24 @@ from rigd.model.power import Budget
 
 
 class Mark(Struct, frozen=True):
-    """A card's meter at one moment."""
+    """A card's energy counter and draw at one moment."""
 
-    at: float  # on the monotonic clock, and so good for one boot
+    at: float  # Seconds on the monotonic clock, so it means nothing after a reboot.
     energy_j: float | None
     power_w: float | None
 
 
 class Day(Struct, frozen=True):
-    day: str  # in local time, as 2026-12-31
-    energy_kwh: float  # the cards', measured
-    wall_kwh: float  # estimated from that
+    day: str  # The date in local time, like 2026-12-31.
+    energy_kwh: float  # The energy that the cards were measured to use.
+    wall_kwh: float  # The energy at the wall, estimated from `energy_kwh`.
     cost: float | None
     wall_cost: float | None
 
 
 class Draw(Struct, frozen=True):
+    """What the cards and each budget drew at one moment."""
+
     at_unix_s: float
     cards_w: float | None
     circuits: tuple[Budget, ...]
@@ -29,12 +31,12 @@ class Draw(Struct, frozen=True):
 
 
 class Vitals(Struct, frozen=True):
-    """Kept up to date on disk, since a power cut gives no warning."""
+    """The rig's last known state. It is kept up to date on disk, since a power cut gives no warning."""
 
     boot_id: str
-    stopped: bool  # the daemon was told to stop
+    stopped: bool  # True if the daemon was told to stop.
     draw: Draw
-    marks: dict[str, Mark]  # by UUID
+    marks: dict[str, Mark]  # Each card's latest meter reading, by UUID.
     least_job_w: dict[str, float] = {}  # The limits of the lightest running job, added up for each budget.
 
 
@@ -42,10 +44,12 @@ class Caution(Struct):
     """The jobs that have waited since before a power cut, and the load that they must stay below."""
 
     job_ids: set[int] = set()
-    loads_w: dict[str, float] = {}
+    loads_w: dict[str, float] = {}  # Watts at the cards, by the label of a budget and for the whole rig.
 
 
 class Outage(Struct, frozen=True):
+    """A time when the machine went down without warning."""
+
     noticed_unix_s: float
-    job_ids: tuple[int, ...]
+    job_ids: tuple[int, ...]  # The jobs that were running.
     last_draw: Draw

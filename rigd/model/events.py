@@ -30,6 +30,6 @@ class Event(Struct, frozen=True):
     gpus: tuple[str, ...]
     job_id: int | None
     at_unix_s: float
-    last_unix_s: float  # the same event within a minute is counted, not listed again
+    last_unix_s: float  # When it last happened. A repeat within a minute raises `count` and adds no event.
     count: int = 1
-    finding: Finding | None = None  # of a health event
+    finding: Finding | None = None  # Set for events of the kind "health".

@@ -4,7 +4,7 @@ import difflib
 
 from rigd.errors import BadInput
 
-# What each does, and the default of its value; None where it takes none.
+# What each fault does, and its default value, which is None if it takes no value.
 OF_CARDS: dict[str, tuple[str, str | None]] = {
     "link": ("its link trains at this", "gen1 x1"),
     "slow": ("it moves only these GB/s, whatever its link says", "2"),
@@ -51,7 +51,7 @@ def takes_cards(name: str) -> bool:
 
 
 def check(name: str, has_cards: bool, value: str | None) -> str:
-    """Returns the value, or its default."""
+    """Checks a fault's name and arguments, and returns its value or else its default."""
     known = OF_CARDS | OF_HOST
     if name not in known:
         close = difflib.get_close_matches(name, known, n=1)

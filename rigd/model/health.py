@@ -29,14 +29,14 @@ def verdict(findings: Sequence[Finding]) -> Verdict:
 
 
 class Exclusion(Struct, frozen=True):
-    """Keeps new jobs off a card."""
+    """A drain or a quarantine, which keeps new jobs off a card."""
 
     kind: Literal["drained", "quarantined"]
     reason: str
     since_unix_s: float
-    check: str = ""  # that quarantined it
+    check: str = ""  # The health check that quarantined the card; empty for a drain.
     evidence: tuple[str, ...] = ()
-    rebooted: bool = False  # since then, so that a clean check may lift it
+    rebooted: bool = False  # True once the machine has rebooted since, after which a clean check may lift it.
 
 
 class XidCount(Struct):
@@ -47,26 +47,32 @@ class XidCount(Struct):
 
 
 class CardMemory(Struct):
+    """What is kept of one card across restarts and boots."""
+
     identity: Identity
-    place: str | None = None
-    slot: str | None = None
+    place: str | None = None  # Where it was last seen, as pcie.place_of names slots.
+    slot: str | None = None  # The firmware's name for that slot.
     drain: Exclusion | None = None
     quarantine: Exclusion | None = None
-    xids: list[XidCount] = []  # of this boot
+    xids: list[XidCount] = []  # The Xids of this boot.
 
 
 class LogCursor(Struct, frozen=True):
-    origin: str = ""  # the boot, or the file
-    position: int = 0
+    """A position in the kernel log."""
+
+    origin: str = ""  # Which log it is: the boot's id for /dev/kmsg, or the first line of a plain file.
+    position: int = 0  # The number of the next record in /dev/kmsg, or a byte offset in a plain file.
 
 
 class Ledger(Struct):
+    """The stored record of every card and slot that rigd has seen."""
+
     boot_id: str
-    cards: dict[str, CardMemory] = {}  # by UUID
-    slots: dict[str, SlotMemory] = {}  # by place
-    announced: dict[str, Severity] = {}  # findings that have had their event
-    cursor: LogCursor = LogCursor()  # how far the kernel log has been acted on
-    fans: set[str] = set()  # cards whose fans `gpu identify` may have taken over
+    cards: dict[str, CardMemory] = {}  # By UUID.
+    slots: dict[str, SlotMemory] = {}  # By place.
+    announced: dict[str, Severity] = {}  # The findings that have had their event, by check and bus address.
+    cursor: LogCursor = LogCursor()  # How far the kernel log has been acted on.
+    fans: set[str] = set()  # The cards whose fans `gpu identify` may have taken over.
 
     def start_boot(self, boot_id: str) -> None:
         self.boot_id, self.fans = boot_id, set()
@@ -89,10 +95,10 @@ class LogEntry(Struct, frozen=True):
     kind: LogKind
     bus_id: str | None
     text: str
-    code: int = 0
+    code: int = 0  # The Xid's code; 0 for other kinds.
 
 
 class HostFacts(Struct, frozen=True):
     shm_total_bytes: int | None = None
     shm_free_bytes: int | None = None
-    removes_ipc: bool = False  # logind, when a user logs out
+    removes_ipc: bool = False  # True if logind removes a user's shared memory when they log out.

@@ -29,8 +29,8 @@ class Caller(Struct, frozen=True):
 
 
 class Trackers(Struct, frozen=True, forbid_unknown_fields=True):
-    socket: str  # the daemon's, as the job can reach it
-    tensorboard: str | None = None  # a folder
+    socket: str  # The path of the daemon's socket, as the job can reach it.
+    tensorboard: str | None = None  # The folder for TensorBoard's runs.
     mlflow: bool = False
 
 
@@ -40,14 +40,15 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     gpus: str = "1"
     launcher: Literal["ddp", "none"] = "ddp"
     command: tuple[str, ...] = ()
-    script: str | None = None  # an absolute path; measurements are remembered under it
-    uses_helper: bool = False  # the script was seen to import rigd.train
+    script: str | None = None  # The script's absolute path, under which its measurements are kept.
+    uses_helper: bool = False  # True if the script was seen to import rigd.train.
     cwd: str = "/"
     env: dict[str, str] = {}
     umask: Annotated[int, Meta(ge=0, le=0o777)] = 0o022
     sizing: Sizing = Sizing()
-    script_digest: Annotated[str, Meta(max_length=64)] | None = None  # does a measurement still hold?
-    accumulate: bool = False  # in a script that does not ask for it itself
+    # Shows whether the script has changed since it was measured.
+    script_digest: Annotated[str, Meta(max_length=64)] | None = None
+    accumulate: bool = False  # True to accumulate gradients for a script that does not do so itself.
     observe: bool = True
     fix_sync: bool = False
     compress: Literal["bf16", "fp16"] | None = None
@@ -55,24 +56,25 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     wrap: tuple[str, ...] = ()
     params: Annotated[int, Meta(ge=1, le=10**15)] | None = None
     micro_ms: Annotated[float, Meta(ge=0.001, le=1e9)] | None = None
-    power: str | float | None = None  # a limit, or "auto"
+    power: str | float | None = None  # A power limit, or "auto" for the tuned one.
     clock_mhz: ClockMhz | None = None
-    tune: TuneSettings | None = None  # step the cap while it runs, then stop it
+    tune: TuneSettings | None = None  # If set, rigd steps the cap while the job runs, and then stops it.
     name: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
     priority: Priority = 0
     after: Annotated[tuple[JobId, ...], Meta(max_length=1000)] = ()
-    hold: bool = False
+    hold: bool = False  # True to submit the job in the state "held".
     time_limit_s: TimeLimit | None = None
     retries: Annotated[int, Meta(ge=0, le=100)] = 0
     min_vram_bytes: Bytes | None = None
-    share_bytes: Bytes | None = None  # of each card's memory
-    memory_bytes: Bytes | None = None  # of the host's
-    card_ids: Literal["uuid", "index"] = "uuid"  # in CUDA_VISIBLE_DEVICES
-    sweep: dict[str, tuple[str, ...]] = {}  # a job for each combination
-    python: str | None = None  # the job's own, which trackers and a job on several rigs need
+    share_bytes: Bytes | None = None  # The memory that --share reserves on each card.
+    memory_bytes: Bytes | None = None  # The host memory that --mem reserves.
+    card_ids: Literal["uuid", "index"] = "uuid"  # How CUDA_VISIBLE_DEVICES names the cards.
+    sweep: dict[str, tuple[str, ...]] = {}  # Values by name. Each combination of them becomes a job.
+    python: str | None = None  # The job's own Python, in which its trackers and its rendezvous run.
     trackers: Trackers | None = None
-    hosts: Annotated[tuple[Word, ...], Meta(max_length=256)] = ()  # it is a part of a job on these rigs
-    token: Token | None = None  # sent again, it makes no new job
+    # If set, this is one part of a job that spans these rigs.
+    hosts: Annotated[tuple[Word, ...], Meta(max_length=256)] = ()
+    token: Token | None = None  # A request that repeats an earlier token makes no new job.
 
     def __post_init__(self) -> None:
         if any("\0" in word for word in (*self.command, *self.wrap, self.cwd, *self.env, *self.env.values())):
@@ -80,23 +82,23 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def arguments(self) -> tuple[str, ...]:
-        """The command without its interpreter, which `plan` need not know."""
+        """Returns the command without its interpreter, which `plan` need not know."""
         return self.command[1:]
 
     @property
     def is_driven(self) -> bool:
-        """Whether the hooks apply k."""
+        """Returns True if rigd accumulates for an unedited script, and the script does not apply k."""
         return self.accumulate and not (self.fills_accum or self.uses_helper)
 
     @property
     def size_bytes(self) -> int:
-        """Roughly."""
+        """Estimates the memory that the request takes."""
         words = (*self.command, *self.wrap, self.cwd, self.script or "", *self.env, *self.env.values())
         return sum(map(len, words)) + 64 * len(words)
 
     @property
     def subject(self) -> tuple[str, ...]:
-        """What a tuned cap is kept under."""
+        """Returns the key under which a tuned cap is kept: the script, or else the folder and command."""
         return (self.script,) if self.script else (self.cwd, *self.command)
 
     @property
@@ -105,7 +107,10 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Want(Struct, frozen=True):
-    """What a job needs to start. Its cards are a number, these, or with neither, all usable ones."""
+    """What a job needs to start.
+
+    It asks for `count` cards, or for those in `uuids`, or with neither for all usable ones.
+    """
 
     count: int | None = None
     uuids: tuple[str, ...] = ()
@@ -120,29 +125,34 @@ class Want(Struct, frozen=True):
 
 
 class Order(Struct, frozen=True):
-    """All that it takes to start a job. Private: the environment may hold secrets."""
+    """All that it takes to start a job. It is private, since the environment may hold secrets."""
 
     caller: Caller
     request: Request
     want: Want
-    tuned: Setpoint | None = None  # what `--power auto` stood for at submission
-    kept: Batch | None = None
-    notes: tuple[str, ...] = ()  # on what a retry has changed
-    measured: bool = False  # it has had its measuring run
-    behind: int | None = None  # the latest job when its user queued it again; otherwise its id is its place
-    seat: Seat | None = None  # of a part, once all its rigs have offered cards
-    timing: Timing | None = None  # from a part's measuring run
+    tuned: Setpoint | None = None  # What `--power auto` stood for at submission.
+    kept: Batch | None = None  # The batch of an earlier attempt, which this one keeps.
+    notes: tuple[str, ...] = ()  # Lines that tell the user what a retry has changed.
+    measured: bool = False  # True once the job has had its measuring run.
+    # The id of the newest job when its user queued this one again, behind which it waits. With None, its own
+    # id is its place in the queue.
+    behind: int | None = None
+    seat: Seat | None = None  # Set for a part of a job on several rigs, once all have offered cards.
+    timing: Timing | None = None  # What such a part's measuring run found.
 
     @property
     def limit(self) -> tuple[PowerLimit | Setpoint | None, str]:
-        """The job's own cap, and where it comes from."""
+        """Returns the job's own cap, and the option that it comes from."""
         if self.tuned:
             return self.tuned, "--power auto"
         return PowerLimit(self.request.power) if self.request.power else None, "--power"
 
 
 class Observed(Struct, frozen=True):
-    """Of an unedited script. A step is an optimizer step, and the times are those of a usual one."""
+    """What rigd saw of an unedited script.
+
+    A step is an optimizer step, and the times are those of a usual one.
+    """
 
     layout: Parallelism
     framework: str | None
@@ -152,14 +162,14 @@ class Observed(Struct, frozen=True):
     passes: int
     syncs: int
     gradient_bytes: int
-    lost_s: float | None  # to all-reduce
+    lost_s: float | None  # The time that a step loses to all-reduce.
     slowest_rank: int | None
-    slowest_ratio: float | None  # against the fastest
+    slowest_ratio: float | None  # The slowest rank's time over the fastest rank's.
 
 
 class Stall(Struct, frozen=True):
     since_unix_s: float
-    stacks: dict[str, str | None]  # by rank
+    stacks: dict[str, str | None]  # Each rank's Python stack, by rank.
 
 
 class Attempt(Struct, frozen=True):
@@ -181,17 +191,17 @@ class Job(Struct, frozen=True, kw_only=True):
     uid: int
     command: tuple[str, ...] | None
     cwd: str | None
-    gpus: tuple[str, ...] = ()
-    gpu_indices: tuple[int, ...] = ()  # as they were when it started
+    gpus: tuple[str, ...] = ()  # The cards' bus addresses.
+    gpu_indices: tuple[int, ...] = ()  # The cards' indices when the job started.
     ranks: int | None = None
     first_rank: int = 0
     hosts: tuple[str, ...] = ()
     exit_code: int | None = None
     reason: str | None = None
-    error: str | None = None  # from its output, so only its user sees it
+    error: str | None = None  # An exception from the job's output, so only its user sees it.
     notes: tuple[str, ...] = ()
     cancelling: bool = False
-    fault: str | None = None  # of a card, for which rigd stops the job
+    fault: str | None = None  # The failure of a card for which rigd is stopping the job.
     attempt: int = 1
     earlier: tuple[Attempt, ...] = ()
     retries_left: int = 0
@@ -201,20 +211,20 @@ class Job(Struct, frozen=True, kw_only=True):
     share_bytes: int | None = None
     memory_bytes: int | None = None
     ports: tuple[int, ...] = ()
-    unit: str | None = None  # its systemd service
+    unit: str | None = None  # The name of its systemd service.
     power: str | None = None
     clock_mhz: int | None = None
     tuning: Tuning | None = None
     plan: Plan = Plan()
-    micro_batches: int | None = None  # in a step, over all ranks
+    micro_batches: int | None = None  # The micro-batches in one optimizer step, over all ranks.
     measured: Measured | None = None
-    measuring: bool = False  # this attempt only measures
+    measuring: bool = False  # True if this attempt is only a measuring run.
     observed: Observed | None = None
     advice: tuple[str, ...] = ()
     stall: Stall | None = None
     energy_j: float | None = None
-    energy_complete: bool = True  # else some of it went unmeasured
-    metered_unix_s: float | None = None
+    energy_complete: bool = True  # False if some of the energy went unmeasured.
+    metered_unix_s: float | None = None  # The time up to which `energy_j` counts.
     cost: float | None = None
     currency: str = ""
     submitted_unix_s: float
@@ -226,10 +236,11 @@ class Job(Struct, frozen=True, kw_only=True):
         return self.state not in ("queued", "held", "running")
 
     def in_full(self) -> "Job":
+        """Returns the job as its own user sees it, with the error added to the reason."""
         return replace(self, reason=f"{self.reason}: {self.error}") if self.error else self
 
     def for_others(self) -> "Job":
-        """Arguments can hold secrets, as output can."""
+        """Returns the job as other users see it, without the arguments and output that may hold secrets."""
         return replace(
             self, command=None, cwd=None, error=None, stall=self.stall and Stall(self.stall.since_unix_s, {})
         )
@@ -243,12 +254,12 @@ class Profile(Struct, frozen=True):
     script: str | None
     arguments: tuple[str, ...]
     gpus: tuple[str, ...]
-    link_busbw_gb_per_s: float | None  # what the link rates promised for those cards at the time
+    link_busbw_gb_per_s: float | None  # What the link rates predicted for those cards at the time.
     micro_batch: int | None
     timing: Timing
     script_digest: str | None = None
-    sizing: Sizing | None = None  # with which an unedited script was given...
-    accum: int | None = None  # ...this k
+    sizing: Sizing | None = None  # The sizing for which an unedited script was given `accum`.
+    accum: int | None = None  # The k that it was given.
 
 
 class Forecast(Struct, frozen=True):

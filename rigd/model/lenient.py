@@ -8,7 +8,7 @@ from msgspec import inspect
 
 _WATTS: dict[str, float] = {"w": 1, "watt": 1, "watts": 1, "kw": 1000}
 _SHARE = {"%": 0.01}
-# By the last word of the key: what may follow its number.
+# The units that may follow a number, with their factors, by the last word of the key.
 _UNITS: dict[str, dict[str, float]] = {
     "volts": {"v": 1, "vac": 1, "volt": 1, "volts": 1},
     "amps": {"a": 1, "amp": 1, "amps": 1},
@@ -32,7 +32,7 @@ def without_commas(typed: str) -> str:
 
 
 def _without_currency(typed: str) -> str:
-    """Cents are left in, and so refused, since the price is in whole units."""
+    """Strips the currency and "per kWh". Cents stay, and so are refused: prices are in whole units."""
     amount = "".join(each for each in typed if each == "¢" or unicodedata.category(each) != "Sc")
     return re.sub(r"^[A-Z]{3}|[A-Z]{3}$", "", re.sub(r"(?i)\s*(/|per)\s*kwh\s*$", "", amount).strip())
 
@@ -50,7 +50,10 @@ def _number(key: str, typed: str, whole: bool) -> object:
 
 
 def normalise(value: Any, kind: inspect.Type, key: str = "") -> Any:
-    """What it cannot read it leaves as it is, for the check that follows to name."""
+    """Converts a value to the type of its field.
+
+    What it cannot read it leaves as it is, so that the check which follows can name it.
+    """
     match kind, value:
         case inspect.UnionType(types=(first, *_)), _:
             return normalise(value, first, key)

@@ -16,19 +16,19 @@ def rate_gb_per_s(gen: int | None, width: int | None) -> float | None:
 class Segment(Struct, frozen=True):
     """One link, from a port down to a switch or a card."""
 
-    bus_id: str  # of its lower end
-    port: str | None  # None where no port is in sight, as in a virtual machine
-    place: str  # names the slot even after a reboot has renumbered the buses
+    bus_id: str  # The address of the device at its lower end.
+    port: str | None  # None where no port is in sight, as in a virtual machine.
+    place: str  # A name for the slot that survives a renumbering of the buses.
     gen: int | None
     width: int | None
-    loaded_gen: int | None  # None until it has been seen under load in this boot
-    working_width: int | None  # `width`, unless that is only this link's way of resting
+    loaded_gen: int | None  # Its speed under load; None until that has been seen in this boot.
+    working_width: int | None  # The same as `width`, unless the link is known to narrow only at rest.
     expected_gen: int | None
     expected_width: int | None
     expected_from: ExpectedFrom
-    best_gen: int | None  # that this slot has ever shown, as far as today's card could
+    best_gen: int | None  # The fastest that this slot has ever run, up to what today's card can do.
     best_width: int | None
-    gb_per_s: float | None  # in theory, under load
+    gb_per_s: float | None  # Its theoretical rate under load.
 
     @property
     def ends(self) -> tuple[str, ...]:
@@ -40,29 +40,32 @@ class SlotMemory(Struct):
 
     best_gen: int | None = None
     best_width: int | None = None
-    accepted: bool = False
-    accepted_gen: int | None = None  # None takes the next speed seen under load
+    accepted: bool = False  # True once `gpu accept` has taken the link as normal.
+    accepted_gen: int | None = None  # If None once accepted, it takes the next speed that is seen under load.
     accepted_width: int | None = None
-    loaded_gen: int | None = None  # in this boot
-    resting_width: int | None = None  # a narrower width that it has been seen to leave under load
+    loaded_gen: int | None = None  # The speed that was seen under load in this boot.
+    # A narrower width that the link has at rest, and was seen to leave in use.
+    resting_width: int | None = None
 
 
 class LinkResult(Struct, frozen=True):
+    """What the copy probe measured on one card."""
+
     bus_id: str
     uuid: str
     measured_unix_s: float
     h2d_gb_per_s: float
     d2h_gb_per_s: float
-    both_gb_per_s: float  # the sum of both directions at once
-    together_gb_per_s: float | None  # to the card, while all the cards of that run were copying
-    theoretical_gb_per_s: float | None  # of the narrowest link on its path
-    gen: int | None  # as read during the transfer
+    both_gb_per_s: float  # The sum of both directions at once.
+    together_gb_per_s: float | None  # The rate to the card while all the cards of that run were copying.
+    theoretical_gb_per_s: float | None  # The rate of the narrowest link on its path.
+    gen: int | None  # The speed and the width were read during the transfer.
     width: int | None
     aer_errors: int | None
     replays: int | None
-    bad_bytes: int
-    places: tuple[tuple[str, int | None, int | None], ...]  # each link's place, speed and width at the time
-    best_gb_per_s: float  # of this card in this slot, ever
+    bad_bytes: int  # The bytes that came back changed.
+    places: tuple[tuple[str, int | None, int | None], ...]  # Each link's place, speed and width at the time.
+    best_gb_per_s: float  # The best that this card has ever measured in this slot.
 
     @property
     def gb_per_s(self) -> float:
@@ -73,9 +76,9 @@ class Sharing(Struct, frozen=True):
     """Cards that were measured together, and what they got in all."""
 
     gpus: tuple[str, ...]
-    uplink: str | None  # None for a bottleneck that sysfs does not show
+    uplink: str | None  # The link that they share; None for a bottleneck that sysfs does not show.
     gb_per_s: float
-    alone_gb_per_s: float  # the sum of what each gets alone
+    alone_gb_per_s: float  # The sum of what each gets alone.
 
 
 class Allreduce(Struct, frozen=True):
@@ -84,4 +87,4 @@ class Allreduce(Struct, frozen=True):
     busbw_gb_per_s: float
     algbw_gb_per_s: float
     size_bytes: int
-    env: dict[str, str]  # the workarounds that it needed
+    env: dict[str, str]  # The NCCL variables that it needed as workarounds.

@@ -16,7 +16,7 @@ class Batch(Struct, frozen=True):
     """One optimizer step of a job's earlier attempt, which a retry keeps."""
 
     cards: Amount
-    micro_batches: Amount | None  # None where the script decides
+    micro_batches: Amount | None  # None where the script decides.
     samples: int | None
     accum_is_total: bool = False  # The script divides {accum} among its ranks.
 
@@ -25,24 +25,24 @@ class Offer(Struct, frozen=True):
     """What one machine brings. Every part plans from all the offers, and so comes to the same plan."""
 
     cards: Annotated[int, Meta(ge=1, le=1024)]
-    lines: Annotated[tuple[Line, ...], Meta(max_length=8)] = ()  # its cards and slowest link, in words
+    lines: Annotated[tuple[Line, ...], Meta(max_length=8)] = ()  # Its cards and slowest link, in words.
     busbw_gb_per_s: Rate | None = None
-    measured: bool = False  # it has had its measuring run...
-    timing: Timing | None = None  # ...which gave this
-    kept: Batch | None = None
+    measured: bool = False  # True once this part has had its measuring run.
+    timing: Timing | None = None  # What that run found.
+    kept: Batch | None = None  # The batch of this part's earlier attempt.
 
 
 class Seat(Struct, frozen=True, forbid_unknown_fields=True):
     """One part's place among the others."""
 
-    names: tuple[Word, ...]
+    names: tuple[Word, ...]  # The names of all the machines, in the order of their ranks.
     offers: tuple[Offer, ...]
-    position: int = 0
+    position: int = 0  # This part's index in `names` and `offers`.
     run_id: Word = "none"
-    address: Word = "127.0.0.1"  # of the first machine, which holds the rendezvous
+    address: Word = "127.0.0.1"  # The address of the first machine, which hosts the rendezvous.
     port: Annotated[int, Meta(ge=1, le=65535)] = 29400
-    interface: Word | None = None  # this machine's; None leaves it to NCCL
-    network: Line | None = None  # in words
+    interface: Word | None = None  # This machine's network interface; None leaves the choice to NCCL.
+    network: Line | None = None  # The network between the machines, in words.
     network_gb_per_s: Rate | None = None
 
     def __post_init__(self) -> None:

@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+# held: the card reads back what rigd wants. pending: rigd has yet to write it, or to read it back.
+# failed: a write failed, and jobs wait. unenforced: the card cannot be capped, and jobs run all the same.
 CapState = Literal["none", "held", "pending", "failed", "unenforced"]
 
 
@@ -13,7 +15,7 @@ class Cap(Struct, frozen=True):
     state: CapState = "none"
     wanted_w: float | None = None
     reason: str = "no cap is set"
-    ceiling_w: float | None = None  # what it would get without a budget
+    ceiling_w: float | None = None  # The limit that the card would get without a budget.
     clock_mhz: int | None = None
 
 
@@ -23,22 +25,24 @@ class Budget(Struct, frozen=True):
     name: str
     gpus: tuple[str, ...]
     budget_w: float
-    allocated_w: float
+    allocated_w: float  # What the cards' limits add up to.
     draw_w: float | None
-    floors_fit: bool
+    floors_fit: bool  # True if all its cards fit at their lowest limits.
     enforced: bool
 
 
 class CapEffect(Struct, frozen=True):
+    """What a new limit would do to one card."""
+
     bus_id: str
     index: int | None
-    asked_w: float | None  # within the board's range
-    busy_w: float | None  # what the budgets leave of that, with every card busy
+    asked_w: float | None  # The limit that is asked for, clamped to the board's range.
+    busy_w: float | None  # What the budgets leave of that, with every card busy.
     reason: str
 
 
 class BudgetEffect(Struct, frozen=True):
-    """With every card busy."""
+    """What a new limit would do to one budget, with every card busy."""
 
     name: str
     budget_w: float
@@ -57,15 +61,15 @@ class Preview(Struct, frozen=True):
 
 
 class Loan(Struct, frozen=True):
-    """The limit that a card without a lasting cap gets back, once."""
+    """The limit to write back, once, to a card that rigd has capped only for a while."""
 
     limit_w: float
     reason: str
 
 
 class Loans(Struct, frozen=True):
-    """By UUID. A reboot resets the cards, and so settles them all."""
+    """What rigd has to undo on the cards. A reboot resets them, and so settles it all."""
 
     boot_id: str
-    limits: dict[str, Loan] = {}
-    locked: frozenset[str] = frozenset()  # cards whose clocks rigd may have locked
+    limits: dict[str, Loan] = {}  # By UUID.
+    locked: frozenset[str] = frozenset()  # The UUIDs of the cards whose clocks rigd may have locked.

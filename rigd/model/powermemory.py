@@ -9,8 +9,8 @@ from rigd.model.values import PowerLimit
 
 
 class PowerMemory(Struct, frozen=True):
-    revision: int = 0  # Of two copies, the one with the higher revision holds.
-    config: Config | None = None  # The last good one, as it was written.
-    limits: dict[str, PowerLimit] | None = None  # Those of `power set`, by UUID or "all".
+    revision: int = 0  # Of two stored copies, the one with the higher revision counts.
+    config: Config | None = None  # The last good configuration, as it was written.
+    limits: dict[str, PowerLimit] | None = None  # The limits from `power set`, by UUID or "all".
     loans: Loans | None = None
     cabling: Cabling = Cabling()

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-MAX_CARDS = 32  # the limit of NVIDIA's driver and of NCCL
+MAX_CARDS = 32  # This is the limit of NVIDIA's driver and of NCCL.
 
 FaultKind = Literal["no_driver", "mismatch", "driver", "lost", "hung", "denied", "unsupported", "failed"]
 
@@ -15,7 +15,7 @@ class Fault(Struct, frozen=True):
 
     @property
     def lasting(self) -> bool:
-        """Whether trying again is no use."""
+        """Returns True if trying again would not help."""
         return self.kind in ("denied", "unsupported")
 
 
@@ -25,7 +25,7 @@ class Driver(Struct, frozen=True):
 
 
 class Identity(Struct, frozen=True):
-    """Read once and kept, since a lost card no longer tells who it is."""
+    """What does not change about a card. It is read once and kept, since a lost card reports none of it."""
 
     index: int
     uuid: str
@@ -37,8 +37,8 @@ class Identity(Struct, frozen=True):
     default_limit_w: float | None = None
     max_clock_mhz: int | None = None
     card_max_gen: int | None = None
-    slot_max_gen: int | None = None  # card and host together
-    nvlink_peers: tuple[str, ...] = ()  # an address for each active link
+    slot_max_gen: int | None = None  # The highest speed that the card and its slot both support.
+    nvlink_peers: tuple[str, ...] = ()  # The peer's bus address for each active link.
 
 
 class CardProcess(Struct, frozen=True):
@@ -50,13 +50,16 @@ class CardProcess(Struct, frozen=True):
 
     @property
     def computes(self) -> bool:
-        """The MPS server stays on every card that it has served. The kernel cuts its name short."""
+        """Returns True unless the process draws graphics or is the MPS server.
+
+        That server stays on every card that it has served. The kernel cuts its name short.
+        """
         return not (self.graphics or (self.name or "").startswith("nvidia-cuda-mps"))
 
 
 class Sensors(Struct, frozen=True):
     power_w: float | None = None
-    energy_j: float | None = None  # since the driver was loaded
+    energy_j: float | None = None  # The energy used since the driver was loaded.
     limit_w: float | None = None
     enforced_limit_w: float | None = None
     persistence: bool | None = None
@@ -64,7 +67,7 @@ class Sensors(Struct, frozen=True):
     memory_temperature_c: int | None = None
     fan_percent: int | None = None
     pstate: int | None = None
-    slowdown_reasons: int | None = None  # NVML's bits
+    slowdown_reasons: int | None = None  # NVML's bit mask of clock event reasons.
     replays: int | None = None
     utilization_percent: int | None = None
     sm_clock_mhz: int | None = None
@@ -72,7 +75,7 @@ class Sensors(Struct, frozen=True):
     memory_total_bytes: int | None = None
     link_gen: int | None = None
     link_width: int | None = None
-    pcie_rx_gb_per_s: float | None = None  # to the card
+    pcie_rx_gb_per_s: float | None = None  # rx is the traffic to the card, and tx the traffic from it.
     pcie_tx_gb_per_s: float | None = None
     processes: tuple[CardProcess, ...] | None = None
 
@@ -87,11 +90,11 @@ class SetLimit(Struct, frozen=True, tag=True):
 
 
 class LockClocks(Struct, frozen=True, tag=True):
-    clock_mhz: int | None  # None unlocks them
+    clock_mhz: int | None  # None unlocks the clocks.
 
 
 class SetFans(Struct, frozen=True, tag=True):
-    percent: int | None  # None returns them to the card's own control
+    percent: int | None  # None returns the fans to the card's own control.
 
 
 Change = SetLimit | LockClocks | SetFans
@@ -114,10 +117,10 @@ class Slot(Struct, frozen=True):
     driver: str | None
     numa_node: int | None
     cpus: tuple[int, ...]
-    path: tuple[Hop, ...]  # from the root port down to the card itself
-    name: str | None = None  # the firmware's, for the physical slot
-    bar1_bytes: int | None = None  # 0 if it was given no address
-    acs_ports: tuple[str, ...] | None = None  # those on its path that send peer traffic up to the root
+    path: tuple[Hop, ...]  # The devices from the root port down to the card itself.
+    name: str | None = None  # The firmware's name for the physical slot.
+    bar1_bytes: int | None = None  # 0 if the card was given no address space.
+    acs_ports: tuple[str, ...] | None = None  # The ports on its path that send peer traffic up to the root.
 
 
 class Sighting(Struct, frozen=True):
@@ -127,8 +130,8 @@ class Sighting(Struct, frozen=True):
     index: int | None = None
     identity: Identity | None = None
     sensors: Sensors = Sensors()
-    age_s: float | None = None  # of the sensors
-    asked_at: float | None = None  # on the monotonic clock
+    age_s: float | None = None  # How old `sensors` is.
+    asked_at: float | None = None  # When `sensors` was asked for, on the monotonic clock.
     fault: Fault | None = None
     slot: Slot | None = None
 

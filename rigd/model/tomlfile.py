@@ -34,7 +34,7 @@ class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def load(path: Path, record: type[T], check: Callable[[T], None] = lambda _: None) -> T:
-    """`check` raises a ValueError for what is wrong with the record as a whole."""
+    """Reads a file into a record. `check` raises a ValueError if the record is wrong as a whole."""
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -62,12 +62,12 @@ def load(path: Path, record: type[T], check: Callable[[T], None] = lambda _: Non
 
 
 def parse_value(kind: Any, value: object) -> object:
-    """Lets msgspec make the types of values.py."""
+    """Builds one of the types in values.py. It is the `dec_hook` for msgspec."""
     return kind.parse(value)
 
 
 def _parse(lines: list[str]) -> dict[str, Any]:
-    """Undoes what copying from a page does, on those lines only that TOML refuses."""
+    """Parses TOML. On lines that do not parse, it first undoes what copying from a web page does."""
     while True:
         try:
             return tomli.loads("\n".join(lines))

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 
 class TuneSettings(Struct, frozen=True, forbid_unknown_fields=True):
-    window_s: Annotated[float, Meta(ge=1, le=3600)] = 5  # the least time measured at each cap
+    window_s: Annotated[float, Meta(ge=1, le=3600)] = 5  # The least time for which each cap is measured.
     max_slowdown: Annotated[float, Meta(ge=0, le=10)] = 0.05
 
 
@@ -15,9 +15,9 @@ class Point(Struct, frozen=True):
 
     limit_w: float
     step_s: float
-    power_w: float  # of all the job's cards together
+    power_w: float  # The draw of all the job's cards together.
     steps: int
-    step_noise: float | None = None  # the standard deviation of one step's time, as a share of it
+    step_noise: float | None = None  # The standard deviation of one step's time, as a share of that time.
 
     @property
     def step_j(self) -> float:
@@ -30,25 +30,26 @@ class Pick(Struct, frozen=True):
     limit_w: float
     slowdown: float
     energy_saving: float
-    slowdown_at_most: float | None = None  # with the margin for noise, if any noise could be measured
+    # `slowdown` plus the margin for noise; None if no noise was measured.
+    slowdown_at_most: float | None = None
 
 
 class Tuning(Struct, frozen=True):
     settings: TuneSettings
     points: tuple[Point, ...] = ()
     points_expected: int | None = None
-    trying_w: float | None = None
+    trying_w: float | None = None  # The cap that is being measured now.
     least_energy: Pick | None = None
     lowest_within_slowdown: Pick | None = None
-    auto_w: float | None = None  # what `--power auto` takes
-    complete: bool = False  # the picks can also come from a sweep that the script cut short
-    refusal: str | None = None  # why rigd gave up
+    auto_w: float | None = None  # The cap that `--power auto` takes.
+    complete: bool = False  # False also if the script cut the sweep short, which may still give picks.
+    refusal: str | None = None  # Why rigd gave up, if it did.
 
 
 class Setpoint(Struct, frozen=True):
-    """Watts for one model of card. Other models get the same share of their default."""
+    """A tuned cap for one model of card. Other models get the same share of their default limit."""
 
     limit_w: float
     model: str | None
     default_w: float
-    job_id: int  # that measured it
+    job_id: int  # The job that measured it.

@@ -15,7 +15,7 @@ _LINK = re.compile(r"(?:pcie)?\s*(?:gen)?\s*([0-9])(?:\.0)?\s*x\s*([0-9]{1,2})")
 
 
 def parse_bus_id(spelling: str) -> str | None:
-    """The sysfs spelling of an address from NVML, lspci, sysfs or an Xid line."""
+    """Returns the sysfs spelling of an address from NVML, lspci, sysfs or an Xid line."""
     match = _BUS_ID.fullmatch(spelling.strip().lower())
     if not match:
         return None
@@ -24,7 +24,7 @@ def parse_bus_id(spelling: str) -> str | None:
 
 
 def parse_card_id(spelling: str) -> str | None:
-    """A bus address or a UUID, in the spelling that rigd uses."""
+    """Returns a bus address or a UUID as rigd spells it, or None if it is neither."""
     match = _UUID.fullmatch(spelling.strip().lower())
     return f"GPU-{match[1]}" if match else parse_bus_id(spelling)
 
@@ -72,7 +72,7 @@ def fold_name(name: str) -> str:
 
 
 class PowerLimit(str):
-    """'240 W', or '55%' of a card's default."""
+    """A limit in watts, like '240 W', or as a share of a card's default, like '55%'."""
 
     @classmethod
     def parse(cls, value: object) -> "PowerLimit":
@@ -93,14 +93,14 @@ class PowerLimit(str):
         return cls(f"{amount:g} W")
 
     def watts(self, default_w: float | None) -> float | None:
-        """None for a share of a default that is unknown."""
+        """Returns the limit in watts, or None if it is a share of a default that is unknown."""
         if not self.endswith("%"):
             return float(self.removesuffix(" W"))
         return None if default_w is None else default_w * float(self[:-1]) / 100
 
 
 class LinkSpec(str):
-    """'gen4 x4'."""
+    """A PCIe link's speed and width, like 'gen4 x4'."""
 
     @classmethod
     def parse(cls, value: object) -> "LinkSpec":
@@ -119,7 +119,7 @@ class LinkSpec(str):
 
 
 class Endpoint(str):
-    """'127.0.0.1:9835' or '[::1]:9835'."""
+    """An IP address with a port, like '127.0.0.1:9835' or '[::1]:9835'."""
 
     @classmethod
     def parse(cls, value: object) -> "Endpoint":

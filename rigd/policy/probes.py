@@ -8,18 +8,19 @@ from rigd.model.probes import Results
 from rigd.policy.power.admission import Headroom
 
 _NO_P2P = {"NCCL_P2P_DISABLE": "1"}
-_NO_CUMEM = {"NCCL_CUMEM_HOST_ENABLE": "0"}  # it can fail on hosts without P2P, before CUDA 13
+# NCCL's cuMem host memory can fail on hosts without P2P, before CUDA 13.
+_NO_CUMEM = {"NCCL_CUMEM_HOST_ENABLE": "0"}
 Env = dict[str, str]
 
 
 def ladder(cards: Sequence[Card]) -> list[Env]:
-    """NCCL's settings, from the least that is given up to the most."""
+    """Returns the NCCL settings to try, from the one that gives up least to the one that gives up most."""
     keep_nvlink = [{"NCCL_P2P_LEVEL": "NVL"}] * any(card.nvlink_peers for card in cards)
     return [{}, *keep_nvlink, _NO_P2P, _NO_CUMEM, _NO_P2P | _NO_CUMEM, _NO_P2P | {"NCCL_SHM_DISABLE": "1"}]
 
 
 def short_ladder(known: Env) -> list[Env]:
-    """For the check after a loss, which jobs are waiting for."""
+    """Returns the few settings to try after a card was lost, while jobs wait for the answer."""
     return [known] + [_NO_P2P | _NO_CUMEM] * (known != _NO_P2P | _NO_CUMEM)
 
 
@@ -32,7 +33,10 @@ def unfit(card: Card) -> str | None:
 def choose(
     cards: Sequence[Card], chosen: Sequence[Card] | None, idle_only: bool, results: Results
 ) -> tuple[list[Card], list[str]]:
-    """The cards for a probe that was asked for, and notes on those left out. `chosen` is None for all."""
+    """Returns the cards for a probe that a user asked for, and notes on those left out.
+
+    `chosen` is None for all cards.
+    """
     if chosen is not None:
         if why := next(filter(None, map(unfit, chosen)), None):
             raise BadInput(f"{why}.", "Leave it out of --gpus.")
@@ -55,7 +59,7 @@ def choose(
 
 
 def area(some: Sequence[Card], cards: Sequence[Card]) -> list[Card]:
-    """These, and the cards that share an uplink with them."""
+    """Returns `some`, and the cards that share an uplink with them."""
     shared = {wire.bus_id for card in some for wire in card.wires} | {
         hop.bus_id for card in some for hop in card.path
     }
@@ -88,7 +92,7 @@ def within_watts(cards: Sequence[Card], headroom: Headroom) -> list[Card]:
 def unmeasured(
     cards: Sequence[Card], results: Results, idle_s: Mapping[str, float], quiet_s: float
 ) -> list[Card]:
-    """Quiet cards that have no result or await a clean check, with their neighbours."""
+    """Returns the quiet cards that have no result or await a clean check, with their neighbours."""
 
     def allowed(card: Card) -> bool:
         free = card.schedulable and not unfit(card) and (card.hold is None or card.hold.rebooted)

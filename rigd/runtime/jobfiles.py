@@ -11,15 +11,16 @@ from typing import Literal, TypedDict
 # The daemon writes the launch under a ticket's name. The supervisor takes it by renaming it to LAUNCH, and
 # a daemon withdraws it by deleting it. Only one of the two can succeed, so no job starts twice.
 LAUNCH = "launch.json"
-CONTROL = "control"  # a FIFO that has a reader while the supervisor lives; the bytes below end the job
-OUTCOME = "outcome.json"  # the supervisor's last act; a job that ended without one is lost
-OUTCOME_DRAFT = "outcome.draft"  # written at the launch, so that the outcome has room on a full disk
-REPORT = "report.json"  # from rigd.train in rank 0
-REFUSAL = "refusal.json"  # why a rank stopped the job rather than train something else
+CONTROL = "control"  # A FIFO that has a reader while the supervisor lives. The bytes below end the job.
+OUTCOME = "outcome.json"  # The supervisor writes it last. A job that ended without one is lost.
+OUTCOME_DRAFT = "outcome.draft"  # It is written at the launch, so that the outcome has room on a full disk.
+REPORT = "report.json"  # rigd.train writes it in rank 0.
+REFUSAL = "refusal.json"  # It says why a rank stopped the job rather than train something else.
 NEVER_UPDATED = "never-updated.json"  # It is there while --accum has kept the script from every update.
-JOURNAL = "journal"  # what a measuring run has done to the user's files
-SAVED = "saved"  # a folder with copies of what it has overwritten or removed
-STEPS = "steps"  # from a job that is being tuned: lines of its optimizer steps so far and the monotonic time
+JOURNAL = "journal"  # It lists what a measuring run has done to the user's files.
+SAVED = "saved"  # A folder with copies of the files that a measuring run has overwritten or removed.
+# A job that is being tuned writes lines of its optimizer steps so far and the monotonic time.
+STEPS = "steps"
 JOB_LOG = "job.log"
 SUPERVISOR_LOG = "supervisor.log"
 
@@ -34,16 +35,16 @@ HOOKED_SIGNAL = 61
 
 OUTCOME_BYTES = 4096
 LONGEST_LINE_BYTES = 2**20
-NEWS_MARK = "rigd-news: "  # starts what a sidecar says to its supervisor
+NEWS_MARK = "rigd-news: "  # It starts each line that a sidecar means for its supervisor.
 
-FOLDER_VARIABLE = "RIGD_JOB_FOLDER"  # marks a job's processes, should they lose their supervisor
+FOLDER_VARIABLE = "RIGD_JOB_FOLDER"  # It marks a job's processes, in case they lose their supervisor.
 BRIEF_VARIABLE = "RIGD_BRIEF"
 STEPS_VARIABLE = "RIGD_STEPS_FILE"
 LOOPBACK_VARIABLE = "RIGD_LOOPBACK_PORT"
 ALLOCATOR_VARIABLE = "RIGD_ALLOCATOR_BYTES"
-JOURNAL_VARIABLE = "RIGD_JOURNAL"  # the job's folder, where the job may turn out to be a measuring run
-STARTED_AS_VARIABLE = "RIGD_STARTED_AS"  # the rank that rigd started, until it has joined the others
-VISIBLE_VARIABLE = "RIGD_VISIBLE_DEVICES"  # CUDA_VISIBLE_DEVICES, as rigd last set it
+JOURNAL_VARIABLE = "RIGD_JOURNAL"  # It names the job's folder, if the job may turn out to be a measuring run.
+STARTED_AS_VARIABLE = "RIGD_STARTED_AS"  # It names the rank that rigd started, until that joins the others.
+VISIBLE_VARIABLE = "RIGD_VISIBLE_DEVICES"  # It holds CUDA_VISIBLE_DEVICES as rigd last set it.
 
 
 def ticket_file(ticket: str) -> str:
@@ -59,19 +60,19 @@ def observation(rank: int) -> str:
 
 
 def log_part(name: str, offset: int) -> str:
-    """A log is kept in parts, each named by where it starts in the whole."""
+    """Returns the file name of one part of a log. Each part is named by its offset in the whole log."""
     return f"{name}.{offset}" if offset else name
 
 
 class RankLaunch(TypedDict):
-    wrapper: list[str]  # goes before the command
-    env: dict[str, str]  # on top of the job's
-    cpus: list[int]  # empty where the card's neighbourhood is unknown
+    wrapper: list[str]  # The words that go before the command.
+    env: dict[str, str]  # The variables that this rank gets on top of the job's.
+    cpus: list[int]  # The CPUs nearest to the rank's card; empty if they are unknown.
 
 
 class Mps(TypedDict):
-    folder: str  # of the control daemon's pipes, if it runs
-    memory_limit: str | None  # None keeps the job away from it
+    folder: str  # The folder of the MPS control daemon's pipes, if that runs.
+    memory_limit: str | None  # None keeps the job away from MPS.
 
 
 class Meeting(TypedDict):
@@ -80,11 +81,11 @@ class Meeting(TypedDict):
     run_id: str
     names: list[str]
     position: int
-    address: str  # of the first machine
-    listen: str  # the address that it binds; empty for all
+    address: str  # The address of the first machine.
+    listen: str  # The address that the first machine binds; empty for all of them.
     port: int
-    patience_s: float
-    offer: object  # for the other parts
+    patience_s: float  # How long to wait for the other parts.
+    offer: object  # What this part tells the others about itself.
 
 
 class Tracking(TypedDict):
@@ -101,15 +102,15 @@ class Launch(TypedDict):
     umask: int
     env: dict[str, str]
     ranks: list[RankLaunch]
-    prefix: str  # starts each line that rigd prints into the job's output
-    banner: list[str]  # the first lines of the job's log
+    prefix: str  # It starts each line that rigd prints into the job's output.
+    banner: list[str]  # The first lines of the job's log.
     cancel_grace_s: float
     time_limit_s: float | None
     memory_bytes: int | None
     log_limit_bytes: int
     mps: Mps | None
     first_rank: int
-    python: str | None  # for the sidecars
+    python: str | None  # The Python that runs the sidecars.
     meeting: Meeting | None
     tracking: Tracking | None
 
@@ -124,9 +125,9 @@ class _OutcomeDetails(TypedDict, total=False):
 
 class Outcome(_OutcomeDetails):
     exit_code: int
-    stop: Stop | None  # None where the job ended by itself
+    stop: Stop | None  # None if the job ended by itself.
     reason: str
-    error: str | None  # from the job's output, and so for its user alone
+    error: str | None  # An exception from the job's output, which only its user may see.
     ended_unix_s: float
 
 
@@ -138,24 +139,24 @@ Parallelism = Literal["ddp", "helper", "single", "fsdp", "model_parallel", "offl
 
 
 class Brief(TypedDict):
-    """For rigd.train and the hooks, as JSON in BRIEF_VARIABLE."""
+    """What rigd's code inside a rank is told about its job, as JSON in BRIEF_VARIABLE."""
 
-    sizing: dict[str, float | None]  # the fields of costmodel.Sizing that the user gave
-    filled_accum: int | None  # what went into {accum}; k must then not be applied a second time
-    kept: tuple[int, int | None] | None  # a step of an earlier attempt, in micro-batches and in samples
+    sizing: dict[str, float | None]  # The fields of `Sizing` that the user gave.
+    filled_accum: int | None  # The value that went into {accum}. k must then not be applied a second time.
+    kept: tuple[int, int | None] | None  # The micro-batches and the samples in a step of an earlier attempt.
     prefix: str
-    rig: list[str]  # the cards and their slowest link, in words
+    rig: list[str]  # The cards and their slowest link, in words.
     folder: str
-    ranks: int  # that rigd started
-    cards: int  # on all its rigs
-    card_numbers: list[str]  # as CUDA counts them inside the job; empty under another scheduler
+    ranks: int  # How many ranks rigd started.
+    cards: int  # How many cards the job has on all its rigs.
+    card_numbers: list[str]  # The cards as CUDA numbers them inside the job; empty under another scheduler.
     driver_version: str | None
     observe: bool
     stall_s: float
-    accumulate: bool  # in an unedited script
-    settled: tuple[int, str] | None  # its k and why, where an earlier run has decided that
-    foreseen: tuple[float, float] | None  # the efficiency and step time that go with it
-    measuring: bool  # the job ends in its first step
+    accumulate: bool  # True if rigd accumulates gradients for an unedited script.
+    settled: tuple[int, str] | None  # k and the reason for it, if an earlier run has decided them.
+    foreseen: tuple[float, float] | None  # The efficiency and step time that are predicted for that k.
+    measuring: bool  # True for a measuring run, which ends in its first step.
     fix_sync: bool
     compress: str | None
     trace_folder: str | None
@@ -163,7 +164,10 @@ class Brief(TypedDict):
 
 
 def write_json(path: str | os.PathLike[str], value: object, durable: bool = True) -> None:
-    """Readers see the old content or the new, and if it is durable even after a power cut."""
+    """Replaces a file in one step, so that readers see the old content or the new.
+
+    With `durable`, that holds even after a power cut.
+    """
     draft = f"{os.fspath(path)}.{os.getpid()}.tmp"
     with open(draft, "w") as file:
         json.dump(value, file)

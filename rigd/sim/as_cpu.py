@@ -63,7 +63,10 @@ class _Event:
 
 
 def attach(boards: list[Board], own: int) -> None:
-    """Mapping every call slows a small model, so it starts at the first sign that the script needs it."""
+    """Prepares to map CUDA calls to the CPU.
+
+    Mapping every call slows a small model, so it starts at the first sign that the script needs it.
+    """
     mapping = False
 
     def begin() -> None:
@@ -96,7 +99,10 @@ def attach(boards: list[Board], own: int) -> None:
 
 
 def _for_script(answer: Callable[..., Any], original: Callable[..., Any]) -> Any:
-    """torch itself, and other libraries, have to go on knowing that there is no card."""
+    """Returns a function that gives `answer` to the script and `original` to libraries.
+
+    torch itself, and other libraries, have to go on knowing that there is no card.
+    """
 
     def either(*args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1)

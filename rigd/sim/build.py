@@ -29,7 +29,7 @@ class Simulation:
         return Hardware(self.folder).boot_id
 
     def python_command(self, module: str) -> list[str]:
-        """Runs a module whose NVML is this rig's."""
+        """Returns the command that runs a module with this rig as its NVML."""
         return [sys.executable, "-m", "rigd.sim", str(self.folder), module]
 
     @property
@@ -76,7 +76,7 @@ def plug_in(rig: Rig, folder: Path, added: moves.Move) -> None:
 
 
 def _lay_out(rig: Rig, folder: Path, added: int) -> None:
-    """Leaves the devices that are there already as they are. The last `added` cards came after the boot."""
+    """Writes the devices that are not there yet. The last `added` cards came after the boot."""
     bus = _Bus(rig, folder / "sys")
     switches: dict[str | None, _Place] = {}
     for switch in rig.switches:
@@ -177,6 +177,6 @@ class _Bus:
         return _Place(port / device.bus_id, wires, node)
 
     def _cpus(self, node: int | None) -> list[int]:
-        """This machine's own CPUs, dealt out to the nodes, so that jobs can really be pinned."""
+        """Returns a node's share of this machine's own CPUs, so that jobs can really be pinned."""
         cpus = sorted(os.sched_getaffinity(0))
         return cpus if node is None else cpus[node :: self._nodes] or cpus

@@ -29,7 +29,7 @@ SCATTER = 0.01
 @dataclass
 class _Work:
     left_gb: float
-    links: dict[tuple[str, bool], float]  # by wire and direction: the GB/s that each can carry
+    links: dict[tuple[str, bool], float]  # The GB/s that each link can carry, by wire and direction.
     land: Callable[[], None]
 
 
@@ -113,7 +113,7 @@ class _Host:
                 if work.left_gb < 1e-12:
                     stream.queue.popleft()
                     work.land()
-        time.sleep(0.005)  # or a probe that loops for a time would spin
+        time.sleep(0.005)  # Without this, a probe that loops for a time would spin.
 
 
 def _fair_shares(busy: dict[Stream, _Work]) -> dict[Stream, float]:

@@ -39,7 +39,7 @@ STEP_MS = {
 
 
 def speed(curve: str, limit_share: float) -> float:
-    """The speed and the limit are both shares of their value at the default limit."""
+    """Returns the speed at a limit. Both are shares of their value at the default limit."""
     times_ms = STEP_MS[curve]
     at_default_ms = times_ms[LIMITS_W.index(DEFAULT_W)]
     points = [

@@ -1,4 +1,7 @@
-"""A job that loads its simulated cards and draws a progress bar, and computes nothing. Give it GiB."""
+"""A job that loads its simulated cards and draws a progress bar, and computes nothing.
+
+Its one argument is the GiB of memory to take on each card.
+"""
 
 import itertools
 import os

@@ -177,7 +177,7 @@ class Injector:
         sysfs.set_link(Path(board.folder), width=self._hardware.wires(board)[-1].width)
 
     def _keep_erring(self) -> None:
-        """The faults that are rates."""
+        """Produces the errors and log lines of the faults that are rates, until it is closed."""
         owed: dict[tuple[str, str], float] = {}
         while not self._closed:
             self._changed.clear()

@@ -22,12 +22,12 @@ from rigd.sim import curves
 
 FOLDER_VARIABLE = "RIGD_SIM_DIR"
 
-BUSY_CLOCK_MHZ = 1900  # at the default limit
+BUSY_CLOCK_MHZ = 1900  # The clock of a busy card at its default limit.
 BUSY_PERCENT = 97
 
 
 def replace_file(path: Path, content: str) -> None:
-    """Real cards work while a disk is full, so where there is no room for a draft it writes in place."""
+    """Replaces a file in one step, or in place if the disk is full, since real cards work then too."""
     draft = path.with_name(f".draft.{threading.get_native_id()}")
     try:
         draft.write_text(content)
@@ -63,13 +63,13 @@ class Board:
     idle_gen: int
     desktop_mib: int
     unsupported: list[str]
-    wires: list[Wire]  # as trained under load; the card's own is the last
-    folder: str  # in sysfs
+    wires: list[Wire]  # The links as trained under load. The card's own is the last.
+    folder: str  # The card's folder in sysfs.
     port: str
     nvlink: str | None
 
     def speed(self, state: "CardState") -> float:
-        """As a share of that at the default limit."""
+        """Returns the card's speed as a share of its speed at the default limit."""
         by_limit = curves.speed(self.curve, state.limit_w / self.default_w) / (
             2 if state.slowdown_reasons else 1
         )
@@ -79,7 +79,7 @@ class Board:
         if not busy:
             return self.idle_w * (2 if state.clock_mhz else 1)
         draw_w = state.limit_w * 0.985
-        if state.clock_mhz:  # a plausible shape, not a measured one
+        if state.clock_mhz:  # This shape is plausible, and was not measured.
             draw_w = min(draw_w, self.default_w * (0.2 + 0.8 * (state.clock_mhz / BUSY_CLOCK_MHZ) ** 3))
         return draw_w
 
@@ -88,9 +88,9 @@ class Board:
 class CardState:
     limit_w: float
     persistence: bool = False
-    clock_mhz: int | None = None  # locked
-    fan_percent: int | None = None  # set by hand
-    # The rest are faults, which rigd/faultnames.py describes.
+    clock_mhz: int | None = None  # The locked clock, if there is one.
+    fan_percent: int | None = None  # The fans' speed, if it was set by hand.
+    # The rest are faults, which rigd/model/faultnames.py describes.
     extra_heat_c: int = 0
     # lost, unknown (every call gives error 999), hung, denied (writes need root) or deaf (writes do nothing)
     fault: str | None = None
@@ -144,7 +144,7 @@ class Hardware:
         p2p: bool,
         boards: list[Board],
     ) -> "Hardware":
-        """Cards that were here before keep their state."""
+        """Writes a rig's files. Cards that were here before keep their state."""
         for name, mode in (("", 0o755), ("cards", 0o755), ("clients", 0o1777)):
             (folder / name).mkdir(exist_ok=True)
             (folder / name).chmod(mode)
@@ -177,7 +177,7 @@ class Hardware:
         replace_file(self.folder / "moves-booted", str(count))
 
     def power_cycle(self) -> None:
-        """Bad cables stay bad."""
+        """Reboots the rig. Lost and hung cards come back, and faults of cables stay."""
         self.reload_driver()
         replace_file(self.folder / "boot", str(uuid.uuid4()))
         (self.folder / "mismatch").unlink(missing_ok=True)
@@ -190,7 +190,7 @@ class Hardware:
             self.log_bar_failure(board)
 
     def reload_driver(self) -> None:
-        """The cards forget their settings, and their energy counters start again."""
+        """Resets the cards' settings and energy counters, as a reload of the driver does."""
         for board in self.boards:
             Path(f"{self.folder}/cards/{board.uuid}.energy.json").unlink(missing_ok=True)
             self.reset(board)
@@ -232,7 +232,7 @@ class Hardware:
         jobfiles.write_json(self.folder / "host.json", asdict(replace(self.host, **changes)))
 
     def wires(self, board: Board) -> list[Wire]:
-        """With its faults."""
+        """Returns a card's links with its faults applied."""
         state, (*above, own) = self.state(board), board.wires
         if state.link and own.gen and own.width:
             own = Wire(own.bus_id, min(own.gen, state.link[0]), min(own.width, state.link[1]))
@@ -246,7 +246,7 @@ class Hardware:
         return state
 
     def _read(self, path: str, build: Callable[[Any], object]) -> Any:
-        """Again only once the file has changed."""
+        """Returns what `build` makes of a JSON file, and reads that again only once it has changed."""
         status = os.stat(path)
         version = status.st_ino, status.st_mtime_ns
         if path not in self._files or self._files[path][0] != version:
@@ -258,7 +258,7 @@ class Hardware:
         replace_file(Path(self._state_file(board)), json.dumps(asdict(replace(self.state(board), **changes))))
 
     def record_write(self, board: Board, limit_w: float) -> None:
-        """Whoever creates the file `writes` finds every limit in it, in the order of writing."""
+        """Appends a limit to the file `writes`, if a test has created that to see the order of writes."""
         with (
             suppress(FileNotFoundError),
             open(os.open(self.folder / "writes", os.O_WRONLY | os.O_APPEND), "w") as file,
@@ -266,7 +266,10 @@ class Hardware:
             file.write(f"{board.index} {limit_w}\n")
 
     def energy_j(self, board: Board, draw_w: float) -> float:
-        """The counter. Nothing runs between readings, so each draw counts until a reading finds another."""
+        """Returns the card's energy counter.
+
+        Nothing runs between readings, so each draw counts until a reading finds another.
+        """
         path, now = f"{self.folder}/cards/{board.uuid}.energy.json", time.time()
         try:
             energy_j, since_unix_s, earlier_w = self._read(path, tuple)
@@ -283,11 +286,11 @@ class Hardware:
 
     @property
     def driver_mismatched(self) -> bool:
-        """As after an upgrade without a reboot: processes that have NVML open go on, and new ones fail."""
+        """Returns True as after an upgrade without a reboot: NVML fails in new processes only."""
         return (self.folder / "mismatch").exists()
 
     def attach(self, board: Board, pid: int, memory_mib: int, load_percent: int = BUSY_PERCENT) -> None:
-        """The process counts as working on the card until it exits."""
+        """Counts a process as working on the card until it exits."""
         if process := procfs.read(pid):
             stem = f"{board.index}_{pid}_{process.start_ticks}_{memory_mib}"
             path = self.folder / "clients" / f"{stem}_{load_percent}"

@@ -24,13 +24,14 @@ from rigd.sim import as_cpu
 from rigd.sim.hardware import FOLDER_VARIABLE, Hardware
 
 CONTEXT_MIB = 1500
-NOISE_ROOM = 3  # in standard deviations
+NOISE_ROOM = 3  # The room for noise, in standard deviations.
 
 
 def attach(_torch: object) -> None:
     if FOLDER_VARIABLE not in os.environ:
         return
-    # Or each rank would spend most of a second of the shared CPU on leaving. Later versions call that a leak.
+    # Without this, each rank would spend most of a second of the shared CPU on exiting. Later versions of
+    # torch call it a leak.
     if TorchVersion(torch.__version__) < "2.14":
         atexit.register(gc.freeze)
     hardware = Hardware(os.environ[FOLDER_VARIABLE])
@@ -45,7 +46,7 @@ def attach(_torch: object) -> None:
     # The CPU at full speed stands for the job's fastest card at its default limit.
     fastest_tflops = max(board.tflops for board in boards)
     ranks_per_core = max(1.0, len(boards) / len(os.sched_getaffinity(os.getppid())))
-    jitter = random.Random()  # its own, which leaves the script's random numbers alone
+    jitter = random.Random()  # A generator of its own leaves the script's random numbers alone.
 
     def speed() -> float:
         # A step cannot be faster than the CPU, so a noisy card is slower throughout, to vary both ways.
@@ -83,12 +84,15 @@ class _Link:
         self._in_use = threading.Lock()
 
     def carry(self, size_bytes: int, ranks: int) -> None:
-        with self._in_use:  # one bucket after another
+        with self._in_use:  # The link carries one bucket after another.
             time.sleep(steptime.ring_bytes(size_bytes, ranks) / self._bytes_per_s)
 
 
 def _core_flops() -> float:
-    """By CPU time, which other ranks on the same core do not disturb. It draws no random numbers."""
+    """Measures one core's FLOPS by CPU time, which other ranks on that core do not disturb.
+
+    It draws no random numbers.
+    """
     side, threads = 256, torch.get_num_threads()
     matrix = torch.ones(side, side)
     torch.set_num_threads(1)

@@ -112,7 +112,7 @@ def _in_new_slot(rig: Rig, model: str) -> CardSpec:
 
 
 def _renumbered(rig: Rig) -> Rig:
-    """A new NVMe drive takes a bus number, and all that is below a root port moves up by one."""
+    """Raises all bus numbers below the root ports by one, as a new NVMe drive does."""
 
     def shifted(address: str) -> BusId:
         domain, _, rest = address.split(":")

@@ -45,7 +45,7 @@ class Card:
         draw_w = self.board.draw_w(self.state, busy=False)
         if load := self.load_percent:
             draw_w += (self.board.draw_w(self.state, busy=True) - draw_w) * min(1, load / BUSY_PERCENT)
-        if self.board.noise:  # anew each second, and the same for every reader
+        if self.board.noise:  # The noise is new each second, and the same for every reader.
             draw_w *= random.Random(int(time.time()) * 64 + self.board.index).gauss(1, self.board.noise)
         return round(draw_w)
 
@@ -102,7 +102,8 @@ _NUMBERS: dict[str, tuple[str, Callable[[Card], float | tuple[float, ...]]]] = {
     "GetNumFans": ("fan", lambda card: 2),
     "GetGpuMaxPcieLinkGeneration": ("", lambda card: card.board.max_gen),
     "GetMaxPcieLinkGeneration": ("", lambda card: min(card.board.max_gen, card.board.slot_gen)),
-    "GetMaxPcieLinkWidth": ("", lambda card: card.board.max_width),  # as on real rigs, whatever the slot
+    # Real cards also report their own maximum, whatever the slot.
+    "GetMaxPcieLinkWidth": ("", lambda card: card.board.max_width),
 }
 
 
@@ -132,7 +133,7 @@ def _get_p2p(card: Card, other: Any, _way: int, status: Any) -> None:
 
 
 def _board_index(handle: Any) -> int:
-    """A handle is an opaque pointer. This one holds the index, plus one to keep it from being null."""
+    """Returns the index in a handle. A handle is a pointer, so it holds the index plus one, never null."""
     return int.from_bytes(handle, sys.byteorder) - 1
 
 
@@ -165,7 +166,7 @@ def _get_compute_processes(card: Card, count: Any, entries: Any) -> int | None:
 
 
 def _get_traffic(card: Card, way: Any, kb_per_s: Any) -> None:
-    """A plausible figure, which no job's own traffic stands behind."""
+    """Fills in a plausible figure, which no job's real traffic stands behind."""
     time.sleep(0.02)
     share = random.Random(f"{int(time.time())} {card.index} {way.value}").uniform(0.1, 0.5)
     link_gb_per_s = card.hardware.wires(card.board)[-1].gb_per_s
@@ -339,5 +340,5 @@ class Library:
 
 
 def install(folder: str) -> None:
-    """Call it before nvmlInit()."""
+    """Puts the simulated rig in place of NVML's library. Call it before nvmlInit()."""
     pynvml.nvmlLib = Library(Hardware(folder))

@@ -22,7 +22,7 @@ class Model(NamedTuple):
     min_w: float
     max_w: float
     idle_w: float
-    tflops: float  # nominal, in fp32
+    tflops: float  # The nominal rate in fp32.
     max_gen: int
     max_width: int
     max_clock_mhz: int
@@ -61,24 +61,26 @@ def _check_faults(faults: tuple[str, ...], of_card: bool) -> None:
 
 
 class Device(Table, frozen=True):
-    """Something in a slot: of a switch if `behind` names one, else of a root port of its own."""
+    """A card or a switch in a slot.
+
+    The slot is one of the switch that `behind` names, or else a root port of its own.
+    """
 
     bus_id: BusId
-    link: LinkSpec  # what the slot can do
-    trained: LinkSpec | None = None  # what it gets under load, where a bad riser makes that less
+    link: LinkSpec  # What the slot can do.
+    trained: LinkSpec | None = None  # What it gets under load, if a bad riser makes that less.
     behind: str | None = None
     numa_node: Annotated[int, Meta(ge=0, le=63)] | None = None
     port: BusId | None = None
-    gb_per_s: Annotated[float, Meta(gt=0, le=1000)] | None = (
-        None  # of copies, where its link would carry more
-    )
+    # The rate of copies, if that is less than its link would carry.
+    gb_per_s: Annotated[float, Meta(gt=0, le=1000)] | None = None
     acs: bool = False
     aer: bool = True
 
 
 class Switch(Device, frozen=True, kw_only=True):
     name: str
-    hidden: bool = False  # from sysfs, as the uplink of Intel's chipsets is
+    hidden: bool = False  # True if sysfs does not show it, as with the uplink of Intel's chipsets.
 
 
 class CardSpec(Device, frozen=True, kw_only=True):
@@ -97,7 +99,8 @@ class CardSpec(Device, frozen=True, kw_only=True):
     desktop_mib: Annotated[int, Meta(ge=0)] = 0  # a card that drives a screen keeps its link speed up
     unsupported: tuple[str, ...] = ()
     curve: Literal["amp", "fp32"] = "amp"
-    noise: Annotated[float, Meta(ge=0, le=0.2)] = 0  # of each step's time and each second's draw
+    # The relative standard deviation of each step's time and each second's draw.
+    noise: Annotated[float, Meta(ge=0, le=0.2)] = 0
 
     def __post_init__(self) -> None:
         _check_faults(self.faults, True)
@@ -130,9 +133,10 @@ class Rig(Table, frozen=True):
     cards: Annotated[tuple[CardSpec, ...], Meta(min_length=1, max_length=MAX_CARDS)] = field(name="card")
     switches: tuple[Switch, ...] = field(default=(), name="switch")
     circuits: tuple[Circuit, ...] = field(default=(), name="circuit")
-    missing_functions: tuple[str, ...] = ()  # of a card, as in an older driver
+    # The NVML functions of a card that are absent, as in an older driver.
+    missing_functions: tuple[str, ...] = ()
     driver_version: Annotated[str, Meta(max_length=32)] = "580.82.07"
-    p2p: bool = False  # as with a patched driver
+    p2p: bool = False  # True if the cards have P2P, as with a patched driver.
     faults: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

@@ -25,7 +25,7 @@ def aer_text(kind: str, count: int) -> str:
 
 
 def port_config(acs: bool) -> bytes:
-    """One extended capability, ACS, with its redirects on or off."""
+    """Returns a port's configuration space with one extended capability, ACS, redirecting or not."""
     return (bytes(256) + bytes([0x0D, 0, 1, 0, 0x1F, 0, 0x1D * acs, 0])).ljust(4096, b"\0")
 
 
@@ -45,7 +45,7 @@ def add_slot(root: Path, name: str, bus_id: str) -> None:
 
 
 def set_link(device: Path, gen: int | None = None, width: int | None = None) -> None:
-    """On both ends of the device's link."""
+    """Sets the speed or the width at both ends of the device's link."""
     for folder in (device, device.parent):
         if gen:
             _replace(folder / "current_link_speed", speed_text(gen))

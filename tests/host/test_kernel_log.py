@@ -68,7 +68,7 @@ def test_an_xid_in_every_form(prefix):
         (["NVRM: GPU 0000:c1:00.0: RmInitAdapter failed! (0x24:0x72:1447)"], [("init_failed", CARD, 0)]),
         (["pci 0000:c1:00.0: BAR 1: no space for [mem size 0x10000000 64bit pref]"], [("bar", CARD, 0)]),
         (["pci 0000:c1:00.0: BAR 1 [mem size 0x10000000 64bit pref]: failed to assign"], [("bar", CARD, 0)]),
-        (["pci 0000:c1:00.0: BAR 5: no space for [io  size 0x0080]"], []),  # which CUDA does not need
+        (["pci 0000:c1:00.0: BAR 5: no space for [io  size 0x0080]"], []),  # CUDA needs no I/O ports.
         (["NVRM: BAR1 is 0M @ 0x0 (PCI:0000:c1:00.0)"], [("bar", CARD, 0)]),
         (["NVRM: API mismatch: the client has the version 2"], [("mismatch", None, 0)]),
         (
@@ -190,7 +190,7 @@ def test_a_dozen_errors_in_half_an_hour_are_no_warning_and_a_storm_is_remembered
         assert tally.grade("correctable", second) == "info"
     tally.read(5000, 1800)
     assert [tally.grade("correctable", at) for at in (1801, 1900, 9000)] == ["fail", "warn", "info"]
-    tally.read(3, 9001)  # reset
+    tally.read(3, 9001)  # The counter was reset.
     assert tally.within(60, 9001) == 0
 
 

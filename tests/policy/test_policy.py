@@ -184,10 +184,10 @@ def test_a_job_that_waits_for_a_sick_card_holds_nobody_up():
 
 
 def play(generator, backfill_s):
-    """A stream of jobs that never lets up, on six cards. Yields each start with the jobs that still wait."""
+    """Plays a stream of jobs that never lets up on six cards. Yields each start with the waiting jobs."""
     sizes = [{"memory_total_bytes": 24 * 2**30}] * 6
     idle = [replace(card(index), **size) for index, size in enumerate(sizes)]
-    waiting, running, now = {}, {}, 0  # running: the want, the start, the end and the cards
+    waiting, running, now = {}, {}, 0  # Each running job has its want, start, end and cards.
     for job_id in range(1, 250):
         kind = generator.choice(
             [{}, {"count": 4}, {"uuids": (idle[0].uuid, idle[3].uuid)}, *[{"count": 1}] * 9]

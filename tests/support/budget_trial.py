@@ -33,7 +33,7 @@ FAULTS = ("denied", "deaf", "error", "unsure", "slow", "slow", "hung", "hung", "
 BLIND_S = 4.8
 SLACK_W = 1e-3
 
-Told = dict[Card, float]  # when each card was read, by the last answer that the daemon had
+Told = dict[Card, float]  # When each card was read, going by the last answer that the daemon had.
 
 
 class Trial(World, logging.Handler):
@@ -49,7 +49,7 @@ class Trial(World, logging.Handler):
         self.faulty_at = defaultdict[Card, float](lambda: -math.inf)
         self.state_fault: StateFault | None = None
         self.typed: PowerLimit | None = None
-        self.asked_w: dict[int, float] = {}  # by job
+        self.asked_w: dict[int, float] = {}  # The --power of each job, by its id.
 
     @property
     def groups(self) -> list[Group]:
@@ -63,7 +63,7 @@ class Trial(World, logging.Handler):
             self.violations.append(f"at {Clock.now:.3f} s, {what}")
 
     def blind(self, cards: list[Card], told: Told, at: float) -> bool:
-        """Whether something outside rigd changed one of these cards too recently for rigd to know."""
+        """Returns True if something outside rigd changed one of these cards too recently for rigd to know."""
         return any(at - BLIND_S <= told.get(card, -math.inf) <= self.surprised_at[card] for card in cards)
 
     def on_question(self, card: Card) -> tuple[Told, float]:
@@ -177,7 +177,7 @@ class Trial(World, logging.Handler):
         await self.restart("power cuts", move)
 
     async def settle_cables(self) -> None:
-        """The owner writes down where each card really is."""
+        """Corrects the configuration to where each card really is, as the owner would."""
         await self.mend_state()
         self.truth.give_each_card_a_circuit()
         self.write_config(self.truth.config(by_uuid=True))
@@ -301,7 +301,7 @@ class Trial(World, logging.Handler):
         return min(max(asked_w, card.floor_w), owner_w or card.max_w)
 
     def check_settled(self) -> None:
-        """Safe is not enough: once all is well again, the watts have to be in use."""
+        """Checks that the watts are in use once all is well again, since being safe is not enough."""
         for card in self.cards:
             if not card.busy and any(card in group.cards for group in self.groups):
                 self.require(card.limit_w <= card.floor_w, f"idle card {card.number} is not at its floor")
@@ -311,7 +311,7 @@ class Trial(World, logging.Handler):
         self.require(not stuck, "a job is still waiting for its caps")
 
     def check_capped(self) -> None:
-        """Call it after a boot, with every card idle."""
+        """Checks that every card is capped. Call it after a boot, with every card idle."""
         for card in self.cards:
             budgeted = any(card in group.cards for group in self.groups)
             most_w = card.floor_w if budgeted else self.owner_w(card) or math.inf

@@ -22,7 +22,7 @@ def _become_rigd(arguments: list[str], cwd: Path, env: dict[str, str], log: Path
 
 
 class Daemon:
-    """As much of Popen as its users need."""
+    """A forked daemon, with as much of Popen's interface as its users need."""
 
     def __init__(self, arguments: Sequence[object], cwd: Path, env: Mapping[str, str], log: Path) -> None:
         process = _context.Process(target=_become_rigd, args=(list(map(str, arguments)), cwd, dict(env), log))

@@ -41,7 +41,7 @@ def run(*command, env=None, **options):
 
 
 def eventually(probe, timeout_s=30):
-    """The first true value of `probe`."""
+    """Calls `probe` until it returns a true value, and returns that."""
     deadline = time.monotonic() + timeout_s
     while not (value := probe()):
         assert time.monotonic() < deadline, f"still {value!r} after {timeout_s} s"
@@ -57,7 +57,7 @@ def alive(pid):
 
 
 def assert_refused(result, code, *words):
-    """One or two lines with the cause, and so no traceback."""
+    """Checks for this exit code and one or two lines with the cause, and so no traceback."""
     assert (result.returncode, result.stdout) == (code, ""), result.stderr
     assert 1 <= len(result.stderr.splitlines()) <= 2, result.stderr
     for word in words:
@@ -65,7 +65,7 @@ def assert_refused(result, code, *words):
 
 
 def until(name):
-    """Shell that lasts until a file of this name appears."""
+    """Returns a shell command that lasts until a file of this name appears."""
     return f"while [ ! -e {name} ]; do sleep 0.05; done"
 
 
@@ -94,7 +94,7 @@ class Rig:
         self.configure(config)
 
     def configure(self, config):
-        """Without probes that come unasked, unless the test is about them."""
+        """Writes the configuration. Automatic probes are off unless it has a [bench] table."""
         self.write("rigd.toml", config if "[bench]" in config else f"{config}\n[bench]\nauto = false\n")
 
     def start(self):
@@ -150,7 +150,7 @@ class Rig:
         return run(BIN / "rigctl", *words, env=self.env(**env or {}), **{"cwd": self.folder, **options})
 
     def spawn(self, *words, **env):
-        """rigctl in the background, with all its output in one pipe."""
+        """Starts rigctl in the background, with all its output in one pipe."""
         command = [BIN / "rigctl", *map(str, words)]
         return subprocess.Popen(
             command,
@@ -173,7 +173,7 @@ class Rig:
         )["id"]
 
     def hold(self, name, gpus=1, *options):
-        """A job that lasts until a file of this name appears."""
+        """Submits a job that lasts until a file of this name appears, and returns its id."""
         return self.shell(f"echo waiting; {until(name)}; echo released", gpus, *options)
 
     def status(self):
@@ -197,7 +197,7 @@ class Rig:
         return [finding for finding in found if finding["severity"] in (severities or ("warn", "fail"))]
 
     def blamed(self, check, within_s=30):
-        """The one finding of that check, once it is a warning or worse."""
+        """Waits for the one finding of that check to be a warning or worse, and returns it."""
         (finding,) = eventually(lambda: [f for f in self.findings() if f["check"] == check], within_s)
         return finding
 
@@ -207,12 +207,12 @@ class Rig:
         return self.start()
 
     def release(self, name, job_id):
-        """Ends a job from `hold`."""
+        """Ends a job that `hold` submitted."""
         self.write(name, "")
         assert self.ctl("wait", job_id).returncode == 0
 
     def submit(self, script, gpus=1, **fields):
-        """Like `shell`, through the API, which is quicker."""
+        """Submits a shell command as `shell` does, but through the API, which is quicker."""
         request = {
             "command": ["sh", "-c", script],
             "launcher": "none",

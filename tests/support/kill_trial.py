@@ -77,7 +77,7 @@ class Stream:
         self._client = Client(str(folder / "sock"))
 
     def call(self, method: str, path: str, body: object = None, **query: object) -> Any:
-        """As rigctl does: the same request again, until a daemon answers."""
+        """Repeats a request until a daemon answers, as rigctl does."""
         deadline = time.monotonic() + 120
         while True:
             try:
@@ -128,7 +128,8 @@ def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]
             feeds = [pool.submit(stream.feed, seed * SUBMITTERS + each) for each in range(SUBMITTERS)]
             try:
                 for _ in range(kills):
-                    if pick.random() < 0.8:  # and otherwise, most often while it starts and adopts
+                    # Otherwise the kill most often comes while it starts and adopts jobs.
+                    if pick.random() < 0.8:
                         stream.call("GET", "status")
                     time.sleep(pick.uniform(0, 0.6))
                     daemon.kill()
@@ -156,7 +157,7 @@ def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]
 
 
 def _running(folder: Path) -> int:
-    """Read-only, so that recovering the database is left to the next daemon."""
+    """Counts the running jobs. It only reads, so that recovering the database is left to the next daemon."""
     query = "SELECT count(*) FROM jobs WHERE NOT ended AND json_extract(job, '$.state') = 'running'"
     with (
         suppress(sqlite3.Error),

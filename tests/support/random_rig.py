@@ -10,7 +10,7 @@ from rigd.model.readings import MAX_CARDS
 from rigd.model.tomlfile import parse_value
 from support.virtual_rig import Card
 
-# The lowest, the default and the highest limit of each.
+# The lowest, the default and the highest limit of each board.
 BOARDS = (
     (100, 170, 190),
     (100, 350, 350),
@@ -153,9 +153,8 @@ class RandomRig:
         if kind == "swaps":
             first.bus, first.port, second.bus, second.port = second.bus, second.port, first.bus, first.port
             self.suspects |= {first, second}
-            staying = [
-                each for each in ("circuit", "psu") if pick.random() < 0.5
-            ]  # These cables do not move.
+            # These kinds of cable stay with the slots.
+            staying = [each for each in ("circuit", "psu") if pick.random() < 0.5]
             for group in (group for each in staying for group in self._of_kind(each)):
                 group.plugged = [{first: second, second: first}.get(card, card) for card in group.plugged]
         elif kind == "moves to an empty slot" and self._has_ports:

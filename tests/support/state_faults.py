@@ -14,7 +14,7 @@ class StateFault:
         self.met_at_start = False
 
     def begin(self) -> None:
-        """Call it while no daemon runs."""
+        """Brings the fault about. Call it while no daemon runs."""
         self.met_at_start = True
 
     def end(self) -> None:

@@ -53,7 +53,7 @@ class Terminal:
                 raise TimeoutError(f"{words!r} did not appear, after {self.output[-2000:]!r}")
 
     def watch(self, seconds: float) -> None:
-        """Reads, and forgets."""
+        """Reads the output for so long, and discards it."""
         deadline = time.monotonic() + seconds
         while (left_s := deadline - time.monotonic()) > 0:
             self.read(left_s)

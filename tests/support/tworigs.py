@@ -62,7 +62,7 @@ class Lab:
         return subprocess.run(self.on(rig, *words), env=self.env, capture_output=True, text=True, **options)
 
     def rigctl(self, *words: object) -> "subprocess.CompletedProcess[str]":
-        """Typed on rig a."""
+        """Runs rigctl on rig a."""
         return self.run("a", "rigctl", *words)
 
     def spawn(self, command: list[str], **options: Any) -> "subprocess.Popen[str]":
@@ -71,7 +71,7 @@ class Lab:
         return process
 
     def cable(self, plugged: bool) -> None:
-        """Pulled, it loses every packet without a word."""
+        """Plugs the cable in or pulls it. A pulled cable loses every packet, and reports nothing."""
         for rig, other in zip(ADDRESSES, reversed(ADDRESSES.values()), strict=True):
             change = f"del {other}" if plugged else f"replace {other} lladdr 02:00:00:00:00:99"
             self.run(rig, *f"ip neighbour {change} dev wire".split(), check=True)

@@ -44,7 +44,7 @@ from rigd.model.readings import (
 from rigd.runtime import jobfiles
 
 T = TypeVar("T")
-PROBE = -1  # in place of a job's id
+PROBE = -1  # A card under a probe has this in place of a job's id.
 OWNER = Caller(os.geteuid(), os.getegid(), "owner")
 
 
@@ -133,7 +133,7 @@ class Card:
 
 
 def toml(value: object) -> str:
-    """JSON's strings and numbers are TOML's too."""
+    """Writes a value as inline TOML, whose strings and numbers are spelt as in JSON."""
     if isinstance(value, dict):
         return (
             "{" + ", ".join(f"{key} = {toml(each)}" for key, each in value.items() if each is not None) + "}"
@@ -152,7 +152,7 @@ class World:
         self.folder = folder
         self.write_config(config)
         self._boots = 0
-        self._supervisors: dict[Path, tuple[int, int]] = {}  # the ends of each one's control pipe
+        self._supervisors: dict[Path, tuple[int, int]] = {}  # The ends of each supervisor's control pipe.
         self._outcomes: dict[Path, jobfiles.Outcome] = {}
         self._job_folders: dict[int, Path] = {}
         self._calls: set[asyncio.Task[None]] = set()
@@ -172,7 +172,7 @@ class World:
         (self.folder / "rigd.toml").write_text("".join(f"{key} = {toml(table)}\n" for key, table in tables))
 
     def on_question(self, card: Card) -> object:
-        """Whatever it returns is passed to `on_write`."""
+        """Is called when the daemon asks a card. Whatever it returns is passed to `on_write`."""
         return None
 
     def on_write(self, card: Card, before_w: float, token: Any) -> None:
@@ -228,7 +228,8 @@ class World:
             await self.daemon.stop()
         self.worker.kill()
         own = asyncio.all_tasks() - self._others - self._calls
-        while own := {task for task in own if not task.done()}:  # again, for those that would tidy up
+        # It repeats for the tasks that would tidy up.
+        while own := {task for task in own if not task.done()}:
             for task in own:
                 task.cancel()
             await asyncio.sleep(0)
@@ -252,11 +253,11 @@ class World:
             card.job_id = None if card.job_id == job_id else card.job_id
 
     def forget_outcomes(self) -> None:
-        """Of pruned jobs, whose real outcomes would be gone with their folders."""
+        """Drops the outcomes of pruned jobs, as real ones would be gone with their folders."""
         self._outcomes = {path: outcome for path, outcome in self._outcomes.items() if path.exists()}
 
     def cut_power(self) -> None:
-        """Call it while no daemon runs."""
+        """Ends every job without an outcome, and resets the cards. Call it while no daemon runs."""
         self._boots += 1
         for job_id in self.running:
             self.end_job(job_id, outcome=False)
@@ -272,7 +273,7 @@ class World:
         task.add_done_callback(self._calls.discard)
 
     async def _serve(self, card: Card, question: Question, worker: "Worker", token: object) -> None:
-        """A call that has reached the driver runs to its end, even if its caller has died."""
+        """Answers a question. A call that has reached the driver runs to its end, even if its caller dies."""
         async with card.driver_lock:
             await self._delay(card)
             fault = Fault("lost", "lost") if card.fault == "lost" or card.driver != "nvidia" else None
@@ -315,7 +316,7 @@ class World:
             card.job_id = job_id
 
     async def _probe(self, uuids: list[str]) -> Failed:
-        """It loads its cards like a job, and measures nothing."""
+        """Stands in for a probe. It loads its cards like a job, and measures nothing."""
         cards = [card for card in self.cards if card.uuid in uuids]
         try:
             self.on_job_start(PROBE, cards)
@@ -332,7 +333,7 @@ class World:
 
 
 class Worker:
-    """As much of asyncio's Process as the daemon uses."""
+    """A stand-in for the NVML worker, with as much of asyncio's Process as the daemon uses."""
 
     def __init__(self, world: World) -> None:
         self.pid = 0

@@ -21,7 +21,7 @@ def kind_of(label: str) -> str:
 def read(
     tables: Tables, before: Meanings, spots: Sequence[Spot], known: Mapping[str, CardCabling]
 ) -> Meanings:
-    """`known` has the cards that had been seen before these spots."""
+    """Returns the cards that each address means now. `known` has the cards that were seen before."""
     here = {spot.bus_id: spot for spot in spots}
     newcomers = [spot for spot in spots if spot.uuid not in known]
     meanings: Meanings = {}
@@ -64,7 +64,10 @@ def _with_successor(
     here: Mapping[str, Spot],
     known: Mapping[str, CardCabling],
 ) -> tuple[str, ...]:
-    """A new card takes over from one that has gone from its slot, and takes an address that meant none."""
+    """Returns an address's cards, with any new card that takes over.
+
+    A new card takes over from one that has gone from its slot, and takes an address that meant no card.
+    """
     if not cards:
         return tuple(spot.card for spot in newcomers if spot.bus_id == address)
     if any(spot.card in cards for spot in here.values()):

@@ -11,12 +11,16 @@ from rigd.policy.cabling.addresses import kind_of
 
 
 def _has_port(spot: Spot) -> bool:
-    """A virtual machine may show no port above its cards."""
+    """Returns False if no port shows above the card, as in some virtual machines."""
     return spot.place != spot.bus_id
 
 
 def slot_of(spot: Spot) -> str:
-    """An address alone names the same slot only while the cards before it stay the same."""
+    """Returns a name for a card's slot.
+
+    Where no port shows, the name includes the card's position, since an address alone names the same slot
+    only while the cards before it stay the same.
+    """
     return spot.place if _has_port(spot) else f"{spot.bus_id} #{spot.order}"
 
 
@@ -37,7 +41,7 @@ def follow(
     slots: Mapping[str, Collection[str]],
     labels: Collection[str],
 ) -> CardCabling:
-    """`labels` are those of all the budgets that a card can be on."""
+    """Returns a card's cabling now that it is at `spot`. `labels` names every budget that it can be on."""
     if before is None:  # A new card has probably taken the cables that it found.
         before = CardCabling(spot, maybe=tuple(slots.get(slot_of(spot), ())))
     maybe = set(before.maybe)

@@ -20,14 +20,15 @@ _EVERY_CARD = "*"  # The spelling in the only table of its kind, if that lists n
 
 @dataclass(frozen=True)
 class Resolved:
-    """Its configuration names each card by UUID, or by today's address if it has never told its UUID."""
+    """A configuration that has been read against the cards that are there.
+
+    `config` names each card by UUID, or by today's address if its UUID is unknown.
+    """
 
     config: Config
     memory: Cabling
     on_no_circuit: frozenset[str] = frozenset()  # By UUID.
-    renumbered: Mapping[str, str] = field(
-        default_factory=dict
-    )  # Where the card that an address meant is now.
+    renumbered: Mapping[str, str] = field(default_factory=dict)  # Today's address, by the configured one.
     absent: tuple[str, ...] = ()  # Addresses and UUIDs that mean no card that rigd knows.
 
 
@@ -55,9 +56,10 @@ def survey(sightings: Sequence[Sighting]) -> Survey:
 
 
 def resolve(config: Config, found: Survey, memory: Cabling) -> Resolved:
-    """A card on no circuit counts against all of them.
+    """Works out which budgets each card counts against.
 
-    One that cannot be capped does not, since the manual has its owner add its draw to other_watts.
+    A card on no circuit counts against all of them. One that cannot be capped does not, since the manual has
+    its owner add its draw to other_watts.
     """
     spots = found.spots
     tables = _tables(config)
@@ -117,7 +119,7 @@ def _is_uuid(card_id: str) -> bool:
 
 
 def _label(gpu: GpuSettings) -> str:
-    """An entry is known by what it says, since the owner may correct its address."""
+    """Labels a [[gpu]] entry by its settings, since the owner may correct its address."""
     return f"gpu {gpu.name}" if gpu.name else f"gpu {gpu.limit}, {gpu.expect}, {gpu.schedulable}"
 
 
@@ -166,7 +168,7 @@ def _listings(config: Config, meanings: Meanings, spots: Sequence[Spot]) -> dict
 
 
 def _settings(config: Config, meanings: Meanings, spots: Sequence[Spot]) -> tuple[GpuSettings, ...]:
-    """Where two entries mean one card, the first has its way and the second fills the gaps."""
+    """Returns each card's settings. If two entries mean one card, the second only fills the first's gaps."""
     ids = {spot.card: spot.uuid or spot.bus_id for spot in spots}
     found: dict[str, GpuSettings] = {}
     for gpu in config.gpus:

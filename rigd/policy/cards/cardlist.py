@@ -22,7 +22,7 @@ def is_all(spec: str) -> bool:
 
 
 def select(spec: str, cards: Sequence[Card]) -> list[Card]:
-    """The cards named, in the order given, each once. A bare number is an index."""
+    """Returns the cards that `spec` names, each once and in the order given. A bare number is an index."""
     if is_all(spec):
         return list(cards)
     items = [item.strip() for item in spec.split(",") if item.strip()]
@@ -51,7 +51,7 @@ def _find(item: str, cards: Sequence[Card]) -> list[Card]:
 
 
 def want(request: Request, cards: Sequence[Card]) -> Want:
-    """What a job asks for; a bare number is a count. Refuses what waiting would not bring."""
+    """Returns what a job asks for, and refuses what waiting would not bring. A bare number is a count."""
     spec = request.gpus
     asked = Want(
         None, (), request.min_vram_bytes, request.share_bytes, request.memory_bytes, request.time_limit_s
@@ -83,7 +83,7 @@ def want(request: Request, cards: Sequence[Card]) -> Want:
 
 
 def possible(want: Want, cards: Sequence[Card]) -> list[Card]:
-    """The cards that waiting may bring."""
+    """Returns the cards that could serve the job, now or after a wait."""
     named = (card for card in cards if not want.uuids or card.uuid in want.uuids)
     return [card for card in named if may_serve(card) and not vram.too_small(want, card)]
 

@@ -1,4 +1,4 @@
-"""From what was seen of a card to its state."""
+"""Derives a card's state from what was seen of it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,7 +28,8 @@ class Standing:
     probe: ProbeUse | None = None
 
 
-Tenants = Mapping[int, int | None]  # the jobs on a card, with the bytes of each one that shares it
+# The ids of the jobs on a card, each with its --share in bytes, if it has one.
+Tenants = Mapping[int, int | None]
 
 
 def describe(seen: Sighting, settings: GpuSettings, cap: Cap, tenants: Tenants, standing: Standing) -> Card:
@@ -113,7 +114,7 @@ def foreign_use(sensors: Sensors) -> str | None:
 
 
 def obstacle(card: Card) -> str | None:
-    """Why a card cannot take a job even after rigd's own jobs have ended."""
+    """Returns why a card cannot take a job even after rigd's own jobs have ended, or None if it can."""
     if not card.schedulable:
         return f"{card.label} has schedulable = false"
     if card.state not in ("idle", "busy"):

@@ -7,12 +7,12 @@ from rigd.model.cards import Card
 from rigd.model.jobs import Want
 
 GIB = 2**30
-CONTEXT_BYTES = 600 * 2**20  # of a share, for what CUDA takes beside torch's allocator
+CONTEXT_BYTES = 600 * 2**20  # The part of a share that CUDA takes beside torch's allocator.
 LEAST_SHARE_BYTES = GIB
 
 
 def size_bytes(card: Card) -> int:
-    """As it is sold: an RTX 4090 has 24 GiB, though it reports 12 MiB less."""
+    """Returns a card's memory as it is sold: an RTX 4090 has 24 GiB, though it reports 12 MiB less."""
     total = card.memory_total_bytes or 0
     whole = math.ceil(total / GIB) * GIB
     return whole if whole <= total * 1.02 else total
@@ -23,7 +23,10 @@ def _shareable_bytes(card: Card) -> int:
 
 
 def room_bytes(card: Card) -> int:
-    """By reservation, since a job may take its memory a minute after it starts. Never more than is free."""
+    """Returns the memory that is left to share on a card, and never more than is free.
+
+    It goes by reservations, since a job may take its memory a minute after it starts.
+    """
     if card.probe or (card.job_ids and not card.reserved_bytes):
         return 0
     free_bytes = size_bytes(card) - (card.memory_used_bytes or 0) if card.job_ids else size_bytes(card)

@@ -20,7 +20,7 @@ _BACK = "It returns after a reboot and a clean check, or with `sudo rigctl gpu u
 
 
 def evidence(facts: Facts, bus_id: str) -> tuple[str, ...]:
-    """The errors that led up to a card's failure."""
+    """Returns the errors that led up to a card's failure."""
     seen = facts.sightings.get(bus_id)
     devices = [hop.bus_id for hop in seen.slot.path] if seen and seen.slot else [bus_id]
     return (
@@ -31,7 +31,7 @@ def evidence(facts: Facts, bus_id: str) -> tuple[str, ...]:
 
 
 def incident(facts: Facts, card: Card) -> Finding | None:
-    """What has put a card out of use. It stands for all else that is wrong with that card."""
+    """Returns the finding that has put a card out of use, which stands for all else that is wrong with it."""
     hold = card.hold if card.hold and card.hold.kind == "quarantined" else None
     gpus = (card.bus_id,)
     if card.state == "missing":
@@ -168,7 +168,7 @@ def _slowdown(card: Card, slowdown: Slowdown, ago_s: float | None) -> Finding:
 
 
 def groups(facts: Facts, cards: list[Card]) -> Iterator[Finding]:
-    """What tends to strike many cards at once."""
+    """Yields one finding for each trouble that tends to strike many cards at once."""
 
     def finding(
         check: str, severity: Severity, some: list[Card], message: str, advice: str, cost: str | None

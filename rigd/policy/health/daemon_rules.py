@@ -25,7 +25,7 @@ def unusable_state(error: RigError, caps_known: bool) -> Finding:
 
 
 def failed_writes(troubles: Mapping[str, str]) -> Finding:
-    """`troubles` has what could not be stored, and why."""
+    """Returns the finding for state that could not be stored. `troubles` maps each item to the cause."""
     why = next(iter(troubles.values()))
     return Finding(
         "state",

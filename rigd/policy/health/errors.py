@@ -5,9 +5,11 @@ from typing import Literal
 
 from rigd.model.health import Severity
 
-WARN_PER_MINUTE = 20  # a sound rig may have a dozen in half an hour; the kernel logs 24 of firmware's
+# A sound rig may have a dozen in half an hour. The kernel logs 24 a minute of those that firmware reports.
+WARN_PER_MINUTE = 20
 FAIL_IN_10_S = 100
-WARN_FOUND = 1000  # counted before rigd came, over a time that it does not know
+# This is for errors that were counted before rigd started, over a time that it does not know.
+WARN_FOUND = 1000
 REMEMBER_S = 3600  # errors stop with the load, and the owner looks later
 
 Source = Literal["correctable", "nonfatal", "fatal", "replays"]
@@ -19,7 +21,7 @@ class Tally:
         self.new = 0
         self.peak_per_minute = 0
         self._counter: int | None = None
-        self._seconds: deque[list[int]] = deque()  # the second, and its errors
+        self._seconds: deque[list[int]] = deque()  # Each entry is a second and the errors in it.
         self._alarming_at: float | None = None
 
     @property
@@ -30,7 +32,7 @@ class Tally:
         before, self._counter = self._counter, counter
         if before is None:
             self.found = counter
-        elif counter > before:  # else it was reset, or has wrapped
+        elif counter > before:  # Otherwise the counter was reset, or has wrapped.
             self.add(counter - before, now)
 
     def add(self, count: int, now: float) -> None:
@@ -66,5 +68,5 @@ class Tally:
         return "warn" if recently or self.found >= WARN_FOUND else "info"
 
 
-# A device, a kind of error, and whether the count is from the kernel log
+# The key is a device, a kind of error, and whether the count is from the kernel log.
 Tallies = dict[tuple[str, Source, bool], Tally]

@@ -14,17 +14,17 @@ from rigd.policy.health.slowdown import SlowdownWatch
 
 @dataclass(frozen=True)
 class Facts:
-    """The mappings are by bus address."""
+    """One moment's view of the rig. The mappings are by bus address."""
 
     now: float
     cards: Sequence[Card]
     sightings: Mapping[str, Sighting]
-    paths: Mapping[str, Sequence[Segment]]  # of the cards that answer
+    paths: Mapping[str, Sequence[Segment]]  # Only the cards that answer have one.
     tallies: Tallies
     xids: Mapping[str, Sequence[XidCount]]
     start_up_errors: Mapping[str, Sequence[LogEntry]]
     slowdowns: SlowdownWatch
-    drifts: Mapping[str, int]  # in the last minutes
+    drifts: Mapping[str, int]  # How often another tool has changed each card's limit in the last minutes.
     results: Results
     host: HostFacts
     driver_fault: Fault | None

@@ -7,7 +7,7 @@ from rigd.policy.health import card_rules, host_rules, link_rules
 from rigd.policy.health.facts import Facts
 
 SETTLE_S = 2  # errors come in a rush before a card fails, and all of it is one incident
-CLEAR_AFTER_S = 20  # so that a finding which flickers is one event too
+CLEAR_AFTER_S = 20  # A finding has to be gone this long, so that one which flickers makes one event.
 INCIDENT = "incident"
 _INCIDENT_CHECKS = ("lost", "missing", "bar", "corruption", "fatal_xid")
 
@@ -42,7 +42,7 @@ class Announcer:
         self._gone_since: dict[str, float] = {}
 
     def news(self, findings: Sequence[Finding], now: float) -> Iterator[Finding]:
-        """Those that are new or have got worse."""
+        """Yields the findings that are new or have got worse."""
         standing = [finding for finding in findings if finding.severity != "info"]
         self._first_seen = {key: self._first_seen.get(key, now) for f in standing for key in _keys(f)}
         for finding in standing:
@@ -56,15 +56,16 @@ class Announcer:
                 yield finding
 
     def cleared(self, now: float) -> dict[str, list[str]]:
-        """Call it after `news`. The checks that have passed again, each with its cards."""
+        """Returns the checks that have passed again, each with its cards. Call it after `news`."""
         gone = self._announced.keys() - self._first_seen.keys()
         self._gone_since = {key: self._gone_since.get(key, now) for key in gone}
         found: dict[str, list[str]] = {}
         for key in sorted(key for key, since in self._gone_since.items() if now - since >= CLEAR_AFTER_S):
             topic, _, bus_id = key.partition(" ")
             if "driver" in self._first_seen or f"unresponsive {bus_id}" in self._first_seen:
-                continue  # out of sight is not mended
+                continue  # A card that cannot be seen has not recovered.
             del self._announced[key]
-            if f"{INCIDENT} {bus_id}" not in self._first_seen:  # else it has become part of that
+            # Otherwise it has become part of that incident.
+            if f"{INCIDENT} {bus_id}" not in self._first_seen:
                 found.setdefault(topic, []).extend(filter(None, [bus_id]))
         return found

@@ -6,7 +6,7 @@ from rigd.base import text
 from rigd.model.health import Finding, HostFacts
 from rigd.policy.health.facts import Facts
 
-SHM_WANTED_BYTES = 10**9  # NVIDIA's advice for NCCL
+SHM_WANTED_BYTES = 10**9  # This is NVIDIA's advice for NCCL.
 
 
 def shared_memory(host: HostFacts) -> Iterator[Finding]:

@@ -21,7 +21,7 @@ _NAMES: dict[Source, str] = {
 
 
 def links(facts: Facts) -> Iterator[Finding]:
-    """One finding for a link, however many cards are below it."""
+    """Yields the findings on links. Each link gets its own once, however many cards are below it."""
     below: dict[str, tuple[Segment, list[str]]] = {}
     for bus_id, path in facts.paths.items():
         for segment in path:
@@ -37,7 +37,7 @@ def links(facts: Facts) -> Iterator[Finding]:
 
 
 def _subject(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> tuple[str, str]:
-    """The link in words, and the part to lay hands on."""
+    """Returns words for the link, and for the part to reseat."""
     if segment.bus_id in bus_ids:
         return f"{facts.named(bus_ids)}: its link", "its riser"
     return (
@@ -107,7 +107,10 @@ def tallies_on(facts: Facts, devices: Sequence[str]) -> list[tuple[str, Source, 
 
 
 def _errors(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> Finding | None:
-    """Either end may be the one that counts them, and the log repeats what the counters say."""
+    """Returns one finding for all of a link's errors.
+
+    Either end may be the one that counts them, and the kernel log repeats what the counters say.
+    """
     if not (counted := tallies_on(facts, segment.ends)):
         return None
     graded = [(tally.grade(source, facts.now) or "info", source, tally) for _, source, _, tally in counted]

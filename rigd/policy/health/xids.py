@@ -4,10 +4,12 @@ from typing import Literal, NamedTuple
 
 from rigd.model.health import XidCount
 
-SAME_WITHIN_S = 3  # NVML and the kernel log both report it
+SAME_WITHIN_S = 3  # NVML and the kernel log both report an Xid, so reports this close count as one.
 MOST_KEPT = 16
 
-# stall: as fatal, but it is also what a slow call from a monitor looks like, so a running job goes on.
+# program: most often the program's own bug. companion: it follows another error. suspect: the card may be at
+# fault. fatal: the card is quarantined, and its job is stopped. stall: like fatal, but a running job goes on,
+# since a slow call from a monitor looks the same.
 XidClass = Literal["program", "companion", "suspect", "stall", "fatal"]
 
 

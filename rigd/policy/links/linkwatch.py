@@ -23,7 +23,7 @@ class LinkWatch:
     def observe(
         self, paths: Mapping[str, Sequence[Segment]], sensors: Mapping[str, Sensors], now: float
     ) -> None:
-        """Of the cards that answer."""
+        """Learns from one sample. `paths` and `sensors` cover the cards that answer, by bus address."""
         working = {segment.place for b, path in paths.items() if is_loaded(sensors[b]) for segment in path}
         # Copies alone may not count as load, and wake a link all the same.
         in_use = working | {
@@ -45,7 +45,7 @@ class LinkWatch:
                 self.prove(place, segment.gen, segment.width)
 
     def prove(self, place: str, gen: int, width: int | None) -> None:
-        """The link was seen so under load."""
+        """Records the speed and width that a link was seen to have under load."""
         memory = self._slots.setdefault(place, SlotMemory())
         memory.loaded_gen = gen
         memory.best_gen = max(gen, memory.best_gen or 0)

@@ -18,7 +18,7 @@ def _least(*values: int | None) -> int | None:
 def segments(
     seen: Sighting, declared: LinkSpec | None, slots: Mapping[str, SlotMemory]
 ) -> tuple[Segment, ...]:
-    """From the root port down. The last is the card's own."""
+    """Returns a card's links from the root port down. The last is the card's own."""
     path, identity = seen.slot.path if seen.slot else (), seen.identity
     own = path[-1] if path else Hop(seen.bus_id, None, None, None, None)
     own = Hop(
@@ -45,7 +45,10 @@ def place_of(bus_id: str, path: Sequence[Hop]) -> str:
 
 
 def _place(above: Sequence[Hop]) -> str:
-    """Bus numbers below a root port shift when a device comes or goes. Device and function numbers stay."""
+    """Names a slot by its root port, and by the device and function numbers below that.
+
+    Those stay the same when a device comes or goes, whereas bus numbers shift.
+    """
     return "/".join(hop.bus_id[-4:] if depth else hop.bus_id for depth, hop in enumerate(above))
 
 
@@ -88,7 +91,7 @@ def card_link(seen: Sighting, path: Sequence[Segment]) -> Link:
 
 
 def narrowest(path: Sequence[Segment]) -> Segment | None:
-    """Of equals, the one nearest the card."""
+    """Returns the slowest link, or None if any is unknown. Of equals, it is the one nearest the card."""
     known = [segment for segment in reversed(path) if segment.gb_per_s]
     return min(known, key=lambda segment: segment.gb_per_s or 0) if len(known) == len(path) else None
 
@@ -96,7 +99,7 @@ def narrowest(path: Sequence[Segment]) -> Segment | None:
 def wires(
     path: Sequence[Segment], result: LinkResult | None = None, shared: Sequence[Sharing] = ()
 ) -> tuple[Wire, ...]:
-    """Each link as it will run under load, with what it measured; empty if any is unknown."""
+    """Returns each link as it will run under load, with what it measured, or nothing if any is unknown."""
     own = path[-1]
     tight = [group for group in shared if own.bus_id in group.gpus and is_saturated(group)]
     measured = {group.uplink: group.gb_per_s for group in tight} | (
@@ -129,7 +132,7 @@ def nearest_uplink(paths: Sequence[Sequence[Segment]]) -> str | None:
 
 
 def uplinks(paths: Mapping[str, Sequence[Segment]]) -> dict[str, list[str]]:
-    """The cards below each link that more than one of them uses."""
+    """Returns the cards below each link that more than one of them uses."""
     below: dict[str, list[str]] = {}
     for bus_id, path in paths.items():
         for segment in path[:-1]:

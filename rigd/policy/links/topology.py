@@ -24,7 +24,7 @@ class Placed(Struct, frozen=True):
     narrowest: str | None
     narrowest_gb_per_s: float | None
     measured: LinkResult | None
-    nvlinks: dict[str, int]  # the links to each peer
+    nvlinks: dict[str, int]  # The number of NVLinks to each peer.
     p2p_peers: tuple[str, ...] | None
     acs_ports: tuple[str, ...] | None
 
@@ -33,7 +33,7 @@ class Uplink(Struct, frozen=True):
     bus_id: str
     gpus: Sequence[str]
     gb_per_s: float | None
-    oversubscription: float | None  # what its cards' own links could carry, over what it can
+    oversubscription: float | None  # What its cards' own links could carry, divided by what it can.
 
 
 class Topology(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""Whether there are watts to start a job: its cards at their least, beside all that runs already."""
+"""Decides whether there are watts to start a job, with its cards at their lowest limits."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from rigd.policy.power.budgets import EPSILON_W, BoundsByCard, Pool, Share, allo
 @dataclass(frozen=True)
 class Shortfall:
     pool: Pool
-    needed_w: float  # at the cards
+    needed_w: float  # Both figures are watts at the cards.
     spare_w: float
 
     def __str__(self) -> str:
@@ -57,7 +57,10 @@ class Headroom:
         return self._working_w.get(bus_id, 0)
 
     def level(self, bus_id: str, beside: Iterable[str]) -> float:
-        """Roughly the share of its default that the card's fullest budget gives it, if it joined these."""
+        """Estimates the share of its default limit that a card would get if it started with `beside`.
+
+        The card's fullest budget decides.
+        """
         joining = {bus_id, *beside}
 
         def level_in(pool: Pool) -> float:
@@ -69,12 +72,12 @@ class Headroom:
         return min(map(level_in, self.pools_of([bus_id])), default=math.inf)
 
     def top_level(self, bus_id: str) -> float:
-        """The share of its default that the card's own limit allows. It counts only on a rig with budgets."""
+        """Returns the share of its default that the card's own limit allows, or 1 without budgets."""
         card_bounds = self._seats.get(bus_id)
         return card_bounds.ceiling_w / card_bounds.default_w if card_bounds and self._pools else 1
 
     def full_level(self, bus_id: str) -> float:
-        """The share of its default that the card keeps when every card is busy."""
+        """Returns the share of its default that the card keeps when every card is busy."""
         share = self._full_shares.get(bus_id)
         return share.limit_w / self._seats[bus_id].default_w if share else self.top_level(bus_id)
 
@@ -88,7 +91,7 @@ class Headroom:
 
 
 class Watts:
-    """The headroom now, once rigd's own jobs have ended, and at the very best."""
+    """The headroom at three times: now, once rigd's own jobs have ended, and at the very best."""
 
     def __init__(self, bounds: BoundsByCard, pools: Sequence[Pool]) -> None:
         least_w = {bus_id: card_bounds.least_w for bus_id, card_bounds in bounds.items()}

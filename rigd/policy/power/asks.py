@@ -8,12 +8,12 @@ from rigd.model.readings import Identity
 from rigd.model.tuning import Setpoint
 from rigd.model.values import PowerLimit
 
-ALL_CARDS = "all"  # the key of a `power set` for the whole rig; the other keys are UUIDs
+ALL_CARDS = "all"  # The key of a `power set` for the whole rig. The other keys are UUIDs.
 
 
 @dataclass(frozen=True)
 class LimitRequest:
-    limit_w: float | None  # within the board's range; None if it has no adjustable limit
+    limit_w: float | None  # It is within the board's range, or None if the board has no adjustable limit.
     reason: str
 
 
@@ -43,7 +43,10 @@ def _from(identity: Identity, limit: PowerLimit | None, source: str) -> LimitReq
 
 
 def _explicit(identity: Identity, config: Config, overrides: Mapping[str, PowerLimit]) -> LimitRequest | None:
-    """Only a `power set` that names a card may raise it above its [[gpu]] limit."""
+    """Returns the limit from `power set` or from the card's [[gpu]] table.
+
+    Only a `power set` that names the card may raise it above its [[gpu]] limit.
+    """
     named = overrides.get(identity.uuid)
     typed = _from(identity, named or overrides.get(ALL_CARDS), "`rigctl power set`")
     own = _from(identity, config.settings_for(identity.bus_id, identity.uuid).limit, "[[gpu]] limit")

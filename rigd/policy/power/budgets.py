@@ -8,8 +8,8 @@ from typing import Literal
 from rigd.model.config import Circuit, Psu
 from rigd.model.readings import Sighting
 
-EPSILON_W = 1e-6  # 1,920 W x 0.9 has to be 8 x 216 W
-_LEVELS = range(4001)  # in thousandths of a card's default limit, which is finer than a watt
+EPSILON_W = 1e-6  # This allows for rounding, so that 8 x 216 W fits into 1,920 W x 0.9.
+_LEVELS = range(4001)  # A level is in thousandths of a card's default limit, which is finer than a watt.
 
 # starting: a job is waiting for its caps. other: in foreign use, or there is no telling.
 Activity = Literal["idle", "starting", "job", "other"]
@@ -20,12 +20,12 @@ class CardBounds:
     """How one card stands in its budgets."""
 
     activity: Activity
-    floor_w: float  # the lowest limit that the board has
-    least_w: float  # the lowest that rigd can bring it to now
-    ceiling_w: float
+    floor_w: float  # The lowest limit that the board has.
+    least_w: float  # The lowest limit that rigd can bring it to now.
+    ceiling_w: float  # The limit that it would get without a budget.
     default_w: float
-    counted_w: float  # the highest limit that it may hold now
-    idle_w: float  # its draw at rest
+    counted_w: float  # The highest limit that it may have now.
+    idle_w: float  # Its draw at rest.
 
 
 BoundsByCard = Mapping[str, CardBounds]  # by bus address
@@ -45,7 +45,7 @@ class Pool:
         return self.floors_w(bounds) <= self.group.room_w + EPSILON_W
 
     def terms(self, bounds: BoundsByCard) -> tuple[Sequence[str], float]:
-        """The cards that count at their limits, and the watts that those may add up to."""
+        """Returns the cards that count at their limits, and the watts that those may add up to."""
         if self.floors_fit(bounds):
             return self.members, self.group.room_w
         resting = [member for member in self.members if bounds[member].activity == "idle"]
@@ -72,8 +72,9 @@ def find_pools(groups: Iterable[Circuit | Psu], sightings: Sequence[Sighting]) -
 
 
 def allot(bounds: BoundsByCard, pools: Sequence[Pool]) -> dict[str, Share]:
-    """Idle cards get their floor. Busy ones rise together, by share of their default, until a budget is full.
+    """Returns the limit of each card that is under a budget.
 
+    Idle cards get their floor. Busy ones rise together, by share of their default, until a budget is full.
     The cards of that budget stay there, and the others rise on. Equal limits suit DDP, which waits for
     its slowest rank.
     """

@@ -15,11 +15,11 @@ TAKES_HOLD_S = 2
 
 @dataclass
 class _Lock:
-    clock_mhz: int | None = None  # None while there is no knowing
+    clock_mhz: int | None = None  # None while it is unknown.
     written_at: float = 0
     failure: Fault | None = None
-    failed_mhz: int | None = None  # what the failed write was for
-    ever_made: bool = True  # as far as rigd can tell
+    failed_mhz: int | None = None  # The clock that the failed write was for.
+    ever_made: bool = True  # False only if rigd can tell that no write has ever locked the card.
 
 
 def within_range(seen: Sighting, clock_mhz: int | None) -> int | None:
@@ -33,7 +33,7 @@ class Clocks:
 
     @property
     def locked(self) -> frozenset[str]:
-        """The cards that may be locked, by UUID."""
+        """Returns the UUIDs of the cards that may be locked."""
         return frozenset(self._locks)
 
     def slipped(self, seen: Sighting) -> int | None:
@@ -47,7 +47,7 @@ class Clocks:
         return lost_mhz
 
     def doubt(self, seen: Sighting) -> None:
-        """Whatever changed a card's limit, or took it out of sight, may have unlocked it too."""
+        """Marks a lock as unknown. Whatever changed the card's limit, or hid it, may have unlocked it."""
         if lock := self._locks.get(seen.uuid or ""):
             lock.clock_mhz = None
 
@@ -60,7 +60,7 @@ class Clocks:
         self._locks.setdefault(uuid, _Lock(ever_made=False)).clock_mhz = None
 
     def finished(self, uuid: str, clock_mhz: int | None, fault: Fault | None, now: float) -> Fault | None:
-        """Returns the failure if it is a new one."""
+        """Records how a write ended, and returns the failure if it is a new one."""
         before = self._locks[uuid]
         ever_made = before.ever_made or not (fault and fault.lasting)
         if clock_mhz is None and (fault is None or fault.kind == "unsupported" or not ever_made):
@@ -74,7 +74,7 @@ class Clocks:
         return lock.failure if lock and lock.failed_mhz == wanted_mhz else None
 
     def add_to(self, cap: Cap, uuid: str, wanted_mhz: int | None) -> Cap:
-        """A card's cap is held only once its clocks are as they should be too."""
+        """Adds the clock lock to a card's cap, which is "held" only once the clocks are right too."""
         if wanted_mhz is None and uuid not in self._locks:
             return cap
         state = "held" if cap.state == "none" else cap.state

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from rigd.base import text
 from rigd.model.energy import Draw, Mark, Outage
 
-LONGEST_GAP_S = 60  # across which the draw at both ends still stands for the time between
+LONGEST_GAP_S = 60  # Across a gap up to this long, the draw at both ends stands for the time between.
 MOST_CARD_W = 2000
 COUNTER_PERIOD_S = 0.5  # a working counter moves well within this
 
@@ -24,7 +24,10 @@ class Span:
     end_w: float | None
 
     def within_j(self, start: float, end: float) -> float | None:
-        """The part of it that falls in a job's time. Before and after, the card drew as it was read."""
+        """Returns the energy that falls between `start` and `end`.
+
+        Before and after that time, the card is taken to have drawn what was read at the span's ends.
+        """
         if end <= self.start or start >= self.end:
             return 0
         if self.energy_j is None:
@@ -36,7 +39,10 @@ class Span:
 
 
 def span(before: Mark, after: Mark) -> Span:
-    """By the card's counter; by its draw where it has none, or the counter has been reset or has jumped."""
+    """Returns what a card used between two readings.
+
+    It goes by the card's counter, or by its draw if it has no counter or that was reset or has jumped.
+    """
     seconds = after.at - before.at
     energy_j = None
     if before.energy_j is not None and after.energy_j is not None:
@@ -49,7 +55,7 @@ def span(before: Mark, after: Mark) -> Span:
 
 
 def by_day(start_unix_s: float, end_unix_s: float) -> Iterator[tuple[str, float]]:
-    """The seconds of a stretch that fall on each local day."""
+    """Yields each local day in a stretch of time, with the seconds that fall on it."""
     while start_unix_s < end_unix_s:
         day = datetime.date.fromtimestamp(start_unix_s)
         midnight_unix_s = time.mktime((day + datetime.timedelta(days=1)).timetuple())
@@ -59,7 +65,7 @@ def by_day(start_unix_s: float, end_unix_s: float) -> Iterator[tuple[str, float]
 
 
 def has_moved(saved: Draw, now: Draw) -> bool:
-    """Whether the draw on disk would mislead, if the power failed now."""
+    """Returns True if the draw on disk would mislead, should the power fail now."""
     pairs = [(saved.cards_w, now.cards_w)]
     pairs += (
         (a.draw_w, b.draw_w)

@@ -26,7 +26,7 @@ IDLE_STEP_W = 5
 @dataclass(frozen=True)
 class CardInput:
     seen: Sighting
-    ask: LimitRequest | None  # None leaves the card alone, which a card under a budget never is
+    ask: LimitRequest | None  # None leaves the card alone. A card under a budget always has one.
     activity: Activity
 
 
@@ -52,7 +52,7 @@ class _Track:
     read_w: float | None = None
     idle_w: float | None = None
     writing: bool = False
-    doubt_w: float | None = None  # the highest limit written since the last sure reading
+    doubt_w: float | None = None  # The highest limit that was written since the last sure reading.
     written_at: float = 0
     failure: Fault | None = None
     failed_at: float = 0
@@ -90,7 +90,7 @@ class Governor:
         return drifts
 
     def plan(self, inputs: Sequence[CardInput]) -> tuple[dict[str, CardBounds], dict[str, Cap]]:
-        """Changes nothing, so it also serves to ask what a job would get."""
+        """Returns each card's bounds and cap. It changes nothing, so it can also ask what a job would get."""
         bounds = {card.seen.bus_id: self._bounds_of(card) for card in inputs}
         shares = budgets.allot(bounds, self.pools)
         # The others make room for a card that refuses writes, while rigd keeps offering it its fair share.
@@ -102,7 +102,10 @@ class Governor:
         return bounds, {d.seen.bus_id: self._cap(d, shares.get(d.seen.bus_id)) for d in inputs}
 
     def writes(self, now: float) -> list[Write]:
-        """What may be written now, in any order or all at once. Look again after each round."""
+        """Returns the writes that are safe now, in any order or all at once.
+
+        Call `look` again after each round.
+        """
         due = [
             Write(bus_id, cap.wanted_w)
             for bus_id, cap in self.caps.items()
@@ -124,7 +127,7 @@ class Governor:
         track.doubt_w = max(write.limit_w, track.doubt_w or 0)
 
     def confirm(self, write: Write) -> bool:
-        """For a write that has begun, but had to wait. If it is no longer right, it is dropped."""
+        """Returns True if a write that had to wait is still right, and otherwise drops it."""
         read_w = read_limit_w(self._inputs[write.bus_id].seen)
         lowers = read_w is not None and write.limit_w <= read_w
         if self.caps[write.bus_id].wanted_w == write.limit_w and (
@@ -135,7 +138,7 @@ class Governor:
         return False
 
     def finished(self, write: Write, answer: Reading | Fault, now: float) -> Fault | None:
-        """Returns the failure if it is a new one."""
+        """Records how a write ended, and returns the failure if it is a new one."""
         track = self._tracks[write.bus_id]
         if isinstance(answer, Reading):
             track.read_w, track.doubt_w = answer.sensors.limit_w, None
@@ -153,7 +156,7 @@ class Governor:
             track.failed_at = -math.inf
 
     def room_made(self, bus_ids: Sequence[str]) -> bool:
-        """Whether every card that shares a budget with these has come down as far as it will."""
+        """Returns True if every card that shares a budget with these has come down as far as it will."""
         limits_w = self.counted_w()
         near = {m for pool in self.pools if not {*pool.members}.isdisjoint(bus_ids) for m in pool.members}
         return not any(

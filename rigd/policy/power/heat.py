@@ -19,14 +19,14 @@ class Throttle:
 def step(
     before: Throttle | None, sensors: Sensors, ceiling_c: int, floor_w: float, top_w: float, now: float
 ) -> Throttle | None:
-    """`top_w` is the limit that the card has when it is cool. None leaves it at that."""
+    """Returns the card's next throttle, or None to leave it at `top_w`, its limit when it is cool."""
     temperature_c = sensors.temperature_c
     if temperature_c is None or (before and now - before.at < STEP_EVERY_S):
         return before
     limit_w = min(before.limit_w, top_w) if before else top_w
     if temperature_c > ceiling_c:
-        if not (before and temperature_c < before.temperature_c):  # else the last step is still working
-            # From its draw, since lowering a limit that the card does not reach would cool nothing.
+        if not (before and temperature_c < before.temperature_c):  # Otherwise the last step is still working.
+            # It steps down from the draw, since lowering a limit that is not reached would cool nothing.
             share = min(LARGEST_STEP, 0.02 * (1 + temperature_c - ceiling_c))
             limit_w = max(floor_w, round(min(limit_w, sensors.power_w or limit_w) * (1 - share)))
     elif before is None:

@@ -37,7 +37,10 @@ def with_power(order: Order, tuned: Setpoint | None) -> Order:
 
 
 def refusal(request: Request, cards: Sequence[Card]) -> str | None:
-    """A job's own cap may be all that keeps a supply from tripping, so it does not run without."""
+    """Returns why a job cannot be capped or tuned on these cards, or None if it can.
+
+    A job's own cap may be all that keeps a supply from tripping, so the job does not run without it.
+    """
     for card in cards:
         if (request.power or request.clock_mhz or request.tune) and card.cap.state == "unenforced":
             return f"{card.label} cannot be capped: {card.cap.reason}"
@@ -47,7 +50,7 @@ def refusal(request: Request, cards: Sequence[Card]) -> str | None:
 
 
 def notes(request: Request, cards: Sequence[Card]) -> list[str]:
-    """Where the job gets something other than the cards' usual limit."""
+    """Returns a line for each group of cards on which the job gets other than the usual limit."""
     alike: dict[str, list[Card]] = {}
     for card in cards:
         cap = card.cap

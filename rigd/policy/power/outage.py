@@ -21,7 +21,7 @@ def loads_w(bus_ids: Collection[str], limits_w: Mapping[str, float], pools: Sequ
 
 
 def least_w(jobs: Iterable[Loads]) -> Loads:
-    """Any one of the jobs may have been the cause, so the lightest sets the bar."""
+    """Returns the lightest job's load on each budget, since any of the jobs may have caused the outage."""
     least: Loads = {}
     for loads in jobs:
         least |= {label: min(load_w, least.get(label, load_w)) for label, load_w in loads.items()}

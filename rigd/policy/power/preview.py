@@ -10,7 +10,7 @@ from rigd.policy.power import report
 from rigd.policy.power.asks import LimitRequest
 from rigd.policy.power.budgets import BoundsByCard, CardBounds, Pool, allot
 
-LimitRequests = Mapping[str, LimitRequest | None]  # the owner's, by bus address
+LimitRequests = Mapping[str, LimitRequest | None]  # The owner's limits, by bus address.
 
 
 def preview(
@@ -20,7 +20,7 @@ def preview(
     before: LimitRequests | None,
     after: LimitRequests,
 ) -> Preview:
-    """`before` is None while rigd holds no budget."""
+    """Returns what the limits in `after` would do. `before` is None while rigd enforces no budget."""
     busy = _busy(bounds, after)
     shares = allot(busy, pools)
     before_w = {bus_id: card_bounds.counted_w for bus_id, card_bounds in bounds.items()}

@@ -12,7 +12,10 @@ from rigd.policy.power.budgets import EPSILON_W, BoundsByCard, CardBounds, Pool,
 def budget(
     pool: Pool, bounds: BoundsByCard, cards: Sequence[Card], enforced: bool, unlisted: Collection[str]
 ) -> Budget:
-    """`unlisted` has the UUIDs of cards that it only sets watts aside for, since they are on no circuit."""
+    """Returns how a budget stands.
+
+    `unlisted` has the UUIDs of the cards that are on no circuit, for which it only sets watts aside.
+    """
     group = pool.group
     own = [card for card in cards if card.bus_id in pool.members and card.uuid not in unlisted]
     draws_w = [card.power_w for card in own]
@@ -40,7 +43,7 @@ def uncapped(cards: Sequence[Card]) -> list[str]:
 def on_enforced(
     pool: Pool, bounds: BoundsByCard, owner_w: Mapping[str, float], cards: Sequence[Card]
 ) -> Iterator[str]:
-    """`owner_w` has the cards that the owner has given a limit."""
+    """Yields the warnings on a budget that rigd enforces. `owner_w` has the limits that the owner gave."""
     group, count = pool.group, text.counted(len(pool.members), "card")
     if not pool.floors_fit(bounds):
         yield (
@@ -63,6 +66,7 @@ def on_enforced(
 
 
 def on_dormant(pool: Pool, bounds: BoundsByCard) -> Iterator[str]:
+    """Yields a warning if the cards' limits exceed a budget that rigd does not enforce yet."""
     limits_w = {member: bounds[member].counted_w for member in pool.members}
     if (total_w := sum(limits_w.values())) > pool.group.room_w + EPSILON_W:
         asked = f"{text.counted(len(limits_w), 'card')} at {_span(list(limits_w.values()))}"

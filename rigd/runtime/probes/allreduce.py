@@ -14,13 +14,17 @@ from rigd.runtime.ddp import collectives
 from rigd.runtime.probes import cards
 from rigd.runtime.probes.report import Task, describe, report
 
-SIZE_BYTES = 32 * 2**20  # about a bucket of DDP's
+SIZE_BYTES = 32 * 2**20  # This is about the size of one of DDP's buckets.
 ROUNDS = 10
 
 
 def run(task: Task) -> int:
-    """Forked before CUDA starts, the ranks share one copy of torch and need no time to import it."""
-    # No port, and no file to leave behind. Some of conda's Pythons lack os.memfd_create.
+    """Forks a rank for each card, and returns 1 if any fails.
+
+    They are forked before CUDA starts, so they share one copy of torch and need no time to import it.
+    """
+    # The ranks meet in an unnamed file, which needs no port and leaves nothing behind. Some of conda's
+    # Pythons lack os.memfd_create.
     with tempfile.TemporaryFile() as nameless:
         meeting = f"/proc/self/fd/{os.dup(nameless.fileno())}"
     ranks = []
@@ -53,7 +57,7 @@ def _rank(task: Task, rank: int, meeting: str) -> int:
             raise RuntimeError(f"all-reduce gave rank {rank} a wrong sum")
         report("Doing", step="reduce", card=None)
         values.zero_()
-        _timed(values, 2)  # which also lines the ranks up
+        _timed(values, 2)  # This warms up, and also lines the ranks up.
         time_s = _timed(values, ROUNDS)
         if rank == 0:
             busbw, algbw = ring_bytes(SIZE_BYTES, size) / time_s / 1e9, SIZE_BYTES / time_s / 1e9

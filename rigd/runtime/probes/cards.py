@@ -9,7 +9,7 @@ from rigd.runtime.probes.report import Task
 
 
 def require(task: Task) -> None:
-    """It starts CUDA, after which the process must not fork."""
+    """Raises unless CUDA shows all the task's cards. It starts CUDA, so no fork may follow."""
     if not torch.cuda.is_available():
         build = cudafit.Build(sys.executable, torch.__version__, torch.version.cuda)
         raise RuntimeError(
@@ -27,6 +27,6 @@ def mark(stream: torch.cuda.Stream) -> torch.cuda.Event:
 
 
 def seconds(start: torch.cuda.Event, end: torch.cuda.Event) -> float:
-    """Waits for the work between the two."""
+    """Waits for the work between two events, and returns how long it took."""
     end.synchronize()
     return float(start.elapsed_time(end)) / 1000

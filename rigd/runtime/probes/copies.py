@@ -14,13 +14,13 @@ from rigd.base import pcifiles
 from rigd.runtime.probes import cards, sharing
 from rigd.runtime.probes.report import Target, Task, describe, report
 
-BUFFER_BYTES = 32 * 2**20  # several times what it takes to fill a link
+BUFFER_BYTES = 32 * 2**20  # This is several times what it takes to fill a link.
 MEASURE_S = 0.2
 WARM_UP_S = 0.1
 SPEED_UP_S = 3  # a link that is still slow after this will stay so
 CHECK_ROUNDS = 4
 _WORDS = BUFFER_BYTES // 8
-_STIR = 0x61C8864680B583EB  # odd and with mixed bits, so that every round changes every byte lane
+_STIR = 0x61C8864680B583EB  # It is odd and has mixed bits, so adding it changes every byte lane.
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Host:
 
 
 class Lane:
-    """The way to one card and back."""
+    """The copies to one card and back, with their buffers and streams."""
 
     def __init__(self, index: int, target: Target, host: Host, sysfs_root: str) -> None:
         device = torch.device("cuda", index)
@@ -101,7 +101,7 @@ class Lane:
                 return rates([self.to_card], [gb_per_s / 4])[0]
 
     def _check(self) -> int:
-        """There and back, with other data each time."""
+        """Copies new data to the card and back several times, and returns how many bytes changed."""
         bad_bytes = 0
         for _ in range(CHECK_ROUNDS):
             self._host.source.add_(_STIR)
@@ -133,9 +133,8 @@ def run(task: Task) -> int:
     for index, target in enumerate(task["cards"]):
         report("Doing", step="open", card=index)
         try:
-            torch.cuda.set_device(
-                index
-            )  # pinning memory needs a context, and it should not be a failed card's
+            # Pinning memory needs a CUDA context, which should not be that of a failed card.
+            torch.cuda.set_device(index)
             if (cpus := tuple(target["cpus"])) not in hosts:
                 hosts[cpus] = Host(cpus)
             lanes[index] = Lane(index, target, hosts[cpus], task["sysfs_root"])

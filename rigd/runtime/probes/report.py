@@ -9,10 +9,9 @@ ProbeProgram = Literal["copies", "allreduce", "pulse"]
 
 class Target(TypedDict):
     cpus: list[int]
-    links: list[
-        tuple[str, int | None]
-    ]  # from the root down: each link's lower end, and the speed to wait for
-    devices: list[str]  # that may count errors for it
+    # Each link from the root down: the address of its lower end, and the speed to wait for.
+    links: list[tuple[str, int | None]]
+    devices: list[str]  # The addresses of the devices that may count errors for this card.
 
 
 class Task(TypedDict):
@@ -25,7 +24,7 @@ class Task(TypedDict):
 
 
 def report(kind: str, **fields: object) -> None:
-    # One write, on a line of its own: other ranks and the libraries share this pipe.
+    # It is one write on a line of its own, since other ranks and the libraries share this pipe.
     os.write(1, f"\n{json.dumps({'type': kind, **fields})}\n".encode())
 
 

@@ -6,7 +6,8 @@ SLOWED = 0.85
 RELIEVED = 1.08
 
 Rates = Mapping[int, float]
-Group = tuple[str | None, list[int], float]  # the uplink if sysfs shows one, the cards, and their GB/s in all
+# The uplink if sysfs shows one, the cards, and their GB/s in all.
+Group = tuple[str | None, list[int], float]
 
 
 def find(
@@ -16,7 +17,7 @@ def find(
     measure: Callable[[Sequence[int]], Rates],
 ) -> list[Group]:
     groups: list[Group] = []
-    explained = dict(alone)  # the least that each card gets for a known reason
+    explained = dict(alone)  # The lowest rate of each card that a known uplink accounts for.
     for uplink, below in uplinks.items():
         if len(members := [card for card in below if card in alone]) > 1:
             found = measure(members)
@@ -27,7 +28,7 @@ def find(
 
 
 def _unseen(suspects: list[int], before: Rates, measure: Callable[[Sequence[int]], Rates]) -> Iterator[Group]:
-    """Take one card away, and those that shared with it speed up."""
+    """Yields the groups that sysfs does not show. With one card left out, those in its group speed up."""
     while len(suspects) > 1:
         first, rest = suspects[0], suspects[1:]
         after = measure(rest)

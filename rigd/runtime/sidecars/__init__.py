@@ -14,7 +14,7 @@ from rigd.runtime import jobfiles
 
 
 class SupervisorPipe:
-    """As a sidecar sees it."""
+    """A sidecar's end of the pipes to its supervisor."""
 
     def __init__(self) -> None:
         self.orders: Any = json.loads(sys.stdin.readline())

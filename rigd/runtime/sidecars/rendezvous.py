@@ -29,7 +29,7 @@ from rigd.runtime.unedited.loopback import store_options
 
 BEAT_S = 0.25
 SILENCE_S = 20
-LINGER_S = 3  # for the others to read the verdict, before the store goes
+LINGER_S = 3  # How long the others get to read the verdict before the store goes.
 
 
 class Rendezvous:
@@ -97,14 +97,15 @@ class Rendezvous:
         )
         self._store.set(f"offer{self._own}", json.dumps([torch.__version__, meeting["offer"]]))
         self._store.set(f"beat{self._own}", json.dumps([-1, None]))
-        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # or it would open a second
+        # Without this, torch would open a second store.
+        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         self._rendezvous = DynamicRendezvousHandler.from_backend(
             meeting["run_id"],
             self._store,
             C10dRendezvousBackend(self._store, meeting["run_id"]),
             min_nodes=size,
             max_nodes=size,
-            local_addr=f"{self._own:06}",  # it ranks the machines by this
+            local_addr=f"{self._own:06}",  # torch ranks the machines by this.
             timeout=RendezvousTimeout(join=patience),
         )
         self._rendezvous.next_rendezvous()
@@ -157,4 +158,4 @@ class Rendezvous:
 
 def main() -> None:
     Rendezvous(SupervisorPipe()).run()
-    os._exit(0)  # torch's own farewells would wait for machines that are gone
+    os._exit(0)  # torch's own clean-up would wait for machines that are gone.

@@ -12,7 +12,7 @@ from rigd.runtime import jobfiles
 from rigd.runtime.sidecars import SupervisorPipe
 
 EVERY_S = 10
-EARLY_EVERY_S = 1  # for the first points, so that a short job has a curve too
+EARLY_EVERY_S = 1  # The first points come this often, so that a short job has a curve too.
 EARLY_POINTS = 30
 LAST_REPORT_S = 1.2  # the daemon reads the ranks' reports once a second
 
@@ -52,12 +52,12 @@ class TensorBoard:
     def __init__(self, orders: jobfiles.Tracking) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # A run of its own, since its steps are seconds and the script's are not.
+        # This is a run of its own, since its steps are seconds and the script's are not.
         self._writer: Any = SummaryWriter(os.path.join(orders["tensorboard"] or "", orders["run_name"]))
 
     def plan(self, facts: dict[str, str]) -> None:
         for name, value in facts.items():
-            # Indented, so that Markdown shows it as it is.
+            # The lines are indented, so that Markdown shows them as they are.
             self._writer.add_text(name, "\n".join(f"    {line}" for line in value.splitlines()), 0)
 
     def point(self, values: dict[str, float], second: int) -> None:
@@ -81,7 +81,7 @@ class MLflow:
         self._run = self._given or mlflow.start_run(run_name=orders["run_name"]).info.run_id
 
     def plan(self, facts: dict[str, str]) -> None:
-        for name, value in facts.items():  # as tags, since a parameter can never change
+        for name, value in facts.items():  # They are tags, since MLflow never lets a parameter change.
             self._client.set_tag(self._run, name, value[:5000])
 
     def point(self, values: dict[str, float], second: int) -> None:
@@ -97,7 +97,7 @@ class MLflow:
 
 
 class Guarded:
-    """A tracker that fails says so once, and is tried again at the next point."""
+    """Wraps a tracker so that a failure is reported once, and it is tried again at the next point."""
 
     def __init__(self, kind: Callable[[jobfiles.Tracking], Tracker], supervisor: SupervisorPipe) -> None:
         self._kind, self._supervisor = kind, supervisor

@@ -13,7 +13,8 @@ from rigd.runtime.supervisor.job import Supervisor
 def main(folder: str, ticket: str) -> None:
     try:
         os.chdir(folder)
-        control = os.open(jobfiles.CONTROL, os.O_RDWR)  # first, so that a job which has started looks alive
+        # This comes first, so that a job which has started looks alive.
+        control = os.open(jobfiles.CONTROL, os.O_RDWR)
         os.rename(jobfiles.ticket_file(ticket), jobfiles.LAUNCH)
     except FileNotFoundError:
         return  # a later daemon has withdrawn it
@@ -32,7 +33,7 @@ def _record(outcome: jobfiles.Outcome) -> None:
                 os.fsync(file.fileno())
             os.replace(jobfiles.OUTCOME_DRAFT, jobfiles.OUTCOME)
             return
-        except OSError as error:  # a file system that copies on write needs new room even for this
+        except OSError as error:  # A copy-on-write file system needs new room even to overwrite a file.
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             time.sleep(1)

@@ -1,4 +1,4 @@
-"""The life of one job. It runs in the job's folder."""
+"""Runs one job from its start to its outcome. The working directory is the job's folder."""
 
 import math
 import os
@@ -19,8 +19,8 @@ from rigd.runtime.supervisor.sidecar import Sidecar
 
 POLL_S = 0.1
 MEMORY_EVERY_S = LAUNCHERS_EVERY_S = 1
-CLEANUP_GRACE_S = 5  # for the peers of a failed rank, and for what a finished job leaves behind
-VERDICT_WAIT_S = 5  # for a rank that failed earlier but is slower to exit
+CLEANUP_GRACE_S = 5  # How long the peers of a failed rank, and what a finished job leaves behind, get to end.
+VERDICT_WAIT_S = 5  # How long to wait for a rank that may have failed first and is slower to exit.
 TRACEBACK_RECENT_S = 30
 READ_BYTES = 2**16
 _HALT_ENDINGS: dict[jobfiles.Halt, tuple[int, str]] = {
@@ -30,7 +30,8 @@ _HALT_ENDINGS: dict[jobfiles.Halt, tuple[int, str]] = {
 }
 
 
-class RankProcess:  # no dataclass: importing those would delay every job's start by a quarter
+# It is no dataclass, since importing that module would make every job's start a quarter slower.
+class RankProcess:
     def __init__(self, number: int, process: "subprocess.Popen[bytes]", output: RankOutput) -> None:
         self.number = number
         self.process = process
@@ -38,7 +39,7 @@ class RankProcess:  # no dataclass: importing those would delay every job's star
         self.exited_at: float | None = None
 
     def trouble_since(self, now: float) -> float | None:
-        """The time of a recent traceback, or else of a failing exit."""
+        """Returns the time of a recent traceback, or else of a failing exit."""
         printed_at = self.output.traceback_at
         if printed_at is not None and now - printed_at < TRACEBACK_RECENT_S:
             return printed_at
@@ -53,7 +54,10 @@ class Supervisor:
         out: Sink | None = None,
         rendezvous: Sidecar | None = None,
     ) -> None:
-        """`out` takes the place of the job's log, and `rendezvous` is one that has been started already."""
+        """Prepares to run a job.
+
+        `out` takes the place of the job's log, and `rendezvous` is a sidecar that has been started already.
+        """
         self._launch = launch
         self._control = control
         self._out = out
@@ -200,14 +204,15 @@ class Supervisor:
                 self._ctrl_c |= order == jobfiles.CTRL_C
 
     def _drain(self) -> None:
-        for _ in range(32):  # enough for any pipe's content, and bounded against a rank that writes on
+        # That is enough for any pipe's content, and a rank that writes on cannot stall it.
+        for _ in range(32):
             if not self._read(0):
                 return
 
     def _reap(self) -> None:
         ended = dict(processes.reap())
         if ended:
-            self._drain()  # their last words
+            self._drain()  # Their last output may hold the traceback.
         now = time.monotonic()
         for rank in self._ranks:
             if rank.exited_at is None and rank.process.pid in ended:
@@ -274,7 +279,7 @@ class Supervisor:
         self._end(code, reason, grace_s=0, halt=halt)
 
     def _first_failure(self, now: float) -> RankProcess | None:
-        """None while a rank that is still running may turn out to be the cause."""
+        """Returns the rank that failed first, or None while a running rank may turn out to be the cause."""
 
         def blame(rank: RankProcess) -> tuple[bool, float]:
             return rank.output.lost_peer(), rank.trouble_since(now) or now
@@ -287,7 +292,7 @@ class Supervisor:
         return None if suspects and waited_s < VERDICT_WAIT_S else first
 
     def _follow(self, verdict: jobfiles.Outcome) -> None:
-        """What has happened on another machine. Where that stopped in good order, there is time to save."""
+        """Ends this part for what happened on another machine. After an orderly stop it has time to save."""
         orderly = verdict["stop"] or verdict["reason"].endswith("was stopped")
         grace_s = self._launch["cancel_grace_s"] if orderly else CLEANUP_GRACE_S
         self._ctrl_c |= verdict.get("ctrl_c", False)

@@ -33,11 +33,14 @@ class Lines:
         return self._take(self._certain_bytes(), now)
 
     def settle(self, now: float) -> bytes:
-        """The lines that were kept back, once it is clear that no inner bar follows."""
+        """Returns the lines that were kept back, once it is clear that no inner bar follows."""
         return self._take(self._rest.rfind(b"\n") + 1, now) if now - self._since >= SETTLE_S else b""
 
     def open_line(self, now: float) -> bytes:
-        """Nothing at first, since the end of a line often follows in a write of its own."""
+        """Returns the unfinished line.
+
+        A new one counts as empty for a moment, since its end often follows in a write of its own.
+        """
         fresh = now - self._since < SETTLE_S and b"\r" not in self._rest
         return b"" if fresh else _last_frame(self._rest.partition(b"\n")[0])
 

@@ -19,7 +19,7 @@ class LogFile:
         self._part_bytes = limit_bytes // PARTS_KEPT
         self._starts = [0]
         self._descriptor = self._create(0)
-        self._size = 0  # of this part's finished lines
+        self._size = 0  # The bytes of this part's finished lines.
         self._open_line = b""
         self._lost_bytes = 0
 
@@ -43,7 +43,8 @@ class LogFile:
     def _replace_open_line(self, lines: bytes, open_line: bytes) -> None:
         content = lines + open_line
         if not content.startswith(self._open_line):
-            self._erase_open_line()  # first, so that a reader never finds the old frame after a newline
+            # This comes first, so that a reader never finds the old frame after a newline.
+            self._erase_open_line()
         done = len(self._open_line)
         while done < len(content):
             done += os.pwrite(self._descriptor, content[done:], self._size + done)

@@ -14,7 +14,10 @@ def _kib(path: str, *keys: bytes) -> int:
 
 
 def exceeds(limit_bytes: int, spared: Container[int | None]) -> bool:
-    """Files that are only mapped do not count, and pages that loader workers share count once."""
+    """Returns True if the job's processes use more than the limit.
+
+    Files that are only mapped do not count, and pages that loader workers share count once.
+    """
     pids = [process.pid for process in procfs.descendants(os.getpid()) if process.pid not in spared]
     # The exact figure walks every page table, so it is read only where the quick one is over.
     return all(

@@ -25,7 +25,10 @@ def _is_running(folder: str) -> bool:
 
 
 def variables(mps: jobfiles.Mps | None) -> dict[str, str]:
-    """Any CUDA program would use a running MPS, and wait while it serves another user."""
+    """Returns the variables that steer a job to a running MPS or away from it.
+
+    Left alone, any CUDA program would use it, and would wait while it serves another user.
+    """
     if mps is None or not _is_running(mps["folder"]):
         return {}
     if mps["memory_limit"] is None:

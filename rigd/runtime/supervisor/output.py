@@ -32,7 +32,11 @@ class Sink(Protocol):
 
 
 class JobLog:
-    """Lines of ranks other than 0 start with their rank. Of several open lines, the lowest rank's shows."""
+    """The joined log of all ranks.
+
+    Lines of ranks other than 0 start with their rank. Of several unfinished lines, it shows the lowest
+    rank's.
+    """
 
     def __init__(self, file: Sink) -> None:
         self._file = file
@@ -77,7 +81,7 @@ class RankOutput:
         self._pass_on(held, b"")
 
     def mute(self) -> None:
-        """From here on, and for a traceback in hand, only the rank's own log is written."""
+        """Keeps all further output, and any traceback that is held back, out of the job's log."""
         self._end_line()
         self._job_log = None
 
@@ -90,7 +94,7 @@ class RankOutput:
         return bool(LOST_PEER.search(self._tail[max(0, self._tail.rfind(TRACEBACK)) :]))
 
     def exception(self) -> str | None:
-        """The line that names the error in the last traceback."""
+        """Returns the line that names the error in the last traceback."""
         _, found, rest = self._tail.rpartition(TRACEBACK)
         lines = (re.sub(rb"^\[rank\d+\]: ", b"", line) for line in rest.splitlines()[1:] if found)
         named = next((line for line in lines if line[:1].strip()), None)
@@ -111,7 +115,7 @@ class RankOutput:
             self.release()
 
     def _end_line(self) -> None:
-        """In the job's log it gets a newline, where another rank's may follow."""
+        """Passes the unfinished line to the job's log, with a newline if another rank's may follow."""
         line = b"" if self._held else self._lines.open_line(math.inf)
         self._pass_on(*((line + b"\n", b"") if line and self._has_peers else (b"", line)))
 

@@ -1,6 +1,7 @@
 """Looks for a launcher such as torchrun below ranks that are shell scripts or other wrappers.
 
-The hooks notice that too, but such a script may have replaced the PYTHONPATH that carries them.
+rigd's code inside the ranks notices that too, but such a script may have replaced the PYTHONPATH that
+carries it.
 """
 
 import os

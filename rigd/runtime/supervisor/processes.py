@@ -38,7 +38,7 @@ def start_rank(launch: jobfiles.Launch, rank: jobfiles.RankLaunch) -> "subproces
 
 
 def reap() -> Iterator[tuple[int, int]]:
-    """The pid and return code of each child that has ended; a signal is a negative code."""
+    """Yields the pid and return code of each child that has ended. A signal gives a negative code."""
     with suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
@@ -53,7 +53,7 @@ def any_child() -> bool:
 
 
 class Shutdown:
-    """SIGTERM from the top down, and SIGKILL for whatever is left at the deadline.
+    """Ends a job: SIGTERM from the top down, and SIGKILL for whatever is left at the deadline.
 
     A process gets its SIGTERM once its parent has ended: a rank that is saving a checkpoint would be
     cut short by the death of its loader workers.
@@ -71,7 +71,7 @@ class Shutdown:
         self._may_go_on = CtrlC(rank_pids).is_over
 
     def hopeless(self, now: float) -> bool:
-        """A process that is stuck in the driver, as on a lost card, may never end."""
+        """Returns True when it is time to give up. A process that is stuck in the driver may never end."""
         return now >= self._deadline + UNKILLABLE_AFTER_S
 
     def advance(self, now: float, spared: Container[int | None]) -> None:

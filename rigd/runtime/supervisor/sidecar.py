@@ -26,8 +26,8 @@ class Sidecar:
         cwd: str,
         umask: int,
     ) -> None:
-        self.offers: list[Any] | None = None  # once every part has come
-        self.verdict: jobfiles.Outcome | None = None  # on the job as a whole
+        self.offers: list[Any] | None = None  # Every part's offer, once all the parts have met.
+        self.verdict: jobfiles.Outcome | None = None  # How the job as a whole has ended.
         self.remarks: list[str] = []
         self._name = name
         self._rest = b""
@@ -55,7 +55,7 @@ class Sidecar:
         return self._process.stdout.fileno()
 
     def feed(self, data: bytes) -> None:
-        """No data means that it has ended."""
+        """Takes in the sidecar's output. Empty data means that the sidecar has ended."""
         *lines, self._rest = (self._rest + data).split(b"\n")
         for line in (each.decode(errors="replace") for each in lines if each.strip()):
             if not line.startswith(jobfiles.NEWS_MARK):
@@ -77,7 +77,8 @@ class Sidecar:
     def tell(self, ending: jobfiles.Outcome) -> None:
         if not self._told:
             self._told = True
-            self._send({**ending, "error": None})  # that is from the job's output, and stays here
+            # The error is from the job's output, and stays on this machine.
+            self._send({**ending, "error": None})
 
     def dismiss(self, now: float) -> None:
         assert self._process.stdin
@@ -85,7 +86,7 @@ class Sidecar:
         self._due_at = min(self._due_at, now + FAREWELL_S)
 
     def spared(self, now: float) -> int | None:
-        """Its pid, while it may still finish by itself."""
+        """Returns the sidecar's pid while it may still finish by itself, and None after that."""
         return self._process.pid if now < self._due_at else None
 
     def _send(self, value: object) -> None:

@@ -42,7 +42,10 @@ def forget() -> None:
 
 
 def _reverse(change: str, path: str, details: list[Any], written: Counter[str]) -> bool:
-    """A change may have been noted and then have failed, so each case allows for that."""
+    """Undoes one change, and returns False if it cannot.
+
+    A change may have been noted in the journal and then have failed, so each case allows for that.
+    """
     if change == "made" and os.path.isdir(path) and not os.path.islink(path):
         os.rmdir(path)  # It stays if anything is in it, which may be another job's.
     elif change == "made" and os.path.lexists(path):

@@ -1,4 +1,4 @@
-"""On the path of a simulated rig's jobs and probes. A process is on its card once it imports torch."""
+"""Attaches a simulated rig's jobs and probes to their cards once they import torch."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""From measured points to recommended caps.
+"""Derives the recommended caps from the measured points.
 
 Energy per step is flat near its least, so the lowest point measured is mostly the luckiest. The energy
 therefore comes from a curve that is fitted through each cap's neighbours.
@@ -12,11 +12,11 @@ from rigd.policy.power.tune.slowdowns import Slowdowns
 
 FEWEST_CAPS = 3
 PICK_STEP_W = 5
-NEIGHBOURHOOD = 0.12  # as a share of the cap
+NEIGHBOURHOOD = 0.12  # The least width of the fit, as a share of the cap.
 
 
 def choose(points: Sequence[Point], max_slowdown: float) -> tuple[Pick, Pick] | None:
-    """The cap of least energy, and the lowest one that is within the slowdown even with its margin."""
+    """Returns the cap of least energy, and the lowest that is within the slowdown even with its margin."""
     tried_w = sorted({point.limit_w for point in points})
     if len(tried_w) < FEWEST_CAPS:
         return None
@@ -35,7 +35,10 @@ def choose(points: Sequence[Point], max_slowdown: float) -> tuple[Pick, Pick] | 
 
 
 def _fitted(samples: Sequence[tuple[float, float]], at_w: float) -> float:
-    """A parabola by least squares in the log of the cap, with near samples weighing most."""
+    """Returns the value at `at_w` of a parabola that is fitted to the samples.
+
+    The fit is by least squares in the log of the cap, and near samples weigh most.
+    """
     distances = sorted({abs(math.log(limit_w / at_w)) for limit_w, _ in samples})
     width = max(NEIGHBOURHOOD, distances[:FEWEST_CAPS][-1] / 2)
     moments, products = [0.0] * 5, [0.0] * 3

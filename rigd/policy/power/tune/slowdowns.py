@@ -11,11 +11,11 @@ from statistics import fmean
 
 from rigd.model.tuning import Point
 
-MARGIN_ERRORS = 1.645  # in standard errors, which noise exceeds in one measurement of twenty
+MARGIN_ERRORS = 1.645  # Noise exceeds this many standard errors in one measurement of twenty.
 
 
 class Slowdowns:
-    """It takes points at two caps or more, and answers for the caps from the lowest to the highest."""
+    """Estimates the slowdown at any cap within the measured range, from points at two caps or more."""
 
     def __init__(self, points: Sequence[Point]) -> None:
         self._limits_w = sorted({point.limit_w for point in points})
@@ -32,7 +32,7 @@ class Slowdowns:
         return round(math.expm1(self._between(self._log_ratios, limit_w)), 4)
 
     def at_most(self, limit_w: float) -> float | None:
-        """Returns None if the points tell nothing of their noise."""
+        """Returns the slowdown plus its margin, or None if the points tell nothing of their noise."""
         if self._margins is None:
             return None
         log_ratio = self._between(self._log_ratios, limit_w) + self._between(self._margins, limit_w)
@@ -50,8 +50,8 @@ def _log_time(points: Sequence[Point]) -> float:
 
 
 def _never_rising(values: Sequence[float], weights: Sequence[int]) -> list[float]:
-    """A higher cap is never slower, so neighbours that say otherwise are replaced by their mean."""
-    runs: list[tuple[float, int, int]] = []  # the mean, the weight and the length of each
+    """Replaces neighbours that rise by their weighted mean, since a higher cap is never slower."""
+    runs: list[tuple[float, int, int]] = []  # The mean, the weight and the length of each run.
     for mean, weight in zip(values, weights, strict=True):
         length = 1
         while runs and runs[-1][0] < mean:
@@ -63,7 +63,7 @@ def _never_rising(values: Sequence[float], weights: Sequence[int]) -> list[float
 
 
 def _step_noise(by_cap: Sequence[Sequence[Point]]) -> float | None:
-    """The noise from step to step, or more if repeated caps differ by more than it explains.
+    """Returns the noise from step to step, or more if repeated caps differ by more than it explains.
 
     A job that drifts over seconds looks steady within each measurement, and only the repeats show it.
     """

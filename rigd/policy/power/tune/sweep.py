@@ -13,7 +13,7 @@ TURN_SLOWDOWN = 0.5
 
 
 def caps_w(points: Sequence[Point], floor_w: float, max_slowdown: float) -> list[float]:
-    """The whole sweep as it looks after these points, of which the first is at the top."""
+    """Returns all the caps of the sweep, as it looks after these points. The first point is the top cap."""
     top_w = points[0].limit_w
     step_w = max((top_w - floor_w) / COARSE_STEPS, picks.PICK_STEP_W)
     count = int((top_w - floor_w) / step_w + 1e-6) + 1
@@ -30,5 +30,5 @@ def caps_w(points: Sequence[Point], floor_w: float, max_slowdown: float) -> list
     best_w, lowest_w = (pick.limit_w for pick in found)
     near_w = (best_w - step_w / 2, best_w, best_w + step_w / 2, lowest_w)
     fine_w = sorted({min(top_w, max(coarse_w[-1], round(w))) for w in near_w} - {top_w})
-    # The top once more: every slowdown is relative to it, and the card was still cool the first time.
+    # The top cap is repeated: every slowdown is relative to it, and the card was cool the first time.
     return [*coarse_w, *fine_w, top_w]

@@ -11,13 +11,16 @@ from rigd.policy.power.energy import Span
 FEWEST_STEPS = 8
 PAUSE_RATIO = 3  # a step that takes this many times the usual holds an evaluation or a checkpoint
 
-Tick = tuple[int, float]  # optimizer steps so far, and the monotonic time
+Tick = tuple[int, float]  # The optimizer steps so far, and the monotonic time.
 
 
 def measure(
     limit_w: float, ticks: Sequence[Tick], spans: Sequence[Sequence[Span]], window_s: float
 ) -> Point | None:
-    """None until there is enough. `spans` has a sequence for each card."""
+    """Returns a point, or None until there are enough steps and time.
+
+    `spans` has a sequence for each card.
+    """
     stretches = [(b - a, start, end) for (a, start), (b, end) in pairwise(ticks) if b > a and end > start]
     if not stretches:
         return None
@@ -38,7 +41,10 @@ def measure(
 
 
 def _step_noise(stretches: Sequence[tuple[int, float]], step_s: float) -> float | None:
-    """A stretch of several steps evens their noise out, which its weight makes up for."""
+    """Returns the standard deviation of one step's time, as a share of that time.
+
+    A stretch of several steps evens their noise out, which its weight makes up for.
+    """
     if len(stretches) < 2:
         return None
     squares = sum(steps * (seconds / steps / step_s - 1) ** 2 for steps, seconds in stretches)
