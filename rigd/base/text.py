@@ -54,7 +54,7 @@ def gib(count_bytes: float) -> str:
 def numbered(noun: str, numbers: Iterable[int]) -> str:
     """Returns words like 'job 3' or 'jobs 3-5'."""
     distinct = set(numbers)
-    return f"{noun}{'s' * (len(distinct) > 1)} {ranges(distinct)}"
+    return f"{noun}s {ranges(distinct)}" if len(distinct) > 1 else f"{noun} {ranges(distinct)}"
 
 
 def energy(joules: float) -> str:

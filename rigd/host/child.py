@@ -51,9 +51,10 @@ async def running(
     Under root, a child without a user stays uid 0 and loses every capability.
     """
     card_gids = []
-    for name in CARD_GROUPS * with_cards:
-        with suppress(KeyError):
-            card_gids.append(grp.getgrnam(name).gr_gid)
+    if with_cards:
+        for name in CARD_GROUPS:
+            with suppress(KeyError):
+                card_gids.append(grp.getgrnam(name).gr_gid)
     unit = f"rigd-child-{secrets.token_hex(4)}.service" if systemd.is_manager() else None
     options: dict[str, Any] = {"env": env, "preexec_fn": _prepare}
     if unit:

@@ -23,7 +23,10 @@ def publish(folder: Path, boot_id: str, alone: bool) -> str:
     folder.chmod(0o755)
     for other in folder.iterdir():
         if other != target and (alone or other.suffix == ".new"):
-            other.unlink() if other.is_symlink() else shutil.rmtree(other)
+            if other.is_symlink():
+                other.unlink()
+            else:
+                shutil.rmtree(other)
     if not target.exists():
         draft = target.with_suffix(".new")
         try:

@@ -147,11 +147,10 @@ class Runner:
             code = await asyncio.wait_for(process.wait(), timeout_s)
             how = f"it was killed by signal {-code}" if code < 0 else f"it exited with code {code}"
         except asyncio.TimeoutError:
-            code, how = (
-                1,
-                f"it made no progress for {text.duration(timeout_s if doing else IMPORT_S)}",
-            )
+            code, how = 1, f"it made no progress for {text.duration(timeout_s if doing else IMPORT_S)}"
         if not code:
             return None
-        message = failure.message if failure else how + f": {last_words}" * bool(last_words)
+        if last_words:
+            how += f": {last_words}"
+        message = failure.message if failure else how
         return Failed(doing.card if doing else None, text.printable(message), doing is not None)

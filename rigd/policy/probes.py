@@ -15,13 +15,14 @@ Env = dict[str, str]
 
 def ladder(cards: Sequence[Card]) -> list[Env]:
     """Returns the NCCL settings to try, from the one that gives up least to the one that gives up most."""
-    keep_nvlink = [{"NCCL_P2P_LEVEL": "NVL"}] * any(card.nvlink_peers for card in cards)
+    keep_nvlink = [{"NCCL_P2P_LEVEL": "NVL"}] if any(card.nvlink_peers for card in cards) else []
     return [{}, *keep_nvlink, _NO_P2P, _NO_CUMEM, _NO_P2P | _NO_CUMEM, _NO_P2P | {"NCCL_SHM_DISABLE": "1"}]
 
 
 def short_ladder(known: Env) -> list[Env]:
     """Returns the few settings to try after a card was lost, while jobs wait for the answer."""
-    return [known] + [_NO_P2P | _NO_CUMEM] * (known != _NO_P2P | _NO_CUMEM)
+    safest = _NO_P2P | _NO_CUMEM
+    return [known] if known == safest else [known, safest]
 
 
 def unfit(card: Card) -> str | None:
@@ -50,7 +51,8 @@ def choose(
             why = why or f"{card.label} failed under an earlier probe; name it with --gpus to try again"
         elif idle_only and (users := in_the_way(area([card], cards))):
             why = why or f"{name_cards(users)} {'is' if len(users) == 1 else 'are'} in use"
-            why += f", on the uplink of {card.label}" * (card not in users)
+            if card not in users:
+                why += f", on the uplink of {card.label}"
         if why is None:
             taken.append(card)
         elif card.state != "unmanaged":

@@ -294,8 +294,10 @@ class Hardware:
         if process := procfs.read(pid):
             stem = f"{board.index}_{pid}_{process.start_ticks}_{memory_mib}"
             path = self.folder / "clients" / f"{stem}_{load_percent}"
-            earlier = next(path.parent.glob(f"{stem}_*"), None)
-            earlier.rename(path) if earlier else path.touch()
+            if earlier := next(path.parent.glob(f"{stem}_*"), None):
+                earlier.rename(path)
+            else:
+                path.touch()
 
     def clients(self, board: Board) -> list[Client]:
         found = []

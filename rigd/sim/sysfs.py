@@ -26,7 +26,7 @@ def aer_text(kind: str, count: int) -> str:
 
 def port_config(acs: bool) -> bytes:
     """Returns a port's configuration space with one extended capability, ACS, redirecting or not."""
-    return (bytes(256) + bytes([0x0D, 0, 1, 0, 0x1F, 0, 0x1D * acs, 0])).ljust(4096, b"\0")
+    return (bytes(256) + bytes([0x0D, 0, 1, 0, 0x1F, 0, 0x1D if acs else 0, 0])).ljust(4096, b"\0")
 
 
 def add_device(root: Path, folder: Path, driver: str, attributes: Mapping[str, object]) -> None:

@@ -204,7 +204,9 @@ def test_a_link_that_narrows_at_rest_or_is_slow_for_a_moment_is_sound():
         )
         seen = Sighting(CARD, 0, slot=slot)
         watch.observe(
-            {CARD: pcie.segments(seen, None, slots)}, {CARD: Sensors(utilization_percent=100 * loaded)}, now
+            {CARD: pcie.segments(seen, None, slots)},
+            {CARD: Sensors(utilization_percent=100 if loaded else 0)},
+            now,
         )
         (segment,) = pcie.segments(seen, None, slots)
         return segment.loaded_gen, segment.working_width

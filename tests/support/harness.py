@@ -121,7 +121,10 @@ class Rig:
             return None
 
     def stop(self, kill=False):
-        self.process.kill() if kill else self.process.terminate()
+        if kill:
+            self.process.kill()
+        else:
+            self.process.terminate()
         return self.process.wait(30)
 
     def close(self):

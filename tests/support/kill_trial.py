@@ -153,7 +153,9 @@ def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]
     stream.counts["launches cut short, and queued again"] = log.count("cut short")
     stream.counts.update(f"jobs {job['state']}" for job in jobs)
     faults = audit(stream.sent, jobs, (folder / "ledger").read_text())
-    return stream.counts, faults + ["the daemon logged a traceback"] * ("Traceback" in log)
+    if "Traceback" in log:
+        faults.append("the daemon logged a traceback")
+    return stream.counts, faults
 
 
 def _running(folder: Path) -> int:

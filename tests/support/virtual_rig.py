@@ -127,7 +127,7 @@ class Card:
                 power_w=self.limit_w if self.busy else self.idle_w,
                 limit_w=self.limit_w,
                 persistence=self.persistence,
-                processes=(CardProcess(1, "other", None, None, False),) * self.busy,
+                processes=(CardProcess(1, "other", None, None, False),) if self.busy else (),
             ),
         )
 

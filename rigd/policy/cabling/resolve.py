@@ -173,9 +173,8 @@ def _settings(config: Config, meanings: Meanings, spots: Sequence[Spot]) -> tupl
     found: dict[str, GpuSettings] = {}
     for gpu in config.gpus:
         cards = _meant(_label(gpu), gpu.id, meanings)
-        meant = [ids[card] for card in cards if card in ids] or [card for card in cards if _is_uuid(card)][
-            -1:
-        ]
+        present = [ids[card] for card in cards if card in ids]
+        meant = present or [card for card in cards if _is_uuid(card)][-1:]
         for card_id in meant:
             first = found.get(card_id, GpuSettings(gpu.id))
             found[card_id] = GpuSettings(

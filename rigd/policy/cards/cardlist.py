@@ -69,7 +69,9 @@ def want(request: Request, cards: Sequence[Card]) -> Want:
         if count == 0:
             raise BadInput("--gpus 0 asks for no cards.", "For card 0, write --gpus 0, with the comma.")
         if count > most:
-            have = f"{len(cards)}" + f", of which {most} can take this job" * (most < len(cards))
+            have = str(len(cards))
+            if most < len(cards):
+                have += f", of which {most} can take this job"
             raise BadInput(
                 f"{count} cards were asked for, and this rig has {have}.",
                 f"Use --gpus all, or a count up to {most}.",

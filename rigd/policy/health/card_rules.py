@@ -178,7 +178,9 @@ def groups(facts: Facts, cards: list[Card]) -> Iterator[Finding]:
 
     if not facts.driver_fault and (hung := [card for card in cards if card.state == "unresponsive"]):
         age_s = max(card.age_s or 0 for card in hung)
-        silent = "NVML does not answer" + f", and the figures are {text.duration(age_s)} old" * bool(age_s)
+        silent = "NVML does not answer"
+        if age_s:
+            silent += f", and the figures are {text.duration(age_s)} old"
         advice = "It recovers by itself when NVML answers. If it does not, reboot once its job has ended."
         yield finding(
             "unresponsive", "warn", hung, silent, advice, "No new job starts there. A running one goes on."

@@ -90,12 +90,11 @@ def _training(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> Finding
 def error_lines(counted: Sequence[tuple[str, Source, bool, Tally]], now: float) -> list[str]:
     lines = []
     for device, source, logged, tally in counted:
-        recent = tally.within(60, now)
-        rate = (
-            f", {recent:,} in the last minute"
-            if recent
-            else f", up to {tally.peak_per_minute:,} a minute" * bool(tally.peak_per_minute)
-        )
+        rate = ""
+        if recent := tally.within(60, now):
+            rate = f", {recent:,} in the last minute"
+        elif tally.peak_per_minute:
+            rate = f", up to {tally.peak_per_minute:,} a minute"
         where = "in the kernel log for" if logged else "counted by"
         lines.append(f"{text.counted(tally.total, _NAMES[source])} {where} {device}{rate}")
     return lines
@@ -119,7 +118,9 @@ def _errors(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> Finding |
     )
     subject, part = _subject(facts, segment, bus_ids)
     recent = tally.within(60, facts.now)
-    amount = text.counted(recent or tally.total, _NAMES[source]) + " in the last minute" * bool(recent)
+    amount = text.counted(recent or tally.total, _NAMES[source])
+    if recent:
+        amount += " in the last minute"
     check = "replays" if source == "replays" else "aer"
     evidence = tuple(error_lines(counted, facts.now))
     if severity == "info":
@@ -140,7 +141,7 @@ def _errors(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> Finding |
         f"Power off, and reseat or swap {part}; keep it short and away from power cables. "
         "Or set the slot one generation lower in the firmware, and turn ASPM off.",
         "Data was lost on the way."
-        if "fatal" in source
+        if source in ("nonfatal", "fatal")
         else "Each is a packet sent again. A rush of them often comes before a card falls off the bus.",
         evidence,
     )

@@ -77,7 +77,9 @@ def count(seen: list[XidCount], code: int, detail: str | None, now_unix_s: float
 
 
 def describe(entry: XidCount) -> str:
-    times = f", {entry.count} times" * (entry.count > 1)
-    return f"Xid {entry.code} ({meaning(entry.code).words}){times}" + (
-        f": {entry.detail}" if entry.detail else ""
-    )
+    words = f"Xid {entry.code} ({meaning(entry.code).words})"
+    if entry.count > 1:
+        words += f", {entry.count} times"
+    if entry.detail:
+        words += f": {entry.detail}"
+    return words

@@ -91,9 +91,13 @@ class MLflow:
         self._client.log_batch(self._run, [metric(name, v, now_ms, second) for name, v in values.items()])
 
     def close(self, ending: jobfiles.Outcome | None) -> None:
-        if not self._given:
-            status = "KILLED" if not ending or ending["stop"] else "FAILED" * bool(ending["exit_code"])
-            self._client.set_terminated(self._run, status or "FINISHED")
+        if self._given:
+            return
+        if not ending or ending["stop"]:
+            status = "KILLED"
+        else:
+            status = "FAILED" if ending["exit_code"] else "FINISHED"
+        self._client.set_terminated(self._run, status)
 
 
 class Guarded:

@@ -55,7 +55,8 @@ class Lines:
         if b"\r" in lines:
             lines = b"\n".join(map(_last_frame, lines.split(b"\n")))
         if b"\r" in rest and b"\n" not in rest:
-            rest = b"\r" + _last_frame(rest) + b"\r" * rest.endswith(b"\r")
+            ending = b"\r" if rest.endswith(b"\r") else b""
+            rest = b"\r" + _last_frame(rest) + ending
         if len(rest) >= LONGEST_LINE_BYTES:
             lines, rest = lines + rest + b"\n", b""
         self._rest, self._since = rest, now if lines else self._since
