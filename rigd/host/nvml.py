@@ -79,7 +79,7 @@ class Gpu:
         self._handle: Any = None
         self._identity: Identity | None = None
         # GeForce cards do not report it, and asking each second would cost time.
-        self._tells_memory_heat = False
+        self._has_memory_temperature = False
         self._traffic: Traffic = None, None
         self._traffic_round: tuple[int, int] | None = None
         self._rests = False
@@ -89,8 +89,8 @@ class Gpu:
             if self._identity is None:
                 self._handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
                 self._identity = _identity(self._index, self._handle)
-                self._tells_memory_heat = _memory_temperature_c(self._handle) is not None
-            sensors = _sensors(self._handle, self._tells_memory_heat, self._traffic)
+                self._has_memory_temperature = _memory_temperature_c(self._handle) is not None
+            sensors = _sensors(self._handle, self._has_memory_temperature, self._traffic)
             self._rests = sensors.processes == () and not sensors.utilization_percent
             return Reading(self._identity, sensors)
         except pynvml.NVMLError:
@@ -191,7 +191,7 @@ def _slowdown_reasons(handle: Any) -> int | None:
     return reasons
 
 
-def _sensors(handle: Any, with_memory_heat: bool, traffic: Traffic) -> Sensors:
+def _sensors(handle: Any, with_memory_temperature: bool, traffic: Traffic) -> Sensors:
     memory = _memory(handle)
     utilization = _optional(pynvml.nvmlDeviceGetUtilizationRates, handle)
     persistence = _optional(pynvml.nvmlDeviceGetPersistenceMode, handle)
@@ -204,7 +204,7 @@ def _sensors(handle: Any, with_memory_heat: bool, traffic: Traffic) -> Sensors:
         enforced_limit_w=_watts(_optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)),
         persistence=None if persistence is None else bool(persistence),
         temperature_c=_temperature_c(handle),
-        memory_temperature_c=_memory_temperature_c(handle) if with_memory_heat else None,
+        memory_temperature_c=_memory_temperature_c(handle) if with_memory_temperature else None,
         pstate=None if pstate == pynvml.NVML_PSTATE_UNKNOWN else pstate,
         slowdown_reasons=_slowdown_reasons(handle),
         replays=_optional(pynvml.nvmlDeviceGetPcieReplayCounter, handle),

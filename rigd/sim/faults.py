@@ -50,7 +50,7 @@ class Injector:
         self._closed = False
         for board in self._hardware.boards:
             self._show(board)
-        self._thread = threading.Thread(target=self._keep_erring, daemon=True)
+        self._thread = threading.Thread(target=self._emit_errors, daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -176,7 +176,7 @@ class Injector:
         sysfs.set_presence(self._root, Path(board.folder), state.absent != "missing", driver)
         sysfs.set_link(Path(board.folder), width=self._hardware.wires(board)[-1].width)
 
-    def _keep_erring(self) -> None:
+    def _emit_errors(self) -> None:
         """Produces the errors and log lines of the faults that are rates, until it is closed."""
         owed: dict[tuple[str, str], float] = {}
         while not self._closed:

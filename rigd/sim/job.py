@@ -105,7 +105,7 @@ def _core_flops() -> float:
     return 2 * side**3 / max(min(times_s), 1e-5)
 
 
-class _HeldWork:
+class _DelayedWork:
     def __init__(self, work: Any, future: "torch.futures.Future[Any]") -> None:
         self._work, self._future = work, future
 
@@ -129,7 +129,7 @@ def _slow_links(link: _Link) -> None:
     tried: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @functools.wraps(all_reduce)
-    def held_all_reduce(
+    def delayed_all_reduce(
         tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
     ) -> Any:
         work = all_reduce(tensor, op, group, async_op)
@@ -139,12 +139,12 @@ def _slow_links(link: _Link) -> None:
         if work is None:
             return carry()
 
-        def hold(done: "torch.futures.Future[Any]") -> Any:
+        def delay(done: "torch.futures.Future[Any]") -> Any:
             value = done.value()
             carry()
             return value
 
-        return _HeldWork(work, work.get_future().then(hold))
+        return _DelayedWork(work, work.get_future().then(delay))
 
     def hook_first(pre_forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
         # DDP's own all-reduce is in C++. Any other hook is in place by now, and calls the one above.
@@ -158,7 +158,7 @@ def _slow_links(link: _Link) -> None:
 
     # gloo's threads free these callbacks after the script has moved on, and abort if Python is ending.
     atexit.register(time.sleep, 0.25)
-    dist.all_reduce = held_all_reduce
+    dist.all_reduce = delayed_all_reduce
     if hasattr(DistributedDataParallel, "_pre_forward"):
         patch(DistributedDataParallel, "_pre_forward", hook_first)
 

@@ -42,10 +42,10 @@ def _read_table(label: str, addresses: Collection[str], before: Meanings, here: 
     had = _cards(own) & {spot.card for spot in here.values()}
     if had and had <= _cards(today):
         return today
-    kin = [table for other, table in before.items() if kind_of(other) == kind_of(label)]
-    if renamed := next((table for table in kin if table.keys() == set(addresses)), None):
+    same_kind = [table for other, table in before.items() if kind_of(other) == kind_of(label)]
+    if renamed := next((table for table in same_kind if table.keys() == set(addresses)), None):
         return renamed
-    earlier = {address: cards for table in (*kin, own) for address, cards in table.items()}
+    earlier = {address: cards for table in (*same_kind, own) for address, cards in table.items()}
     if kind_of(label) == "gpu":  # A name cannot go to two cards.
         return {address: earlier.get(address) or today[address] for address in addresses}
     return {

@@ -37,17 +37,17 @@ def _on_no_circuit(cards: Sequence[Card]) -> Iterator[Finding]:
         message = f"{card.where} is on no circuit, and rigd cannot cap it."
         advice = "See that other_watts of its circuit covers its draw."
         yield Finding("no_circuit", "info", (card.bus_id,), message, advice)
-    if held := [card for card in cards if card not in uncappable]:
+    if cappable := [card for card in cards if card not in uncappable]:
         yield Finding(
             "no_circuit",
             "warn",
-            tuple(card.bus_id for card in held),
-            f"{held[0].where} is on no circuit."
-            if len(held) == 1
-            else f"{name_cards(held)} are on no circuit.",
+            tuple(card.bus_id for card in cappable),
+            f"{cappable[0].where} is on no circuit."
+            if len(cappable) == 1
+            else f"{name_cards(cappable)} are on no circuit.",
             f"Add each card's UUID to `gpus` of the [[circuit]] that it draws from, and {_RELOAD}.",
             "While budgets are held, such a card stays at its lowest limit and counts against every circuit.",
-            tuple(f"{card.label} is {card.uuid}" for card in held),
+            tuple(f"{card.label} is {card.uuid}" for card in cappable),
         )
 
 

@@ -203,12 +203,12 @@ def groups(facts: Facts, cards: list[Card]) -> Iterator[Finding]:
                 advice,
                 cost,
             )
-    if fought := [card for card in answering if facts.drifts.get(card.bus_id, 0) >= DRIFTS_WARN]:
-        advice = f"Stop the other tool or script that sets limits on {name_cards(fought)}."
+    if drifting := [card for card in answering if facts.drifts.get(card.bus_id, 0) >= DRIFTS_WARN]:
+        advice = f"Stop the other tool or script that sets limits on {name_cards(drifting)}."
         yield finding(
             "cap_drift",
             "warn",
-            fought,
+            drifting,
             "the limit keeps being changed, not by rigd",
             advice,
             "Until rigd undoes each change, a budget may be exceeded.",

@@ -55,7 +55,7 @@ def topology(
         path = paths.get(card.bus_id, ())
         narrowest = pcie.narrowest(path) if path else None
         nvlinks = seen.identity.nvlink_peers if seen.identity else ()
-        mates = (a if b == card.index else b for a, b in peers or () if card.index in (a, b))
+        peer_indices = (a if b == card.index else b for a, b in peers or () if card.index in (a, b))
         placed.append(
             Placed(
                 index=card.index,
@@ -73,7 +73,7 @@ def topology(
                 nvlinks={peer: nvlinks.count(peer) for peer in nvlinks},
                 p2p_peers=None
                 if peers is None
-                else tuple(by_index[mate] for mate in mates if mate in by_index),
+                else tuple(by_index[index] for index in peer_indices if index in by_index),
                 acs_ports=seen.slot.acs_ports if seen.slot else None,
             )
         )

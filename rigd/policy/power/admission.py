@@ -33,7 +33,7 @@ class Headroom:
         working_w: dict[str, float],
         now_w: dict[str, float],
     ) -> None:
-        self._seats = bounds
+        self._bounds = bounds
         self._pools = pools
         self._working_w = working_w
         self._now_w = dict(now_w)
@@ -65,25 +65,25 @@ class Headroom:
 
         def level_in(pool: Pool) -> float:
             resting = {m for m in pool.members if m not in joining and self._now_w[m] != self._working_w[m]}
-            resting_w = self._working_w if pool.floors_fit(self._seats) else self._now_w
+            resting_w = self._working_w if pool.floors_fit(self._bounds) else self._now_w
             left_w = pool.group.room_w - sum(resting_w[m] for m in pool.members if m in resting)
-            return left_w / sum(self._seats[m].default_w for m in pool.members if m not in resting)
+            return left_w / sum(self._bounds[m].default_w for m in pool.members if m not in resting)
 
         return min(map(level_in, self.pools_of([bus_id])), default=math.inf)
 
     def top_level(self, bus_id: str) -> float:
         """Returns the share of its default that the card's own limit allows, or 1 without budgets."""
-        card_bounds = self._seats.get(bus_id)
+        card_bounds = self._bounds.get(bus_id)
         return card_bounds.ceiling_w / card_bounds.default_w if card_bounds and self._pools else 1
 
     def full_level(self, bus_id: str) -> float:
         """Returns the share of its default that the card keeps when every card is busy."""
         share = self._full_shares.get(bus_id)
-        return share.limit_w / self._seats[bus_id].default_w if share else self.top_level(bus_id)
+        return share.limit_w / self._bounds[bus_id].default_w if share else self.top_level(bus_id)
 
     @cached_property
     def _full_shares(self) -> dict[str, Share]:
-        busy = {bus_id: replace(card_bounds, activity="job") for bus_id, card_bounds in self._seats.items()}
+        busy = {bus_id: replace(card_bounds, activity="job") for bus_id, card_bounds in self._bounds.items()}
         return allot(busy, self._pools)
 
     def _spare_w(self, pool: Pool) -> float:

@@ -20,7 +20,7 @@ WARM_UP_S = 0.1
 SPEED_UP_S = 3  # a link that is still slow after this will stay so
 CHECK_ROUNDS = 4
 _WORDS = BUFFER_BYTES // 8
-_STIR = 0x61C8864680B583EB  # It is odd and has mixed bits, so adding it changes every byte lane.
+_PATTERN_STEP = 0x61C8864680B583EB  # It is odd and has mixed bits, so adding it changes every byte lane.
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Host:
         os.sched_setaffinity(0, allowed)
 
 
-class Lane:
+class CardCopier:
     """The copies to one card and back, with their buffers and streams."""
 
     def __init__(self, index: int, target: Target, host: Host, sysfs_root: str) -> None:
@@ -104,7 +104,7 @@ class Lane:
         """Copies new data to the card and back several times, and returns how many bytes changed."""
         bad_bytes = 0
         for _ in range(CHECK_ROUNDS):
-            self._host.source.add_(_STIR)
+            self._host.source.add_(_PATTERN_STEP)
             self.to_card.copy()
             self._echo.copy()
             self.to_card.stream.synchronize()
@@ -129,7 +129,7 @@ class Lane:
 def run(task: Task) -> int:
     cards.require(task)
     hosts: dict[tuple[int, ...], Host] = {}
-    lanes: dict[int, Lane] = {}
+    copiers: dict[int, CardCopier] = {}
     for index, target in enumerate(task["cards"]):
         report("Doing", step="open", card=index)
         try:
@@ -137,29 +137,29 @@ def run(task: Task) -> int:
             torch.cuda.set_device(index)
             if (cpus := tuple(target["cpus"])) not in hosts:
                 hosts[cpus] = Host(cpus)
-            lanes[index] = Lane(index, target, hosts[cpus], task["sysfs_root"])
+            copiers[index] = CardCopier(index, target, hosts[cpus], task["sysfs_root"])
         except RuntimeError as error:
             report("Failed", card=index, message=describe(error), started=True)
-    for index, lane in list(lanes.items()):
+    for index, copier in list(copiers.items()):
         report("Doing", step="copy", card=index)
         try:
-            report("Copied", card=index, **lane.measure())
+            report("Copied", card=index, **copier.measure())
         except RuntimeError as error:
             report("Failed", card=index, message=describe(error), started=True)
-            del lanes[index]
-    alone = {index: lane.alone_gb_per_s for index, lane in lanes.items()}
+            del copiers[index]
+    alone = {index: copier.alone_gb_per_s for index, copier in copiers.items()}
 
     def together(indices: Sequence[int]) -> dict[int, float]:
         report("Doing", step="together", card=None)
-        flows = [lanes[index].to_card for index in indices]
+        flows = [copiers[index].to_card for index in indices]
         # Whoever finishes early leaves the rest more than their share, so the first rounds find the counts.
         found = [statistics.median(alone[index] for index in indices) / 2] * len(flows)
         for _ in range(3):
             found = rates(flows, found)
         return dict(zip(indices, found, strict=True))
 
-    if len(lanes) > 1:
-        all_at_once = together(list(lanes))
+    if len(copiers) > 1:
+        all_at_once = together(list(copiers))
         groups = sharing.find(alone, all_at_once, task["uplinks"], together)
         report("Together", gb_per_s=list(all_at_once.items()), groups=groups)
     return 0

@@ -33,6 +33,6 @@ def _unseen(suspects: list[int], before: Rates, measure: Callable[[Sequence[int]
         first, rest = suspects[0], suspects[1:]
         after = measure(rest)
         # Among many, one less hardly shows. Then they all share something large, such as the host's memory.
-        mates = [card for card in rest if after[card] > RELIEVED * before[card]] or rest
-        yield None, [first, *mates], sum(before[card] for card in (first, *mates))
-        suspects, before = [card for card in rest if card not in mates], after
+        sharers = [card for card in rest if after[card] > RELIEVED * before[card]] or rest
+        yield None, [first, *sharers], sum(before[card] for card in (first, *sharers))
+        suspects, before = [card for card in rest if card not in sharers], after

@@ -43,15 +43,15 @@ class Rendezvous:
 
     def run(self) -> None:
         # Any call to the store may hang, so this thread makes none.
-        talk = threading.Thread(target=self._talk, daemon=True)
-        talk.start()
+        store_thread = threading.Thread(target=self._use_store, daemon=True)
+        store_thread.start()
         while not self._supervisor.done.wait(BEAT_S):
             now = time.monotonic()
             if silent := [place for place, at in list(self._heard_at.items()) if now - at > SILENCE_S]:
                 # Without the first, which has the store, all seem silent.
                 name = self._names[min(silent) if self._own == 0 or self._answered(now) else 0]
                 self._conclude(EXIT_NOT_RUN, f"{name} has not answered for {SILENCE_S} s")
-        talk.join(LINGER_S)
+        store_thread.join(LINGER_S)
 
     def _answered(self, now: float) -> bool:
         return now - self._heard_at[0] < SILENCE_S / 2
@@ -63,14 +63,14 @@ class Rendezvous:
             self._concluded.set()
             self._supervisor.tell(verdict={**jobfiles.outcome(exit_code, reason, stop), "ctrl_c": ctrl_c})
 
-    def _talk(self) -> None:
+    def _use_store(self) -> None:
         try:
             self._meet()
         except Exception as error:  # torch raises a dozen kinds
             self._conclude(EXIT_NOT_RUN, self._why_not_met(error))
             return
         try:
-            self._keep_watch()
+            self._trade_heartbeats()
             self._store.add("left", 1)
             while self._own == 0 and self._store.add("left", 0) < len(self._names):
                 time.sleep(BEAT_S / 5)
@@ -130,7 +130,7 @@ class Rendezvous:
     def _read(self, key: str) -> list[Any]:
         return list(map(json.loads, self._store.multi_get([f"{key}{n}" for n in range(len(self._names))])))
 
-    def _keep_watch(self) -> None:
+    def _trade_heartbeats(self) -> None:
         beats: dict[int, int] = {}
         for own_beat in itertools.count():
             self._store.set(f"beat{self._own}", json.dumps([own_beat, self._supervisor.ending]))

@@ -67,7 +67,7 @@ class Supervisor:
         self._ranks: list[RankProcess] = []
         self._selector = selectors.DefaultSelector()
         self._time_up_at = time.monotonic() + (launch["time_limit_s"] or math.inf)
-        self._drawn_at = self._weighed_at = 0.0
+        self._drawn_at = self._memory_checked_at = 0.0
         self._searched_at = time.monotonic()
         self._ctrl_c = False
         self._halt: jobfiles.Halt | None = None
@@ -94,7 +94,7 @@ class Supervisor:
                     for sidecar in self._sidecars:
                         sidecar.dismiss(now)
                 self._shutdown.advance(now, self._spared(now))
-                if self._shutdown.hopeless(now):
+                if self._shutdown.should_give_up(now):
                     break
         self._drain()
         outcome = self._outcome
@@ -106,7 +106,7 @@ class Supervisor:
             if ended_from_outside and rank.output.lost_peer():
                 rank.output.mute()
             rank.output.close()
-        self._put_files_back()
+        self._undo_measuring_run()
         if stuck := procfs.descendants(os.getpid()):
             outcome["reason"] = (
                 f"{outcome['reason'] or 'it finished'}, but pid {stuck[0].pid} cannot be killed"
@@ -114,7 +114,7 @@ class Supervisor:
         outcome["ended_unix_s"] = time.time()
         return outcome
 
-    def _put_files_back(self) -> None:
+    def _undo_measuring_run(self) -> None:
         if not os.path.exists(jobfiles.JOURNAL):
             return
         from rigd.runtime.supervisor import undo
@@ -188,14 +188,14 @@ class Supervisor:
                 self._say(sidecar.remarks)
                 sidecar.remarks = []
             elif key.fd == self._control:
-                self._take_orders(data)
+                self._take_control_bytes(data)
             elif key.data and data:
                 key.data.feed(data, time.monotonic())
             if not data:
                 self._selector.unregister(key.fd)
         return bool(ready)
 
-    def _take_orders(self, data: bytes) -> None:
+    def _take_control_bytes(self, data: bytes) -> None:
         for order in (bytes([byte]) for byte in data):
             if halt := next((name for name, its in jobfiles.HALTS.items() if its == order), None):
                 self._halt = self._halt or halt
@@ -230,7 +230,7 @@ class Supervisor:
                 rank.output.release_if_due(now)
 
     def _decide(self, now: float) -> None:
-        grace_s = self._launch["cancel_grace_s"]
+        grace_s, limit_bytes = self._launch["cancel_grace_s"], self._launch["memory_bytes"]
         finished = self._ranks and all(rank.process.returncode == 0 for rank in self._ranks)
         verdict = self._rendezvous.verdict if self._rendezvous else None
         if finished and self._rendezvous:  # the job has succeeded only once every part has
@@ -256,8 +256,8 @@ class Supervisor:
         elif now >= self._time_up_at:
             limit = text.duration(self._launch["time_limit_s"] or 0)
             self._end(EXIT_TIMED_OUT, f"it reached its --time-limit of {limit}", grace_s, "timed_out")
-        elif (limit_bytes := self._launch["memory_bytes"]) and now - self._weighed_at >= MEMORY_EVERY_S:
-            self._weighed_at = now
+        elif limit_bytes and now - self._memory_checked_at >= MEMORY_EVERY_S:
+            self._memory_checked_at = now
             if memory.exceeds(limit_bytes, self._spared(now)):
                 reason = f"killed for using more than its --mem of {text.gib(limit_bytes)}"
                 self._end(128 + signal.SIGKILL, reason, grace_s=0)

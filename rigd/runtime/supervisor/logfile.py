@@ -29,14 +29,14 @@ class LogFile:
         try:
             if self._size + len(lines) > self._part_bytes and self._size:
                 self._begin_part()
-            self._replace_open_line(self._apology() + lines, open_line)
+            self._replace_open_line(self._loss_notice() + lines, open_line)
             self._lost_bytes = 0
         except OSError:  # a full disk costs lines of log, not a week of training
             self._lost_bytes += len(lines)
             with suppress(OSError):
                 self._erase_open_line()
 
-    def _apology(self) -> bytes:
+    def _loss_notice(self) -> bytes:
         lost = f"[rigd: {text.size(self._lost_bytes)} of output could not be written here]\n"
         return lost.encode() if self._lost_bytes else b""
 

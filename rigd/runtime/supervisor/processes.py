@@ -70,7 +70,7 @@ class Shutdown:
 
         self._may_go_on = CtrlC(rank_pids).is_over
 
-    def hopeless(self, now: float) -> bool:
+    def should_give_up(self, now: float) -> bool:
         """Returns True when it is time to give up. A process that is stuck in the driver may never end."""
         return now >= self._deadline + UNKILLABLE_AFTER_S
 

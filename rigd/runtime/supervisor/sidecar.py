@@ -11,7 +11,7 @@ from rigd.base import prctl, text
 from rigd.errors import EXIT_NOT_RUN
 from rigd.runtime import jobfiles
 
-FAREWELL_S = 20
+EXIT_WAIT_S = 20
 # Without the job's folder on the path, where a file might bear the name of a module.
 _START = "import sys; del sys.path[0]; from rigd.runtime.sidecars.{} import main; main()"
 
@@ -83,7 +83,7 @@ class Sidecar:
     def dismiss(self, now: float) -> None:
         assert self._process.stdin
         self._process.stdin.close()
-        self._due_at = min(self._due_at, now + FAREWELL_S)
+        self._due_at = min(self._due_at, now + EXIT_WAIT_S)
 
     def spared(self, now: float) -> int | None:
         """Returns the sidecar's pid while it may still finish by itself, and None after that."""
