@@ -95,8 +95,10 @@ class MLflow:
             return
         if not ending or ending["stop"]:
             status = "KILLED"
+        elif ending["exit_code"]:
+            status = "FAILED"
         else:
-            status = "FAILED" if ending["exit_code"] else "FINISHED"
+            status = "FINISHED"
         self._client.set_terminated(self._run, status)
 
 
