@@ -121,6 +121,7 @@ Stop = Literal["cancelled", "timed_out", "interrupted"]
 class _OutcomeDetails(TypedDict, total=False):
     halt: Halt
     ctrl_c: bool
+    peer_stopped: bool  # True in a verdict if the job's part on another machine was stopped in good order.
 
 
 class Outcome(_OutcomeDetails):

@@ -57,11 +57,12 @@ class Rendezvous:
         return now - self._heard_at[0] < SILENCE_S / 2
 
     def _conclude(
-        self, exit_code: int, reason: str, stop: jobfiles.Stop | None = None, ctrl_c: bool = False
+        self, exit_code: int, reason: str, stop: jobfiles.Stop | None = None, **details: bool
     ) -> None:
+        """Tells the supervisor the first verdict only. `details` are optional keys of an outcome."""
         if not self._concluded.is_set():
             self._concluded.set()
-            self._supervisor.tell(verdict={**jobfiles.outcome(exit_code, reason, stop), "ctrl_c": ctrl_c})
+            self._supervisor.tell(verdict={**jobfiles.outcome(exit_code, reason, stop), **details})
 
     def _use_store(self) -> None:
         try:
@@ -149,9 +150,8 @@ class Rendezvous:
         if ending["stop"] == "timed_out":
             self._conclude(EXIT_TIMED_OUT, ending["reason"], "timed_out")
         elif ending["stop"]:
-            self._conclude(
-                EXIT_NOT_RUN, f"its part on {name} was stopped", ctrl_c=ending.get("ctrl_c", False)
-            )
+            reason = f"its part on {name} was stopped"
+            self._conclude(EXIT_NOT_RUN, reason, peer_stopped=True, ctrl_c=ending.get("ctrl_c", False))
         else:
             self._conclude(int(ending["exit_code"]), f"on {name}, {ending['reason']}")
 

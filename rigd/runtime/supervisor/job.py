@@ -293,7 +293,7 @@ class Supervisor:
 
     def _follow(self, verdict: jobfiles.Outcome) -> None:
         """Ends this part for what happened on another machine. After an orderly stop it has time to save."""
-        orderly = verdict["stop"] or verdict["reason"].endswith("was stopped")
+        orderly = verdict["stop"] or verdict.get("peer_stopped", False)
         grace_s = self._launch["cancel_grace_s"] if orderly else CLEANUP_GRACE_S
         self._ctrl_c |= verdict.get("ctrl_c", False)
         self._end(verdict["exit_code"], text.printable(verdict["reason"]), grace_s, verdict["stop"])
