@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rigd.model.links import SlotMemory
 from rigd.model.readings import Identity
@@ -37,6 +38,7 @@ class Exclusion(Struct, frozen=True):
     check: str = ""  # The health check that quarantined the card; empty for a drain.
     evidence: tuple[str, ...] = ()
     rebooted: bool = False  # True once the machine has rebooted since, after which a clean check may lift it.
+    xid: int | None = None  # The code of the Xid that caused a quarantine. Version 0.1.0 did not store it.
 
 
 class XidCount(Struct):
@@ -80,10 +82,8 @@ class Ledger(Struct):
             slot.loaded_gen = None
         for card in self.cards.values():
             card.xids = []
-            if held := card.quarantine:
-                card.quarantine = Exclusion(
-                    held.kind, held.reason, held.since_unix_s, held.check, held.evidence, True
-                )
+            if card.quarantine:
+                card.quarantine = replace(card.quarantine, rebooted=True)
 
 
 LogKind = Literal["xid", "fell_off", "correctable", "nonfatal", "fatal", "bar", "init_failed", "mismatch"]
