@@ -199,7 +199,7 @@ class Health:
             meaning = xids.meaning(code)
             if meaning.kind in ("fatal", "stall"):
                 self._registry.quarantine(
-                    seen, "fatal_xid", f"Xid {code}, {meaning.words}", meaning.kind == "fatal"
+                    seen, "fatal_xid", f"Xid {code}, {meaning.words}", meaning.kind == "fatal", code
                 )
 
     def _suspect_driver(self, now: float) -> None:

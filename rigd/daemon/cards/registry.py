@@ -64,11 +64,13 @@ class Registry:
                     )
         self._gone_since = since
 
-    def quarantine(self, seen: Sighting, check: str, reason: str, stops_job: bool = True) -> None:
+    def quarantine(
+        self, seen: Sighting, check: str, reason: str, stops_job: bool = True, xid: int | None = None
+    ) -> None:
         if not (card := self.of(seen)):
             return
         if card.quarantine is None or card.quarantine.rebooted:
-            card.quarantine = Exclusion("quarantined", reason, time.time(), check)
+            card.quarantine = Exclusion("quarantined", reason, time.time(), check, xid=xid)
         if stops_job:
             self.failures.setdefault(card.identity.uuid, reason)
 
