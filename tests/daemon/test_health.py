@@ -47,7 +47,7 @@ def test_a_riser_that_was_bad_from_the_first_day_is_a_warning(start, stranger):
     finding = rig.blamed("link")
     assert (finding["severity"], finding["gpus"]) == ("warn", [SECOND])
     assert "card 1 (shelf-left, 0000:02:00.0, slot PCIE3, port 0000:00:02.0)" in finding["message"]
-    assert "2.0 GB/s in place of 7.9, or 25%" in finding["cost"]
+    assert "75% slower: 2.0 GB/s instead of 7.9" in finding["cost"]
     assert [rig.ctl("health", *strict).returncode for strict in ([], ["--strict"])] == [0, 1]
     assert "BELOW EXPECTED" in rig.ctl("topo").stdout
 
@@ -193,6 +193,7 @@ def test_xids_go_by_class_and_come_through_nvml_without_a_log(rig):
     assert "Xid 62" in rig.ctl("wait", jobs[2]).stdout
     assert rig.blamed("xid")["gpus"] == ["0000:04:00.0"]
     assert rig.column("state") == ["busy", "quarantined", "quarantined", "idle"]
+    assert [hold and hold["xid"] for hold in rig.column("hold")] == [None, 119, 62, None]
     assert [rig.job(job)["state"] for job in jobs] == ["running", "running", "failed"]
     assert [f["gpus"] for f in rig.findings("info") if f["check"] == "xid"] == [[FIRST]]
 

@@ -1,6 +1,5 @@
 """Findings on single cards: gone, hung, faulting, slowed, or not at their caps."""
 
-import re
 import time
 from collections.abc import Iterator
 
@@ -51,9 +50,7 @@ def incident(facts: Facts, card: Card) -> Finding | None:
         return Finding(
             "lost", "fail", gpus, message, xids.POWER_AND_RISER, _OUT, evidence(facts, card.bus_id)
         )
-    advice = xids.POWER_AND_RISER
-    if code := re.match(r"Xid (\d+)", hold.reason):
-        advice = xids.meaning(int(code[1])).advice
+    advice = xids.POWER_AND_RISER if hold.xid is None else xids.meaning(hold.xid).advice
     cost = _OUT
     if hold.check == "corruption":
         advice = (

@@ -79,12 +79,19 @@ def _training(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> Finding
             f"{subject} {has}, and {source} {text.link(want_gen, want_width)}.",
             f"Power off, and reseat or swap {part}; check the slot's {setting} in the "
             f"firmware. If it is meant so, {meant}.",
-            f"{have:.1f} GB/s in place of {want:.1f}, or {have / want:.0%}. A DDP job "
-            "syncs at its slowest link's pace."
-            if have and want
-            else None,
+            _cost_of_slow_link(have, want),
         )
     return None
+
+
+def _cost_of_slow_link(have_gb_per_s: float | None, want_gb_per_s: float | None) -> str | None:
+    """Returns None if a rate is unknown, or if more lanes make up for a lower speed or the reverse."""
+    if not (have_gb_per_s and want_gb_per_s) or round(have_gb_per_s / want_gb_per_s, 2) >= 1:
+        return None
+    return (
+        f"{1 - have_gb_per_s / want_gb_per_s:.0%} slower: {have_gb_per_s:.1f} GB/s instead of "
+        f"{want_gb_per_s:.1f}. A DDP job syncs at its slowest link's pace."
+    )
 
 
 def error_lines(counted: Sequence[tuple[str, Source, bool, Tally]], now: float) -> list[str]:
