@@ -17,6 +17,7 @@ class Cap(Struct, frozen=True):
     reason: str = "no cap is set"
     ceiling_w: float | None = None  # The limit that the card would get without a budget.
     clock_mhz: int | None = None
+    given_w: float | None = None  # The limit as its source gave it; None if that gave no figure in watts.
 
 
 class Budget(Struct, frozen=True):

@@ -92,6 +92,11 @@ class PowerLimit(str):
             )
         return cls(f"{amount:g} W")
 
+    @property
+    def given_w(self) -> float | None:
+        """Returns the limit if it is in watts, and None if it is a share."""
+        return self.watts(None)
+
     def watts(self, default_w: float | None) -> float | None:
         """Returns the limit in watts, or None if it is a share of a default that is unknown."""
         if not self.endswith("%"):

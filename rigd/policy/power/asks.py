@@ -1,7 +1,7 @@
 """The limit that is asked of a card, before any budget."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rigd.model.config import Config
 from rigd.model.readings import Identity
@@ -15,6 +15,7 @@ ALL_CARDS = "all"  # The key of a `power set` for the whole rig. The other keys 
 class LimitRequest:
     limit_w: float | None  # It is within the board's range, or None if the board has no adjustable limit.
     reason: str
+    given_w: float | None = None  # The limit as its source gave it; None if that gave no figure in watts.
 
 
 @dataclass(frozen=True)
@@ -28,18 +29,20 @@ class JobUse:
     clock_mhz: int | None = None
 
 
-def fit(identity: Identity, asked_w: float | None, reason: str) -> LimitRequest:
+def fit(identity: Identity, asked_w: float | None, reason: str, given_w: float | None = None) -> LimitRequest:
     low_w, high_w = identity.min_limit_w, identity.max_limit_w
     if asked_w is None or low_w is None or high_w is None:
         return LimitRequest(None, f"{reason}, but this card has no adjustable limit")
     limit_w = float(min(max(round(asked_w), low_w), high_w))
     if limit_w != round(asked_w):
         reason += f", clamped to this board's range of {low_w:g} to {high_w:g} W"
-    return LimitRequest(limit_w, reason)
+    return LimitRequest(limit_w, reason, given_w)
 
 
 def _from(identity: Identity, limit: PowerLimit | None, source: str) -> LimitRequest | None:
-    return fit(identity, limit.watts(identity.default_limit_w), f"{limit} from {source}") if limit else None
+    if not limit:
+        return None
+    return fit(identity, limit.watts(identity.default_limit_w), f"{limit} from {source}", limit.given_w)
 
 
 def _explicit(identity: Identity, config: Config, overrides: Mapping[str, PowerLimit]) -> LimitRequest | None:
@@ -53,12 +56,8 @@ def _explicit(identity: Identity, config: Config, overrides: Mapping[str, PowerL
     if not (typed and typed.limit_w and own and own.limit_w and own.limit_w < typed.limit_w):
         return typed or own
     if named:
-        return LimitRequest(
-            typed.limit_w, f"{typed.reason}, above the card's [[gpu]] limit of {own.limit_w:g} W"
-        )
-    return LimitRequest(
-        own.limit_w, f"{own.reason}, which `rigctl power set` raises only if it names the card"
-    )
+        return replace(typed, reason=f"{typed.reason}, above the card's [[gpu]] limit of {own.limit_w:g} W")
+    return replace(own, reason=f"{own.reason}, which `rigctl power set` raises only if it names the card")
 
 
 def follows_rig_wide(identity: Identity, config: Config, limit: PowerLimit) -> bool:
@@ -95,18 +94,20 @@ def of_job(
         return None
     if isinstance(use.limit, PowerLimit):
         asked_w, amount = use.limit.watts(identity.default_limit_w), str(use.limit)
+        given_w = use.limit.given_w
     else:
         asked_w = _scaled_w(use.limit, identity)
-        amount = "a cap" if asked_w is None else f"{asked_w:.0f} W"
+        given_w = None if asked_w is None else round(asked_w)
+        amount = "a cap" if given_w is None else f"{given_w} W"
     source = f"{use.source} of job {use.job_id}" if use.job_id else use.source
-    ask = fit(identity, asked_w, f"{amount} from {source}")
+    ask = fit(identity, asked_w, f"{amount} from {source}", given_w)
     bound = (
         _explicit(identity, config, overrides)
         or _from(identity, config.power.job_limit, "[power] job_limit")
         or _from(identity, config.power.limit, "[power] limit")
     )
     if bound and bound.limit_w and ask.limit_w and bound.limit_w < ask.limit_w:
-        return LimitRequest(bound.limit_w, f"{bound.reason}, which {source} cannot pass")
+        return replace(bound, reason=f"{bound.reason}, which {source} cannot pass")
     return ask
 
 

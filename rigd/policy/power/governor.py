@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from rigd.base import text
 from rigd.model.config import Circuit, Psu
-from rigd.model.power import Cap
+from rigd.model.power import Cap, CapState
 from rigd.model.readings import Fault, Reading, Sighting
 from rigd.policy.power import budgets
 from rigd.policy.power.asks import LimitRequest
@@ -229,13 +229,14 @@ class Governor:
         failure = self._tracks[seen.bus_id].failure
         if not seen.fault and seen.index is not None and seen.sensors.limit_w is None:
             failure = Fault("failed", "its limit cannot be read")
+        state: CapState = "pending"
         if failure and not failure.lasting:
-            return Cap("failed", wanted_w, f"{reason}, but {failure.message}", ask.limit_w)
-        if self._has(seen.bus_id, wanted_w):
-            return Cap("held", wanted_w, reason, ask.limit_w)
-        if failure:  # waiting would not mend it, so jobs run on such a card and are told
-            return Cap("unenforced", wanted_w, f"{reason}, but {failure.message}", ask.limit_w)
-        return Cap("pending", wanted_w, reason, ask.limit_w)
+            state, reason = "failed", f"{reason}, but {failure.message}"
+        elif self._has(seen.bus_id, wanted_w):
+            state = "held"
+        elif failure:  # Waiting would not mend it, so jobs run on such a card and are told.
+            state, reason = "unenforced", f"{reason}, but {failure.message}"
+        return Cap(state, wanted_w, reason, ask.limit_w, given_w=ask.given_w)
 
     def _due(self, bus_id: str, wanted_w: float, now: float) -> bool:
         track = self._tracks[bus_id]

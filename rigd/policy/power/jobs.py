@@ -59,10 +59,7 @@ def notes(request: Request, cards: Sequence[Card]) -> list[str]:
             and not request.tune
             and (request.power or request.clock_mhz or cap.wanted_w != cap.ceiling_w)
         ):
-            watts = (
-                f"{cap.wanted_w:g} W: "
-                if cap.wanted_w and not cap.reason.startswith(f"{cap.wanted_w:g} W")
-                else ""
-            )
+            # A card that gets just the watts that were given has them in its reason already.
+            watts = f"{cap.wanted_w:g} W: " if cap.wanted_w and cap.wanted_w != cap.given_w else ""
             alike.setdefault(watts + cap.reason, []).append(card)
     return [f"Cap on {name_cards(group)}: {reason}." for reason, group in alike.items()]
