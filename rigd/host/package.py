@@ -23,7 +23,10 @@ def publish(folder: Path, boot_id: str, alone: bool) -> str:
     folder.chmod(0o755)
     for other in folder.iterdir():
         if other != target and (alone or other.suffix == ".new"):
-            other.unlink() if other.is_symlink() else shutil.rmtree(other)
+            if other.is_symlink():
+                other.unlink()
+            else:
+                shutil.rmtree(other)
     if not target.exists():
         draft = target.with_suffix(".new")
         try:
@@ -35,5 +38,5 @@ def publish(folder: Path, boot_id: str, alone: bool) -> str:
 
 
 def loader_variables() -> dict[str, str]:
-    """What some builds of Python need in order to start at all."""
+    """Returns the variables that some builds of Python need in order to start at all."""
     return {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ}

@@ -8,19 +8,21 @@ from rigd.model.probes import Results
 from rigd.policy.power.admission import Headroom
 
 _NO_P2P = {"NCCL_P2P_DISABLE": "1"}
-_NO_CUMEM = {"NCCL_CUMEM_HOST_ENABLE": "0"}  # it can fail on hosts without P2P, before CUDA 13
+# NCCL's cuMem host memory can fail on hosts without P2P, before CUDA 13.
+_NO_CUMEM = {"NCCL_CUMEM_HOST_ENABLE": "0"}
 Env = dict[str, str]
 
 
 def ladder(cards: Sequence[Card]) -> list[Env]:
-    """NCCL's settings, from the least that is given up to the most."""
-    keep_nvlink = [{"NCCL_P2P_LEVEL": "NVL"}] * any(card.nvlink_peers for card in cards)
+    """Returns the NCCL settings to try, from the one that gives up least to the one that gives up most."""
+    keep_nvlink = [{"NCCL_P2P_LEVEL": "NVL"}] if any(card.nvlink_peers for card in cards) else []
     return [{}, *keep_nvlink, _NO_P2P, _NO_CUMEM, _NO_P2P | _NO_CUMEM, _NO_P2P | {"NCCL_SHM_DISABLE": "1"}]
 
 
 def short_ladder(known: Env) -> list[Env]:
-    """For the check after a loss, which jobs are waiting for."""
-    return [known] + [_NO_P2P | _NO_CUMEM] * (known != _NO_P2P | _NO_CUMEM)
+    """Returns the few settings to try after a card was lost, while jobs wait for the answer."""
+    safest = _NO_P2P | _NO_CUMEM
+    return [known] if known == safest else [known, safest]
 
 
 def unfit(card: Card) -> str | None:
@@ -32,7 +34,10 @@ def unfit(card: Card) -> str | None:
 def choose(
     cards: Sequence[Card], chosen: Sequence[Card] | None, idle_only: bool, results: Results
 ) -> tuple[list[Card], list[str]]:
-    """The cards for a probe that was asked for, and notes on those left out. `chosen` is None for all."""
+    """Returns the cards for a probe that a user asked for, and notes on those left out.
+
+    `chosen` is None for all cards.
+    """
     if chosen is not None:
         if why := next(filter(None, map(unfit, chosen)), None):
             raise BadInput(f"{why}.", "Leave it out of --gpus.")
@@ -46,7 +51,8 @@ def choose(
             why = why or f"{card.label} failed under an earlier probe; name it with --gpus to try again"
         elif idle_only and (users := in_the_way(area([card], cards))):
             why = why or f"{name_cards(users)} {'is' if len(users) == 1 else 'are'} in use"
-            why += f", on the uplink of {card.label}" * (card not in users)
+            if card not in users:
+                why += f", on the uplink of {card.label}"
         if why is None:
             taken.append(card)
         elif card.state != "unmanaged":
@@ -55,7 +61,7 @@ def choose(
 
 
 def area(some: Sequence[Card], cards: Sequence[Card]) -> list[Card]:
-    """These, and the cards that share an uplink with them."""
+    """Returns `some`, and the cards that share an uplink with them."""
     shared = {wire.bus_id for card in some for wire in card.wires} | {
         hop.bus_id for card in some for hop in card.path
     }
@@ -88,7 +94,7 @@ def within_watts(cards: Sequence[Card], headroom: Headroom) -> list[Card]:
 def unmeasured(
     cards: Sequence[Card], results: Results, idle_s: Mapping[str, float], quiet_s: float
 ) -> list[Card]:
-    """Quiet cards that have no result or await a clean check, with their neighbours."""
+    """Returns the quiet cards that have no result or await a clean check, with their neighbours."""
 
     def allowed(card: Card) -> bool:
         free = card.schedulable and not unfit(card) and (card.hold is None or card.hold.rebooted)

@@ -21,7 +21,7 @@ def kind_of(label: str) -> str:
 def read(
     tables: Tables, before: Meanings, spots: Sequence[Spot], known: Mapping[str, CardCabling]
 ) -> Meanings:
-    """`known` has the cards that had been seen before these spots."""
+    """Returns the cards that each address means now. `known` has the cards that were seen before."""
     here = {spot.bus_id: spot for spot in spots}
     newcomers = [spot for spot in spots if spot.uuid not in known]
     meanings: Meanings = {}
@@ -42,10 +42,10 @@ def _read_table(label: str, addresses: Collection[str], before: Meanings, here: 
     had = _cards(own) & {spot.card for spot in here.values()}
     if had and had <= _cards(today):
         return today
-    kin = [table for other, table in before.items() if kind_of(other) == kind_of(label)]
-    if renamed := next((table for table in kin if table.keys() == set(addresses)), None):
+    same_kind = [table for other, table in before.items() if kind_of(other) == kind_of(label)]
+    if renamed := next((table for table in same_kind if table.keys() == set(addresses)), None):
         return renamed
-    earlier = {address: cards for table in (*kin, own) for address, cards in table.items()}
+    earlier = {address: cards for table in (*same_kind, own) for address, cards in table.items()}
     if kind_of(label) == "gpu":  # A name cannot go to two cards.
         return {address: earlier.get(address) or today[address] for address in addresses}
     return {
@@ -64,7 +64,10 @@ def _with_successor(
     here: Mapping[str, Spot],
     known: Mapping[str, CardCabling],
 ) -> tuple[str, ...]:
-    """A new card takes over from one that has gone from its slot, and takes an address that meant none."""
+    """Returns an address's cards, with any new card that takes over.
+
+    A new card takes over from one that has gone from its slot, and takes an address that meant no card.
+    """
     if not cards:
         return tuple(spot.card for spot in newcomers if spot.bus_id == address)
     if any(spot.card in cards for spot in here.values()):

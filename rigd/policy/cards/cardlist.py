@@ -22,7 +22,7 @@ def is_all(spec: str) -> bool:
 
 
 def select(spec: str, cards: Sequence[Card]) -> list[Card]:
-    """The cards named, in the order given, each once. A bare number is an index."""
+    """Returns the cards that `spec` names, each once and in the order given. A bare number is an index."""
     if is_all(spec):
         return list(cards)
     items = [item.strip() for item in spec.split(",") if item.strip()]
@@ -51,7 +51,7 @@ def _find(item: str, cards: Sequence[Card]) -> list[Card]:
 
 
 def want(request: Request, cards: Sequence[Card]) -> Want:
-    """What a job asks for; a bare number is a count. Refuses what waiting would not bring."""
+    """Returns what a job asks for, and refuses what waiting would not bring. A bare number is a count."""
     spec = request.gpus
     asked = Want(
         None, (), request.min_vram_bytes, request.share_bytes, request.memory_bytes, request.time_limit_s
@@ -69,7 +69,9 @@ def want(request: Request, cards: Sequence[Card]) -> Want:
         if count == 0:
             raise BadInput("--gpus 0 asks for no cards.", "For card 0, write --gpus 0, with the comma.")
         if count > most:
-            have = f"{len(cards)}" + f", of which {most} can take this job" * (most < len(cards))
+            have = str(len(cards))
+            if most < len(cards):
+                have += f", of which {most} can take this job"
             raise BadInput(
                 f"{count} cards were asked for, and this rig has {have}.",
                 f"Use --gpus all, or a count up to {most}.",
@@ -83,7 +85,7 @@ def want(request: Request, cards: Sequence[Card]) -> Want:
 
 
 def possible(want: Want, cards: Sequence[Card]) -> list[Card]:
-    """The cards that waiting may bring."""
+    """Returns the cards that could serve the job, now or after a wait."""
     named = (card for card in cards if not want.uuids or card.uuid in want.uuids)
     return [card for card in named if may_serve(card) and not vram.too_small(want, card)]
 

@@ -1,6 +1,5 @@
 """Findings on single cards: gone, hung, faulting, slowed, or not at their caps."""
 
-import re
 import time
 from collections.abc import Iterator
 
@@ -20,7 +19,7 @@ _BACK = "It returns after a reboot and a clean check, or with `sudo rigctl gpu u
 
 
 def evidence(facts: Facts, bus_id: str) -> tuple[str, ...]:
-    """The errors that led up to a card's failure."""
+    """Returns the errors that led up to a card's failure."""
     seen = facts.sightings.get(bus_id)
     devices = [hop.bus_id for hop in seen.slot.path] if seen and seen.slot else [bus_id]
     return (
@@ -31,7 +30,7 @@ def evidence(facts: Facts, bus_id: str) -> tuple[str, ...]:
 
 
 def incident(facts: Facts, card: Card) -> Finding | None:
-    """What has put a card out of use. It stands for all else that is wrong with that card."""
+    """Returns the finding that has put a card out of use, which stands for all else that is wrong with it."""
     hold = card.hold if card.hold and card.hold.kind == "quarantined" else None
     gpus = (card.bus_id,)
     if card.state == "missing":
@@ -51,9 +50,7 @@ def incident(facts: Facts, card: Card) -> Finding | None:
         return Finding(
             "lost", "fail", gpus, message, xids.POWER_AND_RISER, _OUT, evidence(facts, card.bus_id)
         )
-    advice = xids.POWER_AND_RISER
-    if code := re.match(r"Xid (\d+)", hold.reason):
-        advice = xids.meaning(int(code[1])).advice
+    advice = xids.POWER_AND_RISER if hold.xid is None else xids.meaning(hold.xid).advice
     cost = _OUT
     if hold.check == "corruption":
         advice = (
@@ -168,7 +165,7 @@ def _slowdown(card: Card, slowdown: Slowdown, ago_s: float | None) -> Finding:
 
 
 def groups(facts: Facts, cards: list[Card]) -> Iterator[Finding]:
-    """What tends to strike many cards at once."""
+    """Yields one finding for each trouble that tends to strike many cards at once."""
 
     def finding(
         check: str, severity: Severity, some: list[Card], message: str, advice: str, cost: str | None
@@ -178,7 +175,9 @@ def groups(facts: Facts, cards: list[Card]) -> Iterator[Finding]:
 
     if not facts.driver_fault and (hung := [card for card in cards if card.state == "unresponsive"]):
         age_s = max(card.age_s or 0 for card in hung)
-        silent = "NVML does not answer" + f", and the figures are {text.duration(age_s)} old" * bool(age_s)
+        silent = "NVML does not answer"
+        if age_s:
+            silent += f", and the figures are {text.duration(age_s)} old"
         advice = "It recovers by itself when NVML answers. If it does not, reboot once its job has ended."
         yield finding(
             "unresponsive", "warn", hung, silent, advice, "No new job starts there. A running one goes on."
@@ -201,12 +200,12 @@ def groups(facts: Facts, cards: list[Card]) -> Iterator[Finding]:
                 advice,
                 cost,
             )
-    if fought := [card for card in answering if facts.drifts.get(card.bus_id, 0) >= DRIFTS_WARN]:
-        advice = f"Stop the other tool or script that sets limits on {name_cards(fought)}."
+    if drifting := [card for card in answering if facts.drifts.get(card.bus_id, 0) >= DRIFTS_WARN]:
+        advice = f"Stop the other tool or script that sets limits on {name_cards(drifting)}."
         yield finding(
             "cap_drift",
             "warn",
-            fought,
+            drifting,
             "the limit keeps being changed, not by rigd",
             advice,
             "Until rigd undoes each change, a budget may be exceeded.",

@@ -21,7 +21,7 @@ _NAMES: dict[Source, str] = {
 
 
 def links(facts: Facts) -> Iterator[Finding]:
-    """One finding for a link, however many cards are below it."""
+    """Yields the findings on links. Each link gets its own once, however many cards are below it."""
     below: dict[str, tuple[Segment, list[str]]] = {}
     for bus_id, path in facts.paths.items():
         for segment in path:
@@ -37,7 +37,7 @@ def links(facts: Facts) -> Iterator[Finding]:
 
 
 def _subject(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> tuple[str, str]:
-    """The link in words, and the part to lay hands on."""
+    """Returns words for the link, and for the part to reseat."""
     if segment.bus_id in bus_ids:
         return f"{facts.named(bus_ids)}: its link", "its riser"
     return (
@@ -79,23 +79,29 @@ def _training(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> Finding
             f"{subject} {has}, and {source} {text.link(want_gen, want_width)}.",
             f"Power off, and reseat or swap {part}; check the slot's {setting} in the "
             f"firmware. If it is meant so, {meant}.",
-            f"{have:.1f} GB/s in place of {want:.1f}, or {have / want:.0%}. A DDP job "
-            "syncs at its slowest link's pace."
-            if have and want
-            else None,
+            _cost_of_slow_link(have, want),
         )
     return None
+
+
+def _cost_of_slow_link(have_gb_per_s: float | None, want_gb_per_s: float | None) -> str | None:
+    """Returns None if a rate is unknown, or if more lanes make up for a lower speed or the reverse."""
+    if not (have_gb_per_s and want_gb_per_s) or round(have_gb_per_s / want_gb_per_s, 2) >= 1:
+        return None
+    return (
+        f"{1 - have_gb_per_s / want_gb_per_s:.0%} slower: {have_gb_per_s:.1f} GB/s instead of "
+        f"{want_gb_per_s:.1f}. A DDP job syncs at its slowest link's pace."
+    )
 
 
 def error_lines(counted: Sequence[tuple[str, Source, bool, Tally]], now: float) -> list[str]:
     lines = []
     for device, source, logged, tally in counted:
-        recent = tally.within(60, now)
-        rate = (
-            f", {recent:,} in the last minute"
-            if recent
-            else f", up to {tally.peak_per_minute:,} a minute" * bool(tally.peak_per_minute)
-        )
+        rate = ""
+        if recent := tally.within(60, now):
+            rate = f", {recent:,} in the last minute"
+        elif tally.peak_per_minute:
+            rate = f", up to {tally.peak_per_minute:,} a minute"
         where = "in the kernel log for" if logged else "counted by"
         lines.append(f"{text.counted(tally.total, _NAMES[source])} {where} {device}{rate}")
     return lines
@@ -107,7 +113,10 @@ def tallies_on(facts: Facts, devices: Sequence[str]) -> list[tuple[str, Source, 
 
 
 def _errors(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> Finding | None:
-    """Either end may be the one that counts them, and the log repeats what the counters say."""
+    """Returns one finding for all of a link's errors.
+
+    Either end may be the one that counts them, and the kernel log repeats what the counters say.
+    """
     if not (counted := tallies_on(facts, segment.ends)):
         return None
     graded = [(tally.grade(source, facts.now) or "info", source, tally) for _, source, _, tally in counted]
@@ -116,7 +125,9 @@ def _errors(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> Finding |
     )
     subject, part = _subject(facts, segment, bus_ids)
     recent = tally.within(60, facts.now)
-    amount = text.counted(recent or tally.total, _NAMES[source]) + " in the last minute" * bool(recent)
+    amount = text.counted(recent or tally.total, _NAMES[source])
+    if recent:
+        amount += " in the last minute"
     check = "replays" if source == "replays" else "aer"
     evidence = tuple(error_lines(counted, facts.now))
     if severity == "info":
@@ -137,7 +148,7 @@ def _errors(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> Finding |
         f"Power off, and reseat or swap {part}; keep it short and away from power cables. "
         "Or set the slot one generation lower in the firmware, and turn ASPM off.",
         "Data was lost on the way."
-        if "fatal" in source
+        if source in ("nonfatal", "fatal")
         else "Each is a packet sent again. A rush of them often comes before a card falls off the bus.",
         evidence,
     )

@@ -29,7 +29,7 @@ from rigd.runtime.unedited.loopback import store_options
 
 BEAT_S = 0.25
 SILENCE_S = 20
-LINGER_S = 3  # for the others to read the verdict, before the store goes
+LINGER_S = 3  # How long the others get to read the verdict before the store goes.
 
 
 class Rendezvous:
@@ -43,34 +43,35 @@ class Rendezvous:
 
     def run(self) -> None:
         # Any call to the store may hang, so this thread makes none.
-        talk = threading.Thread(target=self._talk, daemon=True)
-        talk.start()
+        store_thread = threading.Thread(target=self._use_store, daemon=True)
+        store_thread.start()
         while not self._supervisor.done.wait(BEAT_S):
             now = time.monotonic()
             if silent := [place for place, at in list(self._heard_at.items()) if now - at > SILENCE_S]:
                 # Without the first, which has the store, all seem silent.
                 name = self._names[min(silent) if self._own == 0 or self._answered(now) else 0]
                 self._conclude(EXIT_NOT_RUN, f"{name} has not answered for {SILENCE_S} s")
-        talk.join(LINGER_S)
+        store_thread.join(LINGER_S)
 
     def _answered(self, now: float) -> bool:
         return now - self._heard_at[0] < SILENCE_S / 2
 
     def _conclude(
-        self, exit_code: int, reason: str, stop: jobfiles.Stop | None = None, ctrl_c: bool = False
+        self, exit_code: int, reason: str, stop: jobfiles.Stop | None = None, **details: bool
     ) -> None:
+        """Tells the supervisor the first verdict only. `details` are optional keys of an outcome."""
         if not self._concluded.is_set():
             self._concluded.set()
-            self._supervisor.tell(verdict={**jobfiles.outcome(exit_code, reason, stop), "ctrl_c": ctrl_c})
+            self._supervisor.tell(verdict={**jobfiles.outcome(exit_code, reason, stop), **details})
 
-    def _talk(self) -> None:
+    def _use_store(self) -> None:
         try:
             self._meet()
         except Exception as error:  # torch raises a dozen kinds
             self._conclude(EXIT_NOT_RUN, self._why_not_met(error))
             return
         try:
-            self._keep_watch()
+            self._trade_heartbeats()
             self._store.add("left", 1)
             while self._own == 0 and self._store.add("left", 0) < len(self._names):
                 time.sleep(BEAT_S / 5)
@@ -97,14 +98,15 @@ class Rendezvous:
         )
         self._store.set(f"offer{self._own}", json.dumps([torch.__version__, meeting["offer"]]))
         self._store.set(f"beat{self._own}", json.dumps([-1, None]))
-        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # or it would open a second
+        # Without this, torch would open a second store.
+        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         self._rendezvous = DynamicRendezvousHandler.from_backend(
             meeting["run_id"],
             self._store,
             C10dRendezvousBackend(self._store, meeting["run_id"]),
             min_nodes=size,
             max_nodes=size,
-            local_addr=f"{self._own:06}",  # it ranks the machines by this
+            local_addr=f"{self._own:06}",  # torch ranks the machines by this.
             timeout=RendezvousTimeout(join=patience),
         )
         self._rendezvous.next_rendezvous()
@@ -129,7 +131,7 @@ class Rendezvous:
     def _read(self, key: str) -> list[Any]:
         return list(map(json.loads, self._store.multi_get([f"{key}{n}" for n in range(len(self._names))])))
 
-    def _keep_watch(self) -> None:
+    def _trade_heartbeats(self) -> None:
         beats: dict[int, int] = {}
         for own_beat in itertools.count():
             self._store.set(f"beat{self._own}", json.dumps([own_beat, self._supervisor.ending]))
@@ -148,13 +150,12 @@ class Rendezvous:
         if ending["stop"] == "timed_out":
             self._conclude(EXIT_TIMED_OUT, ending["reason"], "timed_out")
         elif ending["stop"]:
-            self._conclude(
-                EXIT_NOT_RUN, f"its part on {name} was stopped", ctrl_c=ending.get("ctrl_c", False)
-            )
+            reason = f"its part on {name} was stopped"
+            self._conclude(EXIT_NOT_RUN, reason, peer_stopped=True, ctrl_c=ending.get("ctrl_c", False))
         else:
             self._conclude(int(ending["exit_code"]), f"on {name}, {ending['reason']}")
 
 
 def main() -> None:
     Rendezvous(SupervisorPipe()).run()
-    os._exit(0)  # torch's own farewells would wait for machines that are gone
+    os._exit(0)  # torch's own clean-up would wait for machines that are gone.

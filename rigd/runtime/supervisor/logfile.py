@@ -19,7 +19,7 @@ class LogFile:
         self._part_bytes = limit_bytes // PARTS_KEPT
         self._starts = [0]
         self._descriptor = self._create(0)
-        self._size = 0  # of this part's finished lines
+        self._size = 0  # The bytes of this part's finished lines.
         self._open_line = b""
         self._lost_bytes = 0
 
@@ -29,21 +29,22 @@ class LogFile:
         try:
             if self._size + len(lines) > self._part_bytes and self._size:
                 self._begin_part()
-            self._replace_open_line(self._apology() + lines, open_line)
+            self._replace_open_line(self._loss_notice() + lines, open_line)
             self._lost_bytes = 0
         except OSError:  # a full disk costs lines of log, not a week of training
             self._lost_bytes += len(lines)
             with suppress(OSError):
                 self._erase_open_line()
 
-    def _apology(self) -> bytes:
+    def _loss_notice(self) -> bytes:
         lost = f"[rigd: {text.size(self._lost_bytes)} of output could not be written here]\n"
         return lost.encode() if self._lost_bytes else b""
 
     def _replace_open_line(self, lines: bytes, open_line: bytes) -> None:
         content = lines + open_line
         if not content.startswith(self._open_line):
-            self._erase_open_line()  # first, so that a reader never finds the old frame after a newline
+            # This comes first, so that a reader never finds the old frame after a newline.
+            self._erase_open_line()
         done = len(self._open_line)
         while done < len(content):
             done += os.pwrite(self._descriptor, content[done:], self._size + done)
