@@ -108,6 +108,14 @@ def test_watts_move_to_busy_cards_within_a_circuit_and_a_supply(start, stranger)
     assert rig.true_limits_w() == [190, 190, 260, 260]  # no card is stranded at its floor
 
 
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_a_job_with_a_cap_of_its_own_settles_on_its_cards(start, gpus):
+    rig = start(config=circuit(1400, 0, 1, 2, 3))
+    job = rig.hold("go", gpus, "--power", 150)
+    eventually(lambda: rig.job(job)["state"] == "running", 10)
+    assert sorted(rig.true_limits_w()) == [100] * (4 - gpus) + [150] * gpus
+
+
 def test_a_limit_that_cannot_be_met_is_warned_of_and_shared(start):
     rig = start("rack26")
     assert rig.true_limits_w() == [450] * 26  # no configuration, and no `power set`

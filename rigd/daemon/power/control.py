@@ -227,8 +227,10 @@ class Power:
             if use and (use.started or activity == "idle"):  # a start would count another program as idle
                 activity = "job" if use.started else "starting"
             listed = seen.identity if seen.index is not None or seen.fault else None
-            ask = self._limits.ask(listed, use, self._is_budgeted(seen)) if listed else None
-            inputs.append(CardInput(seen, ask, activity))
+            budgeted = self._is_budgeted(seen)
+            ask = self._limits.ask(listed, use, budgeted) if listed else None
+            jobless_ask = self._limits.ask(listed, None, budgeted) if listed and use else None
+            inputs.append(CardInput(seen, ask, activity, jobless_ask))
         return inputs
 
     def _begin_round(self) -> set[asyncio.Task[None]]:

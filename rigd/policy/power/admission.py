@@ -94,6 +94,14 @@ class Watts:
     """The headroom at three times: now, once rigd's own jobs have ended, and at the very best."""
 
     def __init__(self, bounds: BoundsByCard, pools: Sequence[Pool]) -> None:
+        # Cards are chosen anew in each pass. With a starting job's own cap counted, the card just chosen
+        # would look the weakest, and the job would never settle on one.
+        bounds = {
+            bus_id: replace(own, ceiling_w=own.jobless_ceiling_w)
+            if own.activity == "starting" and own.jobless_ceiling_w
+            else own
+            for bus_id, own in bounds.items()
+        }
         least_w = {bus_id: card_bounds.least_w for bus_id, card_bounds in bounds.items()}
 
         def with_resting(*activities: str) -> Headroom:

@@ -26,6 +26,7 @@ class CardBounds:
     default_w: float
     counted_w: float  # The highest limit that it may have now.
     idle_w: float  # Its draw at rest.
+    jobless_ceiling_w: float | None = None  # Its ceiling without its job's own cap, where it has a job.
 
 
 BoundsByCard = Mapping[str, CardBounds]  # by bus address

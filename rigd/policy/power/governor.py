@@ -28,6 +28,7 @@ class CardInput:
     seen: Sighting
     ask: LimitRequest | None  # None leaves the card alone. A card under a budget always has one.
     activity: Activity
+    jobless_ask: LimitRequest | None = None  # What `ask` would be without the card's job, if it has one.
 
 
 @dataclass(frozen=True)
@@ -206,6 +207,7 @@ class Governor:
             default_w=(identity and identity.default_limit_w) or most_w,
             counted_w=counted_w,
             idle_w=least_w if track.idle_w is None else min(track.idle_w, least_w),
+            jobless_ceiling_w=card.jobless_ask.limit_w if card.jobless_ask else None,
         )
 
     def _settable(self, bus_id: str) -> bool:
