@@ -14,7 +14,6 @@ from rigd.errors import BadInput
 
 BUCKET_BYTES = 25 * 2**20  # DDP's default bucket
 GRADIENT_BYTES_PER_PARAM = 4
-COMPRESSED_SHARE = 0.5
 AS_FAST = 1.05
 BACKWARD_SHARE = 2 / 3  # of a micro-batch, where it was not measured
 

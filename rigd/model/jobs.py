@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from rigd.costmodel.methods import Method
 from rigd.costmodel.steptime import Measured, Plan, Sizing, Timing
 from rigd.model.multirig import Batch, Seat, Word
 from rigd.model.tuning import Setpoint, TuneSettings, Tuning
@@ -50,7 +51,7 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     accumulate: bool = False  # in a script that does not ask for it itself
     observe: bool = True
     fix_sync: bool = False
-    compress: Literal["bf16", "fp16"] | None = None
+    compress: Method | None = None
     profile: bool = False
     wrap: tuple[str, ...] = ()
     params: Annotated[int, Meta(ge=1, le=10**15)] | None = None

@@ -15,6 +15,7 @@ from rigd.cli.jobs import commands, hints, queueargs
 from rigd.cli.jobs.ownranks import Survey
 from rigd.client.rows import Record
 from rigd.costmodel.accum import DEFAULT_EFFICIENCY, DEFAULT_MAX_ACCUM, parse_accum
+from rigd.costmodel.methods import SENT_SHARES
 from rigd.errors import BadInput
 
 _USES_HELPER = re.compile(rb"^[ \t]*(import|from)\b[^#\n]*\brigd\b[^#\n]*\btrain\b", re.MULTILINE)
@@ -112,7 +113,7 @@ def launch_parser(verb: str, description: str, examples: str) -> Parser:
     add("--params", metavar="N", type=_parameter_count, help="the model's trainable parameters, such as 350M")
     add("--step-ms", metavar="MS", type=_milliseconds, help="the time of one micro-batch")
     add("--fix-sync", action="store_true", help="drop the all-reduces that a missing no_sync causes")
-    add("--compress", choices=("bf16", "fp16"), help="send gradients in 16 bits")
+    add("--compress", choices=tuple(SENT_SHARES), help="send gradients in 16 bits")
     add("--no-observe", action="store_true", help="do not measure the script")
     add("--profile", action="store_true", help="record a torch.profiler trace of a few steps")
     add(

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from rigd.base import text
 from rigd.base.options import Parser
 from rigd.cli.common import print_json, print_table, say
-from rigd.costmodel import steptime, whatif
+from rigd.costmodel import methods, steptime, whatif
 from rigd.costmodel.accum import DEFAULT_EFFICIENCY
 from rigd.costmodel.steptime import Sizing
 from rigd.costmodel.whatif import Layout, Outlook, Work
@@ -64,7 +64,7 @@ def compare(options: argparse.Namespace, sizing: Sizing) -> int:
             "As in: rigctl plan --layouts 1x4,4x1 --params 350M --step-ms 120",
         )
     sizing.require_micro_batch()
-    sent_share = steptime.COMPRESSED_SHARE if options.compress else 1
+    sent_share = methods.sent_share(options.compress)
     work = Work(options.params * steptime.GRADIENT_BYTES_PER_PARAM, options.step_ms / 1000, sent_share)
     layouts = dict.fromkeys(
         Layout(boxes, cards, link.gen, link.width, rate if boxes > 1 else None)

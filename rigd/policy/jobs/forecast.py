@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from rigd.base import text
-from rigd.costmodel import steptime
-from rigd.costmodel.steptime import COMPRESSED_SHARE, GRADIENT_BYTES_PER_PARAM, Timing
+from rigd.costmodel import methods, steptime
+from rigd.costmodel.steptime import GRADIENT_BYTES_PER_PARAM, Timing
 from rigd.model.cards import Card, name_cards
 from rigd.model.jobs import Forecast, Profile, Request
 from rigd.model.links import Allreduce
@@ -150,7 +150,7 @@ def _script_profile(request: Request, profiles: Sequence[Profile]) -> Profile | 
 
 
 def over_links(work: Timing, request: Request, ranks: int, gb_per_s: float) -> Timing:
-    sent_share = COMPRESSED_SHARE if request.compress else 1
+    sent_share = methods.sent_share(request.compress)
     sent_bytes = steptime.ring_bytes(work.gradient_bytes * sent_share, ranks)
     return replace(work, allreduce_s=sent_bytes / (gb_per_s * 1e9), sent_share=sent_share)
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from rigd.base import text
-from rigd.costmodel import steptime
+from rigd.costmodel import methods, steptime
 from rigd.costmodel.steptime import Measured, Plan, Sizing, Timing
 from rigd.model.jobs import Job, Observed, Request, Stall
 from rigd.runtime.reports import Observation
@@ -151,9 +151,10 @@ def _gains(seen: Observed, lost_s: float, unit: Timing, request: Request, accum:
         )
         gains.append((unit.efficiency(best.accum) / now, f"--accum {best.accum}", cost))
     if not request.compress:
-        halved_s = dataclasses.replace(unit, allreduce_s=unit.allreduce_s / 2).exposed_s * seen.syncs
+        compressed = dataclasses.replace(unit, allreduce_s=unit.allreduce_s * methods.sent_share("bf16"))
+        compressed_s = compressed.exposed_s * seen.syncs
         cost = "That keeps the batch, and rounds 32-bit gradients to 16 on their way."
-        gains.append((seen.step_s / (working_s + halved_s), "--compress bf16", cost))
+        gains.append((seen.step_s / (working_s + compressed_s), "--compress bf16", cost))
     lines = [
         f"{flag} would give {gain:.1f} x the samples a second. {cost}"
         for gain, flag, cost in gains
