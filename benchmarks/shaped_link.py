@@ -61,7 +61,7 @@ def compare(ranks: int) -> None:
     )
 
     shaped.shape(None)
-    dealt, equal = under_rigd("--helper dealt --updates 5"), under_torchrun("--helper equal --updates 5")
+    dealt, equal = under_rigd("--loop dealt --updates 5"), under_torchrun("--loop equal --updates 5")
     say(f"a 2:1 gap: {dealt / equal:.2f} x the equal split")
 
     Path("starter.py").write_text(STARTER)

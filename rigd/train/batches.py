@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from rigd.errors import BadInput
 from rigd.runtime.ddp import randomness
-from rigd.train.world import World
+from rigd.runtime.ddp.collectives import World
 
 _END = object()
 

@@ -22,7 +22,7 @@ from rigd.train.objective import NOTHING, LossFunction, Objective, count_samples
 from rigd.train.progress import FORMAT, Progress
 from rigd.train.reporter import Reporter
 from rigd.train.window import accumulate
-from rigd.train.world import World, failing
+from rigd.train.world import failing, join
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Loop:
     ) -> None:
         asked = Sizing(parse_accum(str(accum)), global_batch, micro_batch, max_accum, efficiency)
         self._sizing, settings.in_use = settings.sizing(asked), True
-        self._world = World()
+        self._world = join()
         self._objective = Objective(model, loss_fn, self._world, scaler, find_unused_parameters)
         self._progress = Progress(seed=int(self._world.gather([torch.initial_seed() % 2**52])[0][0]))
         self._feed: Feed | None = None

@@ -11,10 +11,9 @@ import torch
 
 from rigd.costmodel.steptime import Timing
 from rigd.runtime.ddp import randomness
-from rigd.runtime.ddp.collectives import passes_to_time
+from rigd.runtime.ddp.collectives import World, passes_to_time
 from rigd.train import settings
 from rigd.train.objective import Objective, Pass, to_device
-from rigd.train.world import World
 
 WARM_UP_PASSES = 2  # the first tunes and compiles kernels, and DDP regroups its buckets in the second
 UNEVEN = 1.2  # a smaller gap between ranks may be noise

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rigd.errors import BadInput
 from rigd.runtime.ddp import collectives
-from rigd.train.world import World
+from rigd.runtime.ddp.collectives import World
 
 LossFunction = Callable[[Any], Tensor | tuple[Tensor, float | Tensor]]
 

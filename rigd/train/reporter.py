@@ -9,9 +9,9 @@ from rigd.base import text
 from rigd.costmodel import steptime
 from rigd.costmodel.steptime import Measured, Plan, Timing
 from rigd.runtime import jobfiles
+from rigd.runtime.ddp.collectives import World
 from rigd.runtime.reports import Report
 from rigd.train import settings
-from rigd.train.world import World
 
 REPORT_EVERY_S = 5
 

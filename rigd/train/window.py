@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
+from rigd.runtime.ddp.collectives import World
 from rigd.train.batches import Feed
 from rigd.train.objective import NOTHING, Objective, Pass, count_samples
-from rigd.train.world import World
 
 
 @dataclass(frozen=True)

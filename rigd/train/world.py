@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from rigd.errors import RigError
-from rigd.runtime.ddp.collectives import Ranks, avoid_nccl_hang
+from rigd.runtime.ddp.collectives import World, avoid_nccl_hang
 
 SETTLE_S = 0.25
 
@@ -30,18 +30,18 @@ def device() -> torch.device:
     return torch.device("cuda", index)
 
 
-class World(Ranks):
-    def __init__(self) -> None:
-        own = device()
-        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            if own.type == "cuda":
-                avoid_nccl_hang()
-                # Binding the group to the card makes NCCL connect now, where a failure is easy to place.
-                dist.init_process_group("nccl", device_id=own)
-            else:
-                dist.init_process_group("gloo")
-            atexit.register(_leave)
-        super().__init__(own)
+def join() -> World:
+    """Joins the other ranks, unless there are none or the script has done so already."""
+    own = device()
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        if own.type == "cuda":
+            avoid_nccl_hang()
+            # Binding the group to the card makes NCCL connect now, where a failure is easy to place.
+            dist.init_process_group("nccl", device_id=own)
+        else:
+            dist.init_process_group("gloo")
+        atexit.register(_leave)
+    return World(own)
 
 
 def _leave() -> None:

@@ -24,7 +24,7 @@ def test_the_stand_in_spoils_a_gradient_that_is_kept_over_a_replay(start):
 
 
 @pytest.mark.parametrize(
-    ("loop", "flags"), [("plain", AUTO), ("accelerate", ("--accum", 3)), ("helper", AUTO)]
+    ("loop", "flags"), [("plain", AUTO), ("accelerate", ("--accum", 3)), ("rigd.train", AUTO)]
 )
 def test_a_replayed_model_trains_as_an_ordinary_one(start, loop, flags):
     replayed, ordinary = results(start, loop, *flags)

@@ -242,7 +242,7 @@ def test_the_python_that_was_asked_for_runs_commands_and_shell_scripts_too(rig):
     assert "uv chooses the job's Python itself" in said
 
 
-def test_a_script_that_shuts_the_hooks_out_is_told_and_its_flags_are_refused(rig):
+def test_a_script_that_shuts_the_patches_out_is_told_and_its_flags_are_refused(rig):
     assert_refused(rig.ctl("run", "replaces.sh", "--gpus", 2, "--fix-sync"), 2, "PYTHONPATH=.:$PYTHONPATH")
     assert "replaces.sh replaces PYTHONPATH" in rig.ctl("run", "-d", "--hold", "replaces.sh").stderr
 
@@ -255,8 +255,8 @@ def test_card_numbers_in_a_script_stay_within_the_jobs_cards(rig):
     assert [line for line in done.stdout.splitlines() if not line.startswith("rigd")] == ["2,3", "3", "2,3"]
 
 
-def test_a_job_that_is_submitted_from_a_job_has_its_hooks_once(rig):
+def test_a_job_that_is_submitted_from_a_job_has_its_patches_once(rig):
     inner = "rigctl run --launcher none -- printenv PYTHONPATH"
     done = rig.ctl("run", "--launcher", "none", "--", *inner.split())
     (path,) = (line for line in done.stdout.splitlines() if not line.startswith("rigctl"))
-    assert sum(entry.endswith("hooks/site") for entry in path.split(os.pathsep)) == 1
+    assert sum(entry.endswith("unedited/site") for entry in path.split(os.pathsep)) == 1

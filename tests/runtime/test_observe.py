@@ -83,18 +83,22 @@ def test_a_script_without_ddp_is_warned(rig):
 
 
 @pytest.mark.parametrize(
-    ("how", "layout", "words"),
+    ("how", "parallelism", "words"),
     [
         ("fsdp", "fsdp", r"394.8 kB a card in each step, or [\d.]+ ms on"),
         ("copies", "copies", "ran as 2 separate copies"),
     ],
 )
 @pytest.mark.slow
-def test_other_layouts_keep_their_arithmetic_and_are_told_their_cost(rig, how, layout, words):
+def test_other_parallelism_keeps_its_arithmetic_and_is_told_its_cost(rig, how, parallelism, words):
     result = rig.ctl("run", *PLAIN, "--accum", 4, "--", how)
     job = rig.job(1)
     assert "Accumulation is left as it is" in result.stdout, result.stdout
-    assert (job["observed"]["layout"], job["observed"]["steps"], job["plan"]["accum"]) == (layout, 12, None)
+    assert (job["observed"]["layout"], job["observed"]["steps"], job["plan"]["accum"]) == (
+        parallelism,
+        12,
+        None,
+    )
     assert re.search(words, result.stderr)
 
 

@@ -87,7 +87,7 @@ def test_a_torch_without_a_private_name_runs_unobserved_and_refuses_the_flags(ri
     ],
     ids=["at the start", "in a pass"],
 )
-def test_a_failure_of_the_hooks_is_one_line_and_the_script_trains_on(rig, trouble):
+def test_a_failure_of_the_patches_is_one_line_and_the_script_trains_on(rig, trouble):
     script = rig.write("train.py", DDP.replace("    optimizer = ", f"    {trouble}\n    optimizer = "))
     done = rig.ctl("run", script, "--gpus", 2)
     assert weights(done) == weights(rig.ctl("run", SCRIPTS / "ddp.py", "--gpus", 2))
@@ -132,16 +132,16 @@ def test_one_rank_may_evaluate_alone_without_no_grad_while_the_other_waits(rig):
     )
 
 
-def test_the_hooks_import_no_module_with_a_name_that_users_give_their_files(rig):
+def test_the_patches_import_no_module_with_a_name_that_users_give_their_files(rig):
     script = rig.write(
         "modules.py", "import sys, torch; print(*{name.partition('.')[0] for name in sys.modules})"
     )
     alone = set(run("python", script).stdout.split())
     command = ("env", "-u", "RIGD_SIM_DIR", "python", script)
-    hooked = set(
+    patched = set(
         rig.ctl("run", "--gpus", 2, "--accum", "auto", "--", *command).stdout.splitlines()[-1].split()
     )
-    added = {name for name in hooked - alone if not name.startswith(("_", "["))}
+    added = {name for name in patched - alone if not name.startswith(("_", "["))}
     assert "torch" in alone and {"rigd"} <= added <= {"rigd", "sitecustomize", "shlex", "sysconfig"}
 
 

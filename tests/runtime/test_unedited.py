@@ -21,7 +21,7 @@ def case():
     result = run("python", SCRIPTS / "unedited.py", cwd=folder)
     assert result.returncode == 0, result.stderr
 
-    def read(name, how="hooked"):
+    def read(name, how="patched"):
         own = folder / f"{name}.{how}"
         return SimpleNamespace(
             codes=json.loads((own / "codes").read_text()),
@@ -35,29 +35,29 @@ def case():
 
 
 def assert_same(case, name, atol=1e-6):
-    hooked, by_hand = case(name), case(name, "by hand")
-    assert hooked.codes == by_hand.codes == [0, 0], hooked.said + by_hand.said
-    for ours, theirs in zip(hooked.ranks, by_hand.ranks, strict=True):
+    patched, by_hand = case(name), case(name, "by hand")
+    assert patched.codes == by_hand.codes == [0, 0], patched.said + by_hand.said
+    for ours, theirs in zip(patched.ranks, by_hand.ranks, strict=True):
         torch.testing.assert_close(ours["weights"], theirs["weights"], atol=atol, rtol=0)
         assert (ours["lr"], ours["scale"]) == (pytest.approx(0.001), theirs["scale"])
-    return hooked, by_hand
+    return patched, by_hand
 
 
 @pytest.mark.parametrize("name", [*unedited.EXACT, "auto", "global batch", "global batch without no_sync"])
 def test_weights_final_rate_and_scale_are_those_of_a_hand_written_loop(case, name):
     if name == "clip in two" and not hasattr(torch.nn.utils, "get_total_norm"):
         pytest.skip("torch has had that function only since 2.6")
-    hooked, by_hand = assert_same(case, name)
-    assert hooked.ranks[0]["syncs"] == by_hand.ranks[0]["syncs"]
-    assert "k = 3," in hooked.said and "3 x the script's own batch" in hooked.said
-    assert "Warning" not in hooked.said.replace("FutureWarning", "")
+    patched, by_hand = assert_same(case, name)
+    assert patched.ranks[0]["syncs"] == by_hand.ranks[0]["syncs"]
+    assert "k = 3," in patched.said and "3 x the script's own batch" in patched.said
+    assert "Warning" not in patched.said.replace("FutureWarning", "")
 
 
 @pytest.mark.parametrize("name", [*unedited.ODD_BUT_EXACT, "fix sparse", "fix gan", "fix lbfgs"])
 def test_less_ordinary_loops_are_exact_too(case, name):
-    hooked, by_hand = case(name), case(name, "by hand")
-    assert hooked.codes == by_hand.codes == [0, 0], hooked.said + by_hand.said
-    torch.testing.assert_close(hooked.ranks, by_hand.ranks, atol=1e-6, rtol=1e-5)
+    patched, by_hand = case(name), case(name, "by hand")
+    assert patched.codes == by_hand.codes == [0, 0], patched.said + by_hand.said
+    torch.testing.assert_close(patched.ranks, by_hand.ranks, atol=1e-6, rtol=1e-5)
 
 
 def test_it_says_what_it_did(case):
@@ -93,24 +93,24 @@ def test_what_would_not_be_exact_is_stopped_with_the_reason(case, name, reason):
 
 
 def test_observing_changes_no_bit_and_adds_no_collective(case):
-    hooked, by_hand = assert_same(case, "observed", atol=0)
-    assert hooked.ranks[0]["collectives"] == by_hand.ranks[0]["collectives"]
-    for seen in hooked.observed:
+    patched, by_hand = assert_same(case, "observed", atol=0)
+    assert patched.ranks[0]["collectives"] == by_hand.ranks[0]["collectives"]
+    for seen in patched.observed:
         assert (seen["steps"], seen["passes"], seen["syncs"], seen["gradient_bytes"]) == (12, 2, 2, 4 * 193)
         assert 0 < seen["waited_s"] < seen["step_s"]
-    assert (len(hooked.observed), "rigd" in hooked.said) == (2, False)
+    assert (len(patched.observed), "rigd" in patched.said) == (2, False)
 
 
 def test_fix_sync_syncs_once_where_that_is_safe(case):
     for name, collectives in (("fix", 1), ("fix and accumulate", 1), ("fix unsafe", 4)):
-        hooked, by_hand = assert_same(case, name)
-        assert (hooked.ranks[0]["collectives"], by_hand.ranks[0]["collectives"]) == (collectives, 4)
+        patched, by_hand = assert_same(case, name)
+        assert (patched.ranks[0]["collectives"], by_hand.ranks[0]["collectives"]) == (collectives, 4)
     assert "not safe for this script" in case("fix unsafe").said
 
 
 @pytest.mark.parametrize(("name", "atol"), [("bf16", 1e-2), ("fp16", 1e-3)])
 def test_compression_rounds_and_no_more(case, name, atol):
-    hooked, by_hand = assert_same(case, name, atol)
-    first, second, exact = (rank["weights"]["head.weight"] for rank in (*hooked.ranks, by_hand.ranks[0]))
+    patched, by_hand = assert_same(case, name, atol)
+    first, second, exact = (rank["weights"]["head.weight"] for rank in (*patched.ranks, by_hand.ranks[0]))
     assert torch.equal(first, second) and not torch.equal(first, exact)
-    assert hooked.observed[0]["sent_bytes"] == 2 * 193
+    assert patched.observed[0]["sent_bytes"] == 2 * 193

@@ -73,7 +73,7 @@ def accelerate(layer, batches):
             optimizer.zero_grad()
 
 
-def helper(layer, batches):
+def with_loop(layer, batches):
     from rigd.train import Loop
 
     watch = NoWaiting()
@@ -97,7 +97,12 @@ def helper(layer, batches):
 dist.init_process_group("gloo")
 torch.manual_seed(0)
 data = list(torch.randn(24, 4, 8))
-loops = {"plain": plain, "accelerate": accelerate, "helper": helper, "naive": lambda *given: plain(*given, 3)}
+loops = {
+    "plain": plain,
+    "accelerate": accelerate,
+    "rigd.train": with_loop,
+    "naive": lambda *given: plain(*given, 3),
+}
 for replays in (True, False):
     trained = Layer(replays)
     loss = loops[sys.argv[1]](trained, data)

@@ -1,4 +1,4 @@
-"""Ordinary DDP loops in many styles, each run under the hooks and as a hand-written loop, by forked pairs."""
+"""Ordinary DDP loops in many styles, each run under the patches and as written by hand, by forked pairs."""
 
 import atexit
 import gc
@@ -108,7 +108,8 @@ def train(k=1, passes=1, steps=STEPS, **style):
         last, before = (step + 1) % k == 0, collectives()
         if step in style.get("discards", ()):
             kept = [parameter.grad for parameter in parameters]
-            zero() if k > 1 else None
+            if k > 1:
+                zero()
             backward(step, False)
             zero()
             for parameter, gradient in zip(parameters, kept, strict=True) if k > 1 else ():
@@ -128,7 +129,10 @@ def train(k=1, passes=1, steps=STEPS, **style):
                 if not style.get("no_step"):
                     scaler.step(optimizer)
             scaler.update()
-            optimizers[step % 2].zero_grad() if style.get("turns") else zero()
+            if style.get("turns"):
+                optimizers[step % 2].zero_grad()
+            else:
+                zero()
         optimizers[0]._opt_called = True
         schedule.step()
         per_step = collectives() - before
@@ -270,6 +274,6 @@ if __name__ == "__main__":
     )  # so that each child need not load it
     gc.freeze()
     for name, (asked, style, by_hand) in CASES.items():
-        pair(Path(f"{name}.hooked").absolute(), asked, style)
+        pair(Path(f"{name}.patched").absolute(), asked, style)
         if by_hand is not None:
             pair(Path(f"{name}.by hand").absolute(), None, by_hand)

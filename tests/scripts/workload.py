@@ -60,19 +60,20 @@ def plain(options: argparse.Namespace) -> None:
                 model(torch.zeros(())).backward()
         optimizer.step()
         optimizer.zero_grad()
-        updates += [(time.perf_counter(), step * options.passes)] * (weights[0].item() != before)
+        if weights[0].item() != before:
+            updates.append((time.perf_counter(), step * options.passes))
         if len(updates) > options.updates + 1:
             break
     report(updates[1:], options)
 
 
-def with_helper(options: argparse.Namespace) -> None:
+def with_loop(options: argparse.Namespace) -> None:
     import rigd.train
 
     model = Model(MICRO_S * (1 + int(os.environ["RANK"]) % 2))
     loop = rigd.train.Loop(model, lambda batch: model(batch[0]), accum=6)
     updates = []
-    for step in loop.steps(itertools.repeat(torch.zeros(1)), sharded=options.helper == "equal"):
+    for step in loop.steps(itertools.repeat(torch.zeros(1)), sharded=options.loop == "equal"):
         updates.append((time.perf_counter(), step.number * 6))
         if step.number > options.updates:
             break
@@ -97,7 +98,7 @@ if __name__ == "__main__":
     parser.add_argument("--passes", type=int, default=1)
     parser.add_argument("--sync", choices=("always", "last", "never"), default="always")
     parser.add_argument(
-        "--helper", choices=("equal", "dealt"), help="rigd.train, with every other rank half as fast"
+        "--loop", choices=("equal", "dealt"), help="rigd.train, with every other rank half as fast"
     )
     arguments = parser.parse_args()
-    (with_helper if arguments.helper else plain)(arguments)
+    (with_loop if arguments.loop else plain)(arguments)

@@ -17,7 +17,7 @@ MEASURE_FOR_S = 1
 MIN_PASSES, MAX_PASSES = 3, 30
 
 
-class Ranks:
+class World:
     """The default process group, or this process alone, as seen from one device."""
 
     def __init__(self, device: torch.device) -> None:

@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
-from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited.state import RankState
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def register(rank: Rank, model: Any) -> None:
+def register(rank: RankState, model: Any) -> None:
     """Gives the model the hook, unless it has it already."""
     if any(hook is rigd_compress for hook, _ in model._comm_hooks):
         return

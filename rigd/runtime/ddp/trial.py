@@ -10,14 +10,14 @@ from torch.utils._pytree import tree_map
 
 from rigd.costmodel.steptime import Timing
 from rigd.runtime.ddp import collectives, randomness
-from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited.state import RankState
 
 WARM_UP_PASSES = 2  # The first compiles and tunes kernels, and the second records any CUDA graphs.
 
 
-def measure(rank: Rank, model: Any, args: Any, kwargs: Any) -> Timing:
+def measure(rank: RankState, model: Any, args: Any, kwargs: Any) -> Timing:
     """Returns the same timing on all ranks, which call it together."""
-    ranks, parameters = rank.ranks(), rank.parameters()
+    ranks, parameters = rank.world(), rank.parameters()
 
     def fresh(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -59,7 +59,7 @@ def measure(rank: Rank, model: Any, args: Any, kwargs: Any) -> Timing:
 
 
 @contextmanager
-def _undisturbed(rank: Rank, model: torch.nn.Module) -> Iterator[None]:
+def _undisturbed(rank: RankState, model: torch.nn.Module) -> Iterator[None]:
     """Gradients, buffers such as BatchNorm's, and what the modules keep in plain attributes."""
     gradients = {parameter: parameter.grad for parameter in rank.parameters()}
     buffers = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]

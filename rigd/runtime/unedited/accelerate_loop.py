@@ -15,7 +15,7 @@ from rigd.costmodel.steptime import Choice
 from rigd.runtime.unedited import job
 from rigd.runtime.unedited.dividing import Divider, is_ordinary
 from rigd.runtime.unedited.patching import patch
-from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited.state import RankState
 
 
 @dataclass
@@ -28,7 +28,7 @@ class _Change:
 
 
 class AccelerateLoop:
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankState) -> None:
         self.passes_wanted: Choice | None = None  # It is set where steps have to be merged.
         self._rank = rank
         self._change: _Change | None = None

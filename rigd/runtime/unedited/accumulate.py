@@ -22,12 +22,12 @@ from rigd.runtime.unedited.dividing import Divider
 from rigd.runtime.unedited.exactness import Checks
 from rigd.runtime.unedited.merging import Merging
 from rigd.runtime.unedited.owed import OwedSyncs
-from rigd.runtime.unedited.rank import WAY_FORWARD, Rank, held_by
+from rigd.runtime.unedited.state import WAY_FORWARD, RankState, parameters_of
 from rigd.runtime.unedited.sums import Sums
 
 
 class Accumulator:
-    def __init__(self, rank: Rank, owed: OwedSyncs, passes_wanted: Choice | None) -> None:
+    def __init__(self, rank: RankState, owed: OwedSyncs, passes_wanted: Choice | None) -> None:
         """With `passes_wanted`, k is whatever brings the script's own passes in a step to that number."""
         self.checks = Checks(rank)
         self._rank = rank
@@ -64,7 +64,7 @@ class Accumulator:
         return withheld
 
     def skips(self, optimizer: Optimizer) -> bool:
-        return any(map(self._withholds, held_by(optimizer)))
+        return any(map(self._withholds, parameters_of(optimizer)))
 
     def should_sync(self, model: Any, args: Any, kwargs: Any) -> bool:
         self._track()
@@ -91,7 +91,7 @@ class Accumulator:
             state.parameters for state in rank.models.values() if not stepped.isdisjoint(state.parameters)
         ]
         self._skipped = {}
-        for group in (*map(held_by, rank.optimizers), *models):
+        for group in (*map(parameters_of, rank.optimizers), *models):
             leading = [known[each] for each in group if each in known and self._has_stepped(each)]
             for parameter in group:
                 if self._has_stepped(parameter) and parameter in known:
@@ -175,7 +175,7 @@ class Accumulator:
         """Returns these with the others of their optimizers and models, which are synced together."""
         related = set(parameters)
         models = (state.parameters for state in self._rank.models.values())
-        for group in (*map(held_by, self._rank.optimizers), *models):
+        for group in (*map(parameters_of, self._rank.optimizers), *models):
             if not related.isdisjoint(group):
                 related.update(group)
         return related
@@ -194,7 +194,7 @@ class Accumulator:
             self._sums.lifted.pop(parameter, None)
 
     def count_step(self, optimizer: Optimizer) -> None:
-        rank, held = self._rank, [each for each in held_by(optimizer) if each in self._skipped]
+        rank, held = self._rank, [each for each in parameters_of(optimizer) if each in self._skipped]
         if not rank.backwards or self._stepped.issuperset(held):
             return
         self._merging.count_step()
@@ -235,7 +235,7 @@ class Accumulator:
     @contextmanager
     def following_scale(self, scaler: Any) -> Iterator[None]:
         """Rescales the sums of an optimizer that is still accumulating when another changes the scale."""
-        held = [p for each, its in self._scalers.items() if its == id(scaler) for p in held_by(each)]
+        held = [p for each, its in self._scalers.items() if its == id(scaler) for p in parameters_of(each)]
         sums = [kept[p] for kept in (self._sums.earlier, self._sums.lifted) for p in held if p in kept]
         before = scaler.scale(torch.ones((), device=sums[0].device)) if sums else None
         yield

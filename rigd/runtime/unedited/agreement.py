@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from rigd.runtime.ddp import collectives
 from rigd.runtime.unedited import job
-from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited.state import RankState
 
 SAMPLE = 256  # values of each parameter
 RAREST = 1024
@@ -24,7 +24,7 @@ ROUNDING = 1e-6  # of the weights themselves
 
 
 class Agreement:
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankState) -> None:
         self._rank = rank
         self._passes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._first: weakref.WeakKeyDictionary[Any, dict[torch.Tensor, torch.Tensor]] = (
@@ -38,7 +38,7 @@ class Agreement:
             return
         parameters = [parameter for parameter in rank.models[model].parameters if parameter.numel()]
         # Under join() some ranks have left, and nothing may be read while a CUDA graph is being recorded.
-        if rank.layout not in ("ddp", "helper") or rank.size == 1 or model._join_config.enable:
+        if not rank.uses_ddp or rank.size == 1 or model._join_config.enable:
             return
         if not parameters or collectives.is_capturing():
             return

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from rigd.runtime.ddp import collectives
-from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited.state import RankState
 
 MOST_PASSES = 4096  # without a step
 CHECKED_STEPS = 3
 
 
 class Checks:
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankState) -> None:
         self._rank = rank
         self._discarded_in = -1  # so that a discard in the first step counts as a habit
         self._norms: dict[Tensor, Tensor] | None = None

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rigd.runtime.unedited.owed import OwedSyncs
-from rigd.runtime.unedited.rank import Rank, held_by
+from rigd.runtime.unedited.state import RankState, parameters_of
 
 STEPS_REMEMBERED = 3
 
@@ -34,7 +34,7 @@ class _Habit:
 
 
 class SyncFixer:
-    def __init__(self, rank: Rank, owed: OwedSyncs) -> None:
+    def __init__(self, rank: RankState, owed: OwedSyncs) -> None:
         self._rank = rank
         self._owed = owed
         self._habits: weakref.WeakKeyDictionary[Any, _Habit] = weakref.WeakKeyDictionary()
@@ -72,7 +72,7 @@ class SyncFixer:
                 habit.used = True
 
     def count_step(self, optimizer: Optimizer) -> None:
-        stepped = held_by(optimizer)
+        stepped = parameters_of(optimizer)
         for model, habit in self._habits.items():
             if habit.parameters.isdisjoint(stepped):
                 continue
@@ -93,7 +93,7 @@ class SyncFixer:
         ]
         unsafe = bool(habit.used_between_passes or hooks or model.static_graph or model._join_config.enable)
         # Under join(), some ranks may have left already.
-        habit.safe = not (model._join_config.enable or any(self._rank.ranks().gather([unsafe])[0]))
+        habit.safe = not (model._join_config.enable or any(self._rank.world().gather([unsafe])[0]))
         if habit.safe:
             self._say(
                 f"--fix-sync: of the script's {habit.passes} passes in a step, only the last syncs now."

@@ -13,7 +13,7 @@ from rigd.runtime.ddp import collectives
 from rigd.runtime.unedited import job, sizing
 from rigd.runtime.unedited.accelerate_loop import AccelerateLoop
 from rigd.runtime.unedited.patching import patch
-from rigd.runtime.unedited.rank import COUNTED_STEPS, Rank
+from rigd.runtime.unedited.state import COUNTED_STEPS, RankState
 
 # Lightning's ddp_spawn hands its ranks a Trainer that was made in their parent.
 _SETTING_VARIABLE = "RIGD_FRAMEWORK_SETTING"
@@ -34,7 +34,7 @@ class _Setting:
 
 
 class Frameworks:
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankState) -> None:
         self._rank = rank
         self._setting: _Setting | None = None
         self.accelerate = AccelerateLoop(rank)

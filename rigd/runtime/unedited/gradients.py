@@ -16,19 +16,19 @@ from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 
 from rigd.runtime import jobfiles
-from rigd.runtime.unedited import layout
+from rigd.runtime.unedited import parallelism
 from rigd.runtime.unedited.accumulate import Accumulator
 from rigd.runtime.unedited.fixsync import SyncFixer
 from rigd.runtime.unedited.frameworks import Frameworks
 from rigd.runtime.unedited.owed import OwedSyncs
 from rigd.runtime.unedited.patching import patch
-from rigd.runtime.unedited.rank import Rank, held_by
+from rigd.runtime.unedited.state import RankState, parameters_of
 
 _GRAD: Any = Tensor.grad
 
 
 class Gradients:
-    def __init__(self, rank: Rank, frameworks: Frameworks, end_step: Callable[[], None]) -> None:
+    def __init__(self, rank: RankState, frameworks: Frameworks, end_step: Callable[[], None]) -> None:
         self._rank = rank
         self._frameworks = frameworks
         self._end_step = end_step
@@ -63,8 +63,8 @@ class Gradients:
         if rank.brief["accumulate"] and not (rank.measuring or self._frameworks.accumulates):
             if kind in ("ddp", "single"):
                 self._accumulator = Accumulator(rank, self._owed, self._frameworks.accelerate.passes_wanted)
-            elif kind != "helper":
-                rank.keep_batch(layout.WORDS[kind])
+            elif not rank.uses_rigd_train:
+                rank.keep_batch(parallelism.WORDS[kind])
         if rank.brief["fix_sync"] and kind == "ddp":
             self._fixer = SyncFixer(rank, self._owed)
         if self._accumulator or self._fixer:
@@ -148,7 +148,7 @@ class Gradients:
         if not self._watching:
             zero(owner, *args, **kwargs)
             return
-        self._clear(held_by(owner) if isinstance(owner, Optimizer) else list(owner.parameters()))
+        self._clear(parameters_of(owner) if isinstance(owner, Optimizer) else list(owner.parameters()))
         self._unwatched(zero, owner, *args, **kwargs)
 
     def _clip(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -178,13 +178,13 @@ class Gradients:
         return norm
 
     def _last_norm(self) -> Tensor:
-        return torch.zeros((), device=self._rank.ranks().device) if self._norm is None else self._norm.clone()
+        return torch.zeros((), device=self._rank.world().device) if self._norm is None else self._norm.clone()
 
     def _skips(self, optimizer: Optimizer) -> bool:
         """Readies the optimizer's gradients, and returns True if this step is merged into a later one."""
         if not (self._accumulator or self._fixer):
             return False
-        self._use(held_by(optimizer), stepping=True)
+        self._use(parameters_of(optimizer), stepping=True)
         return bool(self._accumulator and self._accumulator.skips(optimizer))
 
     def _step(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:

@@ -12,14 +12,14 @@ from rigd.runtime import jobfiles
 from rigd.runtime.ddp import trial
 from rigd.runtime.unedited import job
 from rigd.runtime.unedited.observer import Observer
-from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited.state import RankState
 
 MOST_PASSES = 512  # of a script that has no optimizer to end its step
 SETTLE_S = 0.5  # so that ranks on other machines leave the barrier before those here are killed
 
 
 class MeasuringRun:
-    def __init__(self, rank: Rank, observer: Observer) -> None:
+    def __init__(self, rank: RankState, observer: Observer) -> None:
         self._rank = rank
         self._observer = observer
 
@@ -31,7 +31,7 @@ class MeasuringRun:
 
     def before_forward(self, model: Any, args: Any, kwargs: Any) -> None:
         rank = self._rank
-        if rank.measuring and rank.trial is None and rank.layout in ("ddp", "helper"):
+        if rank.measuring and rank.trial is None and rank.uses_ddp:
             rank.trial = trial.measure(rank, model, args, kwargs)
 
     def after_backward(self) -> None:
@@ -48,6 +48,6 @@ class MeasuringRun:
     def _leave(self) -> NoReturn:
         self._rank.expect_update(None)
         self._observer.write()
-        self._rank.ranks().barrier()
+        self._rank.world().barrier()
         time.sleep(SETTLE_S)
         job.halt(self._rank.brief, "measured")

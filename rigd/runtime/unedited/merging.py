@@ -6,15 +6,15 @@ from typing import Any
 from rigd.costmodel.steptime import Choice, Timing
 from rigd.runtime.ddp import trial
 from rigd.runtime.unedited import sizing
-from rigd.runtime.unedited.rank import COUNTED_STEPS, Rank
+from rigd.runtime.unedited.state import COUNTED_STEPS, RankState
 
 _NOTE = "The script's schedule, and any EMA, still advance with each of its own steps."
 
 
 class Merging:
-    """Each `choose` method returns True if it has just set `Rank.merged_steps`."""
+    """Each `choose` method returns True if it has just set `RankState.merged_steps`."""
 
-    def __init__(self, rank: Rank, passes_wanted: Choice | None) -> None:
+    def __init__(self, rank: RankState, passes_wanted: Choice | None) -> None:
         self._rank = rank
         self._passes_wanted = passes_wanted
         # A batch that is given in full depends on the script's own passes, which show only when it steps.

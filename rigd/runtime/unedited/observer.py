@@ -15,10 +15,10 @@ import torch
 from rigd.base import paths
 from rigd.runtime import jobfiles
 from rigd.runtime.ddp import collectives
-from rigd.runtime.ddp.collectives import Ranks
+from rigd.runtime.ddp.collectives import World
 from rigd.runtime.reports import Observation
-from rigd.runtime.unedited import job, layout
-from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited import job, parallelism
+from rigd.runtime.unedited.state import RankState
 
 WARM_UP_STEPS = 2  # the first compiles and tunes kernels, and DDP regroups its buckets in the second
 STEPS_KEPT = 200
@@ -55,10 +55,10 @@ class _Times:
 
 
 class Observer:
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankState) -> None:
         self._rank = rank
         self._pid: int | None = None
-        self._ranks: Ranks | None = None
+        self._world: World | None = None
         self._step: _Step | None = None
         self._backward: tuple[_Backward, list[Any]] | None = None  # in hand, with its hooks
         self._merged = 0  # of the script's steps, in the step in hand
@@ -87,20 +87,20 @@ class Observer:
         self._alive_at = now
 
     def begin_pass(self) -> None:
-        self._ranks = self._ranks or self._rank.ranks()
+        self._world = self._world or self._rank.world()
         if self._step is None and not collectives.is_capturing():
-            self._step = _Step(self._ranks.mark())
+            self._step = _Step(self._world.mark())
 
     def before_backward(self, tensors: Any, synced: bool) -> None:
         """DDP waits for its all-reduces in a callback at the end. One that is queued earlier runs first."""
         self.begin_pass()
         self.alive()
-        if not ((ranks := self._ranks) and self._step) or collectives.is_capturing():
+        if not ((world := self._world) and self._step) or collectives.is_capturing():
             return
-        this, attempt = _Backward(ranks.mark(), synced=synced), self._rank.attempt
+        this, attempt = _Backward(world.mark(), synced=synced), self._rank.attempt
 
         def mark_computed() -> None:
-            this.computed = ranks.mark()
+            this.computed = world.mark()
 
         def on_first_gradient(_: object) -> None:
             attempt(torch.autograd.Variable._execution_engine.queue_callback, lambda: attempt(mark_computed))
@@ -111,31 +111,31 @@ class Observer:
         self._backward = this, [root.register_hook(on_first_gradient) for root in roots]
 
     def after_backward(self) -> None:
-        if not (self._backward and self._ranks and self._step):
+        if not (self._backward and self._world and self._step):
             return
         (this, handles), self._backward = self._backward, None
         for handle in handles:
             handle.remove()
-        this.end = self._ranks.mark()
+        this.end = self._world.mark()
         if len(self._step.backwards) < 10_000:  # a script without an optimizer never ends its step
             self._step.backwards.append(this)
 
     def end_step(self) -> None:
         self.alive()
-        if not (self._ranks and (step := self._step)) or collectives.is_capturing():
+        if not (self._world and (step := self._step)) or collectives.is_capturing():
             return
         self._merged += 1
         step.passes += self._rank.passes
         step.syncs += self._rank.syncs
         if self._merged < self._rank.merged_steps:
             return
-        step.end = self._ranks.mark()
+        step.end = self._world.mark()
         self._step, self._merged, self._steps = _Step(step.end), 0, self._steps + 1
         if self._steps <= WARM_UP_STEPS + 1:
             self._describe_model()
-            self._collectives = layout.collectives()
-        elif self._rank.layout == "manual":  # joining a group does not yet make the ranks train together
-            quiet = self._collectives is not None and self._collectives == layout.collectives()
+            self._collectives = parallelism.collectives()
+        elif self._rank.parallelism == "manual":  # joining a group does not yet make the ranks train together
+            quiet = self._collectives is not None and self._collectives == parallelism.collectives()
             self._model = {**self._model, "layout": "copies" if quiet else "manual"}
         if self._steps * self._rank.merged_steps > WARM_UP_STEPS and self._steps > 1:
             self._pending.append(step)
@@ -145,15 +145,15 @@ class Observer:
         rank = self._rank
         trained = rank.synced_parameters() or [p for p in rank.parameters() if p.requires_grad]
         self._model = {
-            "layout": rank.layout,
+            "layout": rank.parallelism,
             "gradient_bytes": collectives.size_bytes(trained)
-            * (rank.size if layout.is_local_shard(trained) else 1),
+            * (rank.size if parallelism.is_local_shard(trained) else 1),
             "sent_bytes": collectives.sent_size_bytes(trained, bool(rank.brief["compress"])),
         }
 
     def _take_finished(self) -> None:
-        while self._ranks and self._pending and self._ranks.has_passed(self._pending[0].end):
-            step, seconds = self._pending.popleft(), self._ranks.seconds
+        while self._world and self._pending and self._world.has_passed(self._pending[0].end):
+            step, seconds = self._pending.popleft(), self._world.seconds
             synced = [each for each in step.backwards if each.synced and each.computed]
             times = _Times(
                 step_s=seconds(step.start, step.end),

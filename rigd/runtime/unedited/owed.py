@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rigd.runtime.unedited import job
-from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited.state import RankState
 
 # How long a rank waits for the others to want the same sync. All of them step and clip, but a script may
 # read .grad on one rank alone, and an all-reduce from that rank would hang or be paired with another.
@@ -22,7 +22,7 @@ PATIENCE_PASSES = 20
 
 
 class OwedSyncs:
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankState) -> None:
         self._rank = rank
         self._owed: weakref.WeakKeyDictionary[Any, set[Tensor]] = weakref.WeakKeyDictionary()
         # A forward pass had asked DDP to sync these, and a sync of rigd's has used that up.

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 from rigd.costmodel import steptime
 from rigd.costmodel.steptime import Choice
-from rigd.runtime.unedited.rank import COUNTED_STEPS, Rank
+from rigd.runtime.unedited.state import COUNTED_STEPS, RankState
 
 
 class Placeholder:
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankState) -> None:
         self._rank = rank
         self._passes = 0
 
     def after_backward(self) -> None:
         rank, filled = self._rank, self._rank.brief["filled_accum"]
-        if not filled or rank.steps or not rank.optimizers or rank.layout == "helper":
+        if not filled or rank.steps or not rank.optimizers or rank.uses_rigd_train:
             return
         if rank.passes == filled:
             rank.expect_update(None)  # Whatever keeps it from stepping now, it is not our number.
@@ -25,7 +25,7 @@ class Placeholder:
 
     def end_step(self) -> None:
         rank, filled = self._rank, self._rank.brief["filled_accum"]
-        if not filled or rank.steps >= COUNTED_STEPS or rank.layout == "helper":
+        if not filled or rank.steps >= COUNTED_STEPS or rank.uses_rigd_train:
             return
         rank.expect_update(None)
         self._passes = passes = max(self._passes, rank.passes)

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from rigd.runtime.unedited import job
-from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited.state import RankState
 
 FIRST_STEP, STEPS = 2, 3  # optimizer steps
 MOST_SCRIPT_STEPS = 64  # where several are merged into one
 
 
 class Profiler:
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankState) -> None:
         self._rank = rank
         self._marking = rank.brief["mark_ranges"]
         self._range = ExitStack()

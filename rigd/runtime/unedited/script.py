@@ -1,7 +1,8 @@
 """Follows an unedited script through its passes and steps, and hands each to whatever was asked for.
 
 A step is the passes up to the script's call of its optimizers. Each patch calls torch's own function
-itself, and everything around that call through `Rank.attempt`, so a fault of rigd's cannot skip or repeat it.
+itself, and everything around that call through `RankState.attempt`, so a fault of rigd's cannot skip or
+repeat it.
 """
 
 import itertools
@@ -16,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rigd.runtime import jobfiles
 from rigd.runtime.ddp import compress
-from rigd.runtime.unedited import internals, job, layout
+from rigd.runtime.unedited import internals, job, parallelism
 from rigd.runtime.unedited.agreement import Agreement
 from rigd.runtime.unedited.frameworks import Frameworks
 from rigd.runtime.unedited.gradients import Gradients
@@ -25,13 +26,13 @@ from rigd.runtime.unedited.observer import Observer
 from rigd.runtime.unedited.patching import patch
 from rigd.runtime.unedited.placeholder import Placeholder
 from rigd.runtime.unedited.profiling import Profiler
-from rigd.runtime.unedited.rank import Model, Rank
+from rigd.runtime.unedited.state import ModelState, RankState
 
 
 class Script:
     def __init__(self, brief: jobfiles.Brief) -> None:
         self.brief = brief
-        self._rank = rank = Rank(brief)
+        self._rank = rank = RankState(brief)
         self._observer = Observer(rank)
         self._profiler = Profiler(rank)
         self._measuring = MeasuringRun(rank, self._observer)
@@ -75,7 +76,7 @@ class Script:
         synced = [
             each for name, each in named if each.requires_grad and name not in model.parameters_to_ignore
         ]
-        self._rank.models[model] = Model(next(self._numbers), synced)
+        self._rank.models[model] = ModelState(next(self._numbers), synced)
 
     def _new_optimizer(self, init: Callable[..., None], optimizer: Optimizer) -> None:
         init(optimizer)
@@ -88,14 +89,14 @@ class Script:
 
     def _begin_pass(self) -> None:
         rank = self._rank
-        if rank.layout is None:
-            rank.layout = layout.classify(rank)
+        if rank.parallelism is None:
+            rank.parallelism = parallelism.classify(rank)
             self.frameworks.begin()
             self._measuring.begin()
             if self._gradients:
-                self._gradients.begin(rank.layout)
-            if self.brief["compress"] and rank.layout not in ("ddp", "helper"):
-                rank.say(f"--compress does nothing: {layout.WORDS[rank.layout]}.")
+                self._gradients.begin(rank.parallelism)
+            if self.brief["compress"] and not rank.uses_ddp:
+                rank.say(f"--compress does nothing: {parallelism.WORDS[rank.parallelism]}.")
             self._observer.start()
         if self._stepped:
             self._stepped = False
@@ -103,7 +104,7 @@ class Script:
             for state in rank.models.values():
                 state.passes = state.syncs = 0
             if rank.steps == 2:
-                layout.warn_of_waste(rank)
+                parallelism.warn_of_waste(rank)
             self._profiler.next_step()
             if self._gradients:
                 self._gradients.next_step()

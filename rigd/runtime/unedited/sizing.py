@@ -6,10 +6,10 @@ import math
 from rigd.costmodel import steptime
 from rigd.costmodel.steptime import Choice, Plan, Timing
 from rigd.errors import BadInput
-from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited.state import RankState
 
 
-def choose(rank: Rank, ranks: int, passes: int, timing: Timing | None) -> Choice | None:
+def choose(rank: RankState, ranks: int, passes: int, timing: Timing | None) -> Choice | None:
     """Returns how many units of this many passes make a step, or None where that takes a timing."""
     sizing, settled = rank.sizing, rank.brief["settled"]
     if settled:
@@ -23,7 +23,7 @@ def choose(rank: Rank, ranks: int, passes: int, timing: Timing | None) -> Choice
 
 
 def announce(
-    rank: Rank, choice: Choice, passes: int, timing: Timing | None, own_accum: int, *more: str
+    rank: RankState, choice: Choice, passes: int, timing: Timing | None, own_accum: int, *more: str
 ) -> None:
     """`own_accum` is the k that the script would have had."""
     micro_batch = rank.sizing.micro_batch and rank.sizing.micro_batch * passes
@@ -32,7 +32,7 @@ def announce(
     lines = [*rank.brief["rig"]]
     if timing:
         lines.append(
-            f"Measured with {rank.ranks().describe()}: {steptime.describe_timing(timing, rank.size)}."
+            f"Measured with {rank.world().describe()}: {steptime.describe_timing(timing, rank.size)}."
         )
     else:
         foreseen = rank.brief["foreseen"]

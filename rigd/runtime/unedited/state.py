@@ -7,18 +7,19 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Final, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from rigd.costmodel.steptime import Plan, Sizing, Timing
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp.collectives import Ranks
+from rigd.runtime.ddp.collectives import World
 from rigd.runtime.unedited import job
 
 T = TypeVar("T")
 
+RIGD_TRAIN: Final = "helper"  # The JSON has this word for the parallelism of a script with a Loop.
 WAY_FORWARD = "Run it with --accum off, or accumulate in the script and pass it {accum}."
 # One step is too few to count passes by. A loop that steps when `i % n == 0` has only one pass in its first,
 # and a resumed run may begin with a short step.
@@ -26,7 +27,7 @@ COUNTED_STEPS = 2
 
 
 @dataclass
-class Model:
+class ModelState:
     """Where one DDP model stands. Its pass is one or more forward calls and the backward call after them."""
 
     number: int  # the same on every rank
@@ -38,7 +39,7 @@ class Model:
     will_sync: bool = False  # DDP was told to sync that pass
 
 
-class Rank:
+class RankState:
     def __init__(self, brief: jobfiles.Brief) -> None:
         self.brief = brief
         given: dict[str, Any] = brief["sizing"]
@@ -47,9 +48,9 @@ class Rank:
         self.number = int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0)
         self.size = int(os.environ.get("WORLD_SIZE") or 1)
         # These keep their order, which has to be the same on every rank.
-        self.models: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
+        self.models: weakref.WeakKeyDictionary[Any, ModelState] = weakref.WeakKeyDictionary()
         self.optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, None] = weakref.WeakKeyDictionary()
-        self.layout: jobfiles.Parallelism | None = None
+        self.parallelism: jobfiles.Parallelism | None = None
         self.framework: str | None = None
         self.plan: Plan | None = None
         self.trial: Timing | None = None  # from a measuring run
@@ -60,6 +61,15 @@ class Rank:
         self.in_backward = False
         self.own_passes = False  # rigd is running a pass of its own, which the hooks leave alone
         self.given_up = False
+
+    @property
+    def uses_rigd_train(self) -> bool:
+        return self.parallelism == RIGD_TRAIN
+
+    @property
+    def uses_ddp(self) -> bool:
+        """Returns True if DDP syncs the model, whether the script or rigd.train has wrapped it."""
+        return self.parallelism in ("ddp", RIGD_TRAIN)
 
     @property
     def passes(self) -> int:
@@ -80,14 +90,14 @@ class Rank:
         return list(dict.fromkeys((*self.stepped_parameters(), *self.synced_parameters())))
 
     def stepped_parameters(self) -> list[torch.Tensor]:
-        return [parameter for optimizer in self.optimizers for parameter in held_by(optimizer)]
+        return [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
 
     def synced_parameters(self) -> list[torch.Tensor]:
         return [parameter for state in self.models.values() for parameter in state.parameters]
 
-    def ranks(self) -> Ranks:
+    def world(self) -> World:
         parameters = self.synced_parameters() or self.parameters()
-        return Ranks(parameters[0].device if parameters else torch.device("cpu"))
+        return World(parameters[0].device if parameters else torch.device("cpu"))
 
     def say(self, *lines: str) -> None:
         if self.number == 0:
@@ -140,5 +150,5 @@ def _is_the_scripts(error: Exception) -> bool:
     return any(code in handlers or code.co_name == "run_model" for code in codes)
 
 
-def held_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -8,11 +8,11 @@ import torch.distributed as dist
 
 from rigd.base import text
 from rigd.runtime.jobfiles import Parallelism
-from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited.state import RIGD_TRAIN, RankState
 
 WORDS: dict[Parallelism, str] = {
     "ddp": "the script uses DDP",
-    "helper": "the script uses rigd.train",
+    RIGD_TRAIN: "the script uses rigd.train",
     "single": "the script runs on one card",
     "fsdp": "the script shards its model with FSDP",
     "model_parallel": "the script splits its model over cards",
@@ -22,9 +22,9 @@ WORDS: dict[Parallelism, str] = {
 }
 
 
-def classify(rank: Rank) -> Parallelism:
+def classify(rank: RankState) -> Parallelism:
     if getattr(sys.modules.get("rigd.train.settings"), "in_use", False):
-        return "helper"
+        return RIGD_TRAIN
     parameters = rank.parameters()
     devices = {parameter.device for parameter in parameters if parameter.numel()}
     if (
@@ -45,14 +45,14 @@ def classify(rank: Rank) -> Parallelism:
     return "single" if rank.size == 1 else "manual" if dist.is_initialized() else "copies"
 
 
-def warn_of_waste(rank: Rank) -> None:
+def warn_of_waste(rank: RankState) -> None:
     cards = rank.brief["cards"]
-    if rank.layout == "copies":
+    if rank.parallelism == "copies":
         rank.say(
             f"Warning: the script does not use DDP, so this is {rank.size} separate copies of it, "
             "and no faster than one. Use --gpus 1, or wrap the model in DDP or rigd.train."
         )
-    elif rank.layout == "ddp" and rank.size != cards:
+    elif rank.parallelism == "ddp" and rank.size != cards:
         rank.say(
             f"Warning: the command has started {text.counted(rank.size, 'rank')} on "
             f"{text.counted(cards, 'card')}. Make its count and --gpus agree; {{world_size}} in its "
