@@ -15,12 +15,13 @@ from rigd.costmodel import steptime
 from rigd.costmodel.accum import parse_accum
 from rigd.costmodel.steptime import Plan, Sizing
 from rigd.errors import BadInput
+from rigd.runtime.ddp import compress, job, ownership
 from rigd.train import checkpoint, settings
 from rigd.train.batches import Feed, uneven_deal
-from rigd.train.measure import measure
 from rigd.train.objective import NOTHING, LossFunction, Objective, count_samples
 from rigd.train.progress import FORMAT, Progress
 from rigd.train.reporter import Reporter
+from rigd.train.timing import time_model
 from rigd.train.window import accumulate
 from rigd.train.world import failing, join
 
@@ -59,7 +60,8 @@ class Loop:
         find_unused_parameters: bool = False,
     ) -> None:
         asked = Sizing(parse_accum(str(accum)), global_batch, micro_batch, max_accum, efficiency)
-        self._sizing, settings.in_use = settings.sizing(asked), True
+        self._sizing = settings.sizing(asked)
+        ownership.claim_loop()
         self._world = join()
         self._objective = Objective(model, loss_fn, self._world, scaler, find_unused_parameters)
         self._progress = Progress(seed=int(self._world.gather([torch.initial_seed() % 2**52])[0][0]))
@@ -222,11 +224,15 @@ class Loop:
 
     def _make_plan(self, feed: Feed) -> Reporter:
         world, batch = self._world, feed.peek() if feed.has_next else NOTHING
-        timing, self._items_per_batch = measure(self._objective, batch, world, feed.can_be_dealt)
+        brief = job.read_brief()
+        if brief and self.ddp:  # It comes this late so that a hook of the script's own is in place.
+            compress.register(brief, self.ddp)
+        method, kept = (brief["compress"], brief["kept"]) if brief else (None, None)
+        timing, self._items_per_batch = time_model(self._objective, batch, world, method, feed.can_be_dealt)
         counted = round(max(world.gather([count_samples(batch) or 0])[0]))
         micro_batch = self._progress.micro_batch or counted or None
         sizing = replace(self._sizing, micro_batch=micro_batch)
-        choice = self._progress.choose(sizing, world.size, timing, settings.kept())
+        choice = self._progress.choose(sizing, world.size, timing, kept)
         progress = self._progress
         if timing.micros_s and (progress.window or 0) >= world.size:
             self._shares = steptime.shares(progress.window or 0, timing.micros_s)

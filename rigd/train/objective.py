@@ -94,7 +94,7 @@ def _masked(empty: Tensor, gradient: Tensor | None) -> Tensor | None:
 class Pass:
     loss: Tensor
     items: float | Tensor
-    backward_start: Any  # a World.mark()
+    backward_start: collectives.Mark
 
 
 class Objective:

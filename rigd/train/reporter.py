@@ -5,13 +5,12 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, replace
 
-from rigd.base import text
 from rigd.costmodel import steptime
 from rigd.costmodel.steptime import Measured, Plan, Timing
 from rigd.runtime import jobfiles
+from rigd.runtime.ddp import job, plans
 from rigd.runtime.ddp.collectives import World
 from rigd.runtime.reports import Report
-from rigd.train import settings
 
 REPORT_EVERY_S = 5
 
@@ -21,17 +20,14 @@ class Reporter:
 
     def __init__(self, world: World, timing: Timing, micro_batch: int | None, plan: Plan) -> None:
         self._speaks = world.rank == 0
-        self._brief = settings.brief()
-        rig = self._brief["rig"] if self._brief else []
-        measured = f"Measured with {world.describe()}: {steptime.describe_timing(timing, world.size)}."
-        self.plan = replace(plan, reasons=(*rig, measured, *plan.reasons))
+        self._brief = job.read_brief()
+        self.plan = plans.announce(self._say, self._brief, world, plan, timing)
         self._report = Report(world.size, timing, micro_batch, self.plan)
         self._steps = 0
         self._step_s = 0.0
         self._compute_s = 0.0
         self._samples: int | None = 0
         self._started_at = self._stepped_at = self._written_at = time.monotonic()
-        self._say(*self.plan.reasons)
         self._write()
 
     def count(self, samples: int | None) -> None:
@@ -68,8 +64,7 @@ class Reporter:
 
     def _say(self, *lines: str) -> None:
         if self._speaks:
-            prefix = self._brief["prefix"] if self._brief else "rigd: "
-            print("\n".join(text.printable(prefix + line) for line in lines), flush=True)
+            print(job.format_lines(self._brief, lines), end="", flush=True)
 
     def _write(self) -> None:
         self._written_at = time.monotonic()

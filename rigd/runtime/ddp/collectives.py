@@ -1,6 +1,5 @@
 """Timing and agreeing among ranks, for the code that runs inside a job."""
 
-import math
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,12 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rigd.costmodel import steptime
-
 ALLREDUCE_ROUNDS = 3
 TIMED_BUCKETS = 8
-MEASURE_FOR_S = 1
-MIN_PASSES, MAX_PASSES = 3, 30
+
+Mark = Any  # a CUDA event, or on the CPU a reading of the clock
 
 
 class World:
@@ -47,7 +44,7 @@ class World:
     def barrier(self) -> None:
         self.gather([0])
 
-    def mark(self) -> Any:
+    def mark(self) -> Mark:
         """A moment in the device's own stream of work. It does not wait for the device."""
         if not self.on_cuda:
             return time.perf_counter()
@@ -55,10 +52,10 @@ class World:
         event.record(torch.cuda.current_stream(self.device))
         return event
 
-    def has_passed(self, mark: Any) -> bool:
+    def has_passed(self, mark: Mark) -> bool:
         return not self.on_cuda or bool(mark.query())
 
-    def seconds(self, start: Any, end: Any) -> float:
+    def seconds(self, start: Mark, end: Mark) -> float:
         if not self.on_cuda:
             return float(end - start)
         end.synchronize()
@@ -80,14 +77,6 @@ class World:
             rounds_s.append(min(self.gather([self.seconds(start, self.mark())])[0]))
         # Every job imports this file, and `statistics` is a likely name for a file of the user's own.
         return sorted(rounds_s)[ALLREDUCE_ROUNDS // 2] * buckets / timed
-
-    def timing(
-        self, parameters: Sequence[torch.Tensor], micro_s: float, backward_s: float, compress: bool
-    ) -> steptime.Timing:
-        gradient_bytes = size_bytes(parameters)
-        sent_bytes = sent_size_bytes(parameters, compress)
-        allreduce_s = self.time_allreduce(sent_bytes, steptime.bucket_count(gradient_bytes))
-        return steptime.Timing(gradient_bytes, micro_s, backward_s, allreduce_s, sent_bytes / gradient_bytes)
 
 
 def is_capturing() -> bool:
@@ -111,16 +100,8 @@ def avoid_nccl_hang() -> None:
         os.environ.setdefault("TORCH_NCCL_USE_COMM_NONBLOCKING", "0")
 
 
-def passes_to_time(first_s: float) -> int:
-    return min(max(math.ceil(MEASURE_FOR_S / first_s), MIN_PASSES), MAX_PASSES)
-
-
 def size_bytes(tensors: Sequence[torch.Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-
-
-def sent_size_bytes(tensors: Sequence[torch.Tensor], compress: bool) -> int:
-    return sum(2 * tensor.numel() for tensor in tensors) if compress else size_bytes(tensors)
 
 
 def tensors_in(value: Any, depth: int = 6) -> list[torch.Tensor]:

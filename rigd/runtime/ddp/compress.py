@@ -1,38 +1,33 @@
-"""Sends gradients in 16 bits."""
+"""Applies --compress to a DDP model, and says how many bytes it then sends."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import GradBucket  # type: ignore[attr-defined]
 
-from rigd.runtime.unedited.state import RankState
+from rigd.costmodel import methods, steptime
+from rigd.runtime import jobfiles
+from rigd.runtime.ddp import collectives, hooks, internals, job
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
-
-def register(rank: RankState, model: Any) -> None:
-    """Gives the model the hook, unless it has it already."""
-    if any(hook is rigd_compress for hook, _ in model._comm_hooks):
+def register(brief: jobfiles.Brief, model: Any) -> None:
+    """Gives the model the hook of the brief's method, unless there is none or the model has it already."""
+    if not brief["compress"]:
         return
-    if model._comm_hooks:
-        rank.stop(
-            "the script has a communication hook of its own",
-            "Leave out --compress.",
-            what="--compress cannot apply",
-        )
+    hook, present = getattr(hooks, brief["compress"]), internals.comm_hooks(model)
+    if hook in present:
+        return
+    if present:
+        cause = "--compress cannot apply, since the script has a communication hook of its own"
+        job.refuse(brief, cause, "Leave out --compress.")
     # A script may pickle its DDP model, hooks and all, and a process group cannot be pickled.
-    group = None if model.process_group is dist.group.WORLD else model.process_group
-    model.register_comm_hook((group, DTYPES[rank.brief["compress"] or ""]), rigd_compress)
+    model.register_comm_hook(None if model.process_group is dist.group.WORLD else model.process_group, hook)
 
 
-def rigd_compress(state: tuple[Any, torch.dtype], bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
-    group, dtype = state
-    # It is divided first, so the sum stays in range.
-    whole = bucket.buffer().div_(dist.get_world_size(group))
-    short = whole if whole.is_sparse or whole.element_size() <= 2 else whole.to(dtype)
-    work: Any = dist.all_reduce(short, group=group, async_op=True)
-    widened: torch.futures.Future[torch.Tensor] = work.get_future().then(
-        lambda done: whole.copy_(done.value()[0])
-    )
-    return widened
+def sent_bytes(parameters: Sequence[torch.Tensor], method: methods.Method | None) -> int:
+    """Returns the size in which these parameters' gradients are sent."""
+    if not method:
+        return collectives.size_bytes(parameters)
+    values = sum(parameter.numel() for parameter in parameters)
+    return round(values * steptime.GRADIENT_BYTES_PER_PARAM * methods.sent_share(method))

@@ -1,95 +1,114 @@
-"""Times a DDP model on the batch in hand, before its first step, and leaves no trace in it."""
+"""A trial times a model on the batch in hand, before its first step, and leaves no trace in it.
+
+All ranks call these functions together, and get the same figures.
+"""
 
 import copy
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
-from torch.utils._pytree import tree_map
+from torch import Tensor, nn
 
-from rigd.costmodel.steptime import Timing
-from rigd.runtime.ddp import collectives, randomness
-from rigd.runtime.unedited.state import RankState
+from rigd.costmodel import steptime
+from rigd.costmodel.methods import Method
+from rigd.runtime.ddp import collectives, compress, randomness
+from rigd.runtime.ddp.collectives import Mark, World
 
-WARM_UP_PASSES = 2  # The first compiles and tunes kernels, and the second records any CUDA graphs.
+# The first compiles and tunes kernels. In the second, DDP regroups its buckets and CUDA graphs are recorded.
+WARM_UP_PASSES = 2
+TIME_FOR_S = 1
+MIN_PASSES, MAX_PASSES = 3, 30
 
 
-def measure(rank: RankState, model: Any, args: Any, kwargs: Any) -> Timing:
-    """Returns the same timing on all ranks, which call it together."""
-    ranks, parameters = rank.world(), rank.parameters()
+@dataclass(frozen=True)
+class PassTimes:
+    """How long a forward and a backward pass take together, with no sync."""
 
-    def fresh(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        moved = value.detach().to(ranks.device if model.device_ids else value.device, copy=True)
-        return moved.requires_grad_().clone() if value.requires_grad else moved
+    means_s: list[float]  # by rank
+    quickest_s: list[float]  # by rank
+    backward_s: float  # the backward part on the slowest rank, which the others wait for
 
-    # The batch may be the output of a CUDA graph, which a replay overwrites.
-    batch = tree_map(fresh, (args, kwargs))
 
-    # Lightning points `forward` at its training step, for one call only.
-    redirected = {name: value for name, value in vars(model.module).items() if name == "forward"}
+def time_passes(
+    world: World,
+    model: nn.Module,
+    parameters: Sequence[Tensor],
+    warm_up: Callable[[], object],
+    run_pass: Callable[[], Mark],
+) -> PassTimes:
+    """Times `run_pass`, which returns the moment at which its backward pass began.
 
-    def run_model() -> tuple[Any, Any]:
-        own_args, own_kwargs = tree_map(fresh, batch)
-        vars(model.module).update(redirected)
-        output = model._run_ddp_forward(*own_args, **own_kwargs)
-        outputs = [each for each in collectives.tensors_in(output) if each.requires_grad]
-        backward_start = ranks.mark()
-        with torch.autocast(ranks.device.type, enabled=False):
-            torch.autograd.backward(outputs, [torch.full_like(each, 1e-3) for each in outputs])
-        torch.clear_autocast_cache()
-        for parameter in parameters:  # Under CUDA graphs, no gradient may be kept over a replay.
-            parameter.grad = None
-        return backward_start, ranks.mark()
+    `parameters` are those whose gradients have to be put back afterwards.
+    """
+    with _undisturbed(model, parameters), randomness.preserved(world.device):
+        for _ in range(WARM_UP_PASSES):
+            warm_up()
+        first_s = max(_time(world, run_pass, 1).means_s)
+        return _time(world, run_pass, min(max(math.ceil(TIME_FOR_S / first_s), MIN_PASSES), MAX_PASSES))
 
-    def timed(count: int) -> tuple[float, float]:
-        ranks.barrier()
-        start = ranks.mark()
-        backwards = [run_model() for _ in range(count)]
-        spans_s = [ranks.seconds(start, backwards[-1][1]), sum(ranks.seconds(*span) for span in backwards)]
-        slowest_s, its_backward_s = max(zip(*ranks.gather(spans_s), strict=True))
-        return max(slowest_s / count, 1e-6), its_backward_s / count
 
-    with _undisturbed(rank, model.module), randomness.preserved(ranks.device):
-        timed(WARM_UP_PASSES)
-        micro_s, backward_s = timed(collectives.passes_to_time(timed(1)[0]))
-    return ranks.timing(rank.synced_parameters(), micro_s, backward_s, bool(rank.brief["compress"]))
+def time_sync(
+    world: World, passes: PassTimes, parameters: Sequence[Tensor], method: Method | None
+) -> steptime.Timing:
+    """Times an all-reduce of these parameters' gradients, and returns that with the slowest rank's pass."""
+    gradient_bytes, sent_bytes = collectives.size_bytes(parameters), compress.sent_bytes(parameters, method)
+    return steptime.Timing(
+        gradient_bytes=gradient_bytes,
+        micro_s=max(passes.means_s),
+        backward_s=passes.backward_s,
+        allreduce_s=world.time_allreduce(sent_bytes, steptime.bucket_count(gradient_bytes)),
+        sent_share=sent_bytes / gradient_bytes,
+    )
+
+
+def _time(world: World, run_pass: Callable[[], Mark], count: int) -> PassTimes:
+    world.barrier()
+    start = world.mark()
+    backwards = [(run_pass(), world.mark()) for _ in range(count)]
+    passes_s = [world.seconds(*span) for span in pairwise([start, *(end for _, end in backwards)])]
+    backward_s = sum(world.seconds(*span) for span in backwards) / count
+    means_s, quickest_s, backwards_s = world.gather(
+        [max(sum(passes_s) / count, 1e-6), min(passes_s), backward_s]
+    )
+    return PassTimes(means_s, quickest_s, backwards_s[means_s.index(max(means_s))])
 
 
 @contextmanager
-def _undisturbed(rank: RankState, model: torch.nn.Module) -> Iterator[None]:
-    """Gradients, buffers such as BatchNorm's, and what the modules keep in plain attributes."""
-    gradients = {parameter: parameter.grad for parameter in rank.parameters()}
-    buffers = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
-    states = [
-        (
-            module,
-            dict(vars(module)),
-            [(each, copy.copy(each)) for each in vars(module).values() if type(each) in (list, dict)],
-        )
-        for module in model.modules()
+def _undisturbed(model: nn.Module, parameters: Sequence[Tensor]) -> Iterator[None]:
+    """Puts back the gradients, the modules' plain attributes, and buffers such as BatchNorm's.
+
+    No optimizer runs, so the weights are safe.
+    """
+    gradients = {parameter: parameter.grad for parameter in parameters}
+    buffers = {name: buffer.detach().clone() for name, buffer in model.named_buffers()}
+    attributes = [(module, dict(vars(module))) for module in model.modules()]
+    containers = [
+        (value, copy.copy(value))
+        for _, values in attributes
+        for value in values.values()
+        if type(value) in (list, dict)
     ]
     for parameter in gradients:
         parameter.grad = None
-    rank.own_passes = True
-    try:
-        yield
-    except Exception:
-        rank.say("The model failed while rigd was timing it. If it does not fail otherwise, give --accum K.")
-        raise
-    finally:
-        rank.own_passes = False
+    yield
     for parameter, gradient in gradients.items():
         parameter.grad = gradient
-    with torch.no_grad():
-        for buffer, before in buffers:
-            if buffer.shape == before.shape and not torch.equal(buffer, before):
-                buffer.copy_(before)
-    for module, attributes, containers in states:
+    for module, values in attributes:
         vars(module).clear()
-        vars(module).update(attributes)
-        for container, content in containers:
-            container.clear()
-            container.extend(content) if isinstance(container, list) else container.update(content)
+        vars(module).update(values)
+    for container, content in containers:
+        container.clear()
+        if isinstance(container, list):
+            container.extend(content)
+        else:
+            container.update(content)
+    with torch.no_grad():
+        for name, buffer in model.named_buffers():
+            before = buffers.get(name)
+            # One that is still new or of another shape is a cache, which the model relies on from now on.
+            if before is not None and before.shape == buffer.shape and not torch.equal(buffer, before):
+                buffer.copy_(before)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rigd.costmodel.steptime import Choice
-from rigd.runtime.unedited import job
+from rigd.runtime.unedited import process
 from rigd.runtime.unedited.dividing import Divider, is_ordinary
 from rigd.runtime.unedited.patching import patch
 from rigd.runtime.unedited.state import RankState
@@ -111,7 +111,7 @@ class AccelerateLoop:
 def _script_calls_accumulate() -> bool:
     """Looks through the files that are running, and those of the user's that have been imported."""
     files = {inspect.getattr_static(module, "__file__", None) for module in list(sys.modules.values())}
-    files = {file for file in files if isinstance(file, str) and job.is_users_code(file)}
+    files = {file for file in files if isinstance(file, str) and process.is_users_code(file)}
     frame: Any = sys._getframe()
     while frame := frame.f_back:
         if not frame.f_globals.get("__name__", "").startswith("rigd."):

@@ -17,7 +17,8 @@ from torch.optim import Optimizer
 
 from rigd.base import text
 from rigd.costmodel.steptime import Choice
-from rigd.runtime.unedited import job
+from rigd.runtime.ddp import internals
+from rigd.runtime.unedited import process
 from rigd.runtime.unedited.dividing import Divider
 from rigd.runtime.unedited.exactness import Checks
 from rigd.runtime.unedited.merging import Merging
@@ -46,7 +47,7 @@ class Accumulator:
         self._apart = False
         self._found_none = False
         self._tracked_at: tuple[int, ...] = ()
-        job.at_exit(self._finish)
+        process.at_exit(self._finish)
 
     @property
     def _k(self) -> int:
@@ -156,7 +157,7 @@ class Accumulator:
         if self._fresh and not rank.in_backward and self._merging.choose_before_use():
             self._begin_merging()
             for model in rank.models if self._k > 1 else ():
-                model.require_forward_param_sync = False  # as after a pass under no_sync
+                internals.set_buffer_sync(model, False)  # as after a pass under no_sync
         self._found_none |= not stepping and any(map(self._withholds, parameters))
         waiting = [each for each in parameters if not (self._withholds(each) or each in self._ready)]
         if not (waiting and self._sums.earlier):

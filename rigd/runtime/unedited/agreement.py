@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rigd.runtime.ddp import collectives
-from rigd.runtime.unedited import job
+from rigd.runtime.ddp import collectives, internals
+from rigd.runtime.unedited import failures
 from rigd.runtime.unedited.state import RankState
 
 SAMPLE = 256  # values of each parameter
@@ -38,7 +38,7 @@ class Agreement:
             return
         parameters = [parameter for parameter in rank.models[model].parameters if parameter.numel()]
         # Under join() some ranks have left, and nothing may be read while a CUDA graph is being recorded.
-        if not rank.uses_ddp or rank.size == 1 or model._join_config.enable:
+        if not rank.uses_ddp or rank.size == 1 or internals.is_under_join(model):
             return
         if not parameters or collectives.is_capturing():
             return
@@ -49,7 +49,7 @@ class Agreement:
             moved = sample - first.setdefault(parameter, sample)
             if spread.norm() > slack * moved.norm() + ROUNDING * sample.norm():
                 name = next(name for name, each in model.module.named_parameters() if each is parameter)
-                flags = " and ".join(job.changing_flags(rank.brief))
+                flags = " and ".join(failures.changing_flags(rank.brief))
                 rank.stop(
                     f"{name} differs by up to {float(spread.max()):.2g} in pass {passes:,}",
                     f"Run it without {flags}. If its ranks are not meant to differ, the script may have a "

@@ -49,9 +49,8 @@ def attach(signal: Any) -> None:
 
 def _owner(frame: FrameType) -> str:
     """Returns the package whose code this is. All of the user's own files count as the script."""
-    from rigd.runtime.unedited.job import (
-        is_users_code,  # Most programs never come here, and start sooner without it.
-    )
+    # Most programs never come here, and start sooner without this import.
+    from rigd.runtime.unedited.process import is_users_code
 
     if is_users_code(frame.f_code.co_filename):
         return _SCRIPT

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from rigd.runtime import jobfiles
-from rigd.runtime.unedited import job
+from rigd.runtime.ddp import job
+from rigd.runtime.unedited import failures
 
 if TYPE_CHECKING:
     from rigd.runtime.unedited.script import Script
@@ -24,21 +25,21 @@ _script: "Script | None" = None
 def on_torch(_torch: object) -> None:
     if not (brief := job.read_brief()):
         return
-    if brief["observe"] or brief["filled_accum"] or brief["trace_folder"] or job.changing_flags(brief):
+    if brief["observe"] or brief["filled_accum"] or brief["trace_folder"] or failures.changing_flags(brief):
         _contained(brief, lambda: _follow(brief))
     for name, consequence in _SAFEGUARDS.items():
         try:
             importlib.import_module(f"rigd.runtime.unedited.{name}").attach(brief)
         except Exception as error:
-            job.say_once(brief, name, f"{consequence}, since {job.describe(error)}.")
+            job.say_once(brief, name, f"{consequence}, since {failures.describe(error)}.")
 
 
 def _follow(brief: jobfiles.Brief) -> None:
     global _script
-    from rigd.runtime.unedited import internals
+    from rigd.runtime.ddp import internals
 
-    if lack := internals.lack():
-        job.give_up(brief, lack)
+    if missing := internals.find_missing():
+        failures.give_up(brief, missing)
     else:
         from rigd.runtime.unedited.script import Script
 
@@ -64,4 +65,4 @@ def _contained(brief: jobfiles.Brief, attach: Callable[[], None]) -> None:
     try:
         attach()
     except Exception as error:
-        job.give_up(brief, job.describe(error))
+        failures.give_up(brief, failures.describe(error))

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from rigd.runtime.ddp import collectives
+from rigd.runtime.ddp import collectives, internals
 from rigd.runtime.unedited.state import RankState
 
 MOST_PASSES = 4096  # without a step
@@ -23,7 +23,7 @@ class Checks:
 
     def must_sync(self, model: Any) -> bool:
         """Returns True where DDP cannot skip this pass's sync. The sum is the same with it."""
-        if model._join_config.enable or getattr(model, "_delay_all_reduce_params", None):
+        if internals.is_under_join(model) or internals.delays_all_reduce(model):
             self._rank.stop("the script uses DDP's join() or delayed all-reduce")
         return bool(model.static_graph and self._rank.steps < 2)  # It learns its graph from those.
 
@@ -41,13 +41,15 @@ class Checks:
         self._changed = {
             parameter
             for parameter, version in self._versions.items()
-            if parameter in fresh and parameter.grad is not None and parameter.grad._version != version
+            if parameter in fresh
+            and parameter.grad is not None
+            and internals.version(parameter.grad) != version
         }
 
     def after_backward(self, reached: set[Tensor], fresh: set[Tensor]) -> None:
         if self._changed & reached:
             self._rank.stop("the script changes its gradients between the passes of a step")
-        self._versions = {each: each.grad._version for each in fresh if each.grad is not None}
+        self._versions = {each: internals.version(each.grad) for each in fresh if each.grad is not None}
 
     def note_turn(self, parameters: set[Tensor]) -> None:
         """Notes parameters that got gradients in a step which was another optimizer's."""

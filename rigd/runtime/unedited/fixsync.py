@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rigd.runtime.ddp import internals
 from rigd.runtime.unedited.owed import OwedSyncs
 from rigd.runtime.unedited.state import RankState, parameters_of
 
@@ -46,14 +47,14 @@ class SyncFixer:
         habit = self._habits[model]
         habit.asked = True
         # join() may begin at any time, and needs each rank to sync in every pass.
-        may_drop = habit.safe and not model._join_config.enable
+        may_drop = habit.safe and not internals.is_under_join(model)
         habit.dropped = bool(may_drop and habit.passes + 1 < max(habit.earlier))
         return not habit.dropped
 
     def keep_buffers_synced(self, model: Any) -> None:
         """DDP broadcasts buffers only after a pass that syncs, and a model may compute with its buffers."""
         if model in self._habits and self._habits[model].dropped:
-            model.require_forward_param_sync = True
+            internals.set_buffer_sync(model, True)
 
     def after_backward(self, reached: set[Tensor], synced: set[Any]) -> None:
         for model, habit in self._habits.items():
@@ -89,11 +90,15 @@ class SyncFixer:
     def _judge(self, model: Any, habit: _Habit) -> None:
         """Decides for all ranks, which come here together."""
         hooks = [
-            hook for hook, _ in model._comm_hooks if not getattr(hook, "__module__", "").startswith("rigd.")
+            hook
+            for hook in internals.comm_hooks(model)
+            if not getattr(hook, "__module__", "").startswith("rigd.")
         ]
-        unsafe = bool(habit.used_between_passes or hooks or model.static_graph or model._join_config.enable)
+        unsafe = bool(
+            habit.used_between_passes or hooks or model.static_graph or internals.is_under_join(model)
+        )
         # Under join(), some ranks may have left already.
-        habit.safe = not (model._join_config.enable or any(self._rank.world().gather([unsafe])[0]))
+        habit.safe = not (internals.is_under_join(model) or any(self._rank.world().gather([unsafe])[0]))
         if habit.safe:
             self._say(
                 f"--fix-sync: of the script's {habit.passes} passes in a step, only the last syncs now."

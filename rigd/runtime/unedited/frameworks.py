@@ -9,8 +9,8 @@ from typing import Any
 
 from rigd.base import text
 from rigd.costmodel.steptime import Choice
-from rigd.runtime.ddp import collectives
-from rigd.runtime.unedited import job, sizing
+from rigd.runtime.ddp import collectives, job
+from rigd.runtime.unedited import sizing
 from rigd.runtime.unedited.accelerate_loop import AccelerateLoop
 from rigd.runtime.unedited.patching import patch
 from rigd.runtime.unedited.state import COUNTED_STEPS, RankState

@@ -16,6 +16,7 @@ from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 
 from rigd.runtime import jobfiles
+from rigd.runtime.ddp import internals
 from rigd.runtime.unedited import parallelism
 from rigd.runtime.unedited.accumulate import Accumulator
 from rigd.runtime.unedited.fixsync import SyncFixer
@@ -252,7 +253,7 @@ def _is_internal(caller: FrameType) -> bool:
 def _version(parameter: Tensor) -> tuple[Tensor | None, int]:
     """Returns what changes whenever a gradient is replaced or added to."""
     gradient = _GRAD.__get__(parameter)
-    return gradient, 0 if gradient is None else gradient._version
+    return gradient, 0 if gradient is None else internals.version(gradient)
 
 
 def _calls_closure_once(optimizer: Optimizer) -> bool:

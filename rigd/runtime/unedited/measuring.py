@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp import trial
-from rigd.runtime.unedited import job
+from rigd.runtime.ddp import job
 from rigd.runtime.unedited.observer import Observer
 from rigd.runtime.unedited.state import RankState
+from rigd.runtime.unedited.timing import time_model
 
 MOST_PASSES = 512  # of a script that has no optimizer to end its step
 SETTLE_S = 0.5  # so that ranks on other machines leave the barrier before those here are killed
@@ -32,7 +32,7 @@ class MeasuringRun:
     def before_forward(self, model: Any, args: Any, kwargs: Any) -> None:
         rank = self._rank
         if rank.measuring and rank.trial is None and rank.uses_ddp:
-            rank.trial = trial.measure(rank, model, args, kwargs)
+            rank.trial = time_model(rank, model, args, kwargs)
 
     def after_backward(self) -> None:
         if self._rank.measuring and self._rank.backwards >= MOST_PASSES:

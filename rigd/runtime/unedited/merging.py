@@ -4,9 +4,9 @@ from dataclasses import replace
 from typing import Any
 
 from rigd.costmodel.steptime import Choice, Timing
-from rigd.runtime.ddp import trial
 from rigd.runtime.unedited import sizing
 from rigd.runtime.unedited.state import COUNTED_STEPS, RankState
+from rigd.runtime.unedited.timing import time_model
 
 _NOTE = "The script's schedule, and any EMA, still advance with each of its own steps."
 
@@ -30,7 +30,7 @@ class Merging:
             return False
         rank, passes = self._rank, self._rank.models[model].passes + 1
         if not (choice := sizing.choose(rank, rank.size, passes, None)):
-            one = trial.measure(rank, model, args, kwargs)
+            one = time_model(rank, model, args, kwargs)
             self._timing = replace(one, micro_s=one.micro_s * passes)
             choice = sizing.choose(rank, rank.size, passes, self._timing)
         return self._settle(choice, passes)

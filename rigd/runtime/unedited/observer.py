@@ -10,14 +10,12 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import torch
-
 from rigd.base import paths
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp import collectives
-from rigd.runtime.ddp.collectives import World
+from rigd.runtime.ddp import collectives, compress, internals
+from rigd.runtime.ddp.collectives import Mark, World
 from rigd.runtime.reports import Observation
-from rigd.runtime.unedited import job, parallelism
+from rigd.runtime.unedited import failures, parallelism, process
 from rigd.runtime.unedited.state import RankState
 
 WARM_UP_STEPS = 2  # the first compiles and tunes kernels, and DDP regroups its buckets in the second
@@ -30,16 +28,16 @@ GAP_PATIENCE = 3  # times the longest pause that it has come back from
 
 @dataclass
 class _Backward:
-    start: Any  # marks
-    computed: Any = None
-    end: Any = None
+    start: Mark
+    computed: Mark = None  # when the gradients were ready, and only the all-reduces were left
+    end: Mark = None
     synced: bool = False
 
 
 @dataclass
 class _Step:
-    start: Any
-    end: Any = None
+    start: Mark
+    end: Mark = None
     backwards: list[_Backward] = field(default_factory=list)
     passes: int = 0
     syncs: int = 0
@@ -74,11 +72,11 @@ class Observer:
     def start(self) -> None:
         brief = self._rank.brief
         if self._pid != os.getpid() and (
-            brief["observe"] or brief["filled_accum"] or job.changing_flags(brief)
+            brief["observe"] or brief["filled_accum"] or failures.changing_flags(brief)
         ):
             self._pid, self._alive_at = os.getpid(), time.monotonic()
             threading.Thread(target=self._keep_writing, name="rigd", daemon=True).start()
-            job.at_exit(self._finish)
+            process.at_exit(self._finish)
 
     def alive(self) -> None:
         now = time.monotonic()
@@ -103,7 +101,7 @@ class Observer:
             this.computed = world.mark()
 
         def on_first_gradient(_: object) -> None:
-            attempt(torch.autograd.Variable._execution_engine.queue_callback, lambda: attempt(mark_computed))
+            attempt(internals.at_end_of_backward, lambda: attempt(mark_computed))
 
         roots = (
             [root for root in collectives.tensors_in(tensors, 1) if root.requires_grad][:1] if synced else []
@@ -133,9 +131,9 @@ class Observer:
         self._step, self._merged, self._steps = _Step(step.end), 0, self._steps + 1
         if self._steps <= WARM_UP_STEPS + 1:
             self._describe_model()
-            self._collectives = parallelism.collectives()
+            self._collectives = internals.count_collectives()
         elif self._rank.parallelism == "manual":  # joining a group does not yet make the ranks train together
-            quiet = self._collectives is not None and self._collectives == parallelism.collectives()
+            quiet = self._collectives is not None and self._collectives == internals.count_collectives()
             self._model = {**self._model, "layout": "copies" if quiet else "manual"}
         if self._steps * self._rank.merged_steps > WARM_UP_STEPS and self._steps > 1:
             self._pending.append(step)
@@ -148,7 +146,7 @@ class Observer:
             "layout": rank.parallelism,
             "gradient_bytes": collectives.size_bytes(trained)
             * (rank.size if parallelism.is_local_shard(trained) else 1),
-            "sent_bytes": collectives.sent_size_bytes(trained, bool(rank.brief["compress"])),
+            "sent_bytes": compress.sent_bytes(trained, rank.brief["compress"]),
         }
 
     def _take_finished(self) -> None:

@@ -12,8 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rigd.base import cudafit
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp import collectives
-from rigd.runtime.unedited import job
+from rigd.runtime.ddp import collectives, job
 from rigd.runtime.unedited.patching import patch
 
 

@@ -9,10 +9,10 @@ from collections import Counter
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from rigd.runtime.unedited import job
+from rigd.runtime.ddp import internals
+from rigd.runtime.unedited import failures
 from rigd.runtime.unedited.state import RankState
 
 # How long a rank waits for the others to want the same sync. All of them step and clip, but a script may
@@ -80,7 +80,7 @@ class OwedSyncs:
             return
         patience_s = PATIENCE_TOGETHER_S if together else PATIENCE_S + PATIENCE_PASSES * self._pass_s
         if rank.in_backward or not self._meet(state.number, patience_s):
-            flags = " and ".join(job.changing_flags(rank.brief))
+            flags = " and ".join(failures.changing_flags(rank.brief))
             why = "the script has now read .grad between the passes of a step, and not on every rank"
             rank.stop(why, f"Leave out {flags}.", what=f"{flags} would not be exact")
         if model.find_unused_parameters:
@@ -90,9 +90,8 @@ class OwedSyncs:
         rank.own_passes = True
         try:
             with torch.enable_grad():
-                model.reducer.prepare_for_forward()
                 outputs = [each.view_as(each) for each in parameters] if model.find_unused_parameters else []
-                model.reducer.prepare_for_backward(outputs)
+                internals.prepare_sync(model, outputs)
                 torch.autograd.backward(parameters, [_nothing_for(each) for each in parameters])
         finally:
             rank.own_passes = False
@@ -105,7 +104,7 @@ class OwedSyncs:
     def _meet(self, number: int, patience_s: float) -> bool:
         """Returns True once every rank wants this sync. The store has no order that a wait could upset."""
         self._settled[number] += 1
-        store, key = dist.distributed_c10d._get_default_store(), f"rigd-sync-{number}"
+        store, key = internals.default_store(), f"rigd-sync-{number}"
         everyone, deadline = self._settled[number] * self._rank.size, time.monotonic() + patience_s
         arrived = store.add(key, 1)
         while arrived < everyone and time.monotonic() < deadline:

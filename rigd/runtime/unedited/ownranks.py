@@ -14,7 +14,8 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from rigd.runtime import jobfiles
-from rigd.runtime.unedited import job
+from rigd.runtime.ddp import job
+from rigd.runtime.unedited import process
 from rigd.runtime.unedited.patching import patch
 
 _SPAWNING_LIBRARIES = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
@@ -94,7 +95,7 @@ def _makes_ranks(function: Any) -> bool:
         return True
     functions = [function]
     for each in functions:
-        if inspect.isfunction(each) and job.is_users_code(each.__code__.co_filename):
+        if inspect.isfunction(each) and process.is_users_code(each.__code__.co_filename):
             if "init_process_group" in (names := _names(each.__code__)):
                 return True
             called = filter(inspect.isfunction, map(each.__globals__.get, names))

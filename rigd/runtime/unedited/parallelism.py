@@ -1,12 +1,12 @@
 """How a script has spread its model, judged at its first pass."""
 
 import sys
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from rigd.base import text
+from rigd.runtime.ddp import internals, ownership
 from rigd.runtime.jobfiles import Parallelism
 from rigd.runtime.unedited.state import RIGD_TRAIN, RankState
 
@@ -23,7 +23,7 @@ WORDS: dict[Parallelism, str] = {
 
 
 def classify(rank: RankState) -> Parallelism:
-    if getattr(sys.modules.get("rigd.train.settings"), "in_use", False):
+    if ownership.is_loop_claimed():
         return RIGD_TRAIN
     parameters = rank.parameters()
     devices = {parameter.device for parameter in parameters if parameter.numel()}
@@ -34,7 +34,7 @@ def classify(rank: RankState) -> Parallelism:
     ):
         return "offload"
     distributed = any(type(parameter).__name__ == "DTensor" for parameter in parameters)
-    if any(map(_is_flat, parameters)) or (distributed and _has_sharded_module()):
+    if any(map(internals.is_flat, parameters)) or (distributed and _has_sharded_module()):
         return "fsdp"
     in_subgroup = any(model.process_group.size() != rank.size for model in rank.models)
     pipelined = "torch.distributed.pipelining" in sys.modules and rank.size > 1 and not rank.models
@@ -60,25 +60,10 @@ def warn_of_waste(rank: RankState) -> None:
         )
 
 
-def collectives() -> int | None:
-    """How many the default group has run so far, where that is the only one and torch tells."""
-    try:
-        if dist.distributed_c10d.get_pg_count() > 1:
-            return None
-        group: Any = dist.distributed_c10d._get_default_group()
-        return int(group._get_sequence_number_for_group())
-    except (AttributeError, RuntimeError, ValueError):
-        return None
-
-
 def _mostly_on_cpu(parameters: list[torch.Tensor]) -> bool:
     return 10 * sum(p.numel() for p in parameters if p.device.type == "cpu") > sum(
         p.numel() for p in parameters
     )
-
-
-def _is_flat(parameter: torch.Tensor) -> bool:
-    return bool(getattr(parameter, "_is_flat_param", False) or getattr(parameter, "_fsdp_flattened", False))
 
 
 def _has_sharded_module() -> bool:
@@ -89,4 +74,4 @@ def _has_sharded_module() -> bool:
 
 def is_local_shard(parameters: list[torch.Tensor]) -> bool:
     """The first FSDP shows each rank its own part, where a DTensor shows the whole."""
-    return any(map(_is_flat, parameters))
+    return any(map(internals.is_flat, parameters))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from rigd.runtime.unedited import job
+from rigd.runtime.unedited import process
 from rigd.runtime.unedited.state import RankState
 
 FIRST_STEP, STEPS = 2, 3  # optimizer steps
@@ -42,7 +42,7 @@ class Profiler:
         if rank.steps == end - count:
             self._trace = torch.profiler.profile(record_shapes=True)
             self._trace.start()
-            job.at_exit(self._save)
+            process.at_exit(self._save)
         elif rank.steps == end:
             self._save()
 

@@ -16,8 +16,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp import compress
-from rigd.runtime.unedited import internals, job, parallelism
+from rigd.runtime.ddp import compress, internals
+from rigd.runtime.unedited import failures, parallelism
 from rigd.runtime.unedited.agreement import Agreement
 from rigd.runtime.unedited.frameworks import Frameworks
 from rigd.runtime.unedited.gradients import Gradients
@@ -46,9 +46,9 @@ class Script:
 
         patch(dist, "init_process_group", self._join, dist.distributed_c10d)
         patch(DistributedDataParallel, "__init__", self._new_model)
-        patch(DistributedDataParallel, "_pre_forward", self._pre_forward)
-        patch(DistributedDataParallel, "_post_forward", self._post_forward)
-        patch(Optimizer, "_patch_step_function", self._new_optimizer)
+        patch(DistributedDataParallel, internals.PRE_FORWARD, self._pre_forward)
+        patch(DistributedDataParallel, internals.POST_FORWARD, self._post_forward)
+        patch(Optimizer, internals.OPTIMIZER_SETUP, self._new_optimizer)
         patch(torch.autograd, "backward", self._backward)
         # A hook and not a patch, so that an optimizer which the script compiles stays compiled.
         self.on_step: Callable[[], None] = lambda: None
@@ -69,13 +69,11 @@ class Script:
         self._rank.attempt(self._add_model, model)
 
     def _add_model(self, model: Any) -> None:
-        if lack := internals.lack_in(model):
-            self._rank.give_up(lack)
+        if missing := internals.find_missing_in(model):
+            self._rank.give_up(missing)
             return
-        named = model.module.named_parameters()
-        synced = [
-            each for name, each in named if each.requires_grad and name not in model.parameters_to_ignore
-        ]
+        named, ignored = model.module.named_parameters(), internals.ignored_names(model)
+        synced = [each for name, each in named if each.requires_grad and name not in ignored]
         self._rank.models[model] = ModelState(next(self._numbers), synced)
 
     def _new_optimizer(self, init: Callable[..., None], optimizer: Optimizer) -> None:
@@ -122,13 +120,13 @@ class Script:
         if model not in rank.models:  # it was copied or unpickled
             self._add_model(model)
         self._begin_pass()
-        if self.brief["compress"]:
-            compress.register(rank, model)
+        compress.register(self.brief, model)
         self._measuring.before_forward(model, args, kwargs)
         state = rank.models[model]
-        state.wanted_sync = syncs = bool(model.require_backward_grad_sync)
+        state.wanted_sync = syncs = internals.syncs_gradients(model)
         if syncs and self._gradients and not self._gradients.should_sync(model, args, kwargs):
-            model.require_backward_grad_sync, self._overruled, syncs = False, model, False
+            internals.set_gradient_sync(model, False)
+            self._overruled, syncs = model, False
         state.will_sync = syncs or (state.will_sync and state.in_pass)
         state.in_pass = True
         self._observer.begin_pass()
@@ -148,7 +146,8 @@ class Script:
 
     def _restore_sync(self) -> None:
         if self._overruled is not None:
-            self._overruled.require_backward_grad_sync, self._overruled = True, None
+            internals.set_gradient_sync(self._overruled, True)
+            self._overruled = None
 
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
         rank = self._rank
@@ -164,7 +163,7 @@ class Script:
             ended = rank.attempt(self._after_backward, options)
         # A rank that has run out of memory has to fail with its own error, and not wait for the others.
         for model in ended or ():
-            if rank.models[model].wanted_sync and job.changing_flags(self.brief):
+            if rank.models[model].wanted_sync and failures.changing_flags(self.brief):
                 rank.attempt(self._agreement.check, model)
         return None
 

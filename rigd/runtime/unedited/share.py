@@ -5,6 +5,7 @@ import os
 import torch
 
 from rigd.runtime import jobfiles
+from rigd.runtime.ddp import internals
 
 
 def attach(_brief: jobfiles.Brief) -> None:
@@ -19,4 +20,4 @@ def attach(_brief: jobfiles.Brief) -> None:
             with torch.cuda.device(device):  # or it would stay the current one
                 torch.cuda.set_per_process_memory_fraction(min(1.0, int(allowed) / total_bytes), device)
 
-    torch.cuda._lazy_call(limit)  # once the script starts CUDA: starting it now would break a later fork
+    internals.when_cuda_starts(limit)  # Starting it now would break a later fork.

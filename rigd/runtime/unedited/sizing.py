@@ -4,8 +4,9 @@ import dataclasses
 import math
 
 from rigd.costmodel import steptime
-from rigd.costmodel.steptime import Choice, Plan, Timing
+from rigd.costmodel.steptime import Choice, Timing
 from rigd.errors import BadInput
+from rigd.runtime.ddp import plans
 from rigd.runtime.unedited.state import RankState
 
 
@@ -29,17 +30,10 @@ def announce(
     micro_batch = rank.sizing.micro_batch and rank.sizing.micro_batch * passes
     unit = "the script's micro-batch" if passes == 1 else f"the script's {passes} micro-batches"
     plan = steptime.make_plan(choice, rank.size, micro_batch, timing, rank.sizing, unit)
-    lines = [*rank.brief["rig"]]
-    if timing:
-        lines.append(
-            f"Measured with {rank.world().describe()}: {steptime.describe_timing(timing, rank.size)}."
-        )
-    else:
-        foreseen = rank.brief["foreseen"]
-        plan = dataclasses.replace(plan, efficiency=foreseen[0], step_s=foreseen[1]) if foreseen else plan
-    lines += [*plan.reasons, *_consequences(choice.accum / own_accum), *more]
-    rank.plan = Plan(plan.accum, plan.global_batch, plan.efficiency, plan.step_s, tuple(lines))
-    rank.say(*lines)
+    if not timing and (foreseen := rank.brief["foreseen"]):
+        plan = dataclasses.replace(plan, efficiency=foreseen[0], step_s=foreseen[1])
+    notes = [*_consequences(choice.accum / own_accum), *more]
+    rank.plan = plans.announce(rank.say, rank.brief, rank.world(), plan, timing, notes)
 
 
 def _consequences(ratio: float) -> list[str]:

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, Final, NoReturn, TypeVar
 
 import torch
@@ -14,8 +15,9 @@ import torch.distributed as dist
 
 from rigd.costmodel.steptime import Plan, Sizing, Timing
 from rigd.runtime import jobfiles
+from rigd.runtime.ddp import job
 from rigd.runtime.ddp.collectives import World
-from rigd.runtime.unedited import job
+from rigd.runtime.unedited import failures
 
 T = TypeVar("T")
 
@@ -60,6 +62,7 @@ class RankState:
         self.bare_passes = 0  # those of them that began at a loss, which count where there is no DDP
         self.in_backward = False
         self.own_passes = False  # rigd is running a pass of its own, which the hooks leave alone
+        self.scripts_code: set[CodeType] = set()  # An error that comes through these is the script's own.
         self.given_up = False
 
     @property
@@ -128,7 +131,7 @@ class RankState:
 
     def give_up(self, why: str) -> None:
         self.given_up = True
-        job.give_up(self.brief, why)
+        failures.give_up(self.brief, why)
 
     def attempt(self, work: Callable[..., T], *args: Any) -> T | None:
         """Runs a part of the hooks. If that fails, the hooks stand down and the script never learns of it."""
@@ -137,17 +140,16 @@ class RankState:
         try:
             return work(*args)
         except Exception as error:
-            if _is_the_scripts(error):
+            if self._is_the_scripts(error):
                 raise
-            self.give_up(job.describe(error))
+            self.give_up(failures.describe(error))
             return None
 
-
-def _is_the_scripts(error: Exception) -> bool:
-    """Returns True for an error from the script's model in a trial, or from one of its signal handlers."""
-    handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
-    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(code in handlers or code.co_name == "run_model" for code in codes)
+    def _is_the_scripts(self, error: Exception) -> bool:
+        """Returns True for an error from the script's model in a trial, or from a signal handler of its."""
+        handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
+        codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+        return any(code in handlers or code in self.scripts_code for code in codes)
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

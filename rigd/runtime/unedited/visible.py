@@ -3,7 +3,7 @@
 import os
 
 from rigd.runtime import jobfiles
-from rigd.runtime.unedited import job
+from rigd.runtime.ddp import job
 
 
 def attach(_torch: object) -> None:

@@ -1,18 +1,17 @@
-"""A process's view of the job that it is part of: its brief, its voice, and the way to end it.
+"""A process's view of the job that it is part of: it reads the brief, prints, and ends the job.
 
 Nothing here imports torch, so it still works where torch is what went wrong.
 """
 
-import atexit
 import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NoReturn
 
-from rigd.base import paths, text
+from rigd.base import text
 from rigd.errors import EXIT_NOT_RUN
 from rigd.runtime import jobfiles
 
@@ -20,14 +19,15 @@ HALT_PATIENCE_S = 10
 
 
 def read_brief() -> jobfiles.Brief | None:
+    """Returns what the daemon asks of the job, or None under torchrun or plain python."""
     given = os.environ.get(jobfiles.BRIEF_VARIABLE)
     return json.loads(given) if given else None
 
 
-def changing_flags(brief: jobfiles.Brief) -> list[str]:
-    """Returns the options in force that change how the script's gradients are summed or synced."""
-    given = {"--accum": brief["accumulate"], "--fix-sync": brief["fix_sync"], "--compress": brief["compress"]}
-    return [flag for flag, value in given.items() if value]
+def format_lines(brief: jobfiles.Brief | None, lines: Iterable[str]) -> str:
+    """Returns the lines as they go into the job's output, each marked as rigd's."""
+    prefix = brief["prefix"] if brief else "rigd: "
+    return "".join(text.printable(prefix + line) + "\n" for line in lines)
 
 
 def say(brief: jobfiles.Brief, *lines: str) -> None:
@@ -35,7 +35,7 @@ def say(brief: jobfiles.Brief, *lines: str) -> None:
     with suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
     with suppress(OSError):
-        os.write(2, "".join(text.printable(brief["prefix"] + line) + "\n" for line in lines).encode())
+        os.write(2, format_lines(brief, lines).encode())
 
 
 def say_once(brief: jobfiles.Brief, topic: str, *lines: str) -> None:
@@ -55,7 +55,7 @@ def halt(brief: jobfiles.Brief, why: jobfiles.Halt) -> NoReturn:
     An exception could be caught, a `finally` could save what was not meant, and after a mere exit a shell
     script would go on to its next command.
     """
-    say(brief)
+    say(brief)  # With no lines, this only flushes the script's output.
     with suppress(OSError):
         control = os.open(os.path.join(brief["folder"], jobfiles.CONTROL), os.O_WRONLY | os.O_NONBLOCK)
         os.write(control, jobfiles.HALTS[why])
@@ -69,32 +69,3 @@ def refuse(brief: jobfiles.Brief, cause: str, way_forward: str) -> NoReturn:
     with suppress(OSError):
         jobfiles.write_json(os.path.join(brief["folder"], jobfiles.REFUSAL), f"{cause}. {way_forward}")
     halt(brief, "refused")
-
-
-def give_up(brief: jobfiles.Brief, why: str) -> None:
-    """Lets the script run on unobserved, or refuses the job if it needs the hooks to train as was asked."""
-    if flags := " and ".join(changing_flags(brief)):
-        refuse(brief, f"{flags} cannot apply, since {why}", f"Leave out {flags}, or use another torch.")
-    if brief["measuring"]:
-        refuse(brief, f"{{accum}} cannot be sized, since {why}", "Give --accum K.")
-    say_once(brief, "unobserved", f"The script runs on, but is not observed, since {why}.")
-
-
-def at_exit(function: Callable[[], None]) -> None:
-    """Runs a function as the process ends, even in a fork by multiprocessing, which skips `atexit`."""
-    import multiprocessing.util
-
-    if multiprocessing.parent_process():
-        multiprocessing.util.Finalize(None, function, exitpriority=0)
-    else:
-        atexit.register(function)
-
-
-def describe(error: Exception) -> str:
-    return f"rigd's hooks failed ({type(error).__name__}: {' '.join(str(error).split())[:200]})"
-
-
-def is_users_code(file: str) -> bool:
-    """Returns False for Python's own library, installed packages, generated code and rigd."""
-    elsewhere = ("<", os.path.dirname(os.__file__) + os.sep, paths.PACKAGE + os.sep)
-    return not (file.startswith(elsewhere) or "/site-packages/" in file or "/dist-packages/" in file)

@@ -1,0 +1,146 @@
+"""The private and undocumented names of torch that rigd uses in a rank.
+
+A job's torch is its own, and any of them may be gone, so none is looked up before it is needed. Only the
+compiler's names are elsewhere, in unedited/patching.py, which has to be the one file that the compiler skips.
+"""
+
+import importlib
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# DDP calls these methods before and after its module's forward pass.
+PRE_FORWARD, POST_FORWARD = "_pre_forward", "_post_forward"
+# Every optimizer calls this method as it is made or unpickled.
+OPTIMIZER_SETUP = "_patch_step_function"
+
+_IN_MODULES = {
+    "torch": (
+        f"nn.parallel.DistributedDataParallel.{PRE_FORWARD}",
+        f"nn.parallel.DistributedDataParallel.{POST_FORWARD}",
+        "nn.parallel.DistributedDataParallel._run_ddp_forward",
+        f"optim.Optimizer.{OPTIMIZER_SETUP}",
+        "autograd.Variable._execution_engine.queue_callback",
+        "distributed.distributed_c10d._get_default_store",
+        "distributed.Reducer.prepare_for_forward",
+        "distributed.Reducer.prepare_for_backward",
+        "Tensor._version",
+    ),
+    "torch.utils._pytree": ("tree_map",),
+}
+# These exist only on a DDP model that has been made.
+_IN_MODELS = (
+    "require_backward_grad_sync",
+    "require_forward_param_sync",
+    "reducer",
+    "parameters_to_ignore",
+    "_comm_hooks",
+    "_join_config.enable",
+)
+
+
+def find_missing() -> str | None:
+    """Says what this torch is missing, or returns None. It is asked before anything is patched."""
+    for module, names in _IN_MODULES.items():
+        if missing := _find_missing(importlib.import_module(module), module, names):
+            return missing
+    return None
+
+
+def find_missing_in(model: Any) -> str | None:
+    return _find_missing(model, "DistributedDataParallel", _IN_MODELS)
+
+
+def _find_missing(owner: Any, owner_name: str, names: tuple[str, ...]) -> str | None:
+    for name in names:
+        try:
+            operator.attrgetter(name)(owner)
+        except AttributeError:
+            return f"torch {torch.__version__} has no {owner_name}.{name}, which rigd relies on"
+    return None
+
+
+def comm_hooks(model: Any) -> list[Callable[..., Any]]:
+    return [hook for hook, _ in model._comm_hooks]
+
+
+def ignored_names(model: Any) -> Any:
+    """Returns the names of the parameters that DDP was told not to sync."""
+    return model.parameters_to_ignore
+
+
+def is_under_join(model: Any) -> bool:
+    return bool(model._join_config.enable)
+
+
+def delays_all_reduce(model: Any) -> bool:
+    return bool(getattr(model, "_delay_all_reduce_params", None))
+
+
+def syncs_gradients(model: Any) -> bool:
+    """Returns False inside no_sync."""
+    return bool(model.require_backward_grad_sync)
+
+
+def set_gradient_sync(model: Any, on: bool) -> None:
+    model.require_backward_grad_sync = on
+
+
+def set_buffer_sync(model: Any, on: bool) -> None:
+    """Says whether DDP's next forward pass begins by broadcasting the buffers."""
+    model.require_forward_param_sync = on
+
+
+def forward_without_sync(model: Any, args: Any, kwargs: Any) -> Any:
+    """Runs a DDP model's module as DDP does, but does not prepare a sync."""
+    return model._run_ddp_forward(*args, **kwargs)
+
+
+def prepare_sync(model: Any, outputs: list[Tensor]) -> None:
+    """Has DDP sync in the next backward call, as if a forward pass had returned these outputs."""
+    model.reducer.prepare_for_forward()
+    model.reducer.prepare_for_backward(outputs)
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """Queues a callback from within a backward pass. They run in the order in which they were queued."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def version(tensor: Tensor) -> int:
+    """Returns a number that grows whenever the tensor is changed in place."""
+    return tensor._version
+
+
+def is_flat(parameter: Tensor) -> bool:
+    """Returns True for a parameter that the first FSDP has flattened."""
+    return bool(getattr(parameter, "_is_flat_param", False) or getattr(parameter, "_fsdp_flattened", False))
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any) -> Any:
+    from torch.utils import _pytree
+
+    return _pytree.tree_map(function, tree)
+
+
+def default_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def count_collectives() -> int | None:
+    """Returns how many the default group has run, or None if there are other groups or torch does not say."""
+    try:
+        if dist.distributed_c10d.get_pg_count() > 1:
+            return None
+        group: Any = dist.distributed_c10d._get_default_group()
+        return int(group._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError, ValueError):
+        return None
+
+
+def when_cuda_starts(callback: Callable[[], None]) -> None:
+    torch.cuda._lazy_call(callback)

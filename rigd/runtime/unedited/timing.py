@@ -1,0 +1,51 @@
+"""Runs a trial on a script's DDP model, with the batch that the script is about to give it."""
+
+from typing import Any
+
+import torch
+
+from rigd.costmodel.steptime import Timing
+from rigd.runtime.ddp import collectives, internals, trial
+from rigd.runtime.ddp.collectives import Mark
+from rigd.runtime.unedited.state import RankState
+
+
+def time_model(rank: RankState, model: Any, args: Any, kwargs: Any) -> Timing:
+    """Returns the same timing on all ranks, which call it together."""
+    world, parameters = rank.world(), rank.parameters()
+
+    def fresh(value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        moved = value.detach().to(world.device if model.device_ids else value.device, copy=True)
+        return moved.requires_grad_().clone() if value.requires_grad else moved
+
+    # The batch may be the output of a CUDA graph, which a replay overwrites.
+    batch = internals.tree_map(fresh, (args, kwargs))
+
+    # Lightning points `forward` at its training step, for one call only.
+    redirected = {name: value for name, value in vars(model.module).items() if name == "forward"}
+
+    def run_pass() -> Mark:
+        own_args, own_kwargs = internals.tree_map(fresh, batch)
+        vars(model.module).update(redirected)
+        output = internals.forward_without_sync(model, own_args, own_kwargs)
+        outputs = [each for each in collectives.tensors_in(output) if each.requires_grad]
+        backward_start = world.mark()
+        with torch.autocast(world.device.type, enabled=False):
+            torch.autograd.backward(outputs, [torch.full_like(each, 1e-3) for each in outputs])
+        torch.clear_autocast_cache()
+        for parameter in parameters:  # Under CUDA graphs, no gradient may be kept over a replay.
+            parameter.grad = None
+        return backward_start
+
+    rank.scripts_code.add(run_pass.__code__)
+    rank.own_passes = True
+    try:
+        passes = trial.time_passes(world, model.module, parameters, warm_up=run_pass, run_pass=run_pass)
+    except Exception:
+        rank.say("The model failed while rigd was timing it. If it does not fail otherwise, give --accum K.")
+        raise
+    finally:
+        rank.own_passes = False
+    return trial.time_sync(world, passes, rank.synced_parameters(), rank.brief["compress"])
