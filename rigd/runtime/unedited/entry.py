@@ -25,13 +25,14 @@ _script: "Script | None" = None
 def on_torch(_torch: object) -> None:
     if not (brief := job.read_brief()):
         return
-    if brief["observe"] or brief["filled_accum"] or brief["trace_folder"] or failures.changing_flags(brief):
-        _contained(brief, lambda: _follow(brief))
     for name, consequence in _SAFEGUARDS.items():
         try:
             importlib.import_module(f"rigd.runtime.unedited.{name}").attach(brief)
         except Exception as error:
             job.say_once(brief, name, f"{consequence}, since {failures.describe(error)}.")
+    # This comes last, so that the safeguards' listeners are called first.
+    if brief["observe"] or brief["filled_accum"] or brief["trace_folder"] or failures.changing_flags(brief):
+        _contained(brief, lambda: _follow(brief))
 
 
 def _follow(brief: jobfiles.Brief) -> None:

@@ -50,7 +50,6 @@ class Gradients:
             patch(nn.utils, "clip_grads_with_norm_", self._clip)
             patch(nn.utils, "get_total_norm", self._total_norm)
         patch(torch.amp.GradScaler, "unscale_", self._unscale)
-        patch(torch.amp.GradScaler, "step", self._scaler_step)
         patch(torch.amp.GradScaler, "update", self._update_scale)
 
     def guard_step(self, kind: type) -> None:
@@ -222,9 +221,10 @@ class Gradients:
             self._used_scalers.add(id(scaler))
             unscale(scaler, optimizer)
 
-    def _scaler_step(
+    def scaler_step(
         self, step: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        """Runs GradScaler.step, for Script's patch on it, unless this step is merged into a later one."""
         if not scaler.is_enabled():
             return step(scaler, optimizer, *args, **kwargs)
         if self._accumulator:

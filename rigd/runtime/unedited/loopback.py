@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
 from rigd.runtime import jobfiles
+from rigd.runtime.unedited.patching import patch
 
 
 def store_options() -> dict[str, bool]:
@@ -21,12 +23,8 @@ def attach(_brief: jobfiles.Brief) -> None:
     own_port = os.environ.get(jobfiles.LOOPBACK_VARIABLE)
     if not (own_port and dist.is_available()):
         return
-    store: Any = getattr(dist, "TCPStore")  # noqa: B009 (torch's stubs do not export it)
-    create = store.__init__
-    if "master_listen_fd" not in (create.__doc__ or ""):  # before torch 2.1
-        return
 
-    def create_on_loopback(self: Any, *args: Any, **kwargs: Any) -> None:
+    def create_on_loopback(create: Callable[..., None], store: Any, *args: Any, **kwargs: Any) -> None:
         given = dict(zip(("host_name", "port", "world_size", "is_master"), args, strict=False)) | kwargs
         # A script that chose another address or port may mean it to be reached.
         own = given.get("host_name") in ("127.0.0.1", "localhost") and str(given.get("port")) == own_port
@@ -34,6 +32,6 @@ def attach(_brief: jobfiles.Brief) -> None:
             with suppress(OSError):  # an earlier store of this process has the port, and torch shares that
                 kwargs["master_listen_fd"] = socket.create_server(("127.0.0.1", int(own_port))).detach()
                 kwargs |= store_options()
-        create(self, *args, **kwargs)
+        create(store, *args, **kwargs)
 
-    store.__init__ = create_on_loopback
+    patch(getattr(dist, "TCPStore"), "__init__", create_on_loopback)  # noqa: B009 (the stubs lack it)

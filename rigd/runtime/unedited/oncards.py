@@ -4,16 +4,14 @@ import os
 import sys
 import warnings
 from contextlib import suppress
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rigd.base import cudafit
 from rigd.runtime import jobfiles
 from rigd.runtime.ddp import collectives, job
-from rigd.runtime.unedited.patching import patch
+from rigd.runtime.unedited import listeners
 
 
 def attach(brief: jobfiles.Brief) -> None:
@@ -22,7 +20,7 @@ def attach(brief: jobfiles.Brief) -> None:
         return
     checked = False
 
-    def check(_: object, optimizer: Any) -> None:
+    def check(optimizer: Any) -> None:
         """Waits for the first step, since asking for CUDA any sooner would break a later fork."""
         nonlocal checked
         if not checked:
@@ -30,9 +28,7 @@ def attach(brief: jobfiles.Brief) -> None:
             with suppress(Exception):  # An optimizer of the script's own making may be of any shape.
                 _check(brief, optimizer)
 
-    hook = SimpleNamespace(call=lambda optimizer: None)
-    patch(hook, "call", check)
-    register_optimizer_step_pre_hook(lambda optimizer, *_: hook.call(optimizer))
+    listeners.before_step(check)
 
 
 def _check(brief: jobfiles.Brief, optimizer: Any) -> None:

@@ -13,9 +13,11 @@ from types import CodeType
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
+import torch.multiprocessing
+
 from rigd.runtime import jobfiles
 from rigd.runtime.ddp import job
-from rigd.runtime.unedited import process
+from rigd.runtime.unedited import listeners, process
 from rigd.runtime.unedited.patching import patch
 
 _SPAWNING_LIBRARIES = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
@@ -23,23 +25,20 @@ _claim: int | None = None  # It stays open, and so locked, while this process is
 
 
 def attach(brief: jobfiles.Brief) -> None:
-    import torch.distributed as dist
-    import torch.multiprocessing
-
     if jobfiles.STARTED_AS_VARIABLE not in os.environ:
         return
 
-    def join(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if started_as := os.environ.get(jobfiles.STARTED_AS_VARIABLE):
-            rank, size = _place(args, kwargs)
-            if size == "1" and not multiprocessing.parent_process():  # A helper program may do that.
-                return init(*args, **kwargs)
-            is_child = os.getsid(0) != os.getpid()  # The supervisor starts each rank as a session's leader.
-            if is_child and not ((rank, size) == (started_as, str(brief["ranks"])) and _is_only(brief)):
-                job.halt(brief, "own_ranks")
-            # From here on it is a rank, and what it starts, such as an inference server, is its own affair.
-            del os.environ[jobfiles.STARTED_AS_VARIABLE]
-        return init(*args, **kwargs)
+    def check_join(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not (started_as := os.environ.get(jobfiles.STARTED_AS_VARIABLE)):
+            return
+        rank, size = _place(args, kwargs)
+        if size == "1" and not multiprocessing.parent_process():  # A program that prepares data may do that.
+            return
+        is_child = os.getsid(0) != os.getpid()  # The supervisor starts each rank as a session's leader.
+        if is_child and not ((rank, size) == (started_as, str(brief["ranks"])) and _is_only(brief)):
+            job.halt(brief, "own_ranks")
+        # From here on it is a rank, and what it starts, such as an inference server, is its own affair.
+        del os.environ[jobfiles.STARTED_AS_VARIABLE]
 
     def spawn(
         start: Callable[..., Any], fn: Any, args: Any = (), nprocs: int = 1, *more: Any, **kwargs: Any
@@ -48,7 +47,7 @@ def attach(brief: jobfiles.Brief) -> None:
             job.halt(brief, "own_ranks")
         return start(fn, args, nprocs, *more, **kwargs)
 
-    patch(dist, "init_process_group", join, dist.distributed_c10d)
+    listeners.before_join(check_join)
     for name in ("spawn", "start_processes"):
         patch(torch.multiprocessing, name, spawn)
 

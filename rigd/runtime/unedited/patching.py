@@ -14,29 +14,37 @@ _DISABLER = os.path.join("torch", "_dynamo", "eval_frame.py")
 
 
 def patch(owner: Any, name: str, around: Callable[..., Any], *aliases: Any) -> None:
-    """`around` gets the original and then its arguments. `aliases` are other modules that export it."""
+    """Replaces a function with `around`, which gets the original and then its arguments.
+
+    `aliases` are other modules that export it. Patch a function once: listeners.py has those that several
+    parts follow.
+    """
     original = getattr(owner, name)
-    untraced: Callable[..., Any] | None = None
-
-    @functools.wraps(original)
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        nonlocal untraced
-        if untraced is None and (disable := getattr(sys.modules.get("torch._dynamo"), "disable", None)):
-            untraced = disable(around)
-        try:
-            return (untraced or around)(original, *args, **kwargs)
-        except BaseException as error:
-            error.__traceback__ = _without_own_frames(error.__traceback__)
-            raise
-
+    patched = functools.wraps(original)(hidden(around, original))
     for each in (owner, *aliases):
         setattr(each, name, patched)
 
 
+def hidden(function: Callable[..., Any], *first: Any) -> Callable[..., Any]:
+    """Returns the function with its first arguments bound, and kept out of tracebacks and torch.compile."""
+    untraced: Callable[..., Any] | None = None
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal untraced
+        if untraced is None and (disable := getattr(sys.modules.get("torch._dynamo"), "disable", None)):
+            untraced = disable(function)
+        try:
+            return (untraced or function)(*first, *args, **kwargs)
+        except BaseException as error:
+            error.__traceback__ = _without_own_frames(error.__traceback__)
+            raise
+
+    return call
+
+
 def keep_from_compiler(dynamo: Any) -> None:
-    """Or it would try to compile a patch that is called from a frame which it skips."""
-    if add := getattr(getattr(dynamo, "trace_rules", None), "add", None):
-        add(__name__)
+    """Has the compiler skip this file, or it would compile a patch that is called from a skipped frame."""
+    dynamo.trace_rules.add(__name__)
 
 
 def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:

@@ -10,14 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rigd.runtime import jobfiles
 from rigd.runtime.ddp import compress, internals
-from rigd.runtime.unedited import failures, parallelism
+from rigd.runtime.unedited import failures, listeners, parallelism
 from rigd.runtime.unedited.agreement import Agreement
 from rigd.runtime.unedited.frameworks import Frameworks
 from rigd.runtime.unedited.gradients import Gradients
@@ -44,25 +42,17 @@ class Script:
         self._stepped = False
         self._written_plan = rank.plan
 
-        patch(dist, "init_process_group", self._join, dist.distributed_c10d)
+        listeners.before_join(lambda *_: rank.attempt(self._observer.start))
+        listeners.after_join(lambda: rank.attempt(rank.joined))
+        listeners.after_step(lambda _: self._on_step())
         patch(DistributedDataParallel, "__init__", self._new_model)
         patch(DistributedDataParallel, internals.PRE_FORWARD, self._pre_forward)
         patch(DistributedDataParallel, internals.POST_FORWARD, self._post_forward)
         patch(Optimizer, internals.OPTIMIZER_SETUP, self._new_optimizer)
         patch(torch.autograd, "backward", self._backward)
-        # A hook and not a patch, so that an optimizer which the script compiles stays compiled.
-        self.on_step: Callable[[], None] = lambda: None
-        patch(self, "on_step", lambda _: rank.attempt(self._end_step))
-        register_optimizer_step_post_hook(lambda *_: self.on_step())
         patch(torch.amp.GradScaler, "step", self._scaler_step)
         changes = brief["accumulate"] or brief["fix_sync"]
-        self._gradients = Gradients(rank, self.frameworks, self.on_step) if changes else None
-
-    def _join(self, init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._rank.attempt(self._observer.start)
-        result = init(*args, **kwargs)
-        self._rank.attempt(self._rank.joined)
-        return result
+        self._gradients = Gradients(rank, self.frameworks, self._on_step) if changes else None
 
     def _new_model(self, init: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
         init(model, *args, **kwargs)
@@ -197,10 +187,18 @@ class Script:
         return list(ended)
 
     def _scaler_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = step(*args, **kwargs)
-        # The step has ended even if the scaler met an overflow and left the optimizer out.
+        def step_and_end(*args: Any, **kwargs: Any) -> Any:
+            result = step(*args, **kwargs)
+            # The step has ended even if the scaler met an overflow and left the optimizer out.
+            self._on_step()
+            return result
+
+        if self._gradients:
+            return self._gradients.scaler_step(step_and_end, *args, **kwargs)
+        return step_and_end(*args, **kwargs)
+
+    def _on_step(self) -> None:
         self._rank.attempt(self._end_step)
-        return result
 
     def _end_step(self) -> None:
         rank = self._rank

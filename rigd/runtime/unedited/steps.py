@@ -6,9 +6,8 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
 from rigd.runtime import jobfiles
+from rigd.runtime.unedited import listeners
 
 LINE_EVERY_S = 0.05
 
@@ -21,7 +20,7 @@ class _Counter:
         self._steps = 0
         self._written_at = 0.0
 
-    def __call__(self, optimizer: Any, *_: object) -> None:
+    def __call__(self, optimizer: Any) -> None:
         if self._optimizer is None:
             # The ranks move in step, so the first to get here speaks for all.
             with suppress(OSError):
@@ -40,4 +39,4 @@ class _Counter:
 
 def attach(_brief: jobfiles.Brief) -> None:
     if path := os.environ.get(jobfiles.STEPS_VARIABLE):
-        register_optimizer_step_post_hook(_Counter(path))
+        listeners.after_step(_Counter(path))
