@@ -83,7 +83,7 @@ def train(batches, by_tokens=False, sharded=False, load=None, save_at=None, pass
                 scaler.unscale_(optimizer)
                 scaler.update()
             update(model, optimizer)
-            # The measurement before the first step repeats its first batch.
+            # The trial before the first step repeats its first batch.
             ids = [sample for batch in dict.fromkeys(map(tuple, seen)) for sample in batch]
             steps.append({**vars(step), "ids": ids, "syncs": sum(syncs)})
             seen.clear()
@@ -95,16 +95,22 @@ def train(batches, by_tokens=False, sharded=False, load=None, save_at=None, pass
 
 
 def noisy_run(through_loop):
-    """Dropout, BatchNorm and three random generators, with a loss function that spoils its batch."""
+    """Trains with dropout, BatchNorm, a counter, three random generators and a loss that spoils its batch."""
     torch.manual_seed(0)
     random.seed(0)
     np.random.seed(0)
     model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Linear(8, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     batches = list(torch.randn(3, 6, 8))
+    model.calls, model.sizes = 0, []
+    model.register_buffer("mean", torch.zeros(()))
 
     def loss_fn(batch):
-        return (model(batch.mul_(2)) + random.random() + np.random.rand()).square().mean()
+        model.calls += 1
+        model.sizes.append(len(batch))
+        model.mean = 0.9 * model.mean + 0.1 * batch.mean()
+        offset = model.calls / 10 + sum(model.sizes) / 100 + random.random() + np.random.rand()
+        return (model(batch.mul_(2)) + offset).square().mean()
 
     if through_loop:
         for _ in Loop(model, loss_fn).steps(batches):

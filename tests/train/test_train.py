@@ -1,4 +1,4 @@
-"""rigd.train against one process that takes each global batch whole."""
+"""Compares rigd.train with one process that takes each global batch whole."""
 
 import shutil
 import tempfile
@@ -48,7 +48,7 @@ def results_of(result, folder, stage, ranks):
 
 @pytest.fixture(scope="module")
 def runs():
-    """Three ranks under rigd, then their checkpoint resumed by two under torchrun, and plain python."""
+    """Runs three ranks under rigd, resumes their checkpoint on two under torchrun, and runs plain python."""
     folder = Path(tempfile.mkdtemp(prefix="rigd-test-"))
     rig = Rig(folder, FAST_RIG, "").start()
     try:
@@ -65,7 +65,7 @@ def runs():
 
 
 def global_batches(ranks, name):
-    """The sample ids in each step, over all ranks."""
+    """Returns the sample ids in each step, over all ranks."""
     steps = zip(*(rank[name]["steps"] for rank in ranks), strict=True)
     return [sorted(sample for own in step for sample in own["ids"]) for step in steps]
 
@@ -129,7 +129,7 @@ def test_each_epoch_is_shuffled_anew(runs):
         assert batches[0] != batches[len(batches) // 2], name
 
 
-def test_measuring_disturbs_neither_weights_buffers_nor_random_state(runs):
+def test_the_trial_disturbs_neither_weights_buffers_attributes_nor_random_state(runs):
     (weights, draws), (plain_weights, plain_draws) = runs["python"][0]["noisy"]
     torch.testing.assert_close(weights, plain_weights, atol=0, rtol=0)
     assert draws == plain_draws

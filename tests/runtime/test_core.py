@@ -1,0 +1,92 @@
+"""The table of sync methods, --compress in rigd.train, and the patches that a job gets."""
+
+import json
+
+import pytest
+import torch
+
+from rigd.costmodel.methods import SENT_SHARES
+from rigd.runtime.ddp import compress, hooks
+from support.harness import environment, run
+
+LOOP = """
+import sys, torch, rigd.train
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+torch.manual_seed(0)
+model = torch.nn.Linear(8, 1, bias=False)
+loop = rigd.train.Loop(model, lambda batch: model(batch).square().mean(), accum=1)
+if "own hook" in sys.argv:
+    loop.ddp.register_comm_hook(None, allreduce_hook)
+batches = list(torch.randn(2, 4, 8))
+next(loop.steps(batches))
+exact = torch.autograd.grad(model(torch.cat(batches)).square().mean(), model.weight)[0]
+torch.save((model.weight.grad, exact), f"{loop.rank}.pt")
+assert "rigd.runtime.unedited" not in sys.modules
+"""
+COUNT_PATCHES = """
+import json, torch
+from rigd.runtime.unedited import entry, patching
+entry.on_torch(torch)
+torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+
+def layers(function):
+    own = getattr(getattr(function, "__code__", None), "co_filename", None) == patching.__file__
+    return own + layers(function.__wrapped__) if hasattr(function, "__wrapped__") else own
+
+owners = (
+    torch.autograd, torch.distributed, torch.distributed.TCPStore, torch.multiprocessing, torch.nn.utils,
+    torch.nn.Module, torch.nn.parallel.DistributedDataParallel, torch.amp.GradScaler, torch.optim.Optimizer,
+    torch.optim.SGD,
+)
+functions = {f"{owner.__name__}.{name}": each for owner in owners for name, each in vars(owner).items()}
+counts = {name: layers(each) for name, each in functions.items() if type(each) is type(layers)}
+print(json.dumps({name: count for name, count in counts.items() if count}))
+"""
+
+
+def with_brief(folder, **asked):
+    """Returns the variables of a job that has this brief, and no sitecustomize to bring in the patches."""
+    unset = ("filled_accum", "kept", "compress", "trace_folder", "measuring", "mark_ranges")
+    brief = {"sizing": {}, "prefix": "rigd: ", "rig": [], "folder": str(folder), "observe": True}
+    return environment() | {"RIGD_BRIEF": json.dumps(brief | dict.fromkeys(unset) | asked)}
+
+
+def train(folder, *arguments):
+    (folder / "train.py").write_text(LOOP)
+    command = ("torchrun", "--standalone", "--nproc-per-node=2", "train.py", *arguments)
+    return run(*command, cwd=folder, env=with_brief(folder, compress="bf16"))
+
+
+@pytest.mark.parametrize("method", SENT_SHARES)
+def test_each_method_has_a_hook_and_sends_less(method):
+    assert getattr(hooks, method).__module__ == hooks.__name__
+    gradients = [torch.zeros(1000)]
+    assert 0 < compress.sent_bytes(gradients, method) < compress.sent_bytes(gradients, None) == 4000
+
+
+def test_gradients_that_have_16_bits_already_are_sent_as_they_are():
+    assert compress.sent_bytes([torch.zeros(1000, dtype=torch.bfloat16)], "fp16") == 2000
+
+
+def test_rigd_train_compresses_without_the_patches(tmp_path):
+    done = train(tmp_path)
+    assert done.returncode == 0 and "a compressed all-reduce" in done.stdout, done.stdout + done.stderr
+    (first, exact), (second, _) = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert torch.equal(first, second) and torch.equal(first, first.bfloat16().float())
+    assert 0 < (first - exact).norm() < 0.01 * exact.norm()
+
+
+def test_rigd_train_refuses_to_compress_beside_a_hook_of_the_scripts(tmp_path):
+    done = train(tmp_path, "own hook")
+    assert done.returncode != 0 and not list(tmp_path.glob("*.pt"))
+    assert "Stopped: --compress cannot apply, since the script has a communication hook" in done.stderr
+
+
+def test_no_function_of_torchs_is_patched_twice(tmp_path):
+    env = with_brief(tmp_path, accumulate=True, fix_sync=True, compress="bf16")
+    env |= {"RIGD_STARTED_AS": "0", "RIGD_LOOPBACK_PORT": "1", "RIGD_STEPS_FILE": str(tmp_path / "steps")}
+    done = run("python", "-c", COUNT_PATCHES, env=env)
+    assert (done.returncode, "rigd: " in done.stderr) == (0, False), done.stderr
+    counts = json.loads(done.stdout)
+    assert {"torch.distributed.init_process_group", "GradScaler.step", "SGD.step"} <= counts.keys()
+    assert set(counts.values()) == {1}, counts
