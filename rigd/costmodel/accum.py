@@ -3,11 +3,11 @@
 from rigd.errors import BadInput
 
 DEFAULT_EFFICIENCY = 0.9
-DEFAULT_MAX_ACCUM = 4  # a larger batch soon costs time to a given loss; see docs/performance.md
+DEFAULT_MAX_ACCUM = 4  # A larger batch soon costs time to a given loss; see docs/performance.md.
 
 
 def parse_accum(value: str) -> int | None:
-    """None for 'auto'."""
+    """Returns k, or None for 'auto'."""
     word = value.strip().lower()
     if word in ("auto", "off"):
         return None if word == "auto" else 1

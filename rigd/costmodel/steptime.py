@@ -14,8 +14,8 @@ from rigd.errors import BadInput
 
 BUCKET_BYTES = 25 * 2**20  # DDP's default bucket
 GRADIENT_BYTES_PER_PARAM = 4
-AS_FAST = 1.05
-BACKWARD_SHARE = 2 / 3  # of a micro-batch, where it was not measured
+AS_FAST = 1.05  # A step that takes at most this many times as long counts as equally fast.
+BACKWARD_SHARE = 2 / 3  # the backward pass's part of a micro-batch, where it was not measured
 
 LANE_GB_PER_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
 # Published all-reduce runs through host memory reach 44% to 55% of a card's share of its link.
@@ -30,11 +30,11 @@ class Wire:
     bus_id: str
     gen: int | None  # None for a bottleneck that only a measurement has shown
     width: int | None
-    measured_gb_per_s: float | None = None  # by copying
+    measured_gb_per_s: float | None = None  # the rate that a copy over it reached
 
     @property
     def gb_per_s(self) -> float:
-        """Its rate in theory, or that of a sound link which measures the same."""
+        """Returns its rate in theory, or that of a sound link which would measure the same."""
         if self.measured_gb_per_s:
             return self.measured_gb_per_s / COPY_SHARE_OF_LINK
         return LANE_GB_PER_S[self.gen or 1] * (self.width or 1)
@@ -51,7 +51,7 @@ class Bottleneck:
 
 
 def bottleneck(paths: Sequence[Sequence[Wire]]) -> Bottleneck | None:
-    """The link that sets the pace when the cards at the ends of these paths all send at once."""
+    """Returns the link that sets the pace when the cards at the ends of these paths all send at once."""
     if not paths or not all(paths):
         return None
     users = Counter(wire for path in paths for wire in path)
@@ -59,7 +59,7 @@ def bottleneck(paths: Sequence[Sequence[Wire]]) -> Bottleneck | None:
 
 
 def ring_bytes(gradient_bytes: float, ranks: int) -> float:
-    """What each rank sends in a ring all-reduce. Divided by the time taken, it is the bus bandwidth."""
+    """Returns what each rank sends in a ring all-reduce. Divided by the time, it is the bus bandwidth."""
     return 2 * (ranks - 1) / ranks * gradient_bytes
 
 
@@ -68,13 +68,13 @@ def bucket_count(gradient_bytes: int) -> int:
 
 
 def allreduce_from_exposed_s(exposed_s: float, backward_s: float, gradient_bytes: int) -> float:
-    """The reverse of Timing.exposed_s."""
+    """Returns the all-reduce time for which Timing.exposed_s would give this figure."""
     buckets = bucket_count(gradient_bytes)
     return min(exposed_s * buckets, exposed_s + backward_s * (buckets - 1) / buckets)
 
 
 def shares(micro_batches: int, micros_s: Sequence[float]) -> list[int]:
-    """How many each rank takes so that the last finishes soonest."""
+    """Returns how many micro-batches each rank takes, so that the last rank finishes soonest."""
     rate = sum(1 / each_s for each_s in micros_s)
     least = int(micro_batches >= len(micros_s))
     spare = micro_batches - least * len(micros_s)
@@ -90,8 +90,8 @@ class Timing:
     micro_s: float  # forward and backward pass of one micro-batch
     backward_s: float
     allreduce_s: float
-    sent_share: float = 1  # of the gradients' bytes, after compression
-    micros_s: tuple[float, ...] = ()  # of each rank, where faster cards take more micro-batches
+    sent_share: float = 1  # the part of the gradients' bytes that compression leaves
+    micros_s: tuple[float, ...] = ()  # each rank's micro_s, where faster cards take more micro-batches
     accum_is_total: bool = False  # The script divides {accum} among its ranks, as nanoGPT does.
 
     def __post_init__(self) -> None:
@@ -102,7 +102,7 @@ class Timing:
 
     @property
     def exposed_s(self) -> float:
-        """The part of the all-reduce that the backward pass cannot hide: at least the last bucket."""
+        """Returns the part of the all-reduce that the backward pass cannot hide: at least the last bucket."""
         buckets = bucket_count(self.gradient_bytes)
         return max(self.allreduce_s / buckets, self.allreduce_s - self.backward_s * (buckets - 1) / buckets)
 
@@ -115,7 +115,7 @@ class Timing:
         )
 
     def efficiency(self, accum: float) -> float:
-        """Speed as a share of the speed with no communication."""
+        """Returns the speed as a share of the speed with no communication."""
         return accum * self.micro_s / self.step_s(accum)
 
 
@@ -157,7 +157,7 @@ class Choice:
 
 
 def choose_accum(sizing: Sizing, ranks: int, timing: Timing | None) -> Choice | None:
-    """None where the answer depends on something not known yet: the timing, or the micro-batch size."""
+    """Chooses k, or returns None if that takes a timing or a micro-batch size which is not known yet."""
     if sizing.global_batch is not None:
         return _split_batch(sizing, sizing.global_batch, ranks)
     if sizing.accum is not None:
@@ -171,9 +171,9 @@ def choose_accum(sizing: Sizing, ranks: int, timing: Timing | None) -> Choice | 
     # The small term keeps rounding from adding one to an exact fit.
     needed = max(1, math.ceil(target / (1 - target) * timing.exposed_s / timing.micro_s - 1e-9))
     while timing.micros_s and needed <= bound and timing.efficiency(needed) < target:
-        needed += 1  # unlike cards come out even only at some k
+        needed += 1  # Cards of unlike speed finish together only at some values of k.
     if needed > bound:
-        takes = f"{needed}{' or more' * bool(timing.micros_s)}"
+        takes = f"{needed} or more" if timing.micros_s else str(needed)
         return Choice(bound, f"the most that --max-accum allows; {target:.0%} efficiency would take {takes}")
     if needed == 1:
         return Choice(1, f"the links are fast enough for {target:.0%} efficiency")
@@ -215,10 +215,10 @@ class Plan:
 
     def __post_init__(self) -> None:
         if self.accum is not None and not 0 < self.accum < 2**31:
-            raise ValueError("an impossible k")  # a plan can come from a user's file
+            raise ValueError("an impossible k")  # A plan can come from a file that the user can write.
 
     def micro_batches(self, ranks: int) -> int | None:
-        """In a step, over all ranks."""
+        """Returns the micro-batches in a step, over all ranks."""
         return round(self.accum * ranks) or None if self.accum and 0 < ranks < 2**20 else None
 
 

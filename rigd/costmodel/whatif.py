@@ -6,16 +6,18 @@ from dataclasses import dataclass
 from rigd.costmodel import steptime
 from rigd.costmodel.steptime import Sizing, Timing
 
-# Assumed, not measured: what a network carries of its line rate, and the delay of one hop.
+# These are assumed, not measured: what a network carries of its line rate, and the delay of one hop.
 NETWORK_SHARE = 0.9
 PCIE_HOP_S = 10e-6
 NETWORK_HOP_S = 50e-6
-WORTH_DOUBLING = 1.25  # twice the cards have to be this much faster
+WORTH_DOUBLING = 1.25  # Twice the cards have to be this many times as fast.
 MOST_CARDS = 100_000
 
 
 @dataclass(frozen=True)
 class Layout:
+    """So many boxes with so many cards in each, and the links between them."""
+
     boxes: int
     cards_each: int
     link_gen: int
@@ -36,7 +38,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Outlook:
-    """A batch is in micro-batches, and also in samples where their size is known."""
+    """The prediction for one layout. Its batch is in micro-batches, and in samples if their size is known."""
 
     slowest_hop: str | None
     busbw_gb_per_s: float | None
@@ -48,11 +50,14 @@ class Outlook:
     global_batch: int | None
     accum_for_target: int
     micro_batches_for_target: int
-    pays_up_to_cards: int  # with this batch
+    pays_up_to_cards: int  # the most cards that are worth having for this batch
 
 
 def _hop(layout: Layout, boxes: int) -> tuple[float, str]:
-    """A ring crosses each box's network card once in each direction, however many cards the box has."""
+    """Returns the bus bandwidth of the slowest hop, in GB/s, and its kind.
+
+    A ring crosses each box's network card once in each direction, however many cards the box has.
+    """
     pcie = steptime.Bottleneck(steptime.Wire("", layout.link_gen, layout.link_width), 1).busbw_gb_per_s
     if boxes == 1 or layout.network_gbit_per_s is None:
         return pcie, "pcie"
@@ -60,7 +65,10 @@ def _hop(layout: Layout, boxes: int) -> tuple[float, str]:
 
 
 def timing(layout: Layout, cards: int, work: Work) -> Timing:
-    """On so many cards in boxes like the layout's. Between boxes NCCL can use a tree, with its few hops."""
+    """Predicts the timing on so many cards, in boxes like the layout's.
+
+    Between boxes NCCL can use a tree, which has few hops.
+    """
     boxes, sent_bytes = math.ceil(cards / layout.cards_each), work.gradient_bytes * work.sent_share
     delay_s = (min(cards, layout.cards_each) - 1) * PCIE_HOP_S + math.ceil(math.log2(boxes)) * NETWORK_HOP_S
     allreduce_s = steptime.ring_bytes(sent_bytes, cards) / (_hop(layout, boxes)[0] * 1e9)

@@ -19,7 +19,7 @@ class Report:
 
 @dataclass(frozen=True)
 class Observation:
-    """What the hooks in one rank tell the daemon. The times are means over its recent optimizer steps."""
+    """What the patches in one rank tell the daemon. The times are means over its recent optimizer steps."""
 
     ranks: int
     steps: int
@@ -28,17 +28,17 @@ class Observation:
     measuring: bool
     plan: Plan | None
     idle_since_unix_s: float
-    due_unix_s: float | None  # when it has stalled, if it has done nothing by then
+    due_unix_s: float | None  # The rank counts as stalled if it has done nothing by then.
     stack: str | None
     layout: Parallelism | None = None
     gradient_bytes: int = 0
     sent_bytes: int = 0
     step_s: float | None = None
     backward_s: float = 0
-    waited_s: float = 0  # for all-reduce and for slower ranks
+    waited_s: float = 0  # spent waiting for all-reduces and for slower ranks
     passes: int = 0
     syncs: int = 0
-    trial: Timing | None = None  # from a measuring run
+    trial: Timing | None = None  # the model's timing, in a measuring run
 
     def __post_init__(self) -> None:
         counts = (
@@ -58,4 +58,4 @@ class Observation:
             self.due_unix_s or 0,
         )
         if not (self.ranks and all(0 <= value < 2**53 for value in (*counts, *times_s))):
-            raise ValueError("an impossible observation")  # the file is the user's
+            raise ValueError("an impossible observation")  # The user can write this file.

@@ -31,7 +31,10 @@ class Deal:
 
 
 def uneven_deal(counts: Sequence[int], position: int) -> Deal:
-    """Its first round is that of the even deal, whose batches the ranks may have in hand."""
+    """Returns a deal that gives each rank its count of a step's micro-batches, from this position on.
+
+    Its first round is that of the even deal, since the ranks may have those batches in hand already.
+    """
     ranks = [(position + offset) % len(counts) for offset in range(len(counts))]
     turns = sorted(
         (turn / counts[rank], place) for place, rank in enumerate(ranks) for turn in range(counts[rank])
@@ -45,7 +48,7 @@ class _Dealt:
     def __init__(self, source: Iterable[Any], is_own: Callable[[int], bool]) -> None:
         self.seed = 0
         self.position = 0
-        self.first: Any = None  # of the whole epoch
+        self.first: Any = None  # the epoch's first item, whichever rank it goes to
         self._source = source
         self._is_own = is_own
 
@@ -105,9 +108,9 @@ class Feed:
     def redeal(
         self, counts: Sequence[int], seed: int, epoch: int, position: int, sampler_state: torch.Tensor | None
     ) -> None:
-        """Before any batch has been taken."""
+        """Changes to an uneven deal. It has to be called before any batch has been taken."""
         self.deal = uneven_deal(counts, position)
-        if self._dealt is not self._loader:  # a loader's workers may have read ahead
+        if self._dealt is not self._loader:  # A loader's workers may have read ahead.
             if self.generator and sampler_state is not None:
                 self.generator.set_state(sampler_state.cpu())
             with randomness.preserved(self._world.device):
@@ -122,7 +125,7 @@ class Feed:
         return self.generator.get_state() if self.generator else None
 
     def begin(self, seed: int, epoch: int, position: int) -> bool:
-        """Opens an epoch at a position, on all ranks together. False if no rank has a batch from there on."""
+        """Opens an epoch at a position, on all ranks together. Returns False if none has a batch left."""
         if self._dealt:
             self._dealt.seed, self._dealt.position = zlib.crc32(b"%d/%d" % (seed, epoch)), position
             self._own = iter(self._loader)

@@ -1,4 +1,4 @@
-"""A checkpoint file that is whole or absent."""
+"""Writes and reads a checkpoint. Its file is either whole or absent."""
 
 import os
 from pathlib import Path
@@ -24,7 +24,7 @@ def write(path: str | os.PathLike[str], states: dict[str, Any]) -> None:
 
 
 def restore(path: str | os.PathLike[str], parts: dict[str, Any]) -> None:
-    # Through the CPU, or every rank would load rank 0's tensors onto card 0.
+    # It goes through the CPU, or every rank would load rank 0's tensors onto card 0.
     states = torch.load(path, map_location="cpu", weights_only=True)
     if missing := [name for name in parts if name not in states]:
         raise BadInput(f"{path} holds no {missing[0]!r}.", "Load the same parts that Loop.save was given.")

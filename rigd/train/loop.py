@@ -69,7 +69,7 @@ class Loop:
         self._in_epoch = False
         self._reporter: Reporter | None = None
         self._items_per_batch = 1.0
-        self._shares: list[int] = []  # of a step, where the cards differ in speed
+        self._shares: list[int] = []  # each rank's micro-batches in a step, if the cards differ in speed
         self._on_stop: Callable[[], object] | None = None
         self._stop_asked = False
         atexit.register(self.close)
@@ -92,26 +92,26 @@ class Loop:
 
     @property
     def step(self) -> int:
-        """The steps handed out so far."""
+        """Counts the steps that have been handed out so far."""
         return self._progress.step
 
     @property
     def epoch(self) -> int:
-        """The epochs finished so far."""
+        """Counts the epochs that have been finished so far."""
         return self._progress.epoch
 
     @property
     def plan(self) -> Plan | None:
-        """`accum`, `global_batch`, `efficiency`, `step_s` and `reasons`, once the first step has begun."""
+        """Gives `accum`, `global_batch`, `efficiency`, `step_s` and `reasons`, from the first step on."""
         return self._reporter.plan if self._reporter else None
 
     @property
     def ddp(self) -> DistributedDataParallel | None:
-        """For a communication hook, registered before the first step. None in a single process."""
+        """Gives the DDP model, or None in a single process. Register any hook before the first step."""
         return self._objective.ddp
 
     def print(self, *values: object, **options: Any) -> None:
-        """print(), on rank 0 only."""
+        """Prints on rank 0 only."""
         if self.is_main:
             print(*values, **options)
 
@@ -136,7 +136,7 @@ class Loop:
                 self._reporter.time_full_step(window.step_s, window.micro_s)
             self._reporter.count(window.samples)
 
-            # Counted before the yield, so that a checkpoint taken in the loop's body is right.
+            # The step is counted before the yield, so that a checkpoint taken in the loop's body is right.
             step = Step(
                 progress.step + 1, progress.epoch, window.loss, window.items, window.samples, not window.more
             )
@@ -154,19 +154,19 @@ class Loop:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stop_asked", True))
 
     def save(self, path: str | os.PathLike[str], **parts: Any) -> None:
-        """Rank 0 writes the model, this loop and anything else with a state_dict(); others do nothing."""
+        """Writes the model, this loop and anything else with a state_dict(). Only rank 0 does that."""
         if self.is_main:
             checkpoint.write(path, {name: part.state_dict() for name, part in self._parts(parts).items()})
 
     def load(self, path: str | os.PathLike[str], **parts: Any) -> bool:
-        """Restores on every rank what `save` wrote. False if there is no such file yet."""
+        """Restores on every rank what `save` wrote. Returns False if there is no such file yet."""
         found = self._world.gather([os.path.exists(path)])[0]
         if any(found):
             checkpoint.restore(path, self._parts(parts))
         return any(found)
 
     def state_dict(self) -> dict[str, Any]:
-        """For checkpoints of your own: the step, the place in the data, and the batch that k gives."""
+        """Returns the step, the place in the data and the batch that k gives, for your own checkpoints."""
         return {"format": FORMAT, **asdict(self._progress)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -176,7 +176,7 @@ class Loop:
         self._feed, self._in_epoch, self._reporter, self._shares = None, False, None, []
 
     def close(self) -> None:
-        """Prints measured beside predicted, and lets go of the model. It is called at exit."""
+        """Prints the measured speed beside the predicted, and lets go of the model. It is called at exit."""
         atexit.unregister(self.close)
         if self._reporter and not failing():
             self._reporter.finish()
@@ -205,7 +205,7 @@ class Loop:
                     raise BadInput(
                         "there are no batches.", "Check the data; a generator lasts for one epoch only."
                     )
-                self._end_epoch(feed)  # the data has shrunk since the checkpoint
+                self._end_epoch(feed)  # The data has shrunk since the checkpoint.
         return feed
 
     def _end_epoch(self, feed: Feed) -> None:
@@ -246,5 +246,5 @@ class Loop:
     def _stop(self) -> None:
         if self._on_stop:
             self._on_stop()
-        self._world.barrier()  # a rank that left early would get rank 0 killed while it saves
+        self._world.barrier()  # A rank that left early would get rank 0 killed while it saves.
         raise SystemExit(128 + signal.SIGTERM)

@@ -1,4 +1,4 @@
-"""One micro-batch: onto the device, through the user's loss function and back, with or without a sync."""
+"""Runs a micro-batch on the device, through the user's loss function and back, with or without a sync."""
 
 import copy
 import functools
@@ -17,12 +17,12 @@ from rigd.runtime.ddp.collectives import World
 
 LossFunction = Callable[[Any], Tensor | tuple[Tensor, float | Tensor]]
 
-# Stands for a batch on a rank that has none left in a short last step, and still has to join the sync.
+# This stands for a batch on a rank that has none left in a short last step, and still has to join the sync.
 NOTHING = object()
 
 
 def count_samples(batch: Any) -> int | None:
-    """The leading dimension of the first tensor, or the length of a list of other things."""
+    """Returns the leading dimension of the first tensor, or the length of a list of other things."""
     if isinstance(batch, Tensor):
         return len(batch) if batch.dim() else None
     if not isinstance(batch, Mapping | tuple | list):
@@ -51,9 +51,10 @@ class _Loss(nn.Module):
     def __init__(self, model: nn.Module, loss_fn: LossFunction, touched: list[nn.Parameter]) -> None:
         super().__init__()
         self.model = model
-        self.items: float | Tensor = 0.0  # in the last batch
-        self._loss_fn = [loss_fn]  # in a list, or a loss that is a module would become a part of this one
-        self.touched = touched  # by a loss of zero; DDP syncs once it has a gradient for each
+        self.items: float | Tensor = 0.0  # how many the last batch had
+        self._loss_fn = [loss_fn]  # Outside a list, a loss that is a module would become a part of this one.
+        # A loss of zero depends on these parameters, since DDP syncs only once it has a gradient for each.
+        self.touched = touched
 
     def forward(self, batch: Any) -> Tensor:
         if batch is NOTHING:
@@ -75,7 +76,7 @@ class _Loss(nn.Module):
             )
             return loss.reshape(())
         self.items = float(items)
-        return loss.reshape(()) if self.items else self._zero()  # the mean over no items is NaN
+        return loss.reshape(()) if self.items else self._zero()  # The mean over no items is NaN.
 
     def _zero(self) -> Tensor:
         self.items = 0.0

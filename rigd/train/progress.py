@@ -13,7 +13,10 @@ FORMAT = 1
 
 
 def _kept_window(micro_batches: int, samples: int | None, micro_batch: int | None) -> int:
-    """The script may have a smaller micro-batch by now, as after running out of memory."""
+    """Returns the micro-batches in a step that keep an earlier attempt's global batch.
+
+    The script may have a smaller micro-batch by now, as after running out of memory.
+    """
     if not (samples and micro_batch):
         return micro_batches
     if samples % micro_batch:
@@ -26,13 +29,13 @@ def _kept_window(micro_batches: int, samples: int | None, micro_batch: int | Non
 
 @dataclass
 class Progress:
-    seed: int  # of the data order
+    seed: int  # It decides the order of the data.
     step: int = 0
     epoch: int = 0
     position: int = 0  # micro-batches of this epoch that are done, over all ranks
     window: int | None = None  # micro-batches in a step, over all ranks; it outlasts a change of cards
-    micro_batch: int | None = None  # where the loader or the user states it
-    sampler_state: Tensor | None = None  # of a sampler's own generator, as this epoch began
+    micro_batch: int | None = None  # samples in a micro-batch, if the loader or the user states that
+    sampler_state: Tensor | None = None  # the state of a sampler's own generator as this epoch began
 
     def next_epoch(self) -> None:
         self.epoch += 1
@@ -54,7 +57,7 @@ class Progress:
     def choose(
         self, sizing: Sizing, ranks: int, timing: Timing, kept: tuple[int, int | None] | None
     ) -> Choice:
-        """A checkpoint's batch is kept, unless the user now asks for another in so many words.
+        """Chooses k. A checkpoint's batch is kept, unless the user now explicitly asks for another.
 
         `kept` is a step of the job's earlier attempt, in micro-batches and samples, which outranks both.
         """

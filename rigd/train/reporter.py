@@ -37,7 +37,7 @@ class Reporter:
             self._write()
 
     def time_full_step(self, step_s: float, micro_s: float | None) -> None:
-        """`micro_s` is from the step's own passes without a sync. At k = 1 there are none."""
+        """Adds a step's times. `micro_s` is from its passes without a sync, and None if it had none."""
         assert self.plan.accum
         self._steps += 1
         self._step_s += step_s
@@ -69,7 +69,7 @@ class Reporter:
     def _write(self) -> None:
         self._written_at = time.monotonic()
         if self._speaks and self._brief:
-            with suppress(OSError):  # training matters more than its statistics
+            with suppress(OSError):  # Training matters more than its statistics.
                 jobfiles.write_json(
                     os.path.join(self._brief["folder"], jobfiles.REPORT),
                     asdict(replace(self._report, measured=self.measured)),

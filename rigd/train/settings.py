@@ -10,13 +10,16 @@ from rigd.runtime.ddp import job
 
 
 def micro_batch(default: int) -> int:
-    """The value of rigctl's --micro-batch, for a script that lets it set the loader's batch size."""
+    """Returns the value of rigctl's --micro-batch, for a script that lets it set the loader's batch size."""
     brief = job.read_brief()
     return int((brief["sizing"].get("micro_batch") if brief else None) or default)
 
 
 def sizing(in_script: Sizing) -> Sizing:
-    """The command line wins over the script, setting by setting. `auto` overrides no fixed choice."""
+    """Merges the command line into the script's settings.
+
+    The command line wins, setting by setting, but its `auto` overrides no fixed choice.
+    """
     brief = job.read_brief()
     outside: dict[str, Any]
     if brief is None:

@@ -12,14 +12,14 @@ from rigd.train.objective import NOTHING, Objective, Pass, count_samples
 
 @dataclass(frozen=True)
 class Window:
-    """Totals over all ranks, the same on each."""
+    """A step's totals over all ranks, which are the same on each."""
 
     micro_batches: int
     items: float
     samples: int | None
     loss: float
-    more: bool  # the epoch goes on
-    stop: bool
+    more: bool  # The epoch has batches left.
+    stop: bool  # Some rank has been asked to stop.
     step_s: float
     micro_s: float | None
 
@@ -76,6 +76,6 @@ def accumulate(
         loss=sum(loss_sums) / sum(items) if sum(items) else float("nan"),
         more=any(more),
         stop=any(stops),
-        step_s=min(steps_s),  # the others also waited for a rank that was, say, writing a checkpoint
+        step_s=min(steps_s),  # The others may also have waited for a rank that wrote a checkpoint.
         micro_s=max(micros_s) or None,
     )

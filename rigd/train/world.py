@@ -1,4 +1,4 @@
-"""This rank's device, and its place among the others."""
+"""Picks this rank's device, and joins and leaves the other ranks."""
 
 import atexit
 import os
@@ -15,7 +15,7 @@ SETTLE_S = 0.25
 
 
 def device() -> torch.device:
-    """This rank's card, or the CPU where torch sees none."""
+    """Returns this rank's card, or the CPU where torch sees none."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     if "LOCAL_RANK" not in os.environ:
@@ -26,7 +26,7 @@ def device() -> torch.device:
             f"local rank {index} has no card, since torch sees {torch.cuda.device_count()}.",
             "Start one rank for each visible card.",
         )
-    torch.cuda.set_device(index)  # or every rank would also open a context on card 0
+    torch.cuda.set_device(index)  # Otherwise every rank would also open a context on card 0.
     return torch.device("cuda", index)
 
 
@@ -54,5 +54,5 @@ def _leave() -> None:
 
 
 def failing() -> bool:
-    """Whether the program is ending with an uncaught exception."""
+    """Returns True if the program is ending with an uncaught exception."""
     return hasattr(sys, "last_value")

@@ -94,11 +94,8 @@ def test_other_parallelism_keeps_its_arithmetic_and_is_told_its_cost(rig, how, p
     result = rig.ctl("run", *PLAIN, "--accum", 4, "--", how)
     job = rig.job(1)
     assert "Accumulation is left as it is" in result.stdout, result.stdout
-    assert (job["observed"]["layout"], job["observed"]["steps"], job["plan"]["accum"]) == (
-        parallelism,
-        12,
-        None,
-    )
+    seen = job["observed"]
+    assert (seen["layout"], seen["steps"], job["plan"]["accum"]) == (parallelism, 12, None)
     assert re.search(words, result.stderr)
 
 

@@ -1,4 +1,4 @@
-"""--accum, --fix-sync and --compress on ordinary DDP loops, against the same loops written by hand."""
+"""Compares --accum, --fix-sync and --compress on ordinary DDP loops with the same loops written by hand."""
 
 import json
 import shutil

@@ -1,4 +1,4 @@
-"""Less ordinary loops for unedited.py. With k = 1 each is the user's script, and with more, by hand."""
+"""Less ordinary loops for unedited.py. With k = 1 each is the user's script; with more, it accumulates."""
 
 import torch
 import torch.distributed as dist

@@ -1,4 +1,4 @@
-"""Timing and agreeing among ranks, for the code that runs inside a job."""
+"""Lets the ranks of a job exchange figures and time their work, and has small tools for their tensors."""
 
 import os
 import time
@@ -33,7 +33,7 @@ class World:
         )
 
     def gather(self, values: Sequence[float]) -> list[list[float]]:
-        """For each value, what every rank has for it. All ranks call this together."""
+        """Returns, for each value, what every rank has for it. All ranks call this together."""
         if self.size == 1:
             return [[float(value)] for value in values]
         own = torch.tensor(values, dtype=torch.float64, device=self.device)
@@ -45,7 +45,7 @@ class World:
         self.gather([0])
 
     def mark(self) -> Mark:
-        """A moment in the device's own stream of work. It does not wait for the device."""
+        """Marks this moment in the device's own stream of work, without waiting for the device."""
         if not self.on_cuda:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
@@ -62,7 +62,10 @@ class World:
         return float(start.elapsed_time(end)) / 1000
 
     def time_allreduce(self, sent_bytes: int, buckets: int) -> float:
-        """In DDP's own pieces, so it needs one bucket of memory and not a second copy of the gradients."""
+        """Returns the seconds that an all-reduce of this size takes.
+
+        It is timed in DDP's own pieces, so it needs one bucket of memory and no second copy of the gradients.
+        """
         if self.size == 1:
             return 0
         timed = min(buckets, TIMED_BUCKETS)
@@ -95,7 +98,7 @@ def keep_gradients(parameters: Iterable[torch.Tensor]) -> None:
 
 
 def avoid_nccl_hang() -> None:
-    """torch 2.7.0 makes NCCL non-blocking for a group with a device_id, and that can hang."""
+    """Keeps NCCL blocking. torch 2.7.0 makes it non-blocking for a group with a device_id, which can hang."""
     if torch.__version__.startswith("2.7.0"):
         os.environ.setdefault("TORCH_NCCL_USE_COMM_NONBLOCKING", "0")
 
@@ -105,7 +108,7 @@ def size_bytes(tensors: Sequence[torch.Tensor]) -> int:
 
 
 def tensors_in(value: Any, depth: int = 6) -> list[torch.Tensor]:
-    """Of a model's output, whatever it is wrapped in."""
+    """Returns the tensors in a model's output, whatever they are wrapped in."""
     if isinstance(value, torch.Tensor):
         return [value]
     parts = (

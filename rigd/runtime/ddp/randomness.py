@@ -1,4 +1,4 @@
-"""The global random generators: put back after a measurement, and made alike for the data order."""
+"""Puts the global random generators back after a trial, and makes them alike for the data order."""
 
 import random
 import sys
@@ -10,7 +10,7 @@ import torch
 
 
 class _State:
-    """Of Python's, NumPy's and torch's generators on the CPU."""
+    """A snapshot of Python's, NumPy's and torch's generators on the CPU."""
 
     def __init__(self) -> None:
         self._python = random.getstate()
@@ -37,7 +37,7 @@ def preserved(device: torch.device) -> Iterator[None]:
 
 
 class Stream:
-    """Random numbers of its own, which stand in for the global ones inside `active()`."""
+    """A private set of generators, which stand in for the global ones inside `active()`."""
 
     def __init__(self, seed: int) -> None:
         with preserved(torch.device("cpu")):

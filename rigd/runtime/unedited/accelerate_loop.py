@@ -33,7 +33,7 @@ class AccelerateLoop:
         self._rank = rank
         self._change: _Change | None = None
         self._divider = Divider()
-        self._accelerate_divides = False  # in the backward call in hand
+        self._accelerate_divides = False  # It divides the running backward call by k itself.
 
     def attach(self, accelerator_class: Any) -> None:
         patch(accelerator_class, "accumulate", self._accumulate)
@@ -74,14 +74,14 @@ class AccelerateLoop:
         return accumulate(*args, **kwargs)
 
     def _before_script_reads_k(self) -> None:
-        """A script may size its schedule by what it reads, so that has to be what will hold."""
+        """Settles k before the script reads it, since it may size its schedule by what it reads."""
         if (change := self._change) and not (change.accumulates or change.known_to_script):
             change.known_to_script = _script_calls_accumulate()
             if not change.known_to_script:
                 self.settle()
 
     def _backward(self, backward: Callable[..., None], accelerator: Any, loss: Any, **kwargs: Any) -> None:
-        """Accelerate divides every call by k, which is once too often for a backward pass in stages."""
+        """Keeps Accelerate from dividing each stage of a backward pass by k, which would be too often."""
         self._rank.attempt(self.settle)
         if not (change := self._change) or change.choice.accum == change.own_accum:
             return backward(accelerator, loss, **kwargs)
@@ -109,7 +109,7 @@ class AccelerateLoop:
 
 
 def _script_calls_accumulate() -> bool:
-    """Looks through the files that are running, and those of the user's that have been imported."""
+    """Looks for that call in the files that are running, and in the user's that have been imported."""
     files = {inspect.getattr_static(module, "__file__", None) for module in list(sys.modules.values())}
     files = {file for file in files if isinstance(file, str) and process.is_users_code(file)}
     frame: Any = sys._getframe()

@@ -29,7 +29,7 @@ from rigd.runtime.unedited.sums import Sums
 
 class Accumulator:
     def __init__(self, rank: RankState, owed: OwedSyncs, passes_wanted: Choice | None) -> None:
-        """With `passes_wanted`, k is whatever brings the script's own passes in a step to that number."""
+        """Given `passes_wanted`, it picks the k that brings the passes in a merged step to that number."""
         self.checks = Checks(rank)
         self._rank = rank
         self._owed = owed
@@ -37,15 +37,15 @@ class Accumulator:
         self._sums = Sums()
         self._skipped: dict[Tensor, int] = {}  # each parameter's steps since its last update
         self._fresh: set[Tensor] = set()  # They have gradients that no optimizer has been called for.
-        self._stepped: set[Tensor] = set()  # since the last pass
-        self._ready: set[Tensor] = set()  # for use, since the last pass
+        self._stepped: set[Tensor] = set()  # Their optimizer has been called since the last pass.
+        self._ready: set[Tensor] = set()  # Their sums have been put back since the last pass.
         self._never_updated: set[Tensor] = set()
         self._updated: set[Tensor] = set()
         self._scalers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._divider = Divider()
         # With several backward calls in a step the script may yet discard some, so those are summed apart.
         self._apart = False
-        self._found_none = False
+        self._found_none = False  # The script has read a withheld .grad since the last pass.
         self._tracked_at: tuple[int, ...] = ()
         process.at_exit(self._finish)
 
@@ -57,7 +57,7 @@ class Accumulator:
         return parameter in self._skipped and self._skipped[parameter] < self._k - 1
 
     def withholds_all(self, parameters: list[Tensor]) -> bool:
-        """Returns True if these leave nothing to clip. With none given, it speaks of this step's."""
+        """Returns True if these parameters, or with none given this step's, leave nothing to clip."""
         if any(each.grad is not None and not self._withholds(each) for each in parameters):
             return False
         withheld = any(map(self._withholds, parameters or self._fresh))
@@ -157,7 +157,7 @@ class Accumulator:
         if self._fresh and not rank.in_backward and self._merging.choose_before_use():
             self._begin_merging()
             for model in rank.models if self._k > 1 else ():
-                internals.set_buffer_sync(model, False)  # as after a pass under no_sync
+                internals.set_buffer_sync(model, False)  # So it is after a pass under no_sync.
         self._found_none |= not stepping and any(map(self._withholds, parameters))
         waiting = [each for each in parameters if not (self._withholds(each) or each in self._ready)]
         if not (waiting and self._sums.earlier):

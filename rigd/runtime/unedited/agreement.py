@@ -15,12 +15,12 @@ from rigd.runtime.ddp import collectives, internals
 from rigd.runtime.unedited import failures
 from rigd.runtime.unedited.state import RankState
 
-SAMPLE = 256  # values of each parameter
+SAMPLE = 256  # how many values of each parameter are compared
 RAREST = 1024
 # Ranks may differ by this share of how far training has moved a parameter. Unlike cards round their sums
 # differently, which shows in the clipping of gradients and in optimizers that multiply matrices.
 SLACK_ON_LIKE_CARDS, SLACK_ON_UNLIKE_CARDS = 1e-4, 0.05
-ROUNDING = 1e-6  # of the weights themselves
+ROUNDING = 1e-6  # They may also differ by this share of the weights themselves.
 
 
 class Agreement:

@@ -1,4 +1,4 @@
-"""Puts the hooks in place as the job imports each library. No failure in here reaches the script."""
+"""Puts the patches in place as the job imports each library. No failure in here reaches the script."""
 
 import importlib
 from collections.abc import Callable

@@ -8,14 +8,14 @@ from torch import Tensor
 from rigd.runtime.ddp import collectives, internals
 from rigd.runtime.unedited.state import RankState
 
-MOST_PASSES = 4096  # without a step
+MOST_PASSES = 4096  # A script that makes this many without a step is taken to have no optimizer.
 CHECKED_STEPS = 3
 
 
 class Checks:
     def __init__(self, rank: RankState) -> None:
         self._rank = rank
-        self._discarded_in = -1  # so that a discard in the first step counts as a habit
+        self._discarded_in = -1  # With this, a discard in the first step counts as a habit.
         self._norms: dict[Tensor, Tensor] | None = None
         self._passed_over: set[Tensor] = set()
         self._versions: dict[Tensor, int] = {}

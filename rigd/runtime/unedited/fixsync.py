@@ -25,12 +25,12 @@ class _Habit:
     """What one model does between two steps of its optimizer."""
 
     parameters: set[Tensor]
-    passes: int = 0  # that asked for a sync since the last step
+    passes: int = 0  # the passes that have asked for a sync since the last step
     earlier: deque[int] = field(default_factory=lambda: deque(maxlen=STEPS_REMEMBERED))
     safe: bool | None = None  # It is None until a step of several passes has run as it is.
-    asked: bool = False  # for a sync, in the pass in hand
+    asked: bool = False  # The current pass has asked for a sync.
     dropped: bool = False
-    used: bool = False  # its gradients, since its last pass
+    used: bool = False  # The script has used its gradients since its last pass.
     used_between_passes: bool = False
 
 
@@ -52,7 +52,10 @@ class SyncFixer:
         return not habit.dropped
 
     def keep_buffers_synced(self, model: Any) -> None:
-        """DDP broadcasts buffers only after a pass that syncs, and a model may compute with its buffers."""
+        """Has DDP broadcast the buffers although this pass's sync was dropped.
+
+        DDP does that only after a pass that syncs, and a model may compute with its buffers.
+        """
         if model in self._habits and self._habits[model].dropped:
             internals.set_buffer_sync(model, True)
 
@@ -88,17 +91,13 @@ class SyncFixer:
             habit.passes, habit.dropped = 0, False
 
     def _judge(self, model: Any, habit: _Habit) -> None:
-        """Decides for all ranks, which come here together."""
-        hooks = [
-            hook
-            for hook in internals.comm_hooks(model)
-            if not getattr(hook, "__module__", "").startswith("rigd.")
-        ]
-        unsafe = bool(
-            habit.used_between_passes or hooks or model.static_graph or internals.is_under_join(model)
-        )
+        """Decides whether syncs can safely be dropped. All ranks come here together, and decide alike."""
+        modules = [getattr(hook, "__module__", "") for hook in internals.comm_hooks(model)]
+        has_own_hook = any(not module.startswith("rigd.") for module in modules)
+        under_join = internals.is_under_join(model)
+        unsafe = bool(habit.used_between_passes or has_own_hook or model.static_graph or under_join)
         # Under join(), some ranks may have left already.
-        habit.safe = not (internals.is_under_join(model) or any(self._rank.world().gather([unsafe])[0]))
+        habit.safe = not (under_join or any(self._rank.world().gather([unsafe])[0]))
         if habit.safe:
             self._say(
                 f"--fix-sync: of the script's {habit.passes} passes in a step, only the last syncs now."

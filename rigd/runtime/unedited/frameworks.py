@@ -27,7 +27,7 @@ _ACCELERATE_NOTE = (
 class _Setting:
     framework: str
     own_accum: int  # what the script had set
-    accum: int | None = None  # None where rigd leaves it so
+    accum: int | None = None  # None where rigd leaves the script's own
     why: str = ""
     note: str = ""
     measuring: bool = False
@@ -43,7 +43,7 @@ class Frameworks:
 
     @property
     def accumulates(self) -> bool:
-        """Says whether k is a framework's affair."""
+        """Returns True if a framework does the accumulating, and not rigd."""
         return self._setting is not None and self.accelerate.passes_wanted is None
 
     def attach_accelerate(self, module: Any) -> None:
@@ -67,7 +67,7 @@ class Frameworks:
         return around
 
     def _set_in_accelerator(self, accelerator: Any) -> None:
-        # Every Accelerator shares one setting, so a helper's must not disturb that of the Trainer in charge.
+        # Every Accelerator shares one setting, so a second one must not disturb the Trainer in charge.
         if self._inside_trainer or self._rank.framework not in (None, "Accelerate"):
             return
         plain = accelerator.distributed_type.name in ("NO", "MULTI_CPU", "MULTI_GPU")

@@ -38,7 +38,7 @@ class Gradients:
         self._fixer: SyncFixer | None = None
         self._before: dict[Tensor, tuple[Tensor | None, int]] = {}
         self._guarded: set[type] = set()
-        self._used_scalers: set[int] = set()  # since their last update
+        self._used_scalers: set[int] = set()  # They have unscaled or stepped since their last update.
         self._norm: Tensor | None = None
         self._watching = self._in_step = self._had_closure = False
 
@@ -46,7 +46,7 @@ class Gradients:
         patch(nn.Module, "zero_grad", self._zero)
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             patch(clip_grad, name, self._clip, nn.utils)
-        if hasattr(nn.utils, "get_total_norm"):  # since torch 2.6
+        if hasattr(nn.utils, "get_total_norm"):  # torch has these two since 2.6.
             patch(nn.utils, "clip_grads_with_norm_", self._clip)
             patch(nn.utils, "get_total_norm", self._total_norm)
         patch(torch.amp.GradScaler, "unscale_", self._unscale)
@@ -188,7 +188,7 @@ class Gradients:
         return bool(self._accumulator and self._accumulator.skips(optimizer))
 
     def _step(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if self._in_step:  # as for an optimizer inside another
+        if self._in_step:  # One optimizer may step another inside it.
             return step(optimizer, *args, **kwargs)
         closure, loss = args[0] if args else kwargs.get("closure"), None
         merges = self._rank.brief["accumulate"] and not self._frameworks.accumulates
@@ -233,7 +233,7 @@ class Gradients:
             return optimizer.step(*args, **kwargs)  # It does nothing, but a scheduler wants to see it called.
         self._used_scalers.add(id(scaler))
         result = step(scaler, optimizer, *args, **kwargs)
-        self._count_step(optimizer)  # even if the scaler met an overflow, and did not call it
+        self._count_step(optimizer)  # It counts even if the scaler met an overflow and did not call it.
         return result
 
     def _update_scale(self, update: Callable[..., None], scaler: Any, *args: Any, **kwargs: Any) -> None:

@@ -20,7 +20,7 @@ from typing import Any
 
 from rigd.runtime import jobfiles
 
-MOST_COPIED_BYTES = 2**30  # by one process, since the copies go to the daemon's disk
+MOST_COPIED_BYTES = 2**30  # One process copies no more, since the copies go to the daemon's disk.
 MOST_IN_PLACE_BYTES = 2**26  # A larger file that is opened for updating is most likely a data set.
 # Downloads and compiled kernels are the same in any run, and the real run gains from them.
 _CACHE_FOLDERS = (".cache", ".triton", "__pycache__", "site-packages", "torchinductor_")
@@ -167,7 +167,7 @@ def attach_safetensors(module: Any) -> None:
 
 
 def _follow_native_writer(module: Any, name: str, parameter: str) -> None:
-    """These functions open their second argument outside Python, where no audit event tells of it."""
+    """Journals a function that opens its second argument outside Python, where no audit event tells."""
     from rigd.runtime.unedited.patching import patch
 
     def note_and_write(write: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

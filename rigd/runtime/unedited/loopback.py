@@ -15,7 +15,7 @@ from rigd.runtime.unedited.patching import patch
 
 
 def store_options() -> dict[str, bool]:
-    """Before torch 2.8, only the older kind of store takes a socket that is listening already."""
+    """Returns the options for a store that takes a listening socket. Before torch 2.8, libuv's cannot."""
     return {"use_libuv": False} if TorchVersion(torch.__version__) < "2.8" else {}
 
 
@@ -29,7 +29,7 @@ def attach(_brief: jobfiles.Brief) -> None:
         # A script that chose another address or port may mean it to be reached.
         own = given.get("host_name") in ("127.0.0.1", "localhost") and str(given.get("port")) == own_port
         if own and given.get("is_master") and len(args) < 8 and kwargs.get("master_listen_fd") is None:
-            with suppress(OSError):  # an earlier store of this process has the port, and torch shares that
+            with suppress(OSError):  # An earlier store of this process has the port, and torch shares that.
                 kwargs["master_listen_fd"] = socket.create_server(("127.0.0.1", int(own_port))).detach()
                 kwargs |= store_options()
         create(store, *args, **kwargs)

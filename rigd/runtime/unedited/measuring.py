@@ -14,8 +14,8 @@ from rigd.runtime.unedited.observer import Observer
 from rigd.runtime.unedited.state import RankState
 from rigd.runtime.unedited.timing import time_model
 
-MOST_PASSES = 512  # of a script that has no optimizer to end its step
-SETTLE_S = 0.5  # so that ranks on other machines leave the barrier before those here are killed
+MOST_PASSES = 512  # The run ends after these, for a script that has no optimizer to end its step.
+SETTLE_S = 0.5  # Ranks on other machines have to leave the barrier before those here are killed.
 
 
 class MeasuringRun:

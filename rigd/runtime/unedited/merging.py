@@ -21,11 +21,11 @@ class Merging:
         self._needs_count = bool(passes_wanted or (rank.sizing.global_batch and not rank.brief["settled"]))
         self._choice: Choice | None = None
         self._timing: Timing | None = None
-        self._chosen_for = 1  # passes in a step
+        self._chosen_for = 1  # the passes in a step that the choice assumed
         self._announced_for = 0
 
     def choose_before_sync(self, model: Any, args: Any, kwargs: Any) -> bool:
-        """By its first sync, a script that uses no_sync has shown how many passes it makes."""
+        """Chooses k at the first sync, when a script that uses no_sync has shown its passes in a step."""
         if self._choice or self._needs_count:
             return False
         rank, passes = self._rank, self._rank.models[model].passes + 1

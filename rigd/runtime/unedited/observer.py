@@ -18,12 +18,12 @@ from rigd.runtime.reports import Observation
 from rigd.runtime.unedited import failures, parallelism, process
 from rigd.runtime.unedited.state import RankState
 
-WARM_UP_STEPS = 2  # the first compiles and tunes kernels, and DDP regroups its buckets in the second
+WARM_UP_STEPS = 2  # The first compiles and tunes kernels, and DDP regroups its buckets in the second.
 STEPS_KEPT = 200
 WRITE_EVERY_S = 2
 STACK_FRAMES = 30
-STARTING_PATIENCE = 5  # times the usual, before the first step
-GAP_PATIENCE = 3  # times the longest pause that it has come back from
+STARTING_PATIENCE = 5  # Before its first step, a rank may be idle for this many times stall_s.
+GAP_PATIENCE = 3  # It may always be idle for this many times the longest pause that it came back from.
 
 
 @dataclass
@@ -58,9 +58,9 @@ class Observer:
         self._pid: int | None = None
         self._world: World | None = None
         self._step: _Step | None = None
-        self._backward: tuple[_Backward, list[Any]] | None = None  # in hand, with its hooks
-        self._merged = 0  # of the script's steps, in the step in hand
-        self._pending: deque[_Step] = deque()  # that the card may not have finished
+        self._backward: tuple[_Backward, list[Any]] | None = None  # the running call, and its tensor hooks
+        self._merged = 0  # how many of the script's steps the current one has taken in
+        self._pending: deque[_Step] = deque()  # steps that the card may not have finished
         self._times: deque[_Times] = deque(maxlen=STEPS_KEPT)
         self._steps = 0
         self._model: dict[str, Any] = {}
@@ -90,7 +90,10 @@ class Observer:
             self._step = _Step(self._world.mark())
 
     def before_backward(self, tensors: Any, synced: bool) -> None:
-        """DDP waits for its all-reduces in a callback at the end. One that is queued earlier runs first."""
+        """Starts timing a backward call, and arranges to mark when its gradients are computed.
+
+        DDP waits for its all-reduces in a callback at the end, and one that is queued earlier runs first.
+        """
         self.begin_pass()
         self.alive()
         if not ((world := self._world) and self._step) or collectives.is_capturing():
@@ -115,7 +118,7 @@ class Observer:
         for handle in handles:
             handle.remove()
         this.end = self._world.mark()
-        if len(self._step.backwards) < 10_000:  # a script without an optimizer never ends its step
+        if len(self._step.backwards) < 10_000:  # A script without an optimizer never ends its step.
             self._step.backwards.append(this)
 
     def end_step(self) -> None:
@@ -132,7 +135,7 @@ class Observer:
         if self._steps <= WARM_UP_STEPS + 1:
             self._describe_model()
             self._collectives = internals.count_collectives()
-        elif self._rank.parallelism == "manual":  # joining a group does not yet make the ranks train together
+        elif self._rank.parallelism == "manual":  # Ranks that have joined a group may still train apart.
             quiet = self._collectives is not None and self._collectives == internals.count_collectives()
             self._model = {**self._model, "layout": "copies" if quiet else "manual"}
         if self._steps * self._rank.merged_steps > WARM_UP_STEPS and self._steps > 1:
@@ -163,8 +166,8 @@ class Observer:
             self._times.append(times)
 
     def _finish(self) -> None:
-        if os.getpid() == self._pid:  # not in a child that it forked
-            with suppress(RuntimeError):  # CUDA may be why the script is ending
+        if os.getpid() == self._pid:  # A forked child inherits this exit handler.
+            with suppress(RuntimeError):  # CUDA may be why the script is ending.
                 self._take_finished()
             self._rank.attempt(self.write, True)
 
@@ -180,7 +183,7 @@ class Observer:
 
     def write(self, ended: bool = False) -> None:
         rank = self._rank
-        with self._writing, suppress(OSError):  # training matters more than its statistics
+        with self._writing, suppress(OSError):  # Training matters more than its statistics.
             patience_s = rank.brief["stall_s"] * (1 if self._steps else STARTING_PATIENCE)
             patience_s = max(patience_s, GAP_PATIENCE * self._longest_gap_s)
             idle_s = time.monotonic() - self._alive_at
@@ -202,7 +205,7 @@ class Observer:
 
 
 def _typical(times: list[_Times]) -> dict[str, Any]:
-    """Means over the usual steps: without those of another shape, or with an evaluation or a checkpoint."""
+    """Returns means over the usual steps, leaving out those with other passes, an evaluation or a save."""
     if not times:
         return {}
     middle = sorted(times, key=lambda each: each.step_s)[(len(times) - 1) // 2]

@@ -60,7 +60,10 @@ class OwedSyncs:
                 self._sync(model, together)
 
     def before_clearing(self, parameters: list[Tensor]) -> None:
-        """DDP remembers which parameters were used since its last sync, and fails if one has no gradient."""
+        """Makes up a sync before the script zeroes the gradients of a model with unused parameters.
+
+        DDP remembers which parameters were used since its last sync, and fails if one has no gradient.
+        """
         for model in self._owing(parameters):
             if model.find_unused_parameters:
                 self._sync(model, together=True)
@@ -71,7 +74,7 @@ class OwedSyncs:
         return [each for each in self._rank.models if not self._owed.get(each, set()).isdisjoint(parameters)]
 
     def _sync(self, model: Any, together: bool) -> None:
-        """Runs an empty backward pass, so that DDP syncs in its own buckets and through its own hooks."""
+        """Runs an empty backward pass, so that DDP syncs in its own buckets and with its own hook."""
         rank, state = self._rank, self._rank.models[model]
         del self._owed[model]
         parameters = state.parameters

@@ -1,4 +1,4 @@
-"""How a script has spread its model, judged at its first pass."""
+"""Judges, at a script's first pass, how it has spread its model over the cards."""
 
 import sys
 
@@ -67,11 +67,11 @@ def _mostly_on_cpu(parameters: list[torch.Tensor]) -> bool:
 
 
 def _has_sharded_module() -> bool:
-    """fully_shard gives each module that it shards a new subclass."""
+    """Returns True if fully_shard was used, which gives each module that it shards a new subclass."""
     base = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
     return bool(base and base.__subclasses__())
 
 
 def is_local_shard(parameters: list[torch.Tensor]) -> bool:
-    """The first FSDP shows each rank its own part, where a DTensor shows the whole."""
+    """Returns True if these are only this rank's part, as under the first FSDP. A DTensor shows the whole."""
     return any(map(internals.is_flat, parameters))

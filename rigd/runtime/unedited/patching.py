@@ -48,7 +48,7 @@ def keep_from_compiler(dynamo: Any) -> None:
 
 
 def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:
-    """An error of rigd's own keeps its last frame, so that it can be found."""
+    """Drops rigd's leading frames. An error of rigd's own keeps its last, so that it can be found."""
     while trace and trace.tb_next and _is_own(trace):
         trace = trace.tb_next
     return trace

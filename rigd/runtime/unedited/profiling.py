@@ -1,5 +1,6 @@
 """Names the parts of each pass for profilers, and records torch's trace of a few steps."""
 
+import math
 import os
 from contextlib import ExitStack
 from typing import Any
@@ -9,8 +10,9 @@ import torch
 from rigd.runtime.unedited import process
 from rigd.runtime.unedited.state import RankState
 
-FIRST_STEP, STEPS = 2, 3  # optimizer steps
-MOST_SCRIPT_STEPS = 64  # where several are merged into one
+FIRST_STEP = 2  # the first optimizer step that is traced, counting from 0
+STEPS = 3
+MOST_SCRIPT_STEPS = 64  # This bounds the trace where several steps are merged into one.
 
 
 class Profiler:
@@ -36,9 +38,8 @@ class Profiler:
             return
         merged = rank.merged_steps
         count = min(STEPS * merged, MOST_SCRIPT_STEPS)
-        end = (FIRST_STEP if merged == 1 else 1) * merged + -(
-            -count // merged
-        ) * merged  # so that it has a sync
+        # The trace ends with a whole merged step, so that it has a sync.
+        end = ((FIRST_STEP if merged == 1 else 1) + math.ceil(count / merged)) * merged
         if rank.steps == end - count:
             self._trace = torch.profiler.profile(record_shapes=True)
             self._trace.start()

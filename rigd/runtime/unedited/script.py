@@ -43,7 +43,7 @@ class Script:
         self._written_plan = rank.plan
 
         listeners.before_join(lambda *_: rank.attempt(self._observer.start))
-        listeners.after_join(lambda: rank.attempt(rank.joined))
+        listeners.after_join(lambda: rank.attempt(rank.note_joined))
         listeners.after_step(lambda _: self._on_step())
         patch(DistributedDataParallel, "__init__", self._new_model)
         patch(DistributedDataParallel, internals.PRE_FORWARD, self._pre_forward)
@@ -103,11 +103,11 @@ class Script:
 
     def _before_forward(self, model: Any, args: Any, kwargs: Any) -> None:
         rank = self._rank
-        self._restore_sync()  # after a forward pass that failed
+        self._restore_sync()  # A forward pass that failed has left it off.
         self._observer.alive()
         if not torch.is_grad_enabled() or rank.in_backward:
             return
-        if model not in rank.models:  # it was copied or unpickled
+        if model not in rank.models:  # It was copied or unpickled.
             self._add_model(model)
         self._begin_pass()
         compress.register(self.brief, model)
@@ -141,7 +141,7 @@ class Script:
 
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
         rank = self._rank
-        if rank.in_backward or rank.own_passes:  # as under activation checkpointing
+        if rank.in_backward or rank.own_passes:  # Activation checkpointing nests backward calls.
             return backward(tensors, *args, **kwargs)
         options = dict(zip(("grad_tensors", "retain_graph", "create_graph"), args, strict=False)) | kwargs
         roots = rank.attempt(self._before_backward, tensors, options)

@@ -1,4 +1,4 @@
-"""Holds torch's allocator to a job's --share."""
+"""Limits torch's allocator to a job's --share."""
 
 import os
 
@@ -17,7 +17,7 @@ def attach(_brief: jobfiles.Brief) -> None:
         devices, rank = range(torch.cuda.device_count()), os.environ.get("LOCAL_RANK")
         for device in [int(rank)] if rank and int(rank) in devices else devices:
             total_bytes = torch.cuda.get_device_properties(device).total_memory
-            with torch.cuda.device(device):  # or it would stay the current one
+            with torch.cuda.device(device):  # Otherwise it would stay the current device.
                 torch.cuda.set_per_process_memory_fraction(min(1.0, int(allowed) / total_bytes), device)
 
     internals.when_cuda_starts(limit)  # Starting it now would break a later fork.

@@ -19,14 +19,14 @@ def choose(rank: RankState, ranks: int, passes: int, timing: Timing | None) -> C
     try:
         return steptime.choose_accum(dataclasses.replace(sizing, micro_batch=micro_batch), ranks, timing)
     except BadInput as error:
-        own = f", as the script itself makes {passes} passes in a step" * (passes > 1)
+        own = f", as the script itself makes {passes} passes in a step" if passes > 1 else ""
         rank.stop(error.cause.removesuffix(".") + own, error.advice, what="the batch cannot be met")
 
 
 def announce(
     rank: RankState, choice: Choice, passes: int, timing: Timing | None, own_accum: int, *more: str
 ) -> None:
-    """`own_accum` is the k that the script would have had."""
+    """Makes the plan and says it. `own_accum` is the k that the script would have had."""
     micro_batch = rank.sizing.micro_batch and rank.sizing.micro_batch * passes
     unit = "the script's micro-batch" if passes == 1 else f"the script's {passes} micro-batches"
     plan = steptime.make_plan(choice, rank.size, micro_batch, timing, rank.sizing, unit)

@@ -1,4 +1,4 @@
-"""For code that enters a job through sitecustomize: it waits until the job itself imports a module."""
+"""Lets code that enters a job through sitecustomize wait until the job itself imports a module."""
 
 import gc
 import importlib
@@ -33,7 +33,7 @@ class _AfterImport:
                 load(module)
                 return
             collecting = gc.isenabled()
-            gc.disable()  # these imports make no garbage, and a fifth of their time goes into looking for it
+            gc.disable()  # These imports make no garbage, and spend a fifth of their time looking for it.
             try:
                 load(module)
             finally:
@@ -65,7 +65,7 @@ def after_import(name: str, *functions: str) -> None:
 
 
 def run_next(sitecustomize_file: str) -> None:
-    """Python runs only the first sitecustomize on its path. The one that this file hides has to run too."""
+    """Runs the sitecustomize that this file hides, since Python runs only the first on its path."""
     own = os.path.dirname(sitecustomize_file)
     later = sys.path[sys.path.index(own) :] if own in sys.path else []
     spec = importlib.machinery.PathFinder.find_spec(

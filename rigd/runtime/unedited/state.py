@@ -1,4 +1,4 @@
-"""What the hooks in one rank know in common, and how they speak."""
+"""What the patches in one rank know in common, and how they print, stop the job and contain their faults."""
 
 import os
 import signal
@@ -32,13 +32,13 @@ COUNTED_STEPS = 2
 class ModelState:
     """Where one DDP model stands. Its pass is one or more forward calls and the backward call after them."""
 
-    number: int  # the same on every rank
-    parameters: list[torch.Tensor]  # whose gradients DDP averages, which is settled when it is made
-    passes: int = 0  # in the step in hand
+    number: int  # It is the same on every rank.
+    parameters: list[torch.Tensor]  # DDP averages their gradients, and settles which they are at its start.
+    passes: int = 0  # so far in the current step
     syncs: int = 0
     in_pass: bool = False
-    wanted_sync: bool = True  # the script ran its latest pass outside no_sync
-    will_sync: bool = False  # DDP was told to sync that pass
+    wanted_sync: bool = True  # The script ran its latest pass outside no_sync.
+    will_sync: bool = False  # DDP was told to sync that pass.
 
 
 class RankState:
@@ -55,13 +55,13 @@ class RankState:
         self.parallelism: jobfiles.Parallelism | None = None
         self.framework: str | None = None
         self.plan: Plan | None = None
-        self.trial: Timing | None = None  # from a measuring run
+        self.trial: Timing | None = None  # the model's timing, in a measuring run
         self.merged_steps = 1  # how many of the script's steps are made one
         self.steps = 0
-        self.backwards = 0  # in the step in hand
-        self.bare_passes = 0  # those of them that began at a loss, which count where there is no DDP
+        self.backwards = 0  # backward calls so far in the current step
+        self.bare_passes = 0  # Those that began at a loss count as the passes where there is no DDP.
         self.in_backward = False
-        self.own_passes = False  # rigd is running a pass of its own, which the hooks leave alone
+        self.own_passes = False  # rigd is running a pass of its own, which the patches leave alone.
         self.scripts_code: set[CodeType] = set()  # An error that comes through these is the script's own.
         self.given_up = False
 
@@ -76,7 +76,7 @@ class RankState:
 
     @property
     def passes(self) -> int:
-        """The micro-batches in the step so far. Two models that see the same one count it once."""
+        """Counts the micro-batches in the step so far. Two models that see the same one count it once."""
         if not self.models:
             return self.bare_passes
         return max(min(self.backwards, 1), *(state.passes for state in self.models.values()))
@@ -85,7 +85,7 @@ class RankState:
     def syncs(self) -> int:
         return max((state.syncs for state in self.models.values()), default=0)
 
-    def joined(self) -> None:
+    def note_joined(self) -> None:
         self.number, self.size = dist.get_rank(), dist.get_world_size()
 
     def parameters(self) -> list[torch.Tensor]:
@@ -134,7 +134,7 @@ class RankState:
         failures.give_up(self.brief, why)
 
     def attempt(self, work: Callable[..., T], *args: Any) -> T | None:
-        """Runs a part of the hooks. If that fails, the hooks stand down and the script never learns of it."""
+        """Runs a part of a patch. If that fails, the patches stand down, and the script sees no error."""
         if self.given_up:
             return None
         try:
@@ -146,7 +146,7 @@ class RankState:
             return None
 
     def _is_the_scripts(self, error: Exception) -> bool:
-        """Returns True for an error from the script's model in a trial, or from a signal handler of its."""
+        """Returns True for an error from the script's model in a trial, or from its signal handlers."""
         handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
         codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
         return any(code in handlers or code in self.scripts_code for code in codes)

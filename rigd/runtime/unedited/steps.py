@@ -33,7 +33,7 @@ class _Counter:
         self._steps += 1
         if (now := time.monotonic()) - self._written_at >= LINE_EVERY_S:
             self._written_at = now
-            with suppress(OSError):  # a full disk must not end the training
+            with suppress(OSError):  # A full disk must not end the training.
                 os.write(self._file, f"{self._steps} {now:.6f}\n".encode())
 
 

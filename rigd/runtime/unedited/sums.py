@@ -7,8 +7,8 @@ from torch import Tensor
 
 class Sums:
     def __init__(self) -> None:
-        self.earlier: dict[Tensor, Tensor] = {}  # from the steps before this one
-        self.lifted: dict[Tensor, Tensor] = {}  # from this step
+        self.earlier: dict[Tensor, Tensor] = {}  # each parameter's sum over the steps before this one
+        self.lifted: dict[Tensor, Tensor] = {}  # each parameter's gradient from this step
         self.mixed: set[Tensor] = set()  # parameters whose earlier sum is a part of this step's gradient
         self._own: dict[Tensor, Tensor] = {}  # the tensors that have been put back as .grad
 

@@ -1,6 +1,6 @@
-"""On the path of every job, where Python imports it at start-up.
+"""Enters a job. This file is on the path of every job, where Python imports it at start-up.
 
-Every hook is registered here, before the script has imported anything. One that was registered later could
+Every patch is registered here, before the script has imported anything. One that was registered later could
 find its module half imported, as when that module is what imports torch.
 """
 
