@@ -15,14 +15,15 @@ from rigd.costmodel import steptime
 from rigd.costmodel.accum import parse_accum
 from rigd.costmodel.steptime import Plan, Sizing
 from rigd.errors import BadInput
+from rigd.runtime.ddp import compress, job, ownership
 from rigd.train import checkpoint, settings
 from rigd.train.batches import Feed, uneven_deal
-from rigd.train.measure import measure
 from rigd.train.objective import NOTHING, LossFunction, Objective, count_samples
 from rigd.train.progress import FORMAT, Progress
 from rigd.train.reporter import Reporter
+from rigd.train.timing import time_model
 from rigd.train.window import accumulate
-from rigd.train.world import World, failing
+from rigd.train.world import failing, join
 
 
 @dataclass(frozen=True)
@@ -59,15 +60,16 @@ class Loop:
         find_unused_parameters: bool = False,
     ) -> None:
         asked = Sizing(parse_accum(str(accum)), global_batch, micro_batch, max_accum, efficiency)
-        self._sizing, settings.in_use = settings.sizing(asked), True
-        self._world = World()
+        self._sizing = settings.sizing(asked)
+        ownership.claim_loop()
+        self._world = join()
         self._objective = Objective(model, loss_fn, self._world, scaler, find_unused_parameters)
         self._progress = Progress(seed=int(self._world.gather([torch.initial_seed() % 2**52])[0][0]))
         self._feed: Feed | None = None
         self._in_epoch = False
         self._reporter: Reporter | None = None
         self._items_per_batch = 1.0
-        self._shares: list[int] = []  # of a step, where the cards differ in speed
+        self._shares: list[int] = []  # each rank's micro-batches in a step, if the cards differ in speed
         self._on_stop: Callable[[], object] | None = None
         self._stop_asked = False
         atexit.register(self.close)
@@ -90,26 +92,26 @@ class Loop:
 
     @property
     def step(self) -> int:
-        """The steps handed out so far."""
+        """Counts the steps that have been handed out so far."""
         return self._progress.step
 
     @property
     def epoch(self) -> int:
-        """The epochs finished so far."""
+        """Counts the epochs that have been finished so far."""
         return self._progress.epoch
 
     @property
     def plan(self) -> Plan | None:
-        """`accum`, `global_batch`, `efficiency`, `step_s` and `reasons`, once the first step has begun."""
+        """Gives `accum`, `global_batch`, `efficiency`, `step_s` and `reasons`, from the first step on."""
         return self._reporter.plan if self._reporter else None
 
     @property
     def ddp(self) -> DistributedDataParallel | None:
-        """For a communication hook, registered before the first step. None in a single process."""
+        """Gives the DDP model, or None in a single process. Register any hook before the first step."""
         return self._objective.ddp
 
     def print(self, *values: object, **options: Any) -> None:
-        """print(), on rank 0 only."""
+        """Prints on rank 0 only."""
         if self.is_main:
             print(*values, **options)
 
@@ -134,7 +136,7 @@ class Loop:
                 self._reporter.time_full_step(window.step_s, window.micro_s)
             self._reporter.count(window.samples)
 
-            # Counted before the yield, so that a checkpoint taken in the loop's body is right.
+            # The step is counted before the yield, so that a checkpoint taken in the loop's body is right.
             step = Step(
                 progress.step + 1, progress.epoch, window.loss, window.items, window.samples, not window.more
             )
@@ -152,19 +154,19 @@ class Loop:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_stop_asked", True))
 
     def save(self, path: str | os.PathLike[str], **parts: Any) -> None:
-        """Rank 0 writes the model, this loop and anything else with a state_dict(); others do nothing."""
+        """Writes the model, this loop and anything else with a state_dict(). Only rank 0 does that."""
         if self.is_main:
             checkpoint.write(path, {name: part.state_dict() for name, part in self._parts(parts).items()})
 
     def load(self, path: str | os.PathLike[str], **parts: Any) -> bool:
-        """Restores on every rank what `save` wrote. False if there is no such file yet."""
+        """Restores on every rank what `save` wrote. Returns False if there is no such file yet."""
         found = self._world.gather([os.path.exists(path)])[0]
         if any(found):
             checkpoint.restore(path, self._parts(parts))
         return any(found)
 
     def state_dict(self) -> dict[str, Any]:
-        """For checkpoints of your own: the step, the place in the data, and the batch that k gives."""
+        """Returns the step, the place in the data and the batch that k gives, for your own checkpoints."""
         return {"format": FORMAT, **asdict(self._progress)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -174,7 +176,7 @@ class Loop:
         self._feed, self._in_epoch, self._reporter, self._shares = None, False, None, []
 
     def close(self) -> None:
-        """Prints measured beside predicted, and lets go of the model. It is called at exit."""
+        """Prints the measured speed beside the predicted, and lets go of the model. It is called at exit."""
         atexit.unregister(self.close)
         if self._reporter and not failing():
             self._reporter.finish()
@@ -203,7 +205,7 @@ class Loop:
                     raise BadInput(
                         "there are no batches.", "Check the data; a generator lasts for one epoch only."
                     )
-                self._end_epoch(feed)  # the data has shrunk since the checkpoint
+                self._end_epoch(feed)  # The data has shrunk since the checkpoint.
         return feed
 
     def _end_epoch(self, feed: Feed) -> None:
@@ -222,11 +224,15 @@ class Loop:
 
     def _make_plan(self, feed: Feed) -> Reporter:
         world, batch = self._world, feed.peek() if feed.has_next else NOTHING
-        timing, self._items_per_batch = measure(self._objective, batch, world, feed.can_be_dealt)
+        brief = job.read_brief()
+        if brief and self.ddp:  # It comes this late so that a hook of the script's own is in place.
+            compress.register(brief, self.ddp)
+        method, kept = (brief["compress"], brief["kept"]) if brief else (None, None)
+        timing, self._items_per_batch = time_model(self._objective, batch, world, method, feed.can_be_dealt)
         counted = round(max(world.gather([count_samples(batch) or 0])[0]))
         micro_batch = self._progress.micro_batch or counted or None
         sizing = replace(self._sizing, micro_batch=micro_batch)
-        choice = self._progress.choose(sizing, world.size, timing, settings.kept())
+        choice = self._progress.choose(sizing, world.size, timing, kept)
         progress = self._progress
         if timing.micros_s and (progress.window or 0) >= world.size:
             self._shares = steptime.shares(progress.window or 0, timing.micros_s)
@@ -240,5 +246,5 @@ class Loop:
     def _stop(self) -> None:
         if self._on_stop:
             self._on_stop()
-        self._world.barrier()  # a rank that left early would get rank 0 killed while it saves
+        self._world.barrier()  # A rank that left early would get rank 0 killed while it saves.
         raise SystemExit(128 + signal.SIGTERM)

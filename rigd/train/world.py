@@ -1,4 +1,4 @@
-"""This rank's device, and its place among the others."""
+"""Picks this rank's device, and joins and leaves the other ranks."""
 
 import atexit
 import os
@@ -9,13 +9,13 @@ import torch
 import torch.distributed as dist
 
 from rigd.errors import RigError
-from rigd.runtime.ddp.collectives import Ranks, avoid_nccl_hang
+from rigd.runtime.ddp.collectives import World, avoid_nccl_hang
 
 SETTLE_S = 0.25
 
 
 def device() -> torch.device:
-    """This rank's card, or the CPU where torch sees none."""
+    """Returns this rank's card, or the CPU where torch sees none."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     if "LOCAL_RANK" not in os.environ:
@@ -26,22 +26,22 @@ def device() -> torch.device:
             f"local rank {index} has no card, since torch sees {torch.cuda.device_count()}.",
             "Start one rank for each visible card.",
         )
-    torch.cuda.set_device(index)  # or every rank would also open a context on card 0
+    torch.cuda.set_device(index)  # Otherwise every rank would also open a context on card 0.
     return torch.device("cuda", index)
 
 
-class World(Ranks):
-    def __init__(self) -> None:
-        own = device()
-        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-            if own.type == "cuda":
-                avoid_nccl_hang()
-                # Binding the group to the card makes NCCL connect now, where a failure is easy to place.
-                dist.init_process_group("nccl", device_id=own)
-            else:
-                dist.init_process_group("gloo")
-            atexit.register(_leave)
-        super().__init__(own)
+def join() -> World:
+    """Joins the other ranks, unless there are none or the script has done so already."""
+    own = device()
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        if own.type == "cuda":
+            avoid_nccl_hang()
+            # Binding the group to the card makes NCCL connect now, where a failure is easy to place.
+            dist.init_process_group("nccl", device_id=own)
+        else:
+            dist.init_process_group("gloo")
+        atexit.register(_leave)
+    return World(own)
 
 
 def _leave() -> None:
@@ -54,5 +54,5 @@ def _leave() -> None:
 
 
 def failing() -> bool:
-    """Whether the program is ending with an uncaught exception."""
+    """Returns True if the program is ending with an uncaught exception."""
     return hasattr(sys, "last_value")

@@ -1,6 +1,5 @@
-"""Timing and agreeing among ranks, for the code that runs inside a job."""
+"""Lets the ranks of a job exchange figures and time their work, and has small tools for their tensors."""
 
-import math
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,15 +8,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rigd.costmodel import steptime
-
 ALLREDUCE_ROUNDS = 3
 TIMED_BUCKETS = 8
-MEASURE_FOR_S = 1
-MIN_PASSES, MAX_PASSES = 3, 30
+
+Mark = Any  # a CUDA event, or on the CPU a reading of the clock
 
 
-class Ranks:
+class World:
     """The default process group, or this process alone, as seen from one device."""
 
     def __init__(self, device: torch.device) -> None:
@@ -36,7 +33,7 @@ class Ranks:
         )
 
     def gather(self, values: Sequence[float]) -> list[list[float]]:
-        """For each value, what every rank has for it. All ranks call this together."""
+        """Returns, for each value, what every rank has for it. All ranks call this together."""
         if self.size == 1:
             return [[float(value)] for value in values]
         own = torch.tensor(values, dtype=torch.float64, device=self.device)
@@ -47,25 +44,28 @@ class Ranks:
     def barrier(self) -> None:
         self.gather([0])
 
-    def mark(self) -> Any:
-        """A moment in the device's own stream of work. It does not wait for the device."""
+    def mark(self) -> Mark:
+        """Marks this moment in the device's own stream of work, without waiting for the device."""
         if not self.on_cuda:
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self.device))
         return event
 
-    def has_passed(self, mark: Any) -> bool:
+    def has_passed(self, mark: Mark) -> bool:
         return not self.on_cuda or bool(mark.query())
 
-    def seconds(self, start: Any, end: Any) -> float:
+    def seconds(self, start: Mark, end: Mark) -> float:
         if not self.on_cuda:
             return float(end - start)
         end.synchronize()
         return float(start.elapsed_time(end)) / 1000
 
     def time_allreduce(self, sent_bytes: int, buckets: int) -> float:
-        """In DDP's own pieces, so it needs one bucket of memory and not a second copy of the gradients."""
+        """Returns the seconds that an all-reduce of this size takes.
+
+        It is timed in DDP's own pieces, so it needs one bucket of memory and no second copy of the gradients.
+        """
         if self.size == 1:
             return 0
         timed = min(buckets, TIMED_BUCKETS)
@@ -80,14 +80,6 @@ class Ranks:
             rounds_s.append(min(self.gather([self.seconds(start, self.mark())])[0]))
         # Every job imports this file, and `statistics` is a likely name for a file of the user's own.
         return sorted(rounds_s)[ALLREDUCE_ROUNDS // 2] * buckets / timed
-
-    def timing(
-        self, parameters: Sequence[torch.Tensor], micro_s: float, backward_s: float, compress: bool
-    ) -> steptime.Timing:
-        gradient_bytes = size_bytes(parameters)
-        sent_bytes = sent_size_bytes(parameters, compress)
-        allreduce_s = self.time_allreduce(sent_bytes, steptime.bucket_count(gradient_bytes))
-        return steptime.Timing(gradient_bytes, micro_s, backward_s, allreduce_s, sent_bytes / gradient_bytes)
 
 
 def is_capturing() -> bool:
@@ -106,25 +98,17 @@ def keep_gradients(parameters: Iterable[torch.Tensor]) -> None:
 
 
 def avoid_nccl_hang() -> None:
-    """torch 2.7.0 makes NCCL non-blocking for a group with a device_id, and that can hang."""
+    """Keeps NCCL blocking. torch 2.7.0 makes it non-blocking for a group with a device_id, which can hang."""
     if torch.__version__.startswith("2.7.0"):
         os.environ.setdefault("TORCH_NCCL_USE_COMM_NONBLOCKING", "0")
-
-
-def passes_to_time(first_s: float) -> int:
-    return min(max(math.ceil(MEASURE_FOR_S / first_s), MIN_PASSES), MAX_PASSES)
 
 
 def size_bytes(tensors: Sequence[torch.Tensor]) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
-def sent_size_bytes(tensors: Sequence[torch.Tensor], compress: bool) -> int:
-    return sum(2 * tensor.numel() for tensor in tensors) if compress else size_bytes(tensors)
-
-
 def tensors_in(value: Any, depth: int = 6) -> list[torch.Tensor]:
-    """Of a model's output, whatever it is wrapped in."""
+    """Returns the tensors in a model's output, whatever they are wrapped in."""
     if isinstance(value, torch.Tensor):
         return [value]
     parts = (

@@ -17,18 +17,19 @@ from torch.optim import Optimizer
 
 from rigd.base import text
 from rigd.costmodel.steptime import Choice
-from rigd.runtime.unedited import job
+from rigd.runtime.ddp import internals
+from rigd.runtime.unedited import process
 from rigd.runtime.unedited.dividing import Divider
 from rigd.runtime.unedited.exactness import Checks
 from rigd.runtime.unedited.merging import Merging
 from rigd.runtime.unedited.owed import OwedSyncs
-from rigd.runtime.unedited.rank import WAY_FORWARD, Rank, held_by
+from rigd.runtime.unedited.state import WAY_FORWARD, RankState, parameters_of
 from rigd.runtime.unedited.sums import Sums
 
 
 class Accumulator:
-    def __init__(self, rank: Rank, owed: OwedSyncs, passes_wanted: Choice | None) -> None:
-        """With `passes_wanted`, k is whatever brings the script's own passes in a step to that number."""
+    def __init__(self, rank: RankState, owed: OwedSyncs, passes_wanted: Choice | None) -> None:
+        """Given `passes_wanted`, it picks the k that brings the passes in a merged step to that number."""
         self.checks = Checks(rank)
         self._rank = rank
         self._owed = owed
@@ -36,17 +37,17 @@ class Accumulator:
         self._sums = Sums()
         self._skipped: dict[Tensor, int] = {}  # each parameter's steps since its last update
         self._fresh: set[Tensor] = set()  # They have gradients that no optimizer has been called for.
-        self._stepped: set[Tensor] = set()  # since the last pass
-        self._ready: set[Tensor] = set()  # for use, since the last pass
+        self._stepped: set[Tensor] = set()  # Their optimizer has been called since the last pass.
+        self._ready: set[Tensor] = set()  # Their sums have been put back since the last pass.
         self._never_updated: set[Tensor] = set()
         self._updated: set[Tensor] = set()
         self._scalers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._divider = Divider()
         # With several backward calls in a step the script may yet discard some, so those are summed apart.
         self._apart = False
-        self._found_none = False
+        self._found_none = False  # The script has read a withheld .grad since the last pass.
         self._tracked_at: tuple[int, ...] = ()
-        job.at_exit(self._finish)
+        process.at_exit(self._finish)
 
     @property
     def _k(self) -> int:
@@ -56,7 +57,7 @@ class Accumulator:
         return parameter in self._skipped and self._skipped[parameter] < self._k - 1
 
     def withholds_all(self, parameters: list[Tensor]) -> bool:
-        """Returns True if these leave nothing to clip. With none given, it speaks of this step's."""
+        """Returns True if these parameters, or with none given this step's, leave nothing to clip."""
         if any(each.grad is not None and not self._withholds(each) for each in parameters):
             return False
         withheld = any(map(self._withholds, parameters or self._fresh))
@@ -64,7 +65,7 @@ class Accumulator:
         return withheld
 
     def skips(self, optimizer: Optimizer) -> bool:
-        return any(map(self._withholds, held_by(optimizer)))
+        return any(map(self._withholds, parameters_of(optimizer)))
 
     def should_sync(self, model: Any, args: Any, kwargs: Any) -> bool:
         self._track()
@@ -91,7 +92,7 @@ class Accumulator:
             state.parameters for state in rank.models.values() if not stepped.isdisjoint(state.parameters)
         ]
         self._skipped = {}
-        for group in (*map(held_by, rank.optimizers), *models):
+        for group in (*map(parameters_of, rank.optimizers), *models):
             leading = [known[each] for each in group if each in known and self._has_stepped(each)]
             for parameter in group:
                 if self._has_stepped(parameter) and parameter in known:
@@ -156,7 +157,7 @@ class Accumulator:
         if self._fresh and not rank.in_backward and self._merging.choose_before_use():
             self._begin_merging()
             for model in rank.models if self._k > 1 else ():
-                model.require_forward_param_sync = False  # as after a pass under no_sync
+                internals.set_buffer_sync(model, False)  # So it is after a pass under no_sync.
         self._found_none |= not stepping and any(map(self._withholds, parameters))
         waiting = [each for each in parameters if not (self._withholds(each) or each in self._ready)]
         if not (waiting and self._sums.earlier):
@@ -175,7 +176,7 @@ class Accumulator:
         """Returns these with the others of their optimizers and models, which are synced together."""
         related = set(parameters)
         models = (state.parameters for state in self._rank.models.values())
-        for group in (*map(held_by, self._rank.optimizers), *models):
+        for group in (*map(parameters_of, self._rank.optimizers), *models):
             if not related.isdisjoint(group):
                 related.update(group)
         return related
@@ -194,7 +195,7 @@ class Accumulator:
             self._sums.lifted.pop(parameter, None)
 
     def count_step(self, optimizer: Optimizer) -> None:
-        rank, held = self._rank, [each for each in held_by(optimizer) if each in self._skipped]
+        rank, held = self._rank, [each for each in parameters_of(optimizer) if each in self._skipped]
         if not rank.backwards or self._stepped.issuperset(held):
             return
         self._merging.count_step()
@@ -235,7 +236,7 @@ class Accumulator:
     @contextmanager
     def following_scale(self, scaler: Any) -> Iterator[None]:
         """Rescales the sums of an optimizer that is still accumulating when another changes the scale."""
-        held = [p for each, its in self._scalers.items() if its == id(scaler) for p in held_by(each)]
+        held = [p for each, its in self._scalers.items() if its == id(scaler) for p in parameters_of(each)]
         sums = [kept[p] for kept in (self._sums.earlier, self._sums.lifted) for p in held if p in kept]
         before = scaler.scale(torch.ones((), device=sums[0].device)) if sums else None
         yield

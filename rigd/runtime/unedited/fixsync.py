@@ -13,8 +13,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from rigd.runtime.ddp import internals
 from rigd.runtime.unedited.owed import OwedSyncs
-from rigd.runtime.unedited.rank import Rank, held_by
+from rigd.runtime.unedited.state import RankState, parameters_of
 
 STEPS_REMEMBERED = 3
 
@@ -24,17 +25,17 @@ class _Habit:
     """What one model does between two steps of its optimizer."""
 
     parameters: set[Tensor]
-    passes: int = 0  # that asked for a sync since the last step
+    passes: int = 0  # the passes that have asked for a sync since the last step
     earlier: deque[int] = field(default_factory=lambda: deque(maxlen=STEPS_REMEMBERED))
     safe: bool | None = None  # It is None until a step of several passes has run as it is.
-    asked: bool = False  # for a sync, in the pass in hand
+    asked: bool = False  # The current pass has asked for a sync.
     dropped: bool = False
-    used: bool = False  # its gradients, since its last pass
+    used: bool = False  # The script has used its gradients since its last pass.
     used_between_passes: bool = False
 
 
 class SyncFixer:
-    def __init__(self, rank: Rank, owed: OwedSyncs) -> None:
+    def __init__(self, rank: RankState, owed: OwedSyncs) -> None:
         self._rank = rank
         self._owed = owed
         self._habits: weakref.WeakKeyDictionary[Any, _Habit] = weakref.WeakKeyDictionary()
@@ -46,14 +47,17 @@ class SyncFixer:
         habit = self._habits[model]
         habit.asked = True
         # join() may begin at any time, and needs each rank to sync in every pass.
-        may_drop = habit.safe and not model._join_config.enable
+        may_drop = habit.safe and not internals.is_under_join(model)
         habit.dropped = bool(may_drop and habit.passes + 1 < max(habit.earlier))
         return not habit.dropped
 
     def keep_buffers_synced(self, model: Any) -> None:
-        """DDP broadcasts buffers only after a pass that syncs, and a model may compute with its buffers."""
+        """Has DDP broadcast the buffers although this pass's sync was dropped.
+
+        DDP does that only after a pass that syncs, and a model may compute with its buffers.
+        """
         if model in self._habits and self._habits[model].dropped:
-            model.require_forward_param_sync = True
+            internals.set_buffer_sync(model, True)
 
     def after_backward(self, reached: set[Tensor], synced: set[Any]) -> None:
         for model, habit in self._habits.items():
@@ -72,7 +76,7 @@ class SyncFixer:
                 habit.used = True
 
     def count_step(self, optimizer: Optimizer) -> None:
-        stepped = held_by(optimizer)
+        stepped = parameters_of(optimizer)
         for model, habit in self._habits.items():
             if habit.parameters.isdisjoint(stepped):
                 continue
@@ -87,13 +91,13 @@ class SyncFixer:
             habit.passes, habit.dropped = 0, False
 
     def _judge(self, model: Any, habit: _Habit) -> None:
-        """Decides for all ranks, which come here together."""
-        hooks = [
-            hook for hook, _ in model._comm_hooks if not getattr(hook, "__module__", "").startswith("rigd.")
-        ]
-        unsafe = bool(habit.used_between_passes or hooks or model.static_graph or model._join_config.enable)
+        """Decides whether syncs can safely be dropped. All ranks come here together, and decide alike."""
+        modules = [getattr(hook, "__module__", "") for hook in internals.comm_hooks(model)]
+        has_own_hook = any(not module.startswith("rigd.") for module in modules)
+        under_join = internals.is_under_join(model)
+        unsafe = bool(habit.used_between_passes or has_own_hook or model.static_graph or under_join)
         # Under join(), some ranks may have left already.
-        habit.safe = not (model._join_config.enable or any(self._rank.ranks().gather([unsafe])[0]))
+        habit.safe = not (under_join or any(self._rank.world().gather([unsafe])[0]))
         if habit.safe:
             self._say(
                 f"--fix-sync: of the script's {habit.passes} passes in a step, only the last syncs now."

@@ -9,11 +9,11 @@ from typing import Any
 
 from rigd.base import text
 from rigd.costmodel.steptime import Choice
-from rigd.runtime.ddp import collectives
-from rigd.runtime.unedited import job, sizing
+from rigd.runtime.ddp import collectives, job
+from rigd.runtime.unedited import sizing
 from rigd.runtime.unedited.accelerate_loop import AccelerateLoop
 from rigd.runtime.unedited.patching import patch
-from rigd.runtime.unedited.rank import COUNTED_STEPS, Rank
+from rigd.runtime.unedited.state import COUNTED_STEPS, RankState
 
 # Lightning's ddp_spawn hands its ranks a Trainer that was made in their parent.
 _SETTING_VARIABLE = "RIGD_FRAMEWORK_SETTING"
@@ -27,14 +27,14 @@ _ACCELERATE_NOTE = (
 class _Setting:
     framework: str
     own_accum: int  # what the script had set
-    accum: int | None = None  # None where rigd leaves it so
+    accum: int | None = None  # None where rigd leaves the script's own
     why: str = ""
     note: str = ""
     measuring: bool = False
 
 
 class Frameworks:
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankState) -> None:
         self._rank = rank
         self._setting: _Setting | None = None
         self.accelerate = AccelerateLoop(rank)
@@ -43,7 +43,7 @@ class Frameworks:
 
     @property
     def accumulates(self) -> bool:
-        """Says whether k is a framework's affair."""
+        """Returns True if a framework does the accumulating, and not rigd."""
         return self._setting is not None and self.accelerate.passes_wanted is None
 
     def attach_accelerate(self, module: Any) -> None:
@@ -67,7 +67,7 @@ class Frameworks:
         return around
 
     def _set_in_accelerator(self, accelerator: Any) -> None:
-        # Every Accelerator shares one setting, so a helper's must not disturb that of the Trainer in charge.
+        # Every Accelerator shares one setting, so a second one must not disturb the Trainer in charge.
         if self._inside_trainer or self._rank.framework not in (None, "Accelerate"):
             return
         plain = accelerator.distributed_type.name in ("NO", "MULTI_CPU", "MULTI_GPU")

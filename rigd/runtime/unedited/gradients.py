@@ -16,19 +16,20 @@ from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 
 from rigd.runtime import jobfiles
-from rigd.runtime.unedited import layout
+from rigd.runtime.ddp import internals
+from rigd.runtime.unedited import parallelism
 from rigd.runtime.unedited.accumulate import Accumulator
 from rigd.runtime.unedited.fixsync import SyncFixer
 from rigd.runtime.unedited.frameworks import Frameworks
 from rigd.runtime.unedited.owed import OwedSyncs
 from rigd.runtime.unedited.patching import patch
-from rigd.runtime.unedited.rank import Rank, held_by
+from rigd.runtime.unedited.state import RankState, parameters_of
 
 _GRAD: Any = Tensor.grad
 
 
 class Gradients:
-    def __init__(self, rank: Rank, frameworks: Frameworks, end_step: Callable[[], None]) -> None:
+    def __init__(self, rank: RankState, frameworks: Frameworks, end_step: Callable[[], None]) -> None:
         self._rank = rank
         self._frameworks = frameworks
         self._end_step = end_step
@@ -37,7 +38,7 @@ class Gradients:
         self._fixer: SyncFixer | None = None
         self._before: dict[Tensor, tuple[Tensor | None, int]] = {}
         self._guarded: set[type] = set()
-        self._used_scalers: set[int] = set()  # since their last update
+        self._used_scalers: set[int] = set()  # They have unscaled or stepped since their last update.
         self._norm: Tensor | None = None
         self._watching = self._in_step = self._had_closure = False
 
@@ -45,11 +46,10 @@ class Gradients:
         patch(nn.Module, "zero_grad", self._zero)
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             patch(clip_grad, name, self._clip, nn.utils)
-        if hasattr(nn.utils, "get_total_norm"):  # since torch 2.6
+        if hasattr(nn.utils, "get_total_norm"):  # torch has these two since 2.6.
             patch(nn.utils, "clip_grads_with_norm_", self._clip)
             patch(nn.utils, "get_total_norm", self._total_norm)
         patch(torch.amp.GradScaler, "unscale_", self._unscale)
-        patch(torch.amp.GradScaler, "step", self._scaler_step)
         patch(torch.amp.GradScaler, "update", self._update_scale)
 
     def guard_step(self, kind: type) -> None:
@@ -63,8 +63,8 @@ class Gradients:
         if rank.brief["accumulate"] and not (rank.measuring or self._frameworks.accumulates):
             if kind in ("ddp", "single"):
                 self._accumulator = Accumulator(rank, self._owed, self._frameworks.accelerate.passes_wanted)
-            elif kind != "helper":
-                rank.keep_batch(layout.WORDS[kind])
+            elif not rank.uses_rigd_train:
+                rank.keep_batch(parallelism.WORDS[kind])
         if rank.brief["fix_sync"] and kind == "ddp":
             self._fixer = SyncFixer(rank, self._owed)
         if self._accumulator or self._fixer:
@@ -148,7 +148,7 @@ class Gradients:
         if not self._watching:
             zero(owner, *args, **kwargs)
             return
-        self._clear(held_by(owner) if isinstance(owner, Optimizer) else list(owner.parameters()))
+        self._clear(parameters_of(owner) if isinstance(owner, Optimizer) else list(owner.parameters()))
         self._unwatched(zero, owner, *args, **kwargs)
 
     def _clip(self, clip: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -178,17 +178,17 @@ class Gradients:
         return norm
 
     def _last_norm(self) -> Tensor:
-        return torch.zeros((), device=self._rank.ranks().device) if self._norm is None else self._norm.clone()
+        return torch.zeros((), device=self._rank.world().device) if self._norm is None else self._norm.clone()
 
     def _skips(self, optimizer: Optimizer) -> bool:
         """Readies the optimizer's gradients, and returns True if this step is merged into a later one."""
         if not (self._accumulator or self._fixer):
             return False
-        self._use(held_by(optimizer), stepping=True)
+        self._use(parameters_of(optimizer), stepping=True)
         return bool(self._accumulator and self._accumulator.skips(optimizer))
 
     def _step(self, step: Callable[..., Any], optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        if self._in_step:  # as for an optimizer inside another
+        if self._in_step:  # One optimizer may step another inside it.
             return step(optimizer, *args, **kwargs)
         closure, loss = args[0] if args else kwargs.get("closure"), None
         merges = self._rank.brief["accumulate"] and not self._frameworks.accumulates
@@ -221,9 +221,10 @@ class Gradients:
             self._used_scalers.add(id(scaler))
             unscale(scaler, optimizer)
 
-    def _scaler_step(
+    def scaler_step(
         self, step: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
     ) -> Any:
+        """Runs GradScaler.step, for Script's patch on it, unless this step is merged into a later one."""
         if not scaler.is_enabled():
             return step(scaler, optimizer, *args, **kwargs)
         if self._accumulator:
@@ -232,7 +233,7 @@ class Gradients:
             return optimizer.step(*args, **kwargs)  # It does nothing, but a scheduler wants to see it called.
         self._used_scalers.add(id(scaler))
         result = step(scaler, optimizer, *args, **kwargs)
-        self._count_step(optimizer)  # even if the scaler met an overflow, and did not call it
+        self._count_step(optimizer)  # It counts even if the scaler met an overflow and did not call it.
         return result
 
     def _update_scale(self, update: Callable[..., None], scaler: Any, *args: Any, **kwargs: Any) -> None:
@@ -252,7 +253,7 @@ def _is_internal(caller: FrameType) -> bool:
 def _version(parameter: Tensor) -> tuple[Tensor | None, int]:
     """Returns what changes whenever a gradient is replaced or added to."""
     gradient = _GRAD.__get__(parameter)
-    return gradient, 0 if gradient is None else gradient._version
+    return gradient, 0 if gradient is None else internals.version(gradient)
 
 
 def _calls_closure_once(optimizer: Optimizer) -> bool:

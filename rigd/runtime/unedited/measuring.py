@@ -9,17 +9,17 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp import trial
-from rigd.runtime.unedited import job
+from rigd.runtime.ddp import job
 from rigd.runtime.unedited.observer import Observer
-from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited.state import RankState
+from rigd.runtime.unedited.timing import time_model
 
-MOST_PASSES = 512  # of a script that has no optimizer to end its step
-SETTLE_S = 0.5  # so that ranks on other machines leave the barrier before those here are killed
+MOST_PASSES = 512  # The run ends after these, for a script that has no optimizer to end its step.
+SETTLE_S = 0.5  # Ranks on other machines have to leave the barrier before those here are killed.
 
 
 class MeasuringRun:
-    def __init__(self, rank: Rank, observer: Observer) -> None:
+    def __init__(self, rank: RankState, observer: Observer) -> None:
         self._rank = rank
         self._observer = observer
 
@@ -31,8 +31,8 @@ class MeasuringRun:
 
     def before_forward(self, model: Any, args: Any, kwargs: Any) -> None:
         rank = self._rank
-        if rank.measuring and rank.trial is None and rank.layout in ("ddp", "helper"):
-            rank.trial = trial.measure(rank, model, args, kwargs)
+        if rank.measuring and rank.trial is None and rank.uses_ddp:
+            rank.trial = time_model(rank, model, args, kwargs)
 
     def after_backward(self) -> None:
         if self._rank.measuring and self._rank.backwards >= MOST_PASSES:
@@ -48,6 +48,6 @@ class MeasuringRun:
     def _leave(self) -> NoReturn:
         self._rank.expect_update(None)
         self._observer.write()
-        self._rank.ranks().barrier()
+        self._rank.world().barrier()
         time.sleep(SETTLE_S)
         job.halt(self._rank.brief, "measured")

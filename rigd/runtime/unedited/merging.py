@@ -4,33 +4,33 @@ from dataclasses import replace
 from typing import Any
 
 from rigd.costmodel.steptime import Choice, Timing
-from rigd.runtime.ddp import trial
 from rigd.runtime.unedited import sizing
-from rigd.runtime.unedited.rank import COUNTED_STEPS, Rank
+from rigd.runtime.unedited.state import COUNTED_STEPS, RankState
+from rigd.runtime.unedited.timing import time_model
 
 _NOTE = "The script's schedule, and any EMA, still advance with each of its own steps."
 
 
 class Merging:
-    """Each `choose` method returns True if it has just set `Rank.merged_steps`."""
+    """Each `choose` method returns True if it has just set `RankState.merged_steps`."""
 
-    def __init__(self, rank: Rank, passes_wanted: Choice | None) -> None:
+    def __init__(self, rank: RankState, passes_wanted: Choice | None) -> None:
         self._rank = rank
         self._passes_wanted = passes_wanted
         # A batch that is given in full depends on the script's own passes, which show only when it steps.
         self._needs_count = bool(passes_wanted or (rank.sizing.global_batch and not rank.brief["settled"]))
         self._choice: Choice | None = None
         self._timing: Timing | None = None
-        self._chosen_for = 1  # passes in a step
+        self._chosen_for = 1  # the passes in a step that the choice assumed
         self._announced_for = 0
 
     def choose_before_sync(self, model: Any, args: Any, kwargs: Any) -> bool:
-        """By its first sync, a script that uses no_sync has shown how many passes it makes."""
+        """Chooses k at the first sync, when a script that uses no_sync has shown its passes in a step."""
         if self._choice or self._needs_count:
             return False
         rank, passes = self._rank, self._rank.models[model].passes + 1
         if not (choice := sizing.choose(rank, rank.size, passes, None)):
-            one = trial.measure(rank, model, args, kwargs)
+            one = time_model(rank, model, args, kwargs)
             self._timing = replace(one, micro_s=one.micro_s * passes)
             choice = sizing.choose(rank, rank.size, passes, self._timing)
         return self._settle(choice, passes)

@@ -10,36 +10,34 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import torch
-
 from rigd.base import paths
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp import collectives
-from rigd.runtime.ddp.collectives import Ranks
+from rigd.runtime.ddp import collectives, compress, internals
+from rigd.runtime.ddp.collectives import Mark, World
 from rigd.runtime.reports import Observation
-from rigd.runtime.unedited import job, layout
-from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited import failures, parallelism, process
+from rigd.runtime.unedited.state import RankState
 
-WARM_UP_STEPS = 2  # the first compiles and tunes kernels, and DDP regroups its buckets in the second
+WARM_UP_STEPS = 2  # The first compiles and tunes kernels, and DDP regroups its buckets in the second.
 STEPS_KEPT = 200
 WRITE_EVERY_S = 2
 STACK_FRAMES = 30
-STARTING_PATIENCE = 5  # times the usual, before the first step
-GAP_PATIENCE = 3  # times the longest pause that it has come back from
+STARTING_PATIENCE = 5  # Before its first step, a rank may be idle for this many times stall_s.
+GAP_PATIENCE = 3  # It may always be idle for this many times the longest pause that it came back from.
 
 
 @dataclass
 class _Backward:
-    start: Any  # marks
-    computed: Any = None
-    end: Any = None
+    start: Mark
+    computed: Mark = None  # when the gradients were ready, and only the all-reduces were left
+    end: Mark = None
     synced: bool = False
 
 
 @dataclass
 class _Step:
-    start: Any
-    end: Any = None
+    start: Mark
+    end: Mark = None
     backwards: list[_Backward] = field(default_factory=list)
     passes: int = 0
     syncs: int = 0
@@ -55,14 +53,14 @@ class _Times:
 
 
 class Observer:
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankState) -> None:
         self._rank = rank
         self._pid: int | None = None
-        self._ranks: Ranks | None = None
+        self._world: World | None = None
         self._step: _Step | None = None
-        self._backward: tuple[_Backward, list[Any]] | None = None  # in hand, with its hooks
-        self._merged = 0  # of the script's steps, in the step in hand
-        self._pending: deque[_Step] = deque()  # that the card may not have finished
+        self._backward: tuple[_Backward, list[Any]] | None = None  # the running call, and its tensor hooks
+        self._merged = 0  # how many of the script's steps the current one has taken in
+        self._pending: deque[_Step] = deque()  # steps that the card may not have finished
         self._times: deque[_Times] = deque(maxlen=STEPS_KEPT)
         self._steps = 0
         self._model: dict[str, Any] = {}
@@ -74,11 +72,11 @@ class Observer:
     def start(self) -> None:
         brief = self._rank.brief
         if self._pid != os.getpid() and (
-            brief["observe"] or brief["filled_accum"] or job.changing_flags(brief)
+            brief["observe"] or brief["filled_accum"] or failures.changing_flags(brief)
         ):
             self._pid, self._alive_at = os.getpid(), time.monotonic()
             threading.Thread(target=self._keep_writing, name="rigd", daemon=True).start()
-            job.at_exit(self._finish)
+            process.at_exit(self._finish)
 
     def alive(self) -> None:
         now = time.monotonic()
@@ -87,23 +85,26 @@ class Observer:
         self._alive_at = now
 
     def begin_pass(self) -> None:
-        self._ranks = self._ranks or self._rank.ranks()
+        self._world = self._world or self._rank.world()
         if self._step is None and not collectives.is_capturing():
-            self._step = _Step(self._ranks.mark())
+            self._step = _Step(self._world.mark())
 
     def before_backward(self, tensors: Any, synced: bool) -> None:
-        """DDP waits for its all-reduces in a callback at the end. One that is queued earlier runs first."""
+        """Starts timing a backward call, and arranges to mark when its gradients are computed.
+
+        DDP waits for its all-reduces in a callback at the end, and one that is queued earlier runs first.
+        """
         self.begin_pass()
         self.alive()
-        if not ((ranks := self._ranks) and self._step) or collectives.is_capturing():
+        if not ((world := self._world) and self._step) or collectives.is_capturing():
             return
-        this, attempt = _Backward(ranks.mark(), synced=synced), self._rank.attempt
+        this, attempt = _Backward(world.mark(), synced=synced), self._rank.attempt
 
         def mark_computed() -> None:
-            this.computed = ranks.mark()
+            this.computed = world.mark()
 
         def on_first_gradient(_: object) -> None:
-            attempt(torch.autograd.Variable._execution_engine.queue_callback, lambda: attempt(mark_computed))
+            attempt(internals.at_end_of_backward, lambda: attempt(mark_computed))
 
         roots = (
             [root for root in collectives.tensors_in(tensors, 1) if root.requires_grad][:1] if synced else []
@@ -111,31 +112,31 @@ class Observer:
         self._backward = this, [root.register_hook(on_first_gradient) for root in roots]
 
     def after_backward(self) -> None:
-        if not (self._backward and self._ranks and self._step):
+        if not (self._backward and self._world and self._step):
             return
         (this, handles), self._backward = self._backward, None
         for handle in handles:
             handle.remove()
-        this.end = self._ranks.mark()
-        if len(self._step.backwards) < 10_000:  # a script without an optimizer never ends its step
+        this.end = self._world.mark()
+        if len(self._step.backwards) < 10_000:  # A script without an optimizer never ends its step.
             self._step.backwards.append(this)
 
     def end_step(self) -> None:
         self.alive()
-        if not (self._ranks and (step := self._step)) or collectives.is_capturing():
+        if not (self._world and (step := self._step)) or collectives.is_capturing():
             return
         self._merged += 1
         step.passes += self._rank.passes
         step.syncs += self._rank.syncs
         if self._merged < self._rank.merged_steps:
             return
-        step.end = self._ranks.mark()
+        step.end = self._world.mark()
         self._step, self._merged, self._steps = _Step(step.end), 0, self._steps + 1
         if self._steps <= WARM_UP_STEPS + 1:
             self._describe_model()
-            self._collectives = layout.collectives()
-        elif self._rank.layout == "manual":  # joining a group does not yet make the ranks train together
-            quiet = self._collectives is not None and self._collectives == layout.collectives()
+            self._collectives = internals.count_collectives()
+        elif self._rank.parallelism == "manual":  # Ranks that have joined a group may still train apart.
+            quiet = self._collectives is not None and self._collectives == internals.count_collectives()
             self._model = {**self._model, "layout": "copies" if quiet else "manual"}
         if self._steps * self._rank.merged_steps > WARM_UP_STEPS and self._steps > 1:
             self._pending.append(step)
@@ -145,15 +146,15 @@ class Observer:
         rank = self._rank
         trained = rank.synced_parameters() or [p for p in rank.parameters() if p.requires_grad]
         self._model = {
-            "layout": rank.layout,
+            "layout": rank.parallelism,
             "gradient_bytes": collectives.size_bytes(trained)
-            * (rank.size if layout.is_local_shard(trained) else 1),
-            "sent_bytes": collectives.sent_size_bytes(trained, bool(rank.brief["compress"])),
+            * (rank.size if parallelism.is_local_shard(trained) else 1),
+            "sent_bytes": compress.sent_bytes(trained, rank.brief["compress"]),
         }
 
     def _take_finished(self) -> None:
-        while self._ranks and self._pending and self._ranks.has_passed(self._pending[0].end):
-            step, seconds = self._pending.popleft(), self._ranks.seconds
+        while self._world and self._pending and self._world.has_passed(self._pending[0].end):
+            step, seconds = self._pending.popleft(), self._world.seconds
             synced = [each for each in step.backwards if each.synced and each.computed]
             times = _Times(
                 step_s=seconds(step.start, step.end),
@@ -165,8 +166,8 @@ class Observer:
             self._times.append(times)
 
     def _finish(self) -> None:
-        if os.getpid() == self._pid:  # not in a child that it forked
-            with suppress(RuntimeError):  # CUDA may be why the script is ending
+        if os.getpid() == self._pid:  # A forked child inherits this exit handler.
+            with suppress(RuntimeError):  # CUDA may be why the script is ending.
                 self._take_finished()
             self._rank.attempt(self.write, True)
 
@@ -182,7 +183,7 @@ class Observer:
 
     def write(self, ended: bool = False) -> None:
         rank = self._rank
-        with self._writing, suppress(OSError):  # training matters more than its statistics
+        with self._writing, suppress(OSError):  # Training matters more than its statistics.
             patience_s = rank.brief["stall_s"] * (1 if self._steps else STARTING_PATIENCE)
             patience_s = max(patience_s, GAP_PATIENCE * self._longest_gap_s)
             idle_s = time.monotonic() - self._alive_at
@@ -204,7 +205,7 @@ class Observer:
 
 
 def _typical(times: list[_Times]) -> dict[str, Any]:
-    """Means over the usual steps: without those of another shape, or with an evaluation or a checkpoint."""
+    """Returns means over the usual steps, leaving out those with other passes, an evaluation or a save."""
     if not times:
         return {}
     middle = sorted(times, key=lambda each: each.step_s)[(len(times) - 1) // 2]

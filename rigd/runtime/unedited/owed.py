@@ -9,11 +9,11 @@ from collections import Counter
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from rigd.runtime.unedited import job
-from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.ddp import internals
+from rigd.runtime.unedited import failures
+from rigd.runtime.unedited.state import RankState
 
 # How long a rank waits for the others to want the same sync. All of them step and clip, but a script may
 # read .grad on one rank alone, and an all-reduce from that rank would hang or be paired with another.
@@ -22,7 +22,7 @@ PATIENCE_PASSES = 20
 
 
 class OwedSyncs:
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankState) -> None:
         self._rank = rank
         self._owed: weakref.WeakKeyDictionary[Any, set[Tensor]] = weakref.WeakKeyDictionary()
         # A forward pass had asked DDP to sync these, and a sync of rigd's has used that up.
@@ -60,7 +60,10 @@ class OwedSyncs:
                 self._sync(model, together)
 
     def before_clearing(self, parameters: list[Tensor]) -> None:
-        """DDP remembers which parameters were used since its last sync, and fails if one has no gradient."""
+        """Makes up a sync before the script zeroes the gradients of a model with unused parameters.
+
+        DDP remembers which parameters were used since its last sync, and fails if one has no gradient.
+        """
         for model in self._owing(parameters):
             if model.find_unused_parameters:
                 self._sync(model, together=True)
@@ -71,7 +74,7 @@ class OwedSyncs:
         return [each for each in self._rank.models if not self._owed.get(each, set()).isdisjoint(parameters)]
 
     def _sync(self, model: Any, together: bool) -> None:
-        """Runs an empty backward pass, so that DDP syncs in its own buckets and through its own hooks."""
+        """Runs an empty backward pass, so that DDP syncs in its own buckets and with its own hook."""
         rank, state = self._rank, self._rank.models[model]
         del self._owed[model]
         parameters = state.parameters
@@ -80,7 +83,7 @@ class OwedSyncs:
             return
         patience_s = PATIENCE_TOGETHER_S if together else PATIENCE_S + PATIENCE_PASSES * self._pass_s
         if rank.in_backward or not self._meet(state.number, patience_s):
-            flags = " and ".join(job.changing_flags(rank.brief))
+            flags = " and ".join(failures.changing_flags(rank.brief))
             why = "the script has now read .grad between the passes of a step, and not on every rank"
             rank.stop(why, f"Leave out {flags}.", what=f"{flags} would not be exact")
         if model.find_unused_parameters:
@@ -90,9 +93,8 @@ class OwedSyncs:
         rank.own_passes = True
         try:
             with torch.enable_grad():
-                model.reducer.prepare_for_forward()
                 outputs = [each.view_as(each) for each in parameters] if model.find_unused_parameters else []
-                model.reducer.prepare_for_backward(outputs)
+                internals.prepare_sync(model, outputs)
                 torch.autograd.backward(parameters, [_nothing_for(each) for each in parameters])
         finally:
             rank.own_passes = False
@@ -105,7 +107,7 @@ class OwedSyncs:
     def _meet(self, number: int, patience_s: float) -> bool:
         """Returns True once every rank wants this sync. The store has no order that a wait could upset."""
         self._settled[number] += 1
-        store, key = dist.distributed_c10d._get_default_store(), f"rigd-sync-{number}"
+        store, key = internals.default_store(), f"rigd-sync-{number}"
         everyone, deadline = self._settled[number] * self._rank.size, time.monotonic() + patience_s
         arrived = store.add(key, 1)
         while arrived < everyone and time.monotonic() < deadline:

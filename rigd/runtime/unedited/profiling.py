@@ -1,20 +1,22 @@
 """Names the parts of each pass for profilers, and records torch's trace of a few steps."""
 
+import math
 import os
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
-from rigd.runtime.unedited import job
-from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited import process
+from rigd.runtime.unedited.state import RankState
 
-FIRST_STEP, STEPS = 2, 3  # optimizer steps
-MOST_SCRIPT_STEPS = 64  # where several are merged into one
+FIRST_STEP = 2  # the first optimizer step that is traced, counting from 0
+STEPS = 3
+MOST_SCRIPT_STEPS = 64  # This bounds the trace where several steps are merged into one.
 
 
 class Profiler:
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankState) -> None:
         self._rank = rank
         self._marking = rank.brief["mark_ranges"]
         self._range = ExitStack()
@@ -36,13 +38,12 @@ class Profiler:
             return
         merged = rank.merged_steps
         count = min(STEPS * merged, MOST_SCRIPT_STEPS)
-        end = (FIRST_STEP if merged == 1 else 1) * merged + -(
-            -count // merged
-        ) * merged  # so that it has a sync
+        # The trace ends with a whole merged step, so that it has a sync.
+        end = ((FIRST_STEP if merged == 1 else 1) + math.ceil(count / merged)) * merged
         if rank.steps == end - count:
             self._trace = torch.profiler.profile(record_shapes=True)
             self._trace.start()
-            job.at_exit(self._save)
+            process.at_exit(self._save)
         elif rank.steps == end:
             self._save()
 

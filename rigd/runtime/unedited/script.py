@@ -1,7 +1,8 @@
 """Follows an unedited script through its passes and steps, and hands each to whatever was asked for.
 
 A step is the passes up to the script's call of its optimizers. Each patch calls torch's own function
-itself, and everything around that call through `Rank.attempt`, so a fault of rigd's cannot skip or repeat it.
+itself, and everything around that call through `RankState.attempt`, so a fault of rigd's cannot skip or
+repeat it.
 """
 
 import itertools
@@ -9,14 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp import compress
-from rigd.runtime.unedited import internals, job, layout
+from rigd.runtime.ddp import compress, internals
+from rigd.runtime.unedited import failures, listeners, parallelism
 from rigd.runtime.unedited.agreement import Agreement
 from rigd.runtime.unedited.frameworks import Frameworks
 from rigd.runtime.unedited.gradients import Gradients
@@ -25,13 +24,13 @@ from rigd.runtime.unedited.observer import Observer
 from rigd.runtime.unedited.patching import patch
 from rigd.runtime.unedited.placeholder import Placeholder
 from rigd.runtime.unedited.profiling import Profiler
-from rigd.runtime.unedited.rank import Model, Rank
+from rigd.runtime.unedited.state import ModelState, RankState
 
 
 class Script:
     def __init__(self, brief: jobfiles.Brief) -> None:
         self.brief = brief
-        self._rank = rank = Rank(brief)
+        self._rank = rank = RankState(brief)
         self._observer = Observer(rank)
         self._profiler = Profiler(rank)
         self._measuring = MeasuringRun(rank, self._observer)
@@ -43,39 +42,29 @@ class Script:
         self._stepped = False
         self._written_plan = rank.plan
 
-        patch(dist, "init_process_group", self._join, dist.distributed_c10d)
+        listeners.before_join(lambda *_: rank.attempt(self._observer.start))
+        listeners.after_join(lambda: rank.attempt(rank.note_joined))
+        listeners.after_step(lambda _: self._on_step())
         patch(DistributedDataParallel, "__init__", self._new_model)
-        patch(DistributedDataParallel, "_pre_forward", self._pre_forward)
-        patch(DistributedDataParallel, "_post_forward", self._post_forward)
-        patch(Optimizer, "_patch_step_function", self._new_optimizer)
+        patch(DistributedDataParallel, internals.PRE_FORWARD, self._pre_forward)
+        patch(DistributedDataParallel, internals.POST_FORWARD, self._post_forward)
+        patch(Optimizer, internals.OPTIMIZER_SETUP, self._new_optimizer)
         patch(torch.autograd, "backward", self._backward)
-        # A hook and not a patch, so that an optimizer which the script compiles stays compiled.
-        self.on_step: Callable[[], None] = lambda: None
-        patch(self, "on_step", lambda _: rank.attempt(self._end_step))
-        register_optimizer_step_post_hook(lambda *_: self.on_step())
         patch(torch.amp.GradScaler, "step", self._scaler_step)
         changes = brief["accumulate"] or brief["fix_sync"]
-        self._gradients = Gradients(rank, self.frameworks, self.on_step) if changes else None
-
-    def _join(self, init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._rank.attempt(self._observer.start)
-        result = init(*args, **kwargs)
-        self._rank.attempt(self._rank.joined)
-        return result
+        self._gradients = Gradients(rank, self.frameworks, self._on_step) if changes else None
 
     def _new_model(self, init: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
         init(model, *args, **kwargs)
         self._rank.attempt(self._add_model, model)
 
     def _add_model(self, model: Any) -> None:
-        if lack := internals.lack_in(model):
-            self._rank.give_up(lack)
+        if missing := internals.find_missing_in(model):
+            self._rank.give_up(missing)
             return
-        named = model.module.named_parameters()
-        synced = [
-            each for name, each in named if each.requires_grad and name not in model.parameters_to_ignore
-        ]
-        self._rank.models[model] = Model(next(self._numbers), synced)
+        named, ignored = model.module.named_parameters(), internals.ignored_names(model)
+        synced = [each for name, each in named if each.requires_grad and name not in ignored]
+        self._rank.models[model] = ModelState(next(self._numbers), synced)
 
     def _new_optimizer(self, init: Callable[..., None], optimizer: Optimizer) -> None:
         init(optimizer)
@@ -88,14 +77,14 @@ class Script:
 
     def _begin_pass(self) -> None:
         rank = self._rank
-        if rank.layout is None:
-            rank.layout = layout.classify(rank)
+        if rank.parallelism is None:
+            rank.parallelism = parallelism.classify(rank)
             self.frameworks.begin()
             self._measuring.begin()
             if self._gradients:
-                self._gradients.begin(rank.layout)
-            if self.brief["compress"] and rank.layout not in ("ddp", "helper"):
-                rank.say(f"--compress does nothing: {layout.WORDS[rank.layout]}.")
+                self._gradients.begin(rank.parallelism)
+            if self.brief["compress"] and not rank.uses_ddp:
+                rank.say(f"--compress does nothing: {parallelism.WORDS[rank.parallelism]}.")
             self._observer.start()
         if self._stepped:
             self._stepped = False
@@ -103,7 +92,7 @@ class Script:
             for state in rank.models.values():
                 state.passes = state.syncs = 0
             if rank.steps == 2:
-                layout.warn_of_waste(rank)
+                parallelism.warn_of_waste(rank)
             self._profiler.next_step()
             if self._gradients:
                 self._gradients.next_step()
@@ -114,20 +103,20 @@ class Script:
 
     def _before_forward(self, model: Any, args: Any, kwargs: Any) -> None:
         rank = self._rank
-        self._restore_sync()  # after a forward pass that failed
+        self._restore_sync()  # A forward pass that failed has left it off.
         self._observer.alive()
         if not torch.is_grad_enabled() or rank.in_backward:
             return
-        if model not in rank.models:  # it was copied or unpickled
+        if model not in rank.models:  # It was copied or unpickled.
             self._add_model(model)
         self._begin_pass()
-        if self.brief["compress"]:
-            compress.register(rank, model)
+        compress.register(self.brief, model)
         self._measuring.before_forward(model, args, kwargs)
         state = rank.models[model]
-        state.wanted_sync = syncs = bool(model.require_backward_grad_sync)
+        state.wanted_sync = syncs = internals.syncs_gradients(model)
         if syncs and self._gradients and not self._gradients.should_sync(model, args, kwargs):
-            model.require_backward_grad_sync, self._overruled, syncs = False, model, False
+            internals.set_gradient_sync(model, False)
+            self._overruled, syncs = model, False
         state.will_sync = syncs or (state.will_sync and state.in_pass)
         state.in_pass = True
         self._observer.begin_pass()
@@ -147,11 +136,12 @@ class Script:
 
     def _restore_sync(self) -> None:
         if self._overruled is not None:
-            self._overruled.require_backward_grad_sync, self._overruled = True, None
+            internals.set_gradient_sync(self._overruled, True)
+            self._overruled = None
 
     def _backward(self, backward: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
         rank = self._rank
-        if rank.in_backward or rank.own_passes:  # as under activation checkpointing
+        if rank.in_backward or rank.own_passes:  # Activation checkpointing nests backward calls.
             return backward(tensors, *args, **kwargs)
         options = dict(zip(("grad_tensors", "retain_graph", "create_graph"), args, strict=False)) | kwargs
         roots = rank.attempt(self._before_backward, tensors, options)
@@ -163,7 +153,7 @@ class Script:
             ended = rank.attempt(self._after_backward, options)
         # A rank that has run out of memory has to fail with its own error, and not wait for the others.
         for model in ended or ():
-            if rank.models[model].wanted_sync and job.changing_flags(self.brief):
+            if rank.models[model].wanted_sync and failures.changing_flags(self.brief):
                 rank.attempt(self._agreement.check, model)
         return None
 
@@ -197,10 +187,18 @@ class Script:
         return list(ended)
 
     def _scaler_step(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = step(*args, **kwargs)
-        # The step has ended even if the scaler met an overflow and left the optimizer out.
+        def step_and_end(*args: Any, **kwargs: Any) -> Any:
+            result = step(*args, **kwargs)
+            # The step has ended even if the scaler met an overflow and left the optimizer out.
+            self._on_step()
+            return result
+
+        if self._gradients:
+            return self._gradients.scaler_step(step_and_end, *args, **kwargs)
+        return step_and_end(*args, **kwargs)
+
+    def _on_step(self) -> None:
         self._rank.attempt(self._end_step)
-        return result
 
     def _end_step(self) -> None:
         rank = self._rank

@@ -4,12 +4,13 @@ import dataclasses
 import math
 
 from rigd.costmodel import steptime
-from rigd.costmodel.steptime import Choice, Plan, Timing
+from rigd.costmodel.steptime import Choice, Timing
 from rigd.errors import BadInput
-from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.ddp import plans
+from rigd.runtime.unedited.state import RankState
 
 
-def choose(rank: Rank, ranks: int, passes: int, timing: Timing | None) -> Choice | None:
+def choose(rank: RankState, ranks: int, passes: int, timing: Timing | None) -> Choice | None:
     """Returns how many units of this many passes make a step, or None where that takes a timing."""
     sizing, settled = rank.sizing, rank.brief["settled"]
     if settled:
@@ -18,28 +19,21 @@ def choose(rank: Rank, ranks: int, passes: int, timing: Timing | None) -> Choice
     try:
         return steptime.choose_accum(dataclasses.replace(sizing, micro_batch=micro_batch), ranks, timing)
     except BadInput as error:
-        own = f", as the script itself makes {passes} passes in a step" * (passes > 1)
+        own = f", as the script itself makes {passes} passes in a step" if passes > 1 else ""
         rank.stop(error.cause.removesuffix(".") + own, error.advice, what="the batch cannot be met")
 
 
 def announce(
-    rank: Rank, choice: Choice, passes: int, timing: Timing | None, own_accum: int, *more: str
+    rank: RankState, choice: Choice, passes: int, timing: Timing | None, own_accum: int, *more: str
 ) -> None:
-    """`own_accum` is the k that the script would have had."""
+    """Makes the plan and says it. `own_accum` is the k that the script would have had."""
     micro_batch = rank.sizing.micro_batch and rank.sizing.micro_batch * passes
     unit = "the script's micro-batch" if passes == 1 else f"the script's {passes} micro-batches"
     plan = steptime.make_plan(choice, rank.size, micro_batch, timing, rank.sizing, unit)
-    lines = [*rank.brief["rig"]]
-    if timing:
-        lines.append(
-            f"Measured with {rank.ranks().describe()}: {steptime.describe_timing(timing, rank.size)}."
-        )
-    else:
-        foreseen = rank.brief["foreseen"]
-        plan = dataclasses.replace(plan, efficiency=foreseen[0], step_s=foreseen[1]) if foreseen else plan
-    lines += [*plan.reasons, *_consequences(choice.accum / own_accum), *more]
-    rank.plan = Plan(plan.accum, plan.global_batch, plan.efficiency, plan.step_s, tuple(lines))
-    rank.say(*lines)
+    if not timing and (foreseen := rank.brief["foreseen"]):
+        plan = dataclasses.replace(plan, efficiency=foreseen[0], step_s=foreseen[1])
+    notes = [*_consequences(choice.accum / own_accum), *more]
+    rank.plan = plans.announce(rank.say, rank.brief, rank.world(), plan, timing, notes)
 
 
 def _consequences(ratio: float) -> list[str]:

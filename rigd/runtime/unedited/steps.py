@@ -6,9 +6,8 @@ import weakref
 from contextlib import suppress
 from typing import Any
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
-
 from rigd.runtime import jobfiles
+from rigd.runtime.unedited import listeners
 
 LINE_EVERY_S = 0.05
 
@@ -21,7 +20,7 @@ class _Counter:
         self._steps = 0
         self._written_at = 0.0
 
-    def __call__(self, optimizer: Any, *_: object) -> None:
+    def __call__(self, optimizer: Any) -> None:
         if self._optimizer is None:
             # The ranks move in step, so the first to get here speaks for all.
             with suppress(OSError):
@@ -34,10 +33,10 @@ class _Counter:
         self._steps += 1
         if (now := time.monotonic()) - self._written_at >= LINE_EVERY_S:
             self._written_at = now
-            with suppress(OSError):  # a full disk must not end the training
+            with suppress(OSError):  # A full disk must not end the training.
                 os.write(self._file, f"{self._steps} {now:.6f}\n".encode())
 
 
 def attach(_brief: jobfiles.Brief) -> None:
     if path := os.environ.get(jobfiles.STEPS_VARIABLE):
-        register_optimizer_step_post_hook(_Counter(path))
+        listeners.after_step(_Counter(path))

@@ -1,4 +1,4 @@
-"""What the hooks in one rank know in common, and how they speak."""
+"""What the patches in one rank know in common, and how they print, stop the job and contain their faults."""
 
 import os
 import signal
@@ -7,18 +7,21 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from types import CodeType
+from typing import Any, Final, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from rigd.costmodel.steptime import Plan, Sizing, Timing
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp.collectives import Ranks
-from rigd.runtime.unedited import job
+from rigd.runtime.ddp import job
+from rigd.runtime.ddp.collectives import World
+from rigd.runtime.unedited import failures
 
 T = TypeVar("T")
 
+RIGD_TRAIN: Final = "helper"  # The JSON has this word for the parallelism of a script with a Loop.
 WAY_FORWARD = "Run it with --accum off, or accumulate in the script and pass it {accum}."
 # One step is too few to count passes by. A loop that steps when `i % n == 0` has only one pass in its first,
 # and a resumed run may begin with a short step.
@@ -26,19 +29,19 @@ COUNTED_STEPS = 2
 
 
 @dataclass
-class Model:
+class ModelState:
     """Where one DDP model stands. Its pass is one or more forward calls and the backward call after them."""
 
-    number: int  # the same on every rank
-    parameters: list[torch.Tensor]  # whose gradients DDP averages, which is settled when it is made
-    passes: int = 0  # in the step in hand
+    number: int  # It is the same on every rank.
+    parameters: list[torch.Tensor]  # DDP averages their gradients, and settles which they are at its start.
+    passes: int = 0  # so far in the current step
     syncs: int = 0
     in_pass: bool = False
-    wanted_sync: bool = True  # the script ran its latest pass outside no_sync
-    will_sync: bool = False  # DDP was told to sync that pass
+    wanted_sync: bool = True  # The script ran its latest pass outside no_sync.
+    will_sync: bool = False  # DDP was told to sync that pass.
 
 
-class Rank:
+class RankState:
     def __init__(self, brief: jobfiles.Brief) -> None:
         self.brief = brief
         given: dict[str, Any] = brief["sizing"]
@@ -47,23 +50,33 @@ class Rank:
         self.number = int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0)
         self.size = int(os.environ.get("WORLD_SIZE") or 1)
         # These keep their order, which has to be the same on every rank.
-        self.models: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
+        self.models: weakref.WeakKeyDictionary[Any, ModelState] = weakref.WeakKeyDictionary()
         self.optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, None] = weakref.WeakKeyDictionary()
-        self.layout: jobfiles.Parallelism | None = None
+        self.parallelism: jobfiles.Parallelism | None = None
         self.framework: str | None = None
         self.plan: Plan | None = None
-        self.trial: Timing | None = None  # from a measuring run
+        self.trial: Timing | None = None  # the model's timing, in a measuring run
         self.merged_steps = 1  # how many of the script's steps are made one
         self.steps = 0
-        self.backwards = 0  # in the step in hand
-        self.bare_passes = 0  # those of them that began at a loss, which count where there is no DDP
+        self.backwards = 0  # backward calls so far in the current step
+        self.bare_passes = 0  # Those that began at a loss count as the passes where there is no DDP.
         self.in_backward = False
-        self.own_passes = False  # rigd is running a pass of its own, which the hooks leave alone
+        self.own_passes = False  # rigd is running a pass of its own, which the patches leave alone.
+        self.scripts_code: set[CodeType] = set()  # An error that comes through these is the script's own.
         self.given_up = False
 
     @property
+    def uses_rigd_train(self) -> bool:
+        return self.parallelism == RIGD_TRAIN
+
+    @property
+    def uses_ddp(self) -> bool:
+        """Returns True if DDP syncs the model, whether the script or rigd.train has wrapped it."""
+        return self.parallelism in ("ddp", RIGD_TRAIN)
+
+    @property
     def passes(self) -> int:
-        """The micro-batches in the step so far. Two models that see the same one count it once."""
+        """Counts the micro-batches in the step so far. Two models that see the same one count it once."""
         if not self.models:
             return self.bare_passes
         return max(min(self.backwards, 1), *(state.passes for state in self.models.values()))
@@ -72,7 +85,7 @@ class Rank:
     def syncs(self) -> int:
         return max((state.syncs for state in self.models.values()), default=0)
 
-    def joined(self) -> None:
+    def note_joined(self) -> None:
         self.number, self.size = dist.get_rank(), dist.get_world_size()
 
     def parameters(self) -> list[torch.Tensor]:
@@ -80,14 +93,14 @@ class Rank:
         return list(dict.fromkeys((*self.stepped_parameters(), *self.synced_parameters())))
 
     def stepped_parameters(self) -> list[torch.Tensor]:
-        return [parameter for optimizer in self.optimizers for parameter in held_by(optimizer)]
+        return [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
 
     def synced_parameters(self) -> list[torch.Tensor]:
         return [parameter for state in self.models.values() for parameter in state.parameters]
 
-    def ranks(self) -> Ranks:
+    def world(self) -> World:
         parameters = self.synced_parameters() or self.parameters()
-        return Ranks(parameters[0].device if parameters else torch.device("cpu"))
+        return World(parameters[0].device if parameters else torch.device("cpu"))
 
     def say(self, *lines: str) -> None:
         if self.number == 0:
@@ -118,27 +131,26 @@ class Rank:
 
     def give_up(self, why: str) -> None:
         self.given_up = True
-        job.give_up(self.brief, why)
+        failures.give_up(self.brief, why)
 
     def attempt(self, work: Callable[..., T], *args: Any) -> T | None:
-        """Runs a part of the hooks. If that fails, the hooks stand down and the script never learns of it."""
+        """Runs a part of a patch. If that fails, the patches stand down, and the script sees no error."""
         if self.given_up:
             return None
         try:
             return work(*args)
         except Exception as error:
-            if _is_the_scripts(error):
+            if self._is_the_scripts(error):
                 raise
-            self.give_up(job.describe(error))
+            self.give_up(failures.describe(error))
             return None
 
+    def _is_the_scripts(self, error: Exception) -> bool:
+        """Returns True for an error from the script's model in a trial, or from its signal handlers."""
+        handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
+        codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+        return any(code in handlers or code in self.scripts_code for code in codes)
 
-def _is_the_scripts(error: Exception) -> bool:
-    """Returns True for an error from the script's model in a trial, or from one of its signal handlers."""
-    handlers = [getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()]
-    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(code in handlers or code.co_name == "run_model" for code in codes)
 
-
-def held_by(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
