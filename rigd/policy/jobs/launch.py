@@ -167,7 +167,7 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
     if accum:
         env["RIGD_ACCUM_STEPS"] = str(accum)
     command = [word.replace("{world_size}", str(world_size)) for word in request.command]
-    command = [word.replace("{accum}", str(filled_accum)) for word in _keeping_hooks(command, own_path)]
+    command = [word.replace("{accum}", str(filled_accum)) for word in _keeping_patches(command, own_path)]
 
     def wrapper(rank: int) -> list[str]:
         return [word.replace("{rank}", str(rank)) for word in request.wrap]
@@ -225,7 +225,7 @@ def _python_path(own: Sequence[str], callers: str) -> str:
     return os.pathsep.join((*own, *kept))
 
 
-def _keeping_hooks(command: Sequence[str], own_path: Sequence[str]) -> list[str]:
+def _keeping_patches(command: Sequence[str], own_path: Sequence[str]) -> list[str]:
     """Keeps rigd's folders on the path where the command begins with `env PYTHONPATH=...`."""
     program = commandline.program(command)
     return [
