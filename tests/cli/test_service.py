@@ -7,15 +7,16 @@ import socket
 import subprocess
 import sys
 from contextlib import ExitStack
+from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 from rigd.base import paths
-from rigd.cli.install import trust
+from rigd.cli.install import home, trust, wheels
 from rigd.cli.verbs import init
 from rigd.daemon.api import requestlimits
-from rigd.errors import BadInput
+from rigd.errors import BadInput, RigError
 from support.harness import BIN, assert_refused, cards_toml, environment, eventually, run, until
 
 CIRCUIT = """
@@ -116,14 +117,19 @@ def test_without_a_daemon_init_reads_the_drivers_list(folder):
         assert f'id = "{expected}"' in init.content(init.from_driver(folder))
 
 
-@pytest.mark.skipif(
+needs_root_and_the_same_python = pytest.mark.skipif(
     os.geteuid() != 0 or trust.inspect(Path("/usr/bin/python3")).version != sys.version_info[:2],
     reason="needs root, and a system Python of this version",
 )
+
+
+@needs_root_and_the_same_python
 @pytest.mark.slow
 def test_install_makes_its_own_copy_once_and_uninstall_keeps_the_data(folder):
     def install():
-        return run(BIN / "rigctl", "install", "--root", folder, "--without-torch", umask=0o077)
+        # The user's own settings for pip must not send the packages elsewhere, and no index is asked.
+        env = environment(PIP_TARGET=str(folder / "elsewhere"), PIP_INDEX_URL=(folder / "none").as_uri())
+        return run(BIN / "rigctl", "install", "--root", folder, "--without-torch", umask=0o077, env=env)
 
     (folder / "etc/rigd").mkdir(parents=True)
     (folder / "etc/rigd/rigd.toml").write_text("limit = 240")
@@ -138,8 +144,55 @@ def test_install_makes_its_own_copy_once_and_uninstall_keeps_the_data(folder):
     assert run(folder / "opt/rigd/bin/python", "-I", "-c", check, **as_stranger).stdout.startswith(
         str(folder)
     )
+    site = next(folder.glob("opt/rigd/lib/*/site-packages"))
+    versions = {each.name: each.version for each in metadata.distributions(path=[str(site)])}
+    assert {"rigd", "aiohttp", "multidict"} <= versions.keys() and "torch" not in versions
+    assert versions == {name: metadata.version(name) for name in versions}
     assert run(BIN / "rigctl", "uninstall", "--root", folder).returncode == 0
     assert [path.name for path in folder.rglob("*") if not path.is_dir()] == ["rigd.toml"]
+
+
+@needs_root_and_the_same_python
+@pytest.mark.parametrize(
+    ("owner", "name", "stand_in", "said"),
+    [
+        (home, "OLDEST_PIP", "9999", "needs pip 9999.*pip install -U pip"),
+        (wheels, "installed", lambda _: None, "No matching distribution.*PIP_FIND_LINKS"),  # as under conda
+    ],
+)
+def test_an_install_that_cannot_work_says_why_and_keeps_the_earlier_one(
+    folder, monkeypatch, owner, name, stand_in, said
+):
+    (earlier := folder / "opt/rigd").mkdir(parents=True)
+    (earlier / home.STAMP).write_text("earlier")
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(folder))
+    monkeypatch.setattr(owner, name, stand_in)
+    with pytest.raises(RigError, match=said):
+        home.make(earlier, home.system_python(), False, print)
+    assert sorted((folder / "opt").rglob("*")) == [earlier, earlier / home.STAMP]
+    assert (earlier / home.STAMP).read_text() == "earlier"
+
+
+def test_a_build_that_no_index_has_reaches_the_new_installation_as_it_is(folder):
+    info = "My.Torch-2.6.0+cu118.dist-info"
+    contents = {
+        "mytorch/a, b.py": "changed = True",
+        "mytorch/bin/tool": "",
+        f"{info}/METADATA": "Metadata-Version: 2.1\nName: My.Torch\nVersion: 2.6.0+cu118\nRequires-Dist: x\n",
+    }
+    listed = [*contents, f"{info}/RECORD", "../outside", "mytorch/deleted.py"]
+    record = "".join(f'"{name}",,\n' for name in listed)
+    for name, content in {**contents, f"{info}/RECORD": record, "../outside": ""}.items():
+        (folder / "from" / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / "from" / name).write_text(content)
+    (folder / "from/mytorch/bin/tool").chmod(0o700)
+    build = metadata.Distribution.at(folder / "from" / info)
+    wheel = wheels.pack(build, wheels.listed_files(build), folder)
+    done = run(sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "-t", folder / "to", wheel)
+    assert done.returncode == 0, done.stderr
+    assert {name: (folder / "to" / name).read_text() for name in contents} == contents
+    assert (folder / "to/mytorch/bin/tool").stat().st_mode & 0o111 == 0o111
 
 
 def test_code_that_a_user_could_change_is_not_fit_for_the_service(folder):

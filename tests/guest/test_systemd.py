@@ -69,7 +69,12 @@ def test_install_from_a_users_venv():
     site = sysconfig.get_path("purelib", "venv", {"base": VENV})
     sh(f"python3 -m venv --without-pip {VENV} && cp -a /payload/site/. {site} && chown -R alice: {VENV}")
 
-    result = install()  # the guest has no driver
+    result = install()  # Neither the venv nor the system's Python has pip.
+    assert (result.returncode, "needs pip" in result.stderr) == (1, True), result.stderr
+    assert not list(Path("/opt").iterdir())
+    sh(f"cp -a /payload/pip/. {site} && chown -R alice: {VENV}")
+
+    result = install()  # The guest has no driver, and no network.
     assert result.returncode == 1
     assert "installed, but did not start" in result.stderr and "driver is not installed" in result.stderr
     assert "Copying rigd" in result.stdout
@@ -277,7 +282,7 @@ def limits_w():
 
 
 def boot_after(damage):
-    """The cards forget their limits, and systemd starts rigd as it does at a boot."""
+    """Makes the cards forget their limits, does the damage, and has systemd start rigd as at a boot."""
     sh("systemctl stop rigd.socket rigd-metrics.socket rigd.service")
     cycle = "from rigd.sim.hardware import Hardware; Hardware('/var/lib/rigd/sim').power_cycle()"
     sh(f'{VENV}/bin/python -c "{cycle}"')

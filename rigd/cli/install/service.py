@@ -32,19 +32,19 @@ Say = Callable[[str], None]
 
 
 def install(root: Path, with_torch: bool, say: Say) -> None:
-    """Under another root than /, it only writes the files."""
+    """Writes the service's files and starts it. Under another root than /, it only writes the files."""
     # A running daemon is not traded for one that would not start.
     config = load_config(root / CONFIG) if (root / CONFIG).exists() else Config()
     programs = _programs(root, with_torch, say)
     for name, place in FILES.items():
         content = (DATA / name).read_text().replace(f"{home.HOME}/bin", str(programs))
-        _write(root / place, HEADER * name.endswith((".service", ".socket")) + content)
+        _write(root / place, HEADER + content if name in UNITS else content)
     _link(root / LINK, programs / "rigctl", say)
     _remove_metrics(root)
     if listen := config.metrics.listen:
         _write(root / METRICS_FILE, HEADER + (DATA / METRICS_UNIT).read_text().replace("{listen}", listen))
     if root == Path("/"):
-        _start(say, (METRICS_UNIT,) * bool(listen))
+        _start(say, (METRICS_UNIT,) if listen else ())
 
 
 def _remove_metrics(root: Path) -> None:
@@ -61,7 +61,7 @@ def uninstall(root: Path, say: Say) -> None:
     for place in FILES.values():
         (root / place).unlink(missing_ok=True)
     own_home = root / home.HOME.relative_to("/")
-    if (own_home / home.MARK).exists():
+    if (own_home / home.STAMP).exists():
         if (root / LINK).is_symlink() and Path(os.readlink(root / LINK)).parent == home.HOME / "bin":
             (root / LINK).unlink()
         shutil.rmtree(own_home)
@@ -72,7 +72,7 @@ def uninstall(root: Path, say: Say) -> None:
 
 
 def _programs(root: Path, with_torch: bool, say: Say) -> Path:
-    """The folder of the rigd and rigctl that the service runs."""
+    """Returns the folder of the rigd and rigctl that the service runs, making /opt/rigd if need be."""
     own, scripts = trust.inspect(Path(sys.executable)), Path(sysconfig.get_path("scripts"))
     why = own.flaw or next(filter(None, (trust.flaw(scripts / name) for name in home.PROGRAMS)), None)
     if not why and not (own.package == Path(rigd.__file__).parent and (scripts / "rigd").exists()):

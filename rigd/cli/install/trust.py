@@ -1,4 +1,4 @@
-"""Whether code is fit for root to run at each boot, and for every user's jobs to import."""
+"""Checks that code is fit for root to run at each boot, and for every user's jobs to import."""
 
 import json
 import os
@@ -17,12 +17,12 @@ _DESCRIBE = (
 class Python(NamedTuple):
     path: Path
     version: tuple[int, ...]
-    package: Path | None  # the rigd that it imports
+    package: Path | None  # This is the folder from which it imports rigd.
     flaw: str | None
 
 
 def inspect(path: Path) -> Python:
-    """One that a user could have changed is not run."""
+    """Describes an interpreter. One that a user could have changed is not run."""
     settings = [
         file for file in (path.parent.parent / "pyvenv.cfg", path.parent / "pyvenv.cfg") if file.exists()
     ]
@@ -38,7 +38,7 @@ def inspect(path: Path) -> Python:
 
 
 def flaw(path: Path) -> str | None:
-    """Of a file or a whole tree, of the folders above it, and of what its links lead to."""
+    """Returns why a file or a tree is unfit, counting the folders above it and what its links lead to."""
     for each in (*_way_to(path), *_below(path)):
         status = each.lstat()
         readable = stat.S_IXOTH if stat.S_ISDIR(status.st_mode) else stat.S_IROTH
