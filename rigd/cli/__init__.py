@@ -1,1 +1,1 @@
-"""rigctl: one module for each verb, each with a `main(arguments)` that returns the exit code."""
+"""rigctl, the command line. It runs as the user, and reaches the daemon through the client."""

@@ -34,6 +34,14 @@ def job_parser(verb: str, description: str, examples: str) -> Parser:
     return parser
 
 
+def actions_of(parser: Parser) -> list[argparse.Action]:
+    return parser._actions  # argparse has no public way to list them.
+
+
+def long_options(parser: Parser) -> list[str]:
+    return [name for action in actions_of(parser) for name in action.option_strings if name.startswith("--")]
+
+
 def whole_number(value: str) -> int:
     if not (value.isdecimal() and len(value) < 18):
         raise ValueError(value)

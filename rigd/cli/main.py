@@ -50,7 +50,7 @@ def _help() -> str:
 
 
 def _leading_options(arguments: list[str]) -> tuple[str | None, list[str], list[str]]:
-    """The host, the other options before the verb, and the rest."""
+    """Returns the host, the other options before the verb, and the rest."""
     host, before, rest = None, [], list(arguments)
     while rest and (name := rest[0].partition("=")[0]) in ("-H", "--host", "--socket"):
         word = rest.pop(0)
@@ -83,7 +83,7 @@ def dispatch(arguments: list[str]) -> int:
     if verb == "--complete":
         from rigd.cli.verbs.completion import candidates
 
-        print("".join(f"{word}\n" for word in candidates(rest[1:])), end="")
+        print("".join(f"{word}\n" for word in candidates(rest[1:], VERBS)), end="")
         return 0
     if verb == "--agent":
         from rigd.cli.hosts import agent

@@ -1,11 +1,13 @@
 """rigctl as a citizen of the shell."""
 
+import re
 import subprocess
 from importlib.metadata import version
 
 import pytest
 
 from rigd.cli.main import VERBS, dispatch
+from rigd.cli.verbs import completion
 from support.harness import BIN, run
 
 
@@ -14,6 +16,15 @@ def test_every_verb_has_help_with_examples(verb, capsys):
     with pytest.raises(SystemExit, match=r"^0$"):
         dispatch([*verb.split(), "--help"])
     assert f" {verb}" in capsys.readouterr().out.partition("\nexamples:\n")[2]
+
+
+@pytest.mark.parametrize("verb", [*VERBS, "power tune", "power energy"])
+def test_every_verb_completes_the_options_that_its_help_lists(verb, capsys):
+    with pytest.raises(SystemExit):
+        dispatch([*verb.split(), "--help"])
+    listed = re.findall(r"^  (?:-\w(?: \w+)?, )?(--[a-z-]+)", capsys.readouterr().out, re.MULTILINE)
+    assert "--help" in listed
+    assert sorted(completion.candidates([*verb.split(), "--"], VERBS)) == sorted(listed)
 
 
 def test_both_programs_tell_the_installed_version():
@@ -29,7 +40,10 @@ def test_both_programs_tell_the_installed_version():
         ("run train.py --gp", "--gpus"),
         ("run --launcher ''", "ddp none"),
         ("power tune --max-s", "--max-slowdown"),
+        ("power energy --d", "--days"),
         ("gpu un", "undrain"),
+        ("gpu drain un", ""),
+        ("run --gpus ''", ""),
         ("run train.py -- --gp", ""),
     ],
 )

@@ -1,12 +1,12 @@
 """Shows a command line that `run` cannot take as it was probably meant."""
 
 import os
-import re
 import shlex
 import shutil
 
 from rigd.base import commandline
 from rigd.base.options import Parser
+from rigd.cli.common import long_options
 from rigd.errors import BadInput
 
 # torchrun's options, each with the number of values that it takes.
@@ -98,9 +98,8 @@ def _torchruns(
 def _misspelt(parser: Parser, own: list[str], extra: list[str], passed: list[str]) -> BadInput | None:
     import difflib
 
-    known = re.findall(r"--[a-z-]+", parser.format_help().removesuffix(f"{parser.epilog}\n"))
     name = extra[0].partition("=")[0]
-    if not (close := difflib.get_close_matches(name, known, n=1, cutoff=0.85)):
+    if not (close := difflib.get_close_matches(name, long_options(parser), n=1, cutoff=0.85)):
         return None
     meant = [close[0] + word[len(name) :] if word == extra[0] else word for word in own]
     command = shlex.join([*meant, *(["--", *passed] if passed else [])])

@@ -1,1 +1,4 @@
-"""One module for each verb. Those that start with an underscore serve the verbs."""
+"""One module for each verb, with `build_parser()` and a `main(arguments)` that returns the exit code.
+
+Modules that start with an underscore serve the verbs.
+"""

@@ -1,6 +1,7 @@
 import time
 
 from rigd.base import text
+from rigd.base.options import Parser
 from rigd.cli.common import label_simulated, print_json, print_table, say, verb_parser
 from rigd.client import Client, rows
 from rigd.client.rows import Record
@@ -26,13 +27,17 @@ HEADER = (
 )
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = verb_parser("bench", DESCRIPTION, EXAMPLES)
     parser.add_argument(
         "--gpus", metavar="CARDS", default="all", help="indices, ranges, names, addresses or UUIDs"
     )
     parser.add_argument("--stored", action="store_true", help="show the stored results, and measure nothing")
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
     client = Client(options.socket)
     if options.stored:
         answer = client.call("GET", "bench")

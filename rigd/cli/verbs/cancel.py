@@ -1,4 +1,5 @@
 from rigd.base import text
+from rigd.base.options import Parser
 from rigd.cli.common import ending, note
 from rigd.cli.jobs import several
 from rigd.cli.jobs.attach import has_ended, until_ended, wait_for
@@ -11,8 +12,12 @@ EXAMPLES = """examples:
   rigctl cancel 12-15,20"""
 
 
+def build_parser() -> Parser:
+    return several.parser("cancel", DESCRIPTION, EXAMPLES)
+
+
 def main(arguments: list[str]) -> int:
-    options = several.parser("cancel", DESCRIPTION, EXAMPLES).parse_args(arguments)
+    options = build_parser().parse_args(arguments)
     return cancel(Client(options.socket), several.ids(options.ids), options.json)
 
 

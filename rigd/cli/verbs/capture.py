@@ -1,5 +1,6 @@
 import shlex
 
+from rigd.base.options import Parser
 from rigd.cli.common import note, print_json, verb_parser
 from rigd.client import Client
 from rigd.errors import BadInput
@@ -10,10 +11,14 @@ EXAMPLES = """examples:
   rigctl capture myrig.toml"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = verb_parser("capture", DESCRIPTION, EXAMPLES)
     parser.add_argument("file", metavar="FILE", nargs="?", help="a new file (default: standard output)")
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
     answer = Client(options.socket).call("GET", "capture")
     if options.file:
         try:

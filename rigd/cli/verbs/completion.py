@@ -1,10 +1,9 @@
-import io
-import re
-from contextlib import redirect_stdout, suppress
+import importlib
+from collections.abc import Collection
 
 from rigd.base.options import Parser
-from rigd.cli.main import VERBS, dispatch
-from rigd.errors import RigError
+from rigd.cli.common import actions_of, long_options
+from rigd.cli.verbs import power
 
 EXAMPLES = """examples:
   rigctl completion bash > ~/.local/share/bash-completion/completions/rigctl
@@ -21,44 +20,45 @@ if (( $#found )); then compadd -a found; else _files; fi""",
 }
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser("rigctl completion", "Prints a script with which your shell completes rigctl.", EXAMPLES)
     parser.add_argument("shell", choices=list(SCRIPTS))
-    print(SCRIPTS[parser.parse_args(arguments).shell])
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    print(SCRIPTS[build_parser().parse_args(arguments).shell])
     return 0
 
 
-def _help_of(words: list[str]) -> str:
-    with redirect_stdout(io.StringIO()) as said, suppress(SystemExit, RigError):
-        dispatch([*words, "--help"])
-    return said.getvalue().partition("\nexamples:")[0]
-
-
-def candidates(words: list[str]) -> list[str]:
-    """For the last of the words, from the verb's own help."""
+def candidates(words: list[str], verbs: Collection[str]) -> list[str]:
+    """Returns the verbs, options or choices that the last of the words could become."""
     *before, begun = words or [""]
     while before and before[0] in ("-H", "--host", "--socket"):
         if len(before) == 1:
             return []
         before = before[2:]
     if not before:
-        found = ["--help", "--host", "--socket", "--version"] if begun.startswith("-") else list(VERBS)
-    elif "--" in before or before[0] not in VERBS:
+        found = ["--help", "--host", "--socket", "--version"] if begun.startswith("-") else list(verbs)
+    elif "--" in before or before[0] not in verbs:
         found = []
     else:
-        said = _help_of(
-            before[:2] if before[0] == "power" and before[1:2] in (["set"], ["tune"]) else before[:1]
-        )
-        if begun.startswith("-"):
-            found = re.findall(r"^  (?:-\w[^,\n]{0,12}, )?(--[a-z-]+)", said, re.MULTILINE)
-        else:
-            lead = (
-                re.escape(before[-1]) + " "
-                if before[-1].startswith("-")
-                else "  "
-                if len(before) == 1
-                else "(?!)"
-            )
-            choices = re.search(rf"^ *{lead}\{{([\w,-]+)\}}", said, re.MULTILINE)
-            found = choices[1].split(",") if choices else []
+        parser = _parser_of(before)
+        found = long_options(parser) if begun.startswith("-") else _choices(parser, before[1:])
     return [word for word in found if word.startswith(begun)]
+
+
+def _parser_of(words: list[str]) -> Parser:
+    verb = words[0]
+    if verb == "power" and (place := power.subverb_place(words[1:])) is not None:
+        verb = words[1:][place]
+    parser: Parser = importlib.import_module(f"rigd.cli.verbs.{verb}").build_parser()
+    return parser
+
+
+def _choices(parser: Parser, typed: list[str]) -> list[str]:
+    """Returns the choices of the option that was typed last, or with nothing typed, of the first argument."""
+    for action in actions_of(parser):
+        if (typed[-1] in action.option_strings) if typed else not action.option_strings:
+            return list(action.choices or ())
+    return []

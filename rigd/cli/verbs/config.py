@@ -3,6 +3,7 @@ from pathlib import Path
 import msgspec
 
 from rigd.base import text
+from rigd.base.options import Parser
 from rigd.cli.common import print_json, say, verb_parser
 from rigd.model.config import load_config
 
@@ -11,11 +12,15 @@ EXAMPLES = """examples:
   rigctl config check rigd.toml --json"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = verb_parser("config", "Checks a configuration file, without a daemon.", EXAMPLES)
     parser.add_argument("action", choices=["check"])
     parser.add_argument("file", metavar="FILE", type=Path)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
     config = load_config(options.file)
     if options.json:
         print_json(msgspec.to_builtins(config, enc_hook=str))

@@ -17,12 +17,16 @@ EXAMPLES = """examples:
   rigctl demo --top"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = Parser("rigctl demo", DESCRIPTION, EXAMPLES)
     parser.add_argument(
         "--top", action="store_true", help="instead, the dashboard on 26 busy cards, with a fault to find"
     )
-    if parser.parse_args(arguments).top:
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    if build_parser().parse_args(arguments).top:
         top.check_terminal()
         with busyrack.running() as socket:
             return top.main(["--socket", socket])

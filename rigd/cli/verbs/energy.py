@@ -1,4 +1,5 @@
 from rigd.base import text
+from rigd.base.options import Parser
 from rigd.cli.common import label_simulated, print_json, print_table, say, verb_parser, whole_number
 from rigd.client import Client
 
@@ -7,13 +8,17 @@ EXAMPLES = """examples:
   rigctl power energy --days 30"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     description = "Energy by day: that of the cards as measured, and an estimate for the wall."
     parser = verb_parser("power energy", description, EXAMPLES)
     parser.add_argument(
         "--days", metavar="N", type=whole_number, help="the latest days with readings (default: 14)"
     )
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
     answer = Client(options.socket).call("GET", "energy", days=options.days)
     if options.json:
         print_json(answer)

@@ -3,6 +3,7 @@ import sys
 import time
 from functools import partial
 
+from rigd.base.options import Parser
 from rigd.cli.common import label_simulated, print_json, say, verb_parser, whole_number
 from rigd.cli.jobs.attach import retry_until_back
 from rigd.client import Client
@@ -13,7 +14,7 @@ EXAMPLES = """examples:
   rigctl events -f"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = verb_parser(
         "events", "What happened and why: changed limits, failed writes, heat, outages, jobs.", EXAMPLES
     )
@@ -21,7 +22,11 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "-n", "--lines", metavar="N", type=whole_number, default=50, help="the latest N (default: 50)"
     )
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
     client = Client(options.socket)
     # One at least, for the id to follow from.
     answer = client.call("GET", "events", most=max(options.lines, 1))

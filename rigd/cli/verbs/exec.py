@@ -1,6 +1,7 @@
 import sys
 
 from rigd.base import cudafit
+from rigd.base.options import Parser
 from rigd.cli import amounts
 from rigd.cli.common import ending, not_run, note, print_json
 from rigd.cli.jobs import commands, jobargs, submit
@@ -15,7 +16,7 @@ EXAMPLES = """examples:
   rigctl exec finetune.py -- --gradient_accumulation_steps {accum}"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = jobargs.launch_parser("exec", DESCRIPTION, EXAMPLES)
     add = parser.add_argument
     add("--gpus", metavar="N", default="all", help="use only so many of the cards that it was given")
@@ -27,7 +28,11 @@ def main(arguments: list[str]) -> int:
         default=600,
         help="for the other nodes (default: 10m)",
     )
-    asked = jobargs.parse(parser, arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    asked = jobargs.parse(build_parser(), arguments)
     options = asked.options
     for warning in submit.check(asked, lambda: {"driver_version": cudafit.read_driver_version(), "gpus": []}):
         note(f"warning: {warning}")

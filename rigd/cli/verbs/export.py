@@ -4,6 +4,7 @@ import socket
 import sys
 
 from rigd.base import text
+from rigd.base.options import Parser
 from rigd.cli.common import note, print_json, say, verb_parser
 from rigd.cli.verbs._nodecheck import unfit
 from rigd.client import Client
@@ -16,10 +17,14 @@ EXAMPLES = """examples:
   rigctl export htcondor | sudo tee /etc/condor/config.d/50-rigd.conf"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = verb_parser("export", DESCRIPTION, EXAMPLES)
     parser.add_argument("scheduler", choices=("slurm", "htcondor"), type=str.lower)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
     client = Client(options.socket)
     status, findings = client.call("GET", "status"), client.call("GET", "health")["findings"]
     left_out = {card["bus_id"]: why for card in status["gpus"] if (why := unfit(card, findings))}

@@ -2,6 +2,7 @@ import signal
 import sys
 import time
 
+from rigd.base.options import Parser
 from rigd.cli.common import print_json, say, verb_parser, whole_number
 from rigd.client import Client
 
@@ -16,7 +17,7 @@ EXAMPLES = """examples:
   sudo rigctl gpu identify shelf1-left"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = verb_parser("gpu", DESCRIPTION, EXAMPLES)
     parser.add_argument("action", choices=("drain", "undrain", "accept", "identify"))
     parser.add_argument(
@@ -25,6 +26,11 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--gpus", metavar="CARDS", help="the same")
     parser.add_argument("--reason", help="for drain")
     parser.add_argument("--seconds", type=whole_number, help="for identify (default: 30)")
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    parser = build_parser()
     options = parser.parse_intermixed_args(arguments)
     if not (gpus := ",".join(filter(None, (*options.cards, options.gpus)))):
         parser.error(f"name the cards, as in `rigctl gpu {options.action} 3`")

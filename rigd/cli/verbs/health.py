@@ -4,6 +4,7 @@ import textwrap
 from collections import Counter
 
 from rigd.base import text
+from rigd.base.options import Parser
 from rigd.cli.common import label_simulated, print_json, say, verb_parser
 from rigd.client import Client
 from rigd.client.rows import Record
@@ -16,14 +17,18 @@ EXAMPLES = """examples:
   rigctl health --node-check slurm"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = verb_parser("health", DESCRIPTION, EXAMPLES)
     parser.add_argument("--load", action="store_true", help="first copy to and from the idle cards")
     parser.add_argument("--strict", action="store_true", help="exit with 1 on a warning too")
     parser.add_argument(
         "--node-check", choices=("slurm", "htcondor"), help="answer as that scheduler's check"
     )
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
     client = Client(options.socket)
     if options.node_check:
         from rigd.cli.verbs import _nodecheck

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rigd.base import paths, text
+from rigd.base.options import Parser
 from rigd.cli.common import say, socket_parser
 from rigd.client import Client
 from rigd.client.rows import Record
@@ -55,12 +56,16 @@ EXAMPLES = """examples:
   rigctl init rigd.toml"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = socket_parser("init", DESCRIPTION, EXAMPLES)
     parser.add_argument(
         "file", metavar="FILE", nargs="?", help="- prints it (default: the daemon's own file)"
     )
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
     try:
         status = Client(options.socket).call("GET", "status")
     except NoDaemon:

@@ -18,10 +18,14 @@ EXAMPLES = """examples:
   sudo rigctl install --without-torch"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = parser_for("install", DESCRIPTION, EXAMPLES)
     parser.add_argument("--without-torch", action="store_true", help="probes then need [bench] python")
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
     with changing(options.root, "install"):
         service.install(options.root.resolve(), not options.without_torch, say)
     if not options.without_torch:
@@ -30,7 +34,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _check_torch(root: Path) -> None:
-    """The service's probes run on this installation's torch, or on a copy of it."""
+    """Warns if the driver is too old for this installation's torch, which the service's probes use too."""
     driver_version = cudafit.read_driver_version(root) or cudafit.read_driver_version()
     if found := preflight.too_old(sys.executable, "/", driver_version):
         cause, mend = found

@@ -1,6 +1,7 @@
 import io
 import sys
 
+from rigd.base.options import Parser
 from rigd.cli.common import job_parser, note, print_json, whole_number
 from rigd.cli.jobs.attach import Relay
 from rigd.client import Client
@@ -10,7 +11,7 @@ EXAMPLES = """examples:
   rigctl logs 12 --rank 3 --attempt 1"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = job_parser(
         "logs", "A job's output: that of all its ranks, or everything that one rank wrote.", EXAMPLES
     )
@@ -19,7 +20,11 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--attempt", metavar="N", type=whole_number, help="of a job that was retried (default: the latest)"
     )
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
     client = Client(options.socket)
     job = client.call("GET", f"jobs/{options.id}")
     if job["started_unix_s"] is None and options.attempt in (None, job["attempt"]):

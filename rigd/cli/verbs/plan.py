@@ -1,3 +1,4 @@
+from rigd.base.options import Parser
 from rigd.cli.common import label_simulated, print_json, say
 from rigd.cli.jobs import jobargs
 from rigd.cli.verbs import _layouts
@@ -15,10 +16,14 @@ EXAMPLES = """examples:
   rigctl plan --layouts 1x4,4x1,128x8 --links x4,x8 --networks 10GbE,100Gb --params 350M --step-ms 120"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = jobargs.parser_for("plan", DESCRIPTION, EXAMPLES)
     _layouts.add_options(parser)
-    job = jobargs.parse(parser, arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    job = jobargs.parse(build_parser(), arguments)
     options = job.options
     if options.layouts or options.links or options.networks:
         return _layouts.compare(options, Sizing(**job.request["sizing"]))

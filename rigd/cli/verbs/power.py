@@ -1,6 +1,7 @@
 import importlib
 
 from rigd.base import text
+from rigd.base.options import Parser
 from rigd.cli.common import label_simulated, note, print_budgets, print_json, print_table, say, verb_parser
 from rigd.client import Client, rows
 
@@ -15,11 +16,15 @@ USAGE = """rigctl power [set WATTS | reset] [--gpus CARDS] [--json]
        rigctl power energy [--days N] [--json]"""
 
 
-def main(arguments: list[str]) -> int:
+def subverb_place(arguments: list[str]) -> int | None:
+    """Returns the place of `tune` or `energy` among the arguments. Each has a module of its own."""
     for place, word in enumerate(arguments):
         if word in ("tune", "energy") and (place == 0 or arguments[place - 1] not in ("--gpus", "--socket")):
-            rest = arguments[:place] + arguments[place + 1 :]
-            return int(importlib.import_module(f"rigd.cli.verbs.{word}").main(rest))
+            return place
+    return None
+
+
+def build_parser() -> Parser:
     parser = verb_parser(
         "power", "Shows the caps, sets them, or resets them to the configuration.", EXAMPLES, USAGE
     )
@@ -29,6 +34,14 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--gpus", metavar="CARDS", help="indices, ranges, names, addresses or UUIDs (default: all)"
     )
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    if (place := subverb_place(arguments)) is not None:
+        rest = arguments[:place] + arguments[place + 1 :]
+        return int(importlib.import_module(f"rigd.cli.verbs.{arguments[place]}").main(rest))
+    parser = build_parser()
     options = parser.parse_intermixed_args(arguments)
     client = Client(options.socket)
     gpus = "all" if options.gpus is None else options.gpus

@@ -1,3 +1,4 @@
+from rigd.base.options import Parser
 from rigd.cli import amounts
 from rigd.cli.jobs import several
 from rigd.client import Client
@@ -7,11 +8,15 @@ EXAMPLES = """examples:
   rigctl priority 12-15 -5"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = several.parser(
         "priority", "Sets the priority of waiting jobs. Higher starts sooner; 0 is the default.", EXAMPLES
     )
     parser.add_argument("priority", metavar="PRIORITY", type=amounts.priority)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
     body = {"priority": options.priority}
     return several.change(Client(options.socket), several.ids(options.ids), "priority", body, options.json)

@@ -1,3 +1,4 @@
+from rigd.base.options import Parser
 from rigd.cli.jobs import several
 from rigd.client import Client
 
@@ -6,6 +7,10 @@ EXAMPLES = """examples:
   rigctl release 12-15"""
 
 
+def build_parser() -> Parser:
+    return several.parser("release", DESCRIPTION, EXAMPLES)
+
+
 def main(arguments: list[str]) -> int:
-    options = several.parser("release", DESCRIPTION, EXAMPLES).parse_args(arguments)
+    options = build_parser().parse_args(arguments)
     return several.change(Client(options.socket), several.ids(options.ids), "release", None, options.json)

@@ -1,3 +1,4 @@
+from rigd.base.options import Parser
 from rigd.cli.common import print_json, say, verb_parser
 from rigd.client import Client
 
@@ -6,8 +7,12 @@ EXAMPLES = """examples:
   sudo rigctl reload"""
 
 
+def build_parser() -> Parser:
+    return verb_parser("reload", DESCRIPTION, EXAMPLES)
+
+
 def main(arguments: list[str]) -> int:
-    options = verb_parser("reload", DESCRIPTION, EXAMPLES).parse_args(arguments)
+    options = build_parser().parse_args(arguments)
     answer = Client(options.socket).call("POST", "reload")
     if options.json:
         print_json(answer)

@@ -1,3 +1,4 @@
+from rigd.base.options import Parser
 from rigd.cli.common import add_power_options
 from rigd.cli.jobs import queueargs, several, submit
 from rigd.client import Client
@@ -10,12 +11,16 @@ EXAMPLES = """examples:
   rigctl retry 12 --power 200 --gpus all"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = several.parser("retry", DESCRIPTION, EXAMPLES)
     parser.add_argument("--gpus", metavar="CARDS", help="other cards, with whatever batch they give")
     add_power_options(parser)
     queueargs.add_limits(parser)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
     changes = {
         "gpus": options.gpus,
         "power": options.power,

@@ -2,6 +2,7 @@ import signal
 import sys
 
 from rigd.base import text
+from rigd.base.options import Parser
 from rigd.cli.common import ending, note, print_json
 from rigd.cli.jobs import attach, jobargs, submit
 from rigd.cli.verbs import cancel, wait
@@ -24,8 +25,12 @@ EXAMPLES = """examples:
   rigctl run -d --gpus 1 --launcher none -- sh -c 'make eval'"""
 
 
+def build_parser() -> Parser:
+    return jobargs.parser_for("run", DESCRIPTION, EXAMPLES)
+
+
 def main(arguments: list[str], ctrl_c_reaches_job: bool = True) -> int:
-    parser = jobargs.parser_for("run", DESCRIPTION, EXAMPLES)
+    parser = build_parser()
     if (options := jobargs.own_options(parser, arguments)).hosts is not None:
         from rigd.cli.hosts import leader, survey
 

@@ -3,6 +3,7 @@ import sys
 from collections import Counter
 
 from rigd.base import text
+from rigd.base.options import Parser
 from rigd.cli.common import print_json, say, verb_parser
 from rigd.cli.verbs._checks import Checks, Result
 from rigd.client import Client, rows
@@ -28,11 +29,15 @@ STEPS = {
 }
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = verb_parser("selftest", DESCRIPTION, EXAMPLES)
     parser.add_argument("--read-only", action="store_true", help="leave out the steps that change a setting")
     parser.add_argument("--python", metavar="PATH", help="for the jobs (default: python on your PATH)")
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
     client = Client(options.socket)
     status = client.call("GET", "status")
     idle = [card for card in status["gpus"] if card["state"] == "idle" and card["schedulable"]]

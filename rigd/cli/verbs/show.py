@@ -2,6 +2,7 @@ import shlex
 import time
 
 from rigd.base import text
+from rigd.base.options import Parser
 from rigd.cli.common import job_parser, print_json, say
 from rigd.cli.verbs._tuning import print_tuning
 from rigd.client import Client, rows
@@ -12,10 +13,12 @@ EXAMPLES = """examples:
   rigctl show 12 --json"""
 
 
+def build_parser() -> Parser:
+    return job_parser("show", "One job in full, with its plan and what it measured.", EXAMPLES)
+
+
 def main(arguments: list[str]) -> int:
-    options = job_parser("show", "One job in full, with its plan and what it measured.", EXAMPLES).parse_args(
-        arguments
-    )
+    options = build_parser().parse_args(arguments)
     job = Client(options.socket).call("GET", f"jobs/{options.id}")
     if options.json:
         print_json(job)

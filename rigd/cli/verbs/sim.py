@@ -1,3 +1,4 @@
+from rigd.base.options import Parser
 from rigd.cli.common import print_json, say, verb_parser
 from rigd.client import Client
 from rigd.model import faultnames
@@ -19,12 +20,16 @@ def _listing() -> str:
     return "\n".join([*lines, "examples:", *(f"  rigctl sim {example}" for example in examples)])
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     description = "Injects or clears faults on a simulated rig, or moves its cards."
     parser = verb_parser("sim", description, _listing(), USAGE)
     parser.add_argument("fault", metavar="FAULT")
     parser.add_argument("words", metavar="CARDS VALUE", nargs="*")
-    options = parser.parse_intermixed_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_intermixed_args(arguments)
     words = options.words
     gpus = words.pop(0) if words and faultnames.takes_cards(options.fault) else None
     answer = Client(options.socket).call(

@@ -1,4 +1,5 @@
 from rigd.base import text
+from rigd.base.options import Parser
 from rigd.cli.common import print_budgets, print_json, print_table, say, verb_parser
 from rigd.client import Client, rows
 
@@ -7,9 +8,13 @@ EXAMPLES = """examples:
   rigctl status --json | jq '.gpus[].power_w'"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     description = "One row for each card, then circuits and running jobs. An idle link at Gen1 is normal."
-    options = verb_parser("status", description, EXAMPLES).parse_args(arguments)
+    return verb_parser("status", description, EXAMPLES)
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
     status = Client(options.socket).call("GET", "status")
     if options.json:
         print_json(status)

@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 
+from rigd.base.options import Parser
 from rigd.cli.common import socket_parser
 from rigd.client import Client
 from rigd.errors import BadInput
@@ -11,12 +12,16 @@ EXAMPLES = """examples:
   rigctl -H rig2 top --theme light"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = socket_parser(
         "top", "The dashboard: cards, links, power, jobs and health. ? shows its keys.", EXAMPLES
     )
     parser.add_argument("--theme", choices=("dark", "light"), default="dark")
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
     client = Client(options.socket)
     client.call("GET", "status")  # without a daemon, fail as the other verbs do
     check_terminal()

@@ -1,4 +1,5 @@
 from rigd.base import text
+from rigd.base.options import Parser
 from rigd.cli.common import label_simulated, print_json, print_table, say, verb_parser
 from rigd.client import Client
 from rigd.client.rows import Record
@@ -12,8 +13,12 @@ EXAMPLES = """examples:
   rigctl topo --json"""
 
 
+def build_parser() -> Parser:
+    return verb_parser("topo", DESCRIPTION, EXAMPLES)
+
+
 def main(arguments: list[str]) -> int:
-    options = verb_parser("topo", DESCRIPTION, EXAMPLES).parse_args(arguments)
+    options = build_parser().parse_args(arguments)
     topo = Client(options.socket).call("GET", "topo")
     if options.json:
         print_json(topo)

@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 
 from rigd.base import text
+from rigd.base.options import Parser
 from rigd.cli.common import ending, note, print_json
 from rigd.cli.jobs import attach, jobargs, submit
 from rigd.cli.progress import progress
@@ -43,7 +44,7 @@ def _seconds(value: str) -> float:
     return float(match[1])
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = jobargs.parser_for(
         "power tune", DESCRIPTION, EXAMPLES, "the highest cap to try (default: 100%%)"
     )
@@ -51,7 +52,11 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--seconds", metavar="S", type=_seconds, default=5, help="measured at each cap (default: 5)"
     )
-    asked = jobargs.parse(parser, arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    asked = jobargs.parse(build_parser(), arguments)
     options, client = asked.options, Client(asked.options.socket)
     if options.hosts:
         raise BadInput("a cap is tuned on one rig.", "Use `rigctl -H HOST power tune` for each.")

@@ -1,3 +1,4 @@
+from rigd.base.options import Parser
 from rigd.cli.install import service
 from rigd.cli.verbs.install import changing, parser_for, say
 
@@ -6,8 +7,12 @@ EXAMPLES = """examples:
   sudo rigctl uninstall"""
 
 
+def build_parser() -> Parser:
+    return parser_for("uninstall", DESCRIPTION, EXAMPLES)
+
+
 def main(arguments: list[str]) -> int:
-    options = parser_for("uninstall", DESCRIPTION, EXAMPLES).parse_args(arguments)
+    options = build_parser().parse_args(arguments)
     with changing(options.root, "uninstall"):
         service.uninstall(options.root.resolve(), say)
     return 0

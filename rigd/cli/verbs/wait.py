@@ -1,5 +1,6 @@
 import sys
 
+from rigd.base.options import Parser
 from rigd.cli.common import ending, note, say
 from rigd.cli.jobs import several
 from rigd.cli.jobs.attach import retry_if_cut_off, until_ended
@@ -11,8 +12,12 @@ EXAMPLES = """examples:
   rigctl wait 12-15"""
 
 
+def build_parser() -> Parser:
+    return several.parser("wait", DESCRIPTION, EXAMPLES)
+
+
 def main(arguments: list[str]) -> int:
-    options = several.parser("wait", DESCRIPTION, EXAMPLES).parse_args(arguments)
+    options = build_parser().parse_args(arguments)
     return wait(Client(options.socket), several.ids(options.ids), options.json)
 
 
