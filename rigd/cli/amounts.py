@@ -19,7 +19,7 @@ _UNITS_S = {
 
 
 def size_bytes(value: str) -> int:
-    """G is 2^30, as cards and memory are sold."""
+    """Reads a size, in which G is 2^30, as cards and memory are sold."""
     match = re.fullmatch(_NUMBER + r"\s*([mgt])(?:i?b)?", value.strip().lower())
     count = round(float(match[1]) * 1024 ** (2 + "mgt".index(match[2]))) if match else 0
     if not 1 <= count <= 2**50:

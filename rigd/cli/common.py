@@ -5,11 +5,14 @@ import json
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from rigd.base import text
 from rigd.base.options import Parser
-from rigd.client.rows import Record
 from rigd.errors import EXIT_NOT_RUN, BadInput, NoDaemon, RigError
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 
 def socket_parser(
@@ -68,7 +71,7 @@ def _megahertz(value: str) -> int:
 
 
 def not_run(error: RigError) -> RigError:
-    """With the exit code of a job that rigd could not run, unless a more telling one applies."""
+    """Gives the error the exit code of a job that rigd could not run, unless a more telling one applies."""
     if not isinstance(error, BadInput | NoDaemon):
         error.exit_code = EXIT_NOT_RUN
     return error
@@ -81,6 +84,11 @@ def current_folder() -> str:
         raise BadInput("the current folder no longer exists.", "Change to one that does.") from None
 
 
+def note_advice(job: "records.JobAnswer") -> None:
+    for line in job["advice"]:
+        note(f"(simulated) {line}" if job["simulated"] else line)
+
+
 def print_json(record: object) -> None:
     print(json.dumps(record, indent=2))
 
@@ -90,13 +98,13 @@ def say(*lines: str) -> None:
         print(text.printable(line))
 
 
-def label_simulated(answer: Record) -> None:
+def label_simulated(answer: "records.Answer") -> None:
     if answer["simulated"]:
         say("SIMULATED rig")
 
 
 def note(line: str) -> None:
-    """rigctl's own remarks go to standard error, which leaves standard output to the job."""
+    """Prints a remark of rigctl's own on standard error, which leaves standard output to the job."""
     print(f"rigctl: {text.printable(line)}", file=sys.stderr, flush=True)
 
 
@@ -104,24 +112,22 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     print(*text.table(header, rows), sep="\n")
 
 
-def print_budgets(status: Record) -> None:
-    for key, heading in (("circuits", "CIRCUIT (AT THE WALL)"), ("psus", "SUPPLY")):
-        if status[key]:
+def print_budgets(answer: "records.Status | records.Power") -> None:
+    for budgets, heading in ((answer["circuits"], "CIRCUIT (AT THE WALL)"), (answer["psus"], "SUPPLY")):
+        if budgets:
             print()
-            print_table(
-                (heading, "CARDS", "DRAW", "LIMITS", "BUDGET", "IN USE"), map(_budget_row, status[key])
-            )
+            print_table((heading, "CARDS", "DRAW", "LIMITS", "BUDGET", "IN USE"), map(_budget_row, budgets))
 
 
-def _budget_row(group: Record) -> tuple[str, ...]:
-    watts = (text.figure(group[key], " W") for key in ("draw_w", "allocated_w", "budget_w"))
-    known = group["draw_w"] is not None and group["budget_w"] > 0
-    share = f"{group['draw_w'] / group['budget_w']:.0%}" if known else text.UNKNOWN
-    return group["name"], str(len(group["gpus"])), *watts, share
+def _budget_row(budget: "records.Budget") -> tuple[str, ...]:
+    draw_w, budget_w = budget["draw_w"], budget["budget_w"]
+    watts = (text.figure(each_w, " W") for each_w in (draw_w, budget["allocated_w"], budget_w))
+    share = f"{draw_w / budget_w:.0%}" if draw_w is not None and budget_w > 0 else text.UNKNOWN
+    return budget["name"], str(len(budget["gpus"])), *watts, share
 
 
-def ending(job: Record) -> str:
-    """One line on how a job stands."""
+def ending(job: "records.Job") -> str:
+    """Returns one line on how a job stands."""
     verb = {"cancelled": "was ", "lost": "was ", "held": "is ", "queued": "is ", "running": "is "}.get(
         job["state"], ""
     )

@@ -1,15 +1,18 @@
 """Stays with a probe until it has ended."""
 
 import signal
+from typing import TYPE_CHECKING
 
 from rigd.cli.common import note
 from rigd.cli.progress import progress
 from rigd.client import Client
-from rigd.client.rows import Record
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 
-def follow_probe(client: Client, probe: Record) -> Record:
-    """Ctrl-C, SIGTERM or closing the terminal cancels it."""
+def follow_probe(client: Client, probe: "records.Probe") -> "records.Probe":
+    """Shows its progress, and returns it once it has ended. Ctrl-C, SIGTERM or SIGHUP cancels it."""
     path = f"probes/{probe['id']}"
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
@@ -21,10 +24,8 @@ def follow_probe(client: Client, probe: Record) -> Record:
     except KeyboardInterrupt:
         client.call("POST", f"{path}/cancel")
         raise
-    for line in (
-        *probe["notes"],
-        *probe["errors"],
-        *["The probe was cancelled."] * (probe["state"] == "cancelled"),
-    ):
+    for line in (*probe["notes"], *probe["errors"]):
         note(line)
+    if probe["state"] == "cancelled":
+        note("The probe was cancelled.")
     return probe

@@ -10,7 +10,7 @@ TIMEOUT_S = 60
 
 
 def jobs() -> bool:
-    """False if anything is amiss, which the verb itself then meets and explains."""
+    """Prints the table. Returns False if anything is amiss, which the verb itself then meets and explains."""
     connection = _socket.socket(_socket.AF_UNIX)
     try:
         connection.settimeout(TIMEOUT_S)

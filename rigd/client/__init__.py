@@ -18,12 +18,12 @@ class Client:
         self.socket_path = paths.find_socket(socket_path)
 
     def call(self, method: str, path: str, body: object = None, **query: object) -> Any:
-        """The decoded answer. A refusal is raised as the RigError that it stands for."""
+        """Returns the decoded answer. A refusal is raised as the RigError that it stands for."""
         with self._exchange(method, path, body, query, TIMEOUT_S) as answer:
             return json.load(answer)
 
-    def frames(self, job_id: int, **query: object) -> Iterator[dict[str, Any]]:
-        """A job's log as it grows: finished `lines`, the `open_line`, and the `offset` to go on from."""
+    def frames(self, job_id: int, **query: object) -> Iterator[Any]:
+        """Yields a job's log as it grows: finished `lines`, the `open_line`, and the next `offset`."""
         with self._exchange("GET", f"jobs/{job_id}/log", None, {**query, "frames": 1}, None) as answer:
             yield from (json.loads(line) for line in answer if line.endswith(b"\n"))
 

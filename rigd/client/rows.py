@@ -1,17 +1,19 @@
 """The API's records as cells of text, for rigctl and the dashboard alike."""
 
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rigd.base import text
 
-Record = dict[str, Any]
+if TYPE_CHECKING:
+    from rigd.client import records
+
 
 CARD_HEADER = ("GPU", "CARD", "MODEL", "STATE", "LOAD", "MEMORY", "TEMP", "POWER", "LINK", "EXPECTED", "JOB")
 JOB_HEADER = ("ID", "NAME", "USER", "STATE", "GPUS", "TIME", "K", "REASON")
 
 
-def title(status: Record) -> str:
+def title(status: "records.Status") -> str:
     kind = "SIMULATED rig" if status["simulated"] else "Rig"
     return (
         f"{kind}: {text.counted(len(status['gpus']), 'card')}, driver {status['driver_version'] or 'unknown'}"
@@ -22,15 +24,15 @@ def _gib(count_bytes: int | None) -> str:
     return text.UNKNOWN if count_bytes is None else f"{count_bytes / 2**30:.1f}"
 
 
-def card_name(card: Record) -> tuple[str, str]:
+def card_name(card: "records.Card | records.Placed") -> tuple[str, str]:
     return text.figure(card["index"]), card["name"] or card["bus_id"]
 
 
-def expected_link(card: Record) -> str:
+def expected_link(card: "records.Card") -> str:
     return text.link(card["link"]["expected_gen"], card["link"]["expected_width"])
 
 
-def card_row(card: Record) -> tuple[str, ...]:
+def card_row(card: "records.Card") -> tuple[str, ...]:
     link = card["link"]
     return (
         *card_name(card),
@@ -46,28 +48,33 @@ def card_row(card: Record) -> tuple[str, ...]:
     )
 
 
-def cap_missed(card: Record) -> bool:
+def cap_missed(card: "records.Card") -> bool:
     if card["uuid"] is None:  # rigd has never reached it
-        return bool(card["state"] != "unmanaged")
+        return card["state"] != "unmanaged"
     return card["cap"]["state"] not in ("held", "none")
 
 
-def remarks(status: Record) -> list[str]:
-    """Why cards are out of use, and the rig's warnings."""
+def remarks(status: "records.Status") -> list[str]:
+    """Returns a line for each card that is out of use, and the rig's warnings."""
     lines = []
     for card in status["gpus"]:
         if card["reason"] or not card["schedulable"]:
             line = (
                 f"{card_name(card)[1]} is {card['state']}: {card['reason'] or 'it has schedulable = false'}"
             )
-            stale = card["state"] == "unresponsive" and card["age_s"] is not None
-            lines.append(line + (f"; its figures are {text.duration(card['age_s'])} old." if stale else "."))
+            if card["state"] == "unresponsive" and card["age_s"] is not None:
+                line += f"; its figures are {text.duration(card['age_s'])} old"
+            lines.append(f"{line}.")
     if status["health"] != "ok":
         lines.append(f"Health: {status['health']}. `rigctl health` has the findings.")
     return [*lines, *status["warnings"]]
 
 
-def sharing(group: Record, cards: str) -> str:
+def slower_way_gb_per_s(result: "records.LinkResult") -> float:
+    return min(result["h2d_gb_per_s"], result["d2h_gb_per_s"])
+
+
+def sharing(group: "records.Sharing", cards: str) -> str:
     what = f"the uplink to {group['uplink']}" if group["uplink"] else "a bottleneck that sysfs does not show"
     return (
         f"{cards.capitalize()} share {what}: {group['gb_per_s']:.1f} GB/s together, of "
@@ -75,33 +82,45 @@ def sharing(group: Record, cards: str) -> str:
     )
 
 
-def job_state(job: Record) -> str:
+def total_of(days: "list[records.Day]") -> "records.Day":
+    return {
+        "day": "total",
+        "energy_kwh": sum(day["energy_kwh"] for day in days),
+        "wall_kwh": sum(day["wall_kwh"] for day in days),
+        "cost": sum(day["cost"] or 0 for day in days),
+        "wall_cost": sum(day["wall_cost"] or 0 for day in days),
+    }
+
+
+def job_state(job: "records.Job") -> str:
     if job["state"] == "running" and job["fault"]:
         return "stopping"
     if job["state"] == "running" and not job["cancelling"] and (job["stall"] or job["measuring"]):
         return "stalled" if job["stall"] else "measuring"
-    return "cancelling" if job["cancelling"] else str(job["state"])
+    return "cancelling" if job["cancelling"] else job["state"]
 
 
-def job_time_s(job: Record) -> float | None:
-    started_unix_s: float | None = job["started_unix_s"]
+def job_time_s(job: "records.Job") -> float | None:
+    started_unix_s = job["started_unix_s"]
     return started_unix_s and max(0, (job["ended_unix_s"] or time.time()) - started_unix_s)
 
 
-def job_time(job: Record) -> str:
+def job_time(job: "records.Job") -> str:
     return text.UNKNOWN if (time_s := job_time_s(job)) is None else text.duration(time_s)
 
 
-def job_energy(job: Record) -> str | None:
+def job_energy(job: "records.Job") -> str | None:
     if job["energy_j"] is None:
         return None
-    amount = f"{'at least ' * (not job['energy_complete'])}{text.energy(job['energy_j'])}"
+    amount = text.energy(job["energy_j"])
+    if not job["energy_complete"]:
+        amount = f"at least {amount}"
     return (
         amount if job["cost"] is None else f"{amount}, which costs {text.money(job['cost'], job['currency'])}"
     )
 
 
-def job_row(job: Record) -> tuple[str, ...]:
+def job_row(job: "records.Job") -> tuple[str, ...]:
     accum = job["plan"]["accum"]
     return (
         str(job["id"]),
@@ -122,4 +141,5 @@ def job_table(cells: list[tuple[str, ...]], priorities: list[int], simulated: bo
     if any(priorities):
         column = ("PRIORITY", *map(str, priorities))
         table = [(*row[:-1], cell, row[-1]) for row, cell in zip(table, column, strict=True)]
-    return ["SIMULATED rig"] * simulated + text.table(table[0], table[1:])
+    lines = text.table(table[0], table[1:])
+    return ["SIMULATED rig", *lines] if simulated else lines

@@ -2,35 +2,61 @@
 
 import time
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, TypedDict
 
 from rigd.base import text
 from rigd.client import rows
-from rigd.client.rows import Record
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 _SOURCES = {"configuration": " (set)", "accepted": " (accepted)", "capability": ""}
-_NO_LINK = {
-    **dict.fromkeys(("branch", "port", "expected", "trained", "notes"), ""),
-    **dict.fromkeys(("gb_per_s", "measured_gb_per_s")),
-    "below_expected": False,
-}
+
+
+class TreeRow(TypedDict):
+    """A link and the device at its lower end, or with an empty `port`, the heading of a NUMA node."""
+
+    id: str
+    gpus: list[str]
+    branch: str
+    port: str
+    device: str
+    expected: str
+    trained: str
+    below_expected: bool
+    gb_per_s: float | None
+    measured_gb_per_s: float | None
+    notes: str
 
 
 class Tree:
-    def __init__(self, topo: Record) -> None:
+    def __init__(self, topo: "records.Topology") -> None:
         self._topo = topo
         self._cards = {card["bus_id"]: card for card in topo["gpus"]}
         self._uplinks = {uplink["bus_id"]: uplink for uplink in topo["uplinks"]}
         self._placed = [card for card in topo["gpus"] if card["links"] and card["state"] != "missing"]
 
-    def rows(self) -> Iterator[Record]:
+    def rows(self) -> Iterator[TreeRow]:
         for node in dict.fromkeys(card["numa_node"] for card in self._placed):
             below = [card for card in self._placed if card["numa_node"] == node]
             name = "host" if node is None else f"NUMA node {node}"
-            yield {**_NO_LINK, "id": name, "device": name, "gpus": [card["bus_id"] for card in below]}
+            yield {
+                "id": name,
+                "gpus": [card["bus_id"] for card in below],
+                "branch": "",
+                "port": "",
+                "device": name,
+                "expected": "",
+                "trained": "",
+                "below_expected": False,
+                "gb_per_s": None,
+                "measured_gb_per_s": None,
+                "notes": "",
+            }
             yield from self._branch(below, 0, "")
 
-    def _branch(self, cards: Sequence[Record], depth: int, indent: str) -> Iterator[Record]:
-        groups: dict[str, list[Record]] = {}
+    def _branch(self, cards: "Sequence[records.Placed]", depth: int, indent: str) -> Iterator[TreeRow]:
+        groups: dict[str, list[records.Placed]] = {}
         for each in cards:
             groups.setdefault(each["links"][depth]["bus_id"], []).append(each)
         for number, (bus_id, below) in enumerate(groups.items(), 1):
@@ -54,11 +80,13 @@ class Tree:
                 yield from self._branch(below, depth + 1, indent + ("   " if last else "|  "))
 
     def _measured(self, bus_id: str) -> float | None:
-        if result := self._cards.get(bus_id, {}).get("measured"):
-            return float(min(result["h2d_gb_per_s"], result["d2h_gb_per_s"]))
+        if (card := self._cards.get(bus_id)) and card["measured"]:
+            return rows.slower_way_gb_per_s(card["measured"])
         return next((group["gb_per_s"] for group in self._topo["shared"] if group["uplink"] == bus_id), None)
 
-    def _notes(self, link: Record, card: Record | None, below: Sequence[Record]) -> Iterator[str]:
+    def _notes(
+        self, link: "records.Segment", card: "records.Placed | None", below: "Sequence[records.Placed]"
+    ) -> Iterator[str]:
         if _below_expected(link):
             yield "BELOW EXPECTED"
         if uplink := self._uplinks.get(link["bus_id"]):
@@ -72,7 +100,8 @@ class Tree:
             yield "ACS redirects"
         if card:
             yield from (f"NV{count} to {self._named([peer])}" for peer, count in card["nvlinks"].items())
-            yield from [card["state"]] * (card["state"] not in ("idle", "busy", "foreign"))
+            if card["state"] not in ("idle", "busy", "foreign"):
+                yield card["state"]
 
     def remarks(self) -> Iterator[str]:
         cards = self._topo["gpus"]
@@ -97,18 +126,18 @@ class Tree:
 
     def _named(self, bus_ids: Sequence[str]) -> str:
         indices = [
-            index for bus_id in bus_ids if (index := self._cards.get(bus_id, {}).get("index")) is not None
+            card["index"] for card in map(self._cards.get, bus_ids) if card and card["index"] is not None
         ]
-        return f"card{'s' * (len(indices) > 1)} {text.ranges(indices)}" if indices else ", ".join(bus_ids)
+        return text.numbered("card", indices) if indices else ", ".join(bus_ids)
 
 
-def _card_name(card: Record) -> str:
+def _card_name(card: "records.Placed") -> str:
     index, name = rows.card_name(card)
     return f"card {index} {name} {text.model(card['model'])}" + (
         f", slot {card['slot']}" if card["slot"] else ""
     )
 
 
-def _below_expected(link: Record) -> bool:
+def _below_expected(link: "records.Segment") -> bool:
     pairs = (link["loaded_gen"], link["expected_gen"]), (link["working_width"], link["expected_width"])
     return any(has and expected and has < expected for has, expected in pairs)

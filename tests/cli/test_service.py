@@ -69,7 +69,7 @@ def test_it_takes_systemds_socket_and_reports_ready_alive_and_stopping(folder):
             ["bash", "-c", script, BIN / "rigd"], cwd=folder, env=env, pass_fds=[listener.fileno()]
         ) as daemon:
             try:
-                assert run(BIN / "rigctl", "--socket", folder / "sock", "status").returncode == 0  # it waits
+                assert run(BIN / "rigctl", "--socket", folder / "sock", "status").returncode == 0  # It waits.
                 said = [manager.recv(100) for _ in range(2)]
             finally:
                 daemon.terminate()
@@ -197,7 +197,7 @@ def test_a_build_that_no_index_has_reaches_the_new_installation_as_it_is(folder)
 
 def test_code_that_a_user_could_change_is_not_fit_for_the_service(folder):
     assert trust.flaw(Path("/usr/bin/env")) is None
-    assert trust.flaw(folder) is not None  # if only for /tmp above it
+    assert trust.flaw(folder) is not None  # /tmp above it is reason enough.
 
 
 def test_stuck_clients_delay_nobody_and_requests_have_limits(rig):
@@ -213,7 +213,7 @@ def test_stuck_clients_delay_nobody_and_requests_have_limits(rig):
         upload = b"POST /v1/jobs HTTP/1.0\r\nContent-Length: %d\r\n\r\n"
         silent = [connect(sent) for sent in (b"", b"GET /v1/sta", upload % 9) * 400]
         assert rig.ctl("status").returncode == 0
-        assert silent[0].recv(1) == b""  # dropped, as the oldest
+        assert silent[0].recv(1) == b""  # It was dropped, as the oldest.
         assert b" 413 " in connect(upload % (2**24 + 9) + b" " * (2**24 + 9)).recv(99)
         for _ in range(requestlimits.MOST_UPLOADS):
             connect(upload % 2**20)

@@ -6,7 +6,7 @@ import pytest
 
 
 def pytest_runtest_logreport(report):
-    """At once, since the whole run takes minutes."""
+    """Prints each failure at once, since the whole run takes minutes."""
     if report.failed:
         print(f"\n{report.longreprtext}", flush=True)
 

@@ -152,7 +152,7 @@ def test_two_users_and_a_stranger():
     assert sorted(output(job).split()) == sorted(
         ["bob", "bob", "lab", "rigd", "hush-bob", "unlimited", "65536"]
     )
-    eventually(Path("/home/bob/made").exists)  # so it is outside the daemon's sandbox
+    eventually(Path("/home/bob/made").exists)  # So the job is outside the daemon's sandbox
     hers = submit("sleep 1000")
     for command in (f"logs {hers}", f"cancel {hers}", "power set 200", "gpu drain 0"):
         assert sh(f"rigctl {command}", "bob", check=False).returncode == 1

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 from rigd.client import Client
-from rigd.client.rows import Record
 from rigd.errors import HungUp, NoDaemon
 from support import forked
 
@@ -46,7 +45,7 @@ class Sent:
     cancel_answer: str | None = None  # the job's state in the answer to a cancel
 
 
-def audit(sent: Sequence[Sent], jobs: Sequence[Record], ledger: str) -> list[str]:
+def audit(sent: Sequence[Sent], jobs: Sequence[dict[str, Any]], ledger: str) -> list[str]:
     marks, by_id = Counter(ledger.splitlines()), {job["id"]: job for job in jobs}
     names = Counter(job["name"] for job in jobs)
     faults = [f"doubled: {name} is {count} jobs" for name, count in names.items() if count > 1]

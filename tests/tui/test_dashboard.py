@@ -71,7 +71,7 @@ async def test_graphs_open_with_the_daemons_history(rig, stranger):
     eventually(lambda: history()["pcie_rx_gb_per_s"][-1] and history()["power_w"].count(345) >= 3)
     stranger.kill()
     eventually(lambda: history()["power_w"][-1] == 25)
-    assert history()["power_w"][0] is None  # before the daemon started
+    assert history()["power_w"][0] is None  # That second was before the daemon started.
     async with dashboard(rig.client) as viewer:
         await viewer.until(lambda: viewer.text.count("2 min ago") == 4)
         await viewer.press("down", "enter")

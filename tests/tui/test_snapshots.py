@@ -50,7 +50,7 @@ def pinned(value, key=""):
         return PINS[key]
     if isinstance(value, dict):
         return {name: pinned(each, name) for name, each in value.items()}
-    if isinstance(value, list) and value and key.endswith(("_w", "_c", "_percent", "_per_s")):  # a history
+    if isinstance(value, list) and value and key.endswith(("_w", "_c", "_percent", "_per_s")):
         top = 2 if "pcie" in key else value[-1]
         return [None] * 20 + [top * (0.5 if second % 40 < 8 else 1) for second in range(len(value) - 20)]
     return [pinned(each) for each in value] if isinstance(value, list) else value
@@ -84,7 +84,7 @@ async def test_each_page_looks_as_it_did(start, stranger, monkeypatch, request):
     rig.sim("link", 4, "gen4 x1")
     rig.blamed("link")
     eventually(lambda: rig.column("utilization_percent")[:2] == [97, 97])
-    await asyncio.sleep(1.2)  # for the history to have that too
+    await asyncio.sleep(1.2)  # The history needs a sample of that too.
 
     views = {
         "overview": "1",

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from textual.app import App, ComposeResult
 from textual.binding import BindingType
@@ -26,7 +26,7 @@ from rigd_tui.pages.overview import Overview
 from rigd_tui.pages.page import Page, Shared
 from rigd_tui.pages.power import Power
 from rigd_tui.pages.topology import Topology
-from rigd_tui.rig import Rig
+from rigd_tui.rig import RigView
 from rigd_tui.widgets.bars import Bar, Ends, Item
 from rigd_tui.widgets.canvas import Canvas, Sheet
 from rigd_tui.widgets.table import Table
@@ -58,16 +58,16 @@ class Dashboard(App[None]):
     AUTO_FOCUS = None
 
     def __init__(self, client: Client, theme: str = "dark", host: str | None = None) -> None:
-        super().__init__(ansi_color="NO_COLOR" in os.environ or None)  # or Textual draws in greys
+        super().__init__(ansi_color="NO_COLOR" in os.environ or None)  # Otherwise Textual draws in greys.
         self.animation_level = "none"
         for each in themes.THEMES:
             self.register_theme(each)
         self.theme = themes.WITHOUT_COLOUR if self.no_color else theme
         self._client, self._host = client, host
-        self._shared: Shared | None = None  # until the first answer
+        self._shared: Shared | None = None  # It is None until the first answer.
         self._pages: dict[str, Page] = {}
         self.page: Page | None = None
-        self._filtered: Table | None = None
+        self._filtered: Table[Any] | None = None
 
     def compose(self) -> ComposeResult:
         self.feed = Feed(self._client, self._take_answers)
@@ -82,13 +82,13 @@ class Dashboard(App[None]):
         self.set_interval(1, self._update_bars)  # a daemon that hangs sends nothing that could prompt it
 
     def _take_answers(self) -> None:
-        status, health, bench = map(self.feed.get, ("status", "health", "bench"))
+        status, health, bench = self.feed.get("status"), self.feed.get("health"), self.feed.get("bench")
         if status and health and bench:
             if self._shared is None:
-                self._shared = Shared(self.feed, Rig(status, health, bench))
+                self._shared = Shared(self.feed, RigView(status, health, bench))
                 self.call_next(self.action_open, Overview.TITLE)
                 self.set_timer(0.4, self._prepare)
-            self._shared.rig = Rig(status, health, bench)
+            self._shared.rig = RigView(status, health, bench)
         if self.page:
             self.page.update()
         self._update_bars()
@@ -110,7 +110,7 @@ class Dashboard(App[None]):
         right: list[Item] = [(ink.span(f" {self._host[:20]} ", "bold"), None)] if self._host else []
         if self._shared:
             rig = self._shared.rig
-            counts = Counter(found["severity"] for found in rig.troubles)
+            counts = Counter[str](found["severity"] for found in rig.troubles)
             verdict = [
                 (severity, f"{counts[severity]} {severity}")
                 for severity in ("fail", "warn")
@@ -121,14 +121,15 @@ class Dashboard(App[None]):
                 right.append(
                     (ink.span(f" {symbol} {words} ", "alarm" if severity == "fail" else tone), TABS[-1].key)
                 )
-            right += [(ink.span(" SIMULATED ", "badge"), None)] * rig.status["simulated"]
+            if rig.status["simulated"]:
+                right.append((ink.span(" SIMULATED ", "badge"), None))
         spare = (
             width - sum(ink.width_of(line) for line, _ in right) - sum(len(page.TITLE) + 4 for page in PAGES)
         )
-        left: list[Item] = [(ink.span(" rigd ", "bold"), None)] * (spare >= 10)
+        left: list[Item] = [(ink.span(" rigd ", "bold"), None)] if spare >= 10 else []
         for key, page in zip(TABS, PAGES, strict=True):
             here = isinstance(self.page, page)
-            number = ink.span(f" {key.key}" * (spare >= 0), "tab" if here else "accent")
+            number = ink.span(f" {key.key}" if spare >= 0 else "", "tab" if here else "accent")
             left.append(([*number, *ink.span(f" {page.TITLE} ", "tab" if here else "plain")], key.key))
         return left, right
 
@@ -143,8 +144,8 @@ class Dashboard(App[None]):
         return left, [key.item for key in LAST_KEYS]
 
     @property
-    def _table(self) -> Table | None:
-        """The one that has the focus, or else the page's first."""
+    def _table(self) -> Table[Any] | None:
+        """Returns the table that has the focus, or else the page's first."""
         tables = [table for table in self.page.query(Table) if table.display] if self.page else []
         return next((table for table in tables if table.has_focus), next(iter(tables), None))
 
@@ -169,7 +170,7 @@ class Dashboard(App[None]):
         return self._pages[title]
 
     async def _prepare(self) -> None:
-        """Once the first screen is up, one at a time, so that no key has to wait for it."""
+        """Mounts the other pages once the first is up, one at a time, so that no key has to wait."""
         if page := next((page for page in PAGES if page.TITLE not in self._pages), None):
             await self._mounted(page.TITLE)
             self.set_timer(0.05, self._prepare)

@@ -1,6 +1,9 @@
 """Asks for a cap, and shows what it would do to the budgets before it is applied."""
 
+from __future__ import annotations
+
 from functools import partial
+from typing import TYPE_CHECKING
 
 from textual import work
 from textual.app import ComposeResult
@@ -9,7 +12,6 @@ from textual.widgets import Button, Input
 
 from rigd.base import text
 from rigd.client import Client
-from rigd.client.rows import Record
 from rigd.errors import RigError
 from rigd_tui import cells, ink
 from rigd_tui.dialogs import Dialog
@@ -17,8 +19,11 @@ from rigd_tui.feed import in_thread
 from rigd_tui.ink import Line
 from rigd_tui.widgets.canvas import Sheet
 
+if TYPE_CHECKING:
+    from rigd.client import records
 
-class CapDialog(Dialog[Record | None]):
+
+class CapDialog(Dialog[dict[str, str] | None]):
     """Answers with the body of the request, and only with one whose effect is on the screen."""
 
     AUTO_FOCUS = "#limit"
@@ -26,8 +31,8 @@ class CapDialog(Dialog[Record | None]):
     def __init__(self, client: Client, gpus: str) -> None:
         super().__init__()
         self._client, self._gpus = client, gpus
-        self._previewed: Record | None = None
-        self._effect: Record | RigError | None = None
+        self._previewed: dict[str, str] | None = None
+        self._effect: records.Preview | RigError | None = None
 
     def compose(self) -> ComposeResult:
         with Vertical():
@@ -41,7 +46,7 @@ class CapDialog(Dialog[Record | None]):
             yield self.buttons("Apply", "enter: apply   tab: next   esc: back")
 
     @property
-    def _typed(self) -> Record:
+    def _typed(self) -> dict[str, str]:
         return {name: self.query_one(f"#{name}", Input).value for name in ("limit", "gpus")}
 
     @work(exclusive=True)
@@ -78,7 +83,7 @@ class CapDialog(Dialog[Record | None]):
         return lines
 
 
-def _caps(cards: list[Record], width: int) -> list[Line]:
+def _caps(cards: list[records.CapEffect], width: int) -> list[Line]:
     alike: dict[tuple[float | None, str], list[int]] = {}
     for card in cards:
         if card["index"] is not None:
@@ -93,7 +98,7 @@ def _caps(cards: list[Record], width: int) -> list[Line]:
     return ink.fields(pairs, width) if pairs else []
 
 
-def _budgets(budgets: list[Record], width: int) -> list[Line]:
+def _budgets(budgets: list[records.BudgetEffect], width: int) -> list[Line]:
     def row(name: Line, gauge: Line, *figures: Line) -> Line:
         parts = (ink.fit(name, 14), ink.fit(gauge, room), *(ink.fit(each, 8, right=True) for each in figures))
         return ink.join(parts, " ")
@@ -107,7 +112,9 @@ def _budgets(budgets: list[Record], width: int) -> list[Line]:
                 ink.span(each["name"]),
                 ink.bar(used, room, cells.load_tone(used)),
                 cells.figure(each["before_w"], " W", "dim"),
-                ink.span("!" * over + text.figure(each["asked_w"], " W"), "warn" if over else "plain"),
+                ink.span(
+                    ("!" if over else "") + text.figure(each["asked_w"], " W"), "warn" if over else "plain"
+                ),
                 cells.figure(each["after_w"], " W", "bold"),
                 cells.figure(each["budget_w"], " W"),
             )

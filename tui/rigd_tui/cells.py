@@ -1,12 +1,18 @@
 """Readings as toned text. Whatever a colour says, a symbol or a word says too."""
 
+from __future__ import annotations
+
 import time
+from typing import TYPE_CHECKING
 
 from rigd.base import text
 from rigd.client import rows
-from rigd.client.rows import Record
 from rigd_tui import ink
 from rigd_tui.ink import Line, Tone
+
+if TYPE_CHECKING:
+    from rigd.client import records
+    from rigd_tui.rig import CardView
 
 MARKS: dict[str | None, tuple[str, Tone]] = {
     "fail": ("✖", "fail"),
@@ -49,16 +55,16 @@ def clock(unix_s: float) -> Line:
     return ink.span(time.strftime("%T" if today else "%b %d %H:%M", time.localtime(unix_s)), "dim")
 
 
-def card_name(card: Record) -> Line:
-    return ink.span(rows.card_name(card)[1], card.get("trouble") or "plain")
+def card_name(card: CardView) -> Line:
+    return ink.span(rows.card_name(card)[1], card["trouble"] or "plain")
 
 
-def card_label(card: Record) -> str:
+def card_label(card: CardView) -> str:
     index, name = rows.card_name(card)
     return name if card["index"] is None else f"card {index} ({name})"
 
 
-def temperature(card: Record) -> Line:
+def temperature(card: CardView) -> Line:
     degrees_c = card["temperature_c"] or 0
     return figure(
         card["temperature_c"],
@@ -71,22 +77,25 @@ def of(part: Line, whole: str) -> Line:
     return [*part, *ink.span(f"/{whole}", "dim")]
 
 
-def memory(card: Record) -> Line:
+def memory(card: CardView) -> Line:
     used, whole = card["memory_used_bytes"], card["memory_total_bytes"]
     return of(rate(None if used is None else used / 2**30), text.figure(whole and whole / 2**30))
 
 
-def draw(card: Record) -> Line:
-    unheld = card["cap"]["state"] in ("failed", "unenforced")
-    return [*ink.span("!" * unheld, "fail"), *of(figure(card["power_w"]), text.figure(card["limit_w"]))]
+def draw(card: CardView) -> Line:
+    missed = card["cap"]["state"] in ("failed", "unenforced")
+    return [
+        *ink.span("!" if missed else "", "fail"),
+        *of(figure(card["power_w"]), text.figure(card["limit_w"])),
+    ]
 
 
 def _short_link(gen: int | None, width: int | None) -> str:
     return text.UNKNOWN if gen is None and width is None else f"G{gen or '?'}x{width or '?'}"
 
 
-def link(card: Record) -> Line:
-    """An idle link rests at Gen1, so only the daemon's finding makes it a fault."""
+def link(card: CardView) -> Line:
+    """Shows the link against the expected one. An idle link rests at Gen1, so only a finding is a fault."""
     now = card["link"]
     has, expected = (
         _short_link(now["gen"], now["width"]),
@@ -97,13 +106,13 @@ def link(card: Record) -> Line:
     return of(ink.span(has, "plain" if has == expected else "dim"), expected)
 
 
-def measured_gb_per_s(card: Record) -> float | None:
+def measured_gb_per_s(card: CardView) -> float | None:
     result = card["measured"]
-    return min(result["h2d_gb_per_s"], result["d2h_gb_per_s"]) if result else None
+    return rows.slower_way_gb_per_s(result) if result else None
 
 
-def tenants(card: Record) -> Line:
-    """What is on the card, or else why nothing is."""
+def tenants(card: CardView) -> Line:
+    """Shows what is on the card, or else why nothing is."""
     if card["jobs"]:
         return ink.join(
             ([*ink.span(f"{job['id']} ", "dim"), *ink.span(job["name"])] for job in card["jobs"]), ", "
@@ -118,19 +127,22 @@ def load_tone(used: float | None) -> Tone:
     return "ok" if used is None or used < 0.9 else "warn" if used <= 1 else "fail"
 
 
-def gauge(budget: Record, width: int) -> Line:
-    """The draw, and dotted, as far as the limits would let it go."""
+def gauge(budget: records.Budget, width: int) -> Line:
+    """Shows the draw as a bar, which goes on dotted as far as the limits would allow."""
     used = share(budget["draw_w"], budget["budget_w"])
     return ink.bar(used, width, load_tone(used), share(budget["allocated_w"], budget["budget_w"]))
 
 
-def budget_watts(budget: Record) -> Line:
+def budget_watts(budget: records.Budget) -> Line:
     over = (budget["draw_w"] or 0) > budget["budget_w"]
-    drawn = [*ink.span("!" * over, "fail"), *figure(budget["draw_w"], tone="fail" if over else "plain")]
+    drawn = [
+        *ink.span("!" if over else "", "fail"),
+        *figure(budget["draw_w"], tone="fail" if over else "plain"),
+    ]
     return of(drawn, text.figure(budget["budget_w"], " W"))
 
 
-def finding(found: Record, width: int) -> list[Line]:
+def finding(found: records.Finding, width: int) -> list[Line]:
     tone: Tone = "bold" if found["severity"] == "info" else found["severity"]
     labelled = [
         *(("Seen", line) for line in found["evidence"]),
@@ -138,4 +150,6 @@ def finding(found: Record, width: int) -> list[Line]:
         ("Try", found["advice"]),
     ]
     lines = ink.wrap(ink.span(found["message"], tone), width, [*mark(found["severity"]), (" ", "plain")])
-    return lines + ink.fields([(f"  {label}", words and ink.span(words)) for label, words in labelled], width)
+    return lines + ink.fields(
+        [(f"  {label}", ink.span(words) if words else None) for label, words in labelled], width
+    )

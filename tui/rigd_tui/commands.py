@@ -11,7 +11,7 @@ Command = tuple[str, Callable[[], object]]
 
 
 def provider(commands: Callable[[], Iterable[Command]]) -> type[Provider]:
-    """Textual's own reads a command's name as markup, and these hold the owner's names."""
+    """Returns a provider that shows names as plain text. Textual's own would read them as markup."""
 
     class Commands(Provider):
         async def discover(self) -> Hits:

@@ -1,5 +1,7 @@
 """Keeps the daemon's answers current. Requests run in threads, so that no key waits for one."""
 
+from __future__ import annotations
+
 import asyncio
 import threading
 import time
@@ -7,11 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from rigd.client import Client
-from rigd.client.rows import Record
 from rigd.errors import NoDaemon, RigError
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 T = TypeVar("T")
 
@@ -25,7 +29,7 @@ MOST_EVENTS = 500
 
 
 async def in_thread(work: Callable[[], T]) -> T:
-    """Unlike asyncio.to_thread, it does not keep the program from ending while the daemon hangs."""
+    """Runs it in a thread that, unlike asyncio.to_thread's, lets the program end while the daemon hangs."""
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
 
@@ -54,22 +58,37 @@ ALWAYS = (Query("status"), Query("health"), Query("bench", 5))
 class Feed:
     def __init__(self, client: Client, on_change: Callable[[], None]) -> None:
         self.client = client
-        self.wanted: tuple[Query, ...] = ()  # by the page in view
-        self.events: list[Record] = []
+        self.wanted: tuple[Query, ...] = ()  # The page in view sets these.
+        self.events: list[records.Event] = []
         self._on_change = on_change
-        self._answers: dict[str, tuple[Query, Record | None, float]] = {}  # by path; with when it is due
+        # For each path, this has the query, its answer, and when to ask again.
+        self._answers: dict[str, tuple[Query, Any, float]] = {}
         self._trouble: str | None = None
         self._heard_at = time.monotonic()
         self._poked = asyncio.Event()
 
-    def get(self, path: str) -> Record | None:
-        """None until the daemon has answered the question as it now stands."""
+    @overload
+    def get(self, path: Literal["status"]) -> records.Status | None: ...
+    @overload
+    def get(self, path: Literal["health"]) -> records.Health | None: ...
+    @overload
+    def get(self, path: Literal["bench"]) -> records.Bench | None: ...
+    @overload
+    def get(self, path: Literal["history"]) -> records.History | None: ...
+    @overload
+    def get(self, path: Literal["jobs"]) -> records.JobList | None: ...
+    @overload
+    def get(self, path: Literal["energy"]) -> records.Energy | None: ...
+    @overload
+    def get(self, path: Literal["topo"]) -> records.Topology | None: ...
+    def get(self, path: str) -> object:
+        """Returns the latest answer, or None until the daemon has answered the query as it now stands."""
         query, answer, _ = self._answers.get(path, (None, None, 0))
         return answer if query in (*ALWAYS, *self.wanted) else None
 
     @property
     def stale(self) -> tuple[str, float] | None:
-        """Why, and for how many seconds."""
+        """Returns why the answers are stale and for how many seconds, or None if they are fresh."""
         age_s = time.monotonic() - self._heard_at
         why = self._trouble or ("the daemon does not answer." if age_s > STALE_AFTER_S else None)
         return (why, age_s) if why else None
@@ -81,7 +100,7 @@ class Feed:
             asyncio.get_running_loop().call_later(DRAW_S, self._poked.set)
 
     def refresh(self, only: Sequence[Query] | None = None) -> None:
-        """After a change, nothing waits for its turn."""
+        """Makes these queries, or all, due at once, as after a change."""
         for path, (query, answer, _) in self._answers.items():
             if only is None or query in only:
                 self._answers[path] = query, answer, 0
@@ -117,17 +136,17 @@ class Feed:
         self._answers[query.path] = query, answer, turn_at + max(query.every_s, slow_s)
 
     async def follow_events(self) -> None:
-        """A card's trouble is an event, so it shows at once and not at the next turn."""
+        """Collects events and refreshes on each, so a card's trouble shows at once, not at the next poll."""
         after = None
         while True:
             ask = partial(self.client.call, "GET", "events", after=after, most=MOST_EVENTS, timeout_s=30)
             try:
-                new = (await in_thread(ask))["events"]
+                answer: records.Events = await in_thread(ask)
             except RigError:
                 after = None  # the next daemon may have another history
                 await asyncio.sleep(1)
                 continue
-            if new:
+            if new := answer["events"]:
                 self.events = [*(self.events if after else ()), *new][-MOST_EVENTS:]
                 after = new[-1]["id"]
                 self.refresh(ALWAYS)

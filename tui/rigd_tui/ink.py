@@ -18,7 +18,7 @@ Span = tuple[str, Tone]
 Line = list[Span]
 Palette = Mapping[Tone, Style]
 
-_FILLED = {"alarm", "badge", "tab"}  # tones that show on a space too
+_FILLED = {"alarm", "badge", "tab"}  # These tones show on a space too.
 _WORDS = re.compile(r"\S+\s*|\s+")
 
 
@@ -35,7 +35,7 @@ def width_of(line: Line) -> int:
 
 
 def fit(line: Line, width: int, right: bool = False) -> Line:
-    """Padded, or cut with an ellipsis."""
+    """Pads a line to the width, or cuts it with an ellipsis."""
     spare = width - width_of(line)
     if spare >= 0:
         padding: Span = (" " * spare, "plain")
@@ -80,7 +80,7 @@ def wrap(line: Line, width: int, lead: Line | None = None) -> list[Line]:
 
 
 def fields(pairs: Sequence[tuple[str, Line | None]], width: int) -> list[Line]:
-    """Labels with their values, leaving out those that have none."""
+    """Lays out labels with their values, leaving out those that have none."""
     room = max(len(label) for label, _ in pairs) + 2
     return [
         line for label, value in pairs if value for line in wrap(value, width, span(label.ljust(room), "dim"))
@@ -95,14 +95,14 @@ def heading(title: str, width: int, aside: Line | None = None) -> Line:
 
 
 def bar(share: float | None, width: int, tone: Tone, mark: float | None = None) -> Line:
-    """`mark` is a second, larger share, such as what the limits allow."""
+    """Draws a share as a bar. `mark` is a second, larger share, such as what the limits allow."""
     filled = 0 if not share or share < 0.01 else min(width, max(1, round(share * width)))
     marked = 0 if mark is None else max(0, min(width, round(mark * width)) - filled)
     return [("━" * filled, tone), ("┄" * marked, tone), ("─" * (width - filled - marked), "faint")]
 
 
 def strip(line: Line, width: int, palette: Palette, base: Style) -> Strip:
-    """In as few segments as can be, since each costs at every step on the way to the terminal."""
+    """Renders a line in as few segments as it can, since each costs at every step to the terminal."""
     merged: Line = []
     for words, tone in [*line, *span(" " * (width - width_of(line)))]:
         before = merged[-1][1] if merged else None

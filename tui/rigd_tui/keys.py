@@ -13,7 +13,7 @@ _SHOWN = {"slash": "/", "question_mark": "?", "escape": "esc", "left": "←", "r
 class Key(NamedTuple):
     key: str
     action: str
-    label: str  # in the footer; empty keeps it out
+    label: str  # The footer shows this. An empty label keeps the key out of it.
     help: str
 
     @property

@@ -18,22 +18,22 @@ _AXIS_WIDTH = 6
 @dataclass(frozen=True)
 class Plot:
     title: str
-    values: Series  # one a second, the oldest first
+    values: Series  # There is one for each second, the oldest first.
     tone: Tone
     now: Line = field(default_factory=list)
     top: float = 1  # the scale reaches at least this
     bottom: float = 0
-    limit: float | None = None  # drawn as a line
+    limit: float | None = None  # It is drawn as a line.
 
 
 def total(many: Sequence[Series]) -> list[float | None]:
-    """Of those that are known at each moment."""
+    """Adds up the values that are known at each moment."""
     known = ([value for value in moment if value is not None] for moment in zip(*many, strict=True))
     return [sum(values) if values else None for values in known]
 
 
 def resample(values: Series, width: int) -> list[float | None]:
-    """The highest of each column's values, so that a short peak stays in sight."""
+    """Returns the highest of each column's values, so that a short peak stays in sight."""
     columns = []
     for column in range(width):
         first = column * len(values) // width
@@ -70,7 +70,7 @@ def _number(value: float) -> str:
 
 
 def grid(plots: Sequence[Plot], width: int, height: int) -> list[Line]:
-    """Side by side and in rows, as near to a graph's usual shape as the room allows. Empty if none fits."""
+    """Draws the plots in rows, as near to a graph's usual shape as it can. Returns [] if they do not fit."""
     shapes = [
         (across, math.ceil(len(plots) / across))
         for across in range(1, len(plots) + 1)

@@ -37,7 +37,7 @@ THEMES = (
         dark=False,
     ),
 )
-WITHOUT_COLOUR = "ansi-dark"  # Textual's own, which keeps the terminal's background
+WITHOUT_COLOUR = "ansi-dark"  # This theme of Textual's keeps the terminal's background.
 _BOLD = Style(bold=True)
 
 
@@ -69,7 +69,7 @@ def palette(name: str) -> Palette:
 
 @cache
 def row_style(name: str, kind: str) -> Style:
-    """The background of a table's row: `cursor`, `resting` (a cursor without focus), `warn` or `fail`."""
+    """Returns a row's background for `cursor`, `resting` (a cursor without focus), `warn` or `fail`."""
     if not (theme := next((each for each in THEMES if each.name == name), None)):
         return Style(reverse=kind == "cursor" or None)
     colour, share = {

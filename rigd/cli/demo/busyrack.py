@@ -12,8 +12,8 @@ from rigd.client import Client
 
 BUSES = [f"{slot + n:02x}" for slot in (0x00, 0x20, 0x40, 0x60, 0x80, 0xA0, 0xC0) for n in (1, 2, 3, 4)][:26]
 BAD_CARD = "13"
-# Name, cards and GiB on each. Twenty ranks of real training would swamp a laptop, so these only pose.
-POSING = (
+# Each has a name, cards and GiB on each card. Twenty ranks of real training would swamp a laptop.
+FAKE_JOBS = (
     ("llama-8b-sft", "0-7", 21),
     ("sdxl-lora", "8-11", 17),
     ("whisper-distil", "16-21", 12),
@@ -25,7 +25,7 @@ POSING = (
 
 @contextmanager
 def running() -> Iterator[str]:
-    """Gives the socket."""
+    """Starts the rig and its jobs, and yields the daemon's socket."""
     names = (
         f'[[gpu]]\nid = "{bus}:00.0"\nname = "shelf{n // 8 + 1}-{"abcdefgh"[n % 8]}"\n'
         for n, bus in enumerate(BUSES)
@@ -43,7 +43,7 @@ def running() -> Iterator[str]:
             "jobs",
             {**job, "command": training, "gpus": "24-25", "name": "tiny-gpt", "uses_helper": True},
         )
-        for name, gpus, gib in POSING:
+        for name, gpus, gib in FAKE_JOBS:
             command = [sys.executable, "-m", "rigd.sim.fake_job", str(gib)]
             client.call(
                 "POST", "jobs", {**job, "command": command, "launcher": "none", "gpus": gpus, "name": name}

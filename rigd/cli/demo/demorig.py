@@ -10,11 +10,15 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rigd.base import paths
 from rigd.cli.jobs import attach
 from rigd.client import Client
 from rigd.errors import NoDaemon, RigError
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 EXAMPLE = Path(paths.PACKAGE, "data", "train.py")
 START_DEADLINE_S = 30
@@ -22,9 +26,9 @@ START_DEADLINE_S = 30
 
 @contextmanager
 def throwaway_rig(name: str, config: str = "") -> Iterator[str]:
-    """Gives the socket, and makes the rig's folder the current one. The example is there as train.py."""
+    """Yields the socket, and makes the rig's folder the current one. The example is there as train.py."""
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda received, _: sys.exit(128 + received))  # and so clean up
+        signal.signal(number, lambda received, _: sys.exit(128 + received))  # Exiting this way cleans up.
     # A socket's path is short, and TMPDIR need not be.
     parent = None if len(tempfile.gettempdir()) < 60 else "/tmp"
     with (
@@ -73,10 +77,9 @@ def _daemon(folder: Path, name: str, config: str) -> Iterator[str]:
         yield socket
     finally:
         with suppress(NoDaemon):
-            # The waiting ones first, or they would start.
-            jobs = sorted(
-                client.call("GET", "jobs", ended=0)["jobs"], key=lambda job: job["state"] == "running"
-            )
+            listed: records.JobList = client.call("GET", "jobs", ended=0)
+            # The waiting ones are cancelled first, or they would start.
+            jobs = sorted(listed["jobs"], key=lambda job: job["state"] == "running")
             for job in [client.call("POST", f"jobs/{job['id']}/cancel") for job in jobs]:
                 attach.until_ended(client, job)
         daemon.terminate()

@@ -6,41 +6,59 @@ import re
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from rigd.cli.hosts import network
 from rigd.cli.jobs import jobargs, preflight, submit
 from rigd.client import Client
-from rigd.client.rows import Record
 from rigd.errors import RigError
 from rigd.version import VERSION
 
-MARK = "rigd-agent: "  # a shell's start-up files may print too
+if TYPE_CHECKING:
+    from rigd.client import records
+
+ANSWER_PREFIX = "rigd-agent: "  # It tells answers from what a shell's start-up files print.
 # These describe the caller's login or machine, and would mislead on another.
 _LOCAL_ONLY = re.compile(r"(SSH|XDG|DBUS)_.*|DISPLAY|RIGD_SOCKET|HOSTNAME|TMPDIR|OLDPWD|.*_SOCKET_IFNAME")
+
+
+class Facts(TypedDict):
+    """What the leader learns of a rig before anything is queued."""
+
+    rigd: str
+    torch: str | None
+    script_digest: str | None
+    identity: str
+    interfaces: list[network.Interface]
+    warnings: list[str]
+
+
+class Polled(TypedDict):
+    job: "records.JobAnswer"
+    frames: "list[records.LogFrame]"
 
 
 class Agent:
     def __init__(self) -> None:
         self._client = Client()
-        self._request: Record = {}
+        self._request: records.Request = {}
         self._job_id: int | None = None
 
     def resume(self, arguments: list[str], job_id: int) -> None:
         options = jobargs.own_options(jobargs.parser_for("run", "", ""), arguments)
         self._client, self._job_id = Client(options.socket), job_id
 
-    def hello(self, arguments: list[str], gpus: str | None, env: dict[str, str]) -> Record:
+    def hello(self, arguments: list[str], gpus: str | None, env: dict[str, str]) -> Facts:
         """Checks all that `run` would check on this rig."""
         asked = jobargs.parse(jobargs.parser_for("run", "", ""), arguments)
         self._client = Client(asked.options.socket)
         asked.request["gpus"] = gpus or asked.request["gpus"]
-        status = self._client.call("GET", "status")
-        warnings = submit.check(asked, lambda: status) if asked.request["command"] else []
+        status: records.Status = self._client.call("GET", "status")
+        warnings = submit.check(asked, lambda: submit.hardware_of(status)) if asked.request["command"] else []
         carried = {name: value for name, value in env.items() if not _LOCAL_ONLY.fullmatch(name)}
         self._request = submit.in_context(asked)
         self._request["env"] = carried | self._request["env"]
-        python, folder = asked.request["python"], os.path.dirname(asked.request["script"] or "")
+        python, folder = asked.request["python"] or "", os.path.dirname(asked.request["script"] or "")
         socket_file = os.stat(self._client.socket_path)
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return {
@@ -55,26 +73,26 @@ class Agent:
     def offer(self) -> Any:
         return self._client.call("POST", "plan/offer", self._request)
 
-    def plan(self, seat: Record) -> Any:
+    def plan(self, seat: "records.Seat") -> Any:
         return self._client.call("POST", "plan/team", {"request": self._request, "seat": seat})
 
     def submit(self, hosts: list[str]) -> Any:
-        job = self._client.call("POST", "jobs", {**self._request, "hosts": hosts})
+        job: records.JobAnswer = self._client.call("POST", "jobs", {**self._request, "hosts": hosts})
         self._job_id = job["id"]
         return job
 
-    def post(self, action: str, body: Record | None = None) -> Any:
+    def post(self, action: str, body: dict[str, object] | None = None) -> Any:
         return self._client.call("POST", f"jobs/{self._job_id}/{action}", body)
 
-    def poll(self, attempt: int, offset: int) -> Record:
-        """The job is read first, so that its log is whole if it has ended."""
-        job = self._client.call("GET", f"jobs/{self._job_id}")
+    def poll(self, attempt: int, offset: int) -> Polled:
+        """Returns the job and its new output. The job is read first, so an ended one has its whole log."""
+        job: records.JobAnswer = self._client.call("GET", f"jobs/{self._job_id}")
         return {"job": job, "frames": list(self._client.frames(job["id"], attempt=attempt, offset=offset))}
 
     def withdraw(self) -> None:
-        """A part that has started runs on without its leader. One that has not, never could."""
+        """Cancels a part that has not started, which cannot start without its leader. Others run on."""
         with suppress(RigError):
-            job = self._client.call("GET", f"jobs/{self._job_id}")
+            job: records.JobAnswer = self._client.call("GET", f"jobs/{self._job_id}")
             if job["state"] == "queued" and not job["earlier"]:
                 self.post("cancel")
 
@@ -94,7 +112,7 @@ def main() -> int:
                 answer = {"error": type(error).__name__, "cause": error.cause, "advice": error.advice}
             except OSError as error:
                 answer = {"error": "RigError", "cause": f"{error}.", "advice": "Mend that on that rig."}
-            print(f"\n{MARK}{json.dumps(answer)}", flush=True)
+            print(f"\n{ANSWER_PREFIX}{json.dumps(answer)}", flush=True)
     finally:
         agent.withdraw()
     return 0

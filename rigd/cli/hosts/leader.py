@@ -9,51 +9,55 @@ import signal
 import sys
 import time
 from contextlib import suppress
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from rigd.base import text
-from rigd.cli.common import ending, not_run, note, print_json
+from rigd.cli.common import ending, not_run, note, note_advice, print_json
+from rigd.cli.hosts.agent import Polled
 from rigd.cli.hosts.network import host_of
 from rigd.cli.hosts.remote import Remote
-from rigd.cli.hosts.survey import Team
-from rigd.cli.jobs.attach import Screen, has_ended
-from rigd.client.rows import Record
+from rigd.cli.hosts.riggroup import RigGroup
+from rigd.cli.jobs.attach import Screen, exit_code, has_ended
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, NoDaemon, RigError
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 POLL_S = 0.2
 LEASE_S = 10
-START_PATIENCE_S = 40  # longer than a daemon holds a part that it cannot start
-RETURN_PATIENCE_S = 600  # for a rig that has dropped out between two attempts
+START_PATIENCE_S = 40  # This is longer than a daemon keeps the cards of a part that it cannot start.
+RETURN_PATIENCE_S = 600  # A rig that drops out between two attempts has this long to return.
 RECONNECT_EVERY_S = 5
 STRAGGLER_S = 8  # after a part has ended for good, the others have this long to notice by themselves
 
 
 class Leader:
-    def __init__(self, team: Team, out: TextIO) -> None:
-        self._team = team
-        self._rigs = team.rigs
+    def __init__(self, group: RigGroup, out: TextIO) -> None:
+        self._group = group
+        self._rigs = group.rigs
         self._screen = Screen(out)
         self._open_line = ""
-        self._cursors = {rig: [1, 0] for rig in self._rigs}  # the attempt and the offset in its log
+        self._cursors = {rig: [1, 0] for rig in self._rigs}  # Each is an attempt and an offset in its log.
         self._away_since: dict[Remote, float] = {}
         self._tried_at = 0.0
         self._waiting_on = self._rigs[0]
         self._told = ""
         self._started: tuple[list[int], float] = [], 0
         self._cancel_asked = self._lost_touch = False
-        self._given_up: list[Remote] = []  # the parts that it cancelled itself
+        self._given_up: list[Remote] = []  # These are the parts that the leader cancelled.
         self._trouble: RigError | None = None
 
     def submit(self) -> None:
         try:
             for rig in self._rigs:
-                rig.job = rig.ask("submit", hosts=[each.name for each in self._rigs])
+                rig.submit([each.name for each in self._rigs])
         except BaseException as error:
             self._cancel()
             raise (not_run(error) if isinstance(error, RigError) else error) from None
         note(", and ".join(f"job {rig.job['id']} on {rig.name}" for rig in self._rigs))
 
-    def record(self) -> Record:
+    def record(self) -> dict[str, object]:
+        """Returns the job for --json: the first rig's part, with all the parts."""
         return {**self._rigs[0].job, "parts": [{"host": rig.name, **rig.job} for rig in self._rigs]}
 
     def lead(self) -> int:
@@ -92,7 +96,7 @@ class Leader:
         if unless_succeeding and all(rig.job["state"] in ("succeeded", "running") for rig in self._rigs):
             return  # the others are only slower to leave
         for rig in self._rigs:
-            if rig.job and not has_ended(rig.job) and not rig.job["cancelling"]:
+            if rig.submitted and not has_ended(rig.job) and not rig.job["cancelling"]:
                 self._given_up.append(rig)
                 rig.cancel(ctrl_c=self._cancel_asked)
 
@@ -118,7 +122,7 @@ class Leader:
 
     def _copy(self, rig: Remote) -> None:
         cursor = self._cursors[rig]
-        answer = rig.ask("poll", attempt=cursor[0], offset=cursor[1])
+        answer: Polled = rig.ask("poll", attempt=cursor[0], offset=cursor[1])
         rig.job, leads = answer["job"], rig is self._rigs[0]
         for frame in answer["frames"]:
             cursor[1] = frame["offset"]
@@ -152,34 +156,37 @@ class Leader:
         return [rig.job["attempt"] for rig in self._rigs]
 
     def _is_starting(self) -> bool:
-        """Parts stay queued until their caps have been read back."""
+        """Returns True just after a start, while the parts stay queued until their caps are read back."""
         attempts, at = self._started
         return attempts == self._attempts() and time.monotonic() - at < START_PATIENCE_S
 
-    def _reserve(self) -> list[Record] | None:
-        """It stands in line on one rig only and holds nothing while it waits, so two jobs cannot deadlock."""
-        offers: dict[Remote, Record] = {}
+    def _reserve(self) -> "list[records.Offer] | None":
+        """Returns every rig's offer, or None if one has no cards yet.
+
+        It stands in line on one rig only and reserves nothing while it waits, so two jobs cannot deadlock.
+        """
+        offers: dict[Remote, records.Offer] = {}
         for rig in sorted(self._rigs, key=lambda rig: rig is not self._waiting_on):
-            if offer := rig.post("reserve", seconds=LEASE_S)["offer"]:
+            if offer := rig.reserve(LEASE_S):
                 offers[rig] = offer
                 continue
             for other in self._rigs:
-                if other is not rig:  # which also tells it that its leader is still here
-                    other.post("reserve", seconds=0)
+                if other is not rig:
+                    other.reserve(0)  # This also tells it that its leader is still here.
             self._waiting_on = rig
             if (line := f"on {rig.name}, job {rig.job['id']} is {rig.job['reason']}") != self._told:
                 note(line)
                 self._told = line
-            time.sleep(random.uniform(0, 0.5))  # or two leaders could swap rigs for ever
+            time.sleep(random.uniform(0, 0.5))  # Otherwise two leaders could swap rigs for ever.
             return None
         return [offers[rig] for rig in self._rigs]
 
-    def _start(self, offers: list[Record]) -> None:
-        port = self._rigs[0].ask("free_port", address=host_of(self._team.way[0]))
+    def _start(self, offers: "list[records.Offer]") -> None:
+        port = self._rigs[0].ask("free_port", address=host_of(self._group.interfaces[0]))
         self._started = self._attempts(), time.monotonic()
-        meeting = {"run_id": os.urandom(8).hex(), "port": port}
+        rendezvous: records.Seat = {"run_id": os.urandom(8).hex(), "port": port}
         for position, rig in enumerate(self._rigs):
-            job = rig.post("start", **self._team.seat(position, offers, **meeting))
+            job = rig.post("start", **self._group.seat(position, offers) | rendezvous)
             if job["gpus"]:
                 cards = text.numbered("simulated card" if job["simulated"] else "card", job["gpu_indices"])
                 note(f"on {rig.name}, job {job['id']} started on {cards}")
@@ -187,16 +194,14 @@ class Leader:
                     note(f"on {rig.name}: {line}")
 
     def _conclude(self) -> int:
-        first = self._rigs[0].job
-        for line in first["advice"]:
-            note(f"{'(simulated) ' * first['simulated']}{line}")
+        note_advice(self._rigs[0].job)
         own = [rig for rig in self._rigs if has_ended(rig.job) and rig not in self._given_up]
         for rig in own:
             if rig.job["exit_code"] or rig.job["reason"]:
                 note(f"on {rig.name}, {ending(rig.job)}")
         if self._trouble:
             note(str(self._trouble))
-        codes = [int(rig.job["exit_code"]) for rig in own]
+        codes = [exit_code(rig.job) for rig in own]
         if codes and not any(codes):
             return 0
         # An agent whose connection breaks withdraws a part that has not started.
@@ -211,22 +216,25 @@ def go_quiet() -> None:
         os.dup2(nowhere, descriptor)
 
 
-def run(team: Team, detach: bool, as_json: bool) -> int:
-    leader = Leader(team, sys.stderr if as_json else sys.stdout)
+def run(group: RigGroup, detach: bool, as_json: bool) -> int:
+    leader = Leader(group, sys.stderr if as_json else sys.stdout)
     leader.submit()
     if detach:
-        print_json(leader.record()) if as_json else print(leader.record()["id"])
+        if as_json:
+            print_json(leader.record())
+        else:
+            print(group.rigs[0].job["id"])
         sys.stdout.flush()
         if os.fork():
-            os._exit(0)  # without closing the connections, which are the child's now
+            os._exit(0)  # This leaves the connections open, as they are the child's now.
         os.setsid()
         go_quiet()
     code = leader.lead()
     if as_json:
-        record, states = leader.record(), {0: "succeeded", EXIT_CANCELLED: "cancelled"}
-        like = next((part for part in record["parts"] if part["exit_code"] == code), None)
-        verdict = (
-            {key: like[key] for key in ("state", "reason")} if like else {"state": states.get(code, "failed")}
-        )
+        record = leader.record()
+        if like := next((rig.job for rig in group.rigs if rig.job["exit_code"] == code), None):
+            verdict = {"state": like["state"], "reason": like["reason"]}
+        else:
+            verdict = {"state": {0: "succeeded", EXIT_CANCELLED: "cancelled"}.get(code, "failed")}
         print_json({**record, **verdict, "exit_code": code})
     return code

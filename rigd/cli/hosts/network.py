@@ -12,15 +12,15 @@ from typing import TypedDict
 
 import psutil
 
-PORTS = range(28_000, 29_000)  # beside those of jobs on one rig, and below torchrun's
+PORTS = range(28_000, 29_000)  # These lie above the ports of jobs on one rig, and below torchrun's.
 WARM_UP_S, TIMED_S = 0.2, 0.6
 CONNECT_S = 3
-_ARPHRD_INFINIBAND = "32"  # Omni-Path's too
+_ARPHRD_INFINIBAND = "32"  # Omni-Path has this type too.
 
 
 class Interface(TypedDict):
     name: str
-    address: str  # with its prefix length
+    address: str  # It has its prefix length, as in 10.0.0.2/24.
     fabric: str | None
     mbit_per_s: int | None
 
@@ -53,14 +53,14 @@ def host_of(interface: Interface) -> str:
 
 
 def candidates(rigs: Sequence[Sequence[Interface]], wanted: Sequence[str] = ()) -> list[list[Interface]]:
-    """Ways to join the rigs, best first. Each has an interface for each rig."""
+    """Returns the ways to join the rigs, best first. Each has an interface for each rig."""
     if wanted:
         rigs = [[each for each in rig if each["name"] in wanted] for rig in rigs]
     if all(rig == rigs[0] for rig in rigs):  # they are on one machine
         return [[each] * len(rigs) for each in rigs[0] if wanted or each["name"] == "lo"]
 
     def is_own(each: Interface) -> bool:
-        """Every rig has the same address on lo, and often on docker0."""
+        """Returns False for an address that several rigs have, as on lo and often on docker0."""
         return sum(host_of(each) in map(host_of, rig) for rig in rigs) == 1
 
     def merit(each: Interface) -> tuple[bool, int]:
@@ -108,7 +108,7 @@ def send_test_data(address: str, token: str) -> int:
 
 
 def measure_rate_gb_per_s(own_address: str, address: str, port: int, token: str) -> float | None:
-    """None where the other rig cannot be reached from that address."""
+    """Times what `send_test_data` sends. Returns None if it cannot be reached from `own_address`."""
     buffer = bytearray(2**20)
 
     def read_for(seconds: float) -> float:

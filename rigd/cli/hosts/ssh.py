@@ -26,21 +26,26 @@ def check_name(host: str) -> str:
 
 
 def _there(path: str) -> str:
-    """For the other rig's shell: the same place under its own home folder."""
+    """Returns a path for the other rig's shell, at the same place under its own home folder."""
     inside = os.path.relpath(path, os.path.expanduser("~"))
     at_home = os.path.expanduser("~") != "/" and inside.split(os.sep)[0] != ".."
     return f'"$HOME"/{shlex.quote(inside)}' if at_home else shlex.quote(path)
 
 
 def script(arguments: Sequence[str], in_same_folder: bool) -> str:
-    """ssh gives no login shell, so nothing there activates the environment that is active here."""
+    """Returns the shell commands that run rigctl there, with a PATH like the one here.
+
+    ssh gives no login shell, so nothing there activates the environment that is active here.
+    """
     python = shutil.which("python") or shutil.which("python3") or sys.executable
     first, last = (_there(os.path.dirname(os.path.abspath(path))) for path in (python, sys.argv[0]))
     first = "" if first in ("/usr/bin", "/bin") else f"{first}:"
     absent = shlex.quote(f"rigctl: the folder {current_folder()} is not on that host. Copy it there first.")
+    change_folder = f"cd {_there(current_folder())} 2>/dev/null"
+    if in_same_folder:
+        change_folder += f" || {{ echo {absent} >&2; exit 2; }}"
     steps = [
-        f"cd {_there(current_folder())} 2>/dev/null"
-        + f" || {{ echo {absent} >&2; exit 2; }}" * in_same_folder,
+        change_folder,
         f'export PATH={first}"$PATH":{last}:/usr/local/bin',
         *(f"export {name}={shlex.quote(os.environ[name])}" for name in _CARRIED if name in os.environ),
         f"exec rigctl {shlex.join(arguments)}",
@@ -56,7 +61,7 @@ def command(host: str, remote_script: str, terminal: bool = False) -> list[str]:
     if not shutil.which(own[0]):
         raise BadInput(f"there is no command {own[0]}.", "Install OpenSSH's client, or name one in RIGD_SSH.")
     mode = ("-t", "-o", "LogLevel=ERROR") if terminal else ("-T",)
-    # Through sh, since the user's login shell may be fish or csh.
+    # It goes through sh, since the user's login shell may be fish or csh.
     return [*own, *_OPTIONS, *mode, "--", check_name(host), f"sh -c {shlex.quote(remote_script)}"]
 
 
@@ -68,11 +73,11 @@ def failure(host: str, code: int | None, said: str = "") -> NoDaemon:
 
 
 def forward(host: str, verb: str, arguments: Sequence[str]) -> int:
-    """Without a terminal there, a Ctrl-C ends only the watching."""
+    """Runs a verb on that rig. Without a terminal, Ctrl-C ends only the watching."""
     terminal = all(stream and stream.isatty() for stream in (sys.stdin, sys.stdout, sys.stderr))
     runs_script = verb in ("run", "exec") or any(word.endswith(".py") for word in arguments)
     words = command(host, script(arguments, in_same_folder=runs_script), terminal)
-    signal.signal(signal.SIGINT, lambda *_: None)  # it is for ssh
+    signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is meant for ssh.
     code = subprocess.run(words, stdin=None if terminal else subprocess.DEVNULL, check=False).returncode
     # A job may end with these codes too.
     if code in (EXIT_SSH_FAILED, EXIT_NO_RIGCTL) and not (verb in ("run", "wait", "exec") and _answers(host)):

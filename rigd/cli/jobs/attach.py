@@ -2,15 +2,17 @@
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TextIO, TypeVar
+from typing import TYPE_CHECKING, TextIO, TypeVar
 
 from rigd.base import text
 from rigd.cli.common import note
 from rigd.client import Client
-from rigd.client.rows import Record
-from rigd.errors import HungUp, NoDaemon
+from rigd.errors import EXIT_NOT_RUN, HungUp, NoDaemon
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 T = TypeVar("T")
 
@@ -21,12 +23,17 @@ _CONTROL = re.compile(r"\x1b\[[0-9;]*[mKA]|\x1b\[\?25[hl]|([\x00-\x07\x0b\x0c\x0
 _UNFINISHED_ESCAPE = re.compile(r"\x1b(\[\??[0-9;]{0,40})?\Z")
 
 
-def has_ended(job: Record) -> bool:
+def has_ended(job: "records.Job") -> bool:
     return job["exit_code"] is not None
 
 
+def exit_code(job: "records.Job") -> int:
+    """Returns the job's exit code, or that of a job that was not run if it has none yet."""
+    return EXIT_NOT_RUN if job["exit_code"] is None else job["exit_code"]
+
+
 def retry_until_back(attempt: Callable[[], T]) -> T:
-    """Jobs outlive the daemon, so someone who is waiting for one sits out a restart."""
+    """Repeats a request through a restart of the daemon, which jobs outlive."""
     deadline: float | None = None
     while True:
         started = time.monotonic()
@@ -42,21 +49,21 @@ def retry_until_back(attempt: Callable[[], T]) -> T:
 
 
 def retry_if_cut_off(request: Callable[[], T]) -> T:
-    """For a request that is safe to repeat. With no daemon at all it fails at once."""
+    """Sends a repeatable request, and again if it is cut off. With no daemon at all it fails at once."""
     try:
         return request()
     except HungUp:
         return retry_until_back(request)
 
 
-def wait_for(client: Client, job_id: int, until: str, timeout_s: float = 30) -> Record:
-    job: Record = retry_until_back(
+def wait_for(client: Client, job_id: int, until: str, timeout_s: float = 30) -> "records.JobAnswer":
+    job: records.JobAnswer = retry_until_back(
         lambda: client.call("GET", f"jobs/{job_id}/wait", until=until, timeout_s=timeout_s)
     )
     return job
 
 
-def until_ended(client: Client, job: Record) -> Record:
+def until_ended(client: Client, job: "records.JobAnswer") -> "records.JobAnswer":
     while not has_ended(job):
         job = wait_for(client, job["id"], "ended")
     return job
@@ -67,13 +74,13 @@ class Screen:
 
     def __init__(self, out: TextIO) -> None:
         self._out = out
-        self._drawn = ""  # of the line that is still open
+        self._drawn = ""  # This much of the open line is on the screen.
 
     def show(self, lines: str, open_line: str) -> None:
         self._draw(_harmless(lines), _harmless(_UNFINISHED_ESCAPE.sub("", open_line)))
 
     def write(self, lines: bytes, open_line: bytes) -> None:
-        """For a supervisor, to which a reader that has gone is no reason to stop a job."""
+        """Shows a supervisor's output. A reader that has gone is no reason to stop a job."""
         with suppress(OSError):
             self.show(lines.decode(errors="backslashreplace"), open_line.decode(errors="ignore"))
 
@@ -103,11 +110,12 @@ class Relay(Screen):
 
     def copy(self, follow: bool = False) -> None:
         query = {"rank": self._rank, "attempt": self._attempt, "offset": self._offset, "follow": int(follow)}
-        for frame in self._client.frames(self._job_id, **query):
+        frames: Iterator[records.LogFrame] = self._client.frames(self._job_id, **query)
+        for frame in frames:
             self._offset = frame["offset"]
             self.show(frame["lines"], frame["open_line"])
 
-    def follow(self) -> Record:
+    def follow(self) -> "records.JobAnswer":
         """Returns the job once it has ended or is held, and all of its output is out."""
         while True:
             job = wait_for(self._client, self._job_id, "ended", timeout_s=0)

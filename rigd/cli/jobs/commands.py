@@ -27,7 +27,7 @@ def read(script: str) -> bytes:
 
 
 def for_script(script: str, arguments: Sequence[str], python: str | None, as_command: str) -> list[str]:
-    """`as_command` is the advice for a script that turns out to be a program on the PATH."""
+    """Returns the command that runs a script. `as_command` is the advice if it is a program on the PATH."""
     if os.path.isdir(script):
         raise BadInput(f"{script} is a folder.", "Give the script inside it.")
     if not os.path.isfile(script):

@@ -34,7 +34,7 @@ def as_command(parser: Parser, own: list[str], rest: list[str], passed: list[str
 def misplaced(
     parser: Parser, own: list[str], rest: list[str], passed: list[str], script: str | None
 ) -> BadInput:
-    """`rest` is what the parser has left of `own`, the words before any --."""
+    """Returns the error for `rest`, which the parser has left of `own`, the words before any --."""
     first = rest[0]
     if first == "-m":
         return BadInput("-m is an option of Python.", as_command(parser, own, rest, passed, "python"))

@@ -6,26 +6,28 @@ import re
 import shlex
 import shutil
 import zlib
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from rigd.base.options import Parser
 from rigd.base.paths import find_socket
 from rigd.cli.common import add_power_options, verb_parser, whole_number
 from rigd.cli.jobs import commands, hints, queueargs
-from rigd.cli.jobs.ownranks import Survey
-from rigd.client.rows import Record
+from rigd.cli.jobs.ownranks import CommandScan
 from rigd.costmodel.accum import DEFAULT_EFFICIENCY, DEFAULT_MAX_ACCUM, parse_accum
 from rigd.errors import BadInput
 
-_USES_HELPER = re.compile(rb"^[ \t]*(import|from)\b[^#\n]*\brigd\b[^#\n]*\btrain\b", re.MULTILINE)
+if TYPE_CHECKING:
+    from rigd.client import records
+
+_IMPORTS_RIGD_TRAIN = re.compile(rb"^[ \t]*(import|from)\b[^#\n]*\brigd\b[^#\n]*\btrain\b", re.MULTILINE)
 _PARAM_SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
 
 class JobArguments(NamedTuple):
     options: argparse.Namespace
-    request: Record
-    python: str | None  # the interpreter that runs the job, where the command shows it
-    survey: Survey
+    request: "records.Request"
+    python: str | None  # This interpreter runs the job. It is None where the command does not show it.
+    scan: CommandScan
 
 
 def _parameter_count(value: str) -> int:
@@ -59,7 +61,7 @@ def _words(value: str) -> list[str]:
 
 
 def parser_for(verb: str, description: str, examples: str, *power_help: str) -> Parser:
-    """For a job that goes to the daemon."""
+    """Returns a parser with the options of a job that goes to the daemon."""
     parser = launch_parser(verb, description, examples)
     add = parser.add_argument
     add(
@@ -83,7 +85,7 @@ def parser_for(verb: str, description: str, examples: str, *power_help: str) -> 
 
 
 def launch_parser(verb: str, description: str, examples: str) -> Parser:
-    """With the options that hold under any scheduler."""
+    """Returns a parser with the options that apply under any scheduler."""
     usage = f"rigctl {verb} SCRIPT [OPTIONS] [-- ITS ARGUMENTS]\n       rigctl {verb} [OPTIONS] -- COMMAND"
     parser = verb_parser(verb, description, examples, usage)
     add = parser.add_argument
@@ -126,7 +128,7 @@ def launch_parser(verb: str, description: str, examples: str) -> Parser:
 
 
 def own_options(parser: Parser, arguments: list[str]) -> argparse.Namespace:
-    """Without a look at the script, which need only be on the rigs that run it."""
+    """Parses the options without a look at the script, which need only be on the rigs that run it."""
     return parser.parse_known_args(arguments[: arguments.index("--")] if "--" in arguments else arguments)[0]
 
 
@@ -148,18 +150,18 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
     # The interpreter of --python may bear any name.
     python = commands.find_python(options.python) if options.python else None
     by_name = ["python" if word == python else word for word in command]
-    survey = Survey(by_name)
+    scan = CommandScan(by_name)
     if options.accum is None:
         options.accum = os.environ.get("RIGD_ACCUM") if options.global_batch is None else None
     sizing = _sizing(options)
-    source = commands.read(script) if script else survey.python_source
-    request = {
+    source = commands.read(script) if script else scan.python_source
+    request: records.Request = {
         "gpus": options.gpus,
-        "launcher": options.launcher or ("none" if survey.starts_ranks else "ddp"),
+        "launcher": options.launcher or ("none" if scan.starts_ranks else "ddp"),
         "command": command,
         "script": script and os.path.realpath(script),
         "script_digest": f"{zlib.crc32(source):x}" if script or source else None,
-        "uses_helper": bool(_USES_HELPER.search(survey.python_source)),
+        "uses_helper": bool(_IMPORTS_RIGD_TRAIN.search(scan.python_source)),
         "accumulate": bool(options.global_batch or (options.accum and sizing["accum"] != 1)),
         "observe": not options.no_observe,
         "fix_sync": options.fix_sync,
@@ -173,15 +175,18 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
     if "detach" in options:
         request |= _for_daemon(options)
     return JobArguments(
-        options, request, python if python in command else commands.interpreter(command), survey
+        options, request, python if python in command else commands.interpreter(command), scan
     )
 
 
-def _sizing(options: argparse.Namespace) -> Record:
-    sizing = {
-        key: getattr(options, key) for key in ("global_batch", "micro_batch", "max_accum", "efficiency")
+def _sizing(options: argparse.Namespace) -> "records.Sizing":
+    sizing: records.Sizing = {
+        "global_batch": options.global_batch,
+        "micro_batch": options.micro_batch,
+        "max_accum": options.max_accum,
+        "efficiency": options.efficiency,
+        "accum": parse_accum(options.accum or "auto"),
     }
-    sizing["accum"] = parse_accum(options.accum or "auto")
     if set(sizing.values()) != {None}:
         from rigd.costmodel.steptime import Sizing
 
@@ -189,8 +194,12 @@ def _sizing(options: argparse.Namespace) -> Record:
     return sizing
 
 
-def _for_daemon(options: argparse.Namespace) -> Record:
-    request = {"power": options.power, "clock_mhz": options.clock, **queueargs.request(options)}
+def _for_daemon(options: argparse.Namespace) -> "records.Request":
+    request: records.Request = {
+        "power": options.power,
+        "clock_mhz": options.clock,
+        **queueargs.request(options),
+    }
     if options.interface and not options.hosts:
         raise BadInput("--interface is for a job on several rigs.", "Add --hosts, or leave it out.")
     if options.tensorboard or options.mlflow:

@@ -1,7 +1,7 @@
 """Looks through a command, and the scripts that it runs, for anything that starts ranks of its own.
 
 It answers yes only where the script could not be one rank of several. What it misses is noticed when it
-happens, by the job's hooks and its supervisor.
+happens, by rigd's patches in the job and by its supervisor.
 """
 
 import os
@@ -14,18 +14,20 @@ from rigd.base import commandline
 from rigd.cli.jobs import commands
 from rigd.errors import BadInput
 
-MOST_DEPTH = 4  # of scripts that run scripts
+MOST_DEPTH = 4  # Scripts that run scripts are followed this deep.
 _KEYWORDS = ("if", "then", "elif", "else", "while", "until", "do", "!", "{", "export", "local", "readonly")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?[-=]([^}]*))?\})")
 _HERE_DOCUMENT = re.compile(r"""<<-?\s*["']?(\w+)["']?([^\n]*\n).*?^\s*\1$""", re.DOTALL | re.MULTILINE)
 
 
-class Survey:
+class CommandScan:
+    """What can be told of a command by reading it and its scripts."""
+
     def __init__(self, command: Sequence[str]) -> None:
         self.starts_ranks = False
-        self.python_source = b""  # of the last Python script that it runs
-        self.loses_hooks_in: str | None = None  # a shell script that replaces PYTHONPATH
+        self.python_source = b""  # This is the last Python script that it runs.
+        self.replaces_pythonpath_in: str | None = None  # This names the shell script that does so.
         self._variables = dict(os.environ)
         self._folders = ["."]
         self._look(command, 0)
@@ -63,7 +65,7 @@ class Survey:
                     variable, value = assigned.groups()
                     self.starts_ranks |= variable == "RANK" and in_background
                     if variable == "PYTHONPATH" and "PYTHONPATH" not in value:
-                        self.loses_hooks_in = name
+                        self.replaces_pythonpath_in = name
                     self._variables[variable] = self._expand(value)
             # A variable may hold a whole command, or a Python that only the shell can find.
             expanded = [
@@ -79,7 +81,7 @@ class Survey:
         return _VARIABLE.sub(lambda found: self._variables.get(found[1] or found[2]) or found[3] or "", word)
 
     def _read(self, name: str) -> bytes:
-        """A script is often found from the folder of the one that runs it."""
+        """Reads a script, which is often named from the folder of the one that runs it."""
         for folder in self._folders:
             if os.path.isfile(path := os.path.join(folder, name)):
                 with suppress(BadInput):

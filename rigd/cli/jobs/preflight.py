@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 from rigd.base import cudafit
-from rigd.client.rows import Record
 from rigd.errors import BadInput
 
 # Importing torch takes seconds, so this finds it and reads its version file instead. It has to parse
@@ -32,6 +31,7 @@ if spec is not None and spec.origin:
     facts["driver_cuda"] = "%d.%d" % divmod(driver.value // 10, 100) if driver.value else None
 print("\\n" + json.dumps(facts))
 """
+Hardware = tuple[str | None, list[str]]  # These are the driver's version and the cards' models.
 _ADVICE = "Activate the environment that has torch, give --python, or use --launcher none."
 
 
@@ -51,7 +51,7 @@ def too_old(python: str, script_dir: str, driver_version: str | None) -> tuple[s
 
 
 def check_cuda(
-    python: str, script_dir: str, trains: bool, several_cards: bool, read_status: Callable[[], Record]
+    python: str, script_dir: str, trains: bool, several_cards: bool, read_hardware: Callable[[], Hardware]
 ) -> str | None:
     """Refuses to train with a torch that the driver is too old for. Returns a warning for lesser trouble."""
     try:
@@ -60,8 +60,9 @@ def check_cuda(
         return None
     if facts is None or not (trains or facts["cuda"]):
         return None
-    build, status = cudafit.Build(python, facts["torch"], facts["cuda"]), read_status()
-    if found := too_old(python, script_dir, status["driver_version"]):
+    build = cudafit.Build(python, facts["torch"], facts["cuda"])
+    driver_version, card_models = read_hardware()
+    if found := too_old(python, script_dir, driver_version):
         cause, mend = found
         if trains and os.environ.get(cudafit.ALLOW_CPU_VARIABLE) != "1":
             raise BadInput(f"{cause}, so the job would train on the CPU.", mend)
@@ -69,14 +70,10 @@ def check_cuda(
     if not trains:
         return None
     if not build.cuda:
-        return "{}, so it can use only the CPU. {}".format(
-            *cudafit.why_no_cuda(build, status["driver_version"])
-        )
+        return "{}, so it can use only the CPU. {}".format(*cudafit.why_no_cuda(build, driver_version))
     if not facts["libcuda"]:
         return "this torch sees no CUDA (libcuda.so.1 does not load), so it can use only the CPU."
-    return (
-        cudafit.crashes_on(build, [card["model"] or "" for card in status["gpus"]]) if several_cards else None
-    )
+    return cudafit.crashes_on(build, card_models) if several_cards else None
 
 
 @functools.cache

@@ -3,11 +3,14 @@
 import argparse
 import csv
 import re
+from typing import TYPE_CHECKING
 
 from rigd.base.options import Parser
 from rigd.cli import amounts
-from rigd.client.rows import Record
 from rigd.errors import BadInput
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 
 def add(parser: Parser) -> None:
@@ -32,7 +35,7 @@ def add_limits(parser: Parser) -> None:
     add("--mem", metavar="SIZE", type=amounts.size_bytes, help="host memory for all its ranks, such as 64G")
 
 
-def request(options: argparse.Namespace) -> Record:
+def request(options: argparse.Namespace) -> "records.Request":
     sweep = dict(options.sweep or ())
     if len(sweep) < len(options.sweep or ()):
         raise BadInput("--sweep has the same name twice.", "Give all its values in one list.")
@@ -64,7 +67,7 @@ def _retries(value: str) -> int:
 
 
 def _values(value: str) -> tuple[str, list[str]]:
-    """A value with a comma in it goes in double quotes."""
+    """Reads NAME=A,B. A value with a comma in it goes in double quotes."""
     name, _, listed = value.partition("=")
     try:
         values = next(csv.reader([listed], skipinitialspace=True, strict=True), [])

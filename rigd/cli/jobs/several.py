@@ -1,14 +1,17 @@
-"""For the verbs that take one job or several."""
+"""Acts on one job or several, for the verbs that take a list of ids."""
 
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from rigd.base.options import Parser
 from rigd.cli import amounts
 from rigd.cli.common import ending, note, print_json, say, verb_parser
 from rigd.cli.jobs import attach
 from rigd.client import Client
-from rigd.client.rows import Record
 from rigd.errors import NoDaemon, RigError
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 
 def parser(verb: str, description: str, examples: str) -> Parser:
@@ -23,8 +26,10 @@ def ids(lists: Sequence[Sequence[int]]) -> list[int]:
     return sorted({job_id for each in lists for job_id in each})
 
 
-def each(job_ids: Sequence[int], act: Callable[[int], Record]) -> tuple[list[Record], int]:
-    """Of several, one that is refused does not stop the rest. Returns the records, and an exit code."""
+def each(
+    job_ids: Sequence[int], act: "Callable[[int], records.JobAnswer]"
+) -> "tuple[list[records.JobAnswer], int]":
+    """Acts on each job, and returns the records and an exit code. One refusal does not stop the rest."""
     done, code = [], 0
     for job_id in job_ids:
         try:
@@ -39,14 +44,22 @@ def each(job_ids: Sequence[int], act: Callable[[int], Record]) -> tuple[list[Rec
 
 def post(
     client: Client, job_ids: Sequence[int], action: str, body: object = None
-) -> tuple[list[Record], int]:
-    def act(job_id: int) -> Record:
-        return attach.retry_if_cut_off(lambda: dict(client.call("POST", f"jobs/{job_id}/{action}", body)))
+) -> "tuple[list[records.JobAnswer], int]":
+    def act(job_id: int) -> "records.JobAnswer":
+        job: records.JobAnswer = attach.retry_if_cut_off(
+            lambda: client.call("POST", f"jobs/{job_id}/{action}", body)
+        )
+        return job
 
     return each(job_ids, act)
 
 
-def report(jobs: Sequence[Record], asked: int, as_json: bool, line: Callable[[Record], str] = ending) -> None:
+def report(
+    jobs: "Sequence[records.JobAnswer]",
+    asked: int,
+    as_json: bool,
+    line: "Callable[[records.JobAnswer], str]" = ending,
+) -> None:
     jobs = sorted(jobs, key=lambda job: job["id"])
     if not as_json:
         say(*map(line, jobs))

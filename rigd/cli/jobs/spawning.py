@@ -36,7 +36,7 @@ def spawns_ranks(source: bytes) -> bool:
 
 
 def _spawns(tree: ast.AST) -> Iterator[ast.Call]:
-    """A lone Process may be a rank's wrapper or its helper, so only those in a loop count."""
+    """Yields the calls that spawn. A Process counts only in a loop, as a lone one may serve a rank."""
     looped = {node for loop in ast.walk(tree) if isinstance(loop, _LOOPS) for node in ast.walk(loop)}
     for node in ast.walk(tree):
         if isinstance(node, ast.Call):

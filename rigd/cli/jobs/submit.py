@@ -5,20 +5,29 @@ import re
 import shutil
 import signal
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from rigd.base import text
 from rigd.cli.common import current_folder, ending, not_run, note, print_json
 from rigd.cli.jobs import attach, commands, jobargs
 from rigd.client import Client
-from rigd.client.rows import Record
 from rigd.errors import EXIT_NOT_RUN, BadInput, HungUp, RigError
+
+if TYPE_CHECKING:
+    from rigd.cli.jobs import preflight
+    from rigd.client import records
 
 _KNOWS_RANKS = re.compile(rb"(?i)distributed|ddp|rank|accelerate|lightning|trainer|deepspeed|horovod|rigd")
 
 
-def submit(client: Client, asked: jobargs.JobArguments, interrupts: set[signal.Signals]) -> Record:
-    """These signals become KeyboardInterrupt, and wait until `until_started` has an id to cancel."""
-    warnings = check(asked, lambda: client.call("GET", "status"))
+def submit(
+    client: Client, asked: jobargs.JobArguments, interrupts: set[signal.Signals]
+) -> "records.Submitted":
+    """Checks and queues a job.
+
+    The signals become KeyboardInterrupt, and are blocked until `until_started` has an id to cancel.
+    """
+    warnings = check(asked, lambda: hardware_of(client.call("GET", "status")))
     for number in interrupts:
         signal.signal(number, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_BLOCK, interrupts)
@@ -28,8 +37,12 @@ def submit(client: Client, asked: jobargs.JobArguments, interrupts: set[signal.S
     return job
 
 
-def detach(job: Record, as_json: bool) -> int:
-    job_ids = job.get("ids", [job["id"]])
+def hardware_of(status: "records.Status") -> "preflight.Hardware":
+    return status["driver_version"], [card["model"] or "" for card in status["gpus"]]
+
+
+def detach(job: "records.JobAnswer", job_ids: list[int], as_json: bool) -> int:
+    """Prints the ids, of which a sweep has several, and returns the exit code."""
     if len(job_ids) > 1:
         note(f"the sweep is {text.numbered('job', job_ids)}")
     announce(job, None)
@@ -42,7 +55,9 @@ def detach(job: Record, as_json: bool) -> int:
     return EXIT_NOT_RUN if job["exit_code"] == EXIT_NOT_RUN else 0
 
 
-def until_started(client: Client, job: Record, interrupts: set[signal.Signals]) -> Record:
+def until_started(
+    client: Client, job: "records.JobAnswer", interrupts: set[signal.Signals]
+) -> "records.JobAnswer":
     signal.pthread_sigmask(signal.SIG_UNBLOCK, interrupts)
     announce(job, None)
     while job["state"] == "queued" or (job["state"] == "held" and not job["gpus"]):
@@ -51,15 +66,18 @@ def until_started(client: Client, job: Record, interrupts: set[signal.Signals]) 
     return job
 
 
-def check(asked: jobargs.JobArguments, read_status: Callable[[], Record]) -> list[str]:
+def check(asked: jobargs.JobArguments, read_hardware: "Callable[[], preflight.Hardware]") -> list[str]:
     """Refuses a job that could not train, and returns warnings for one that may not train as is meant."""
-    request, options, survey = asked.request, asked.options, asked.survey
+    request, options, scan = asked.request, asked.options, asked.scan
     command = request["command"]
     if not command:
         raise BadInput("there is nothing to run.", "Give a script, as in: rigctl run train.py --gpus all")
     if not shutil.which(command[0], path=_environment(asked).get("PATH")):
         raise BadInput(f"there is no command {command[0]}.", "Check its spelling and your PATH.")
-    warnings = [_lost_hooks(asked), options.python and commands.unheeded_python(command, options.python)]
+    warnings = [
+        _check_pythonpath(asked),
+        options.python and commands.unheeded_python(command, options.python),
+    ]
     several = request["gpus"].strip() != "1" and not request["gpus"].endswith(",")
     if asked.python:
         from rigd.cli.jobs import preflight  # other commands start sooner without it
@@ -67,12 +85,12 @@ def check(asked: jobargs.JobArguments, read_status: Callable[[], Record]) -> lis
         trains, folder = options.launcher != "none", os.path.dirname(request["script"] or "")
         if request["script"] and trains:
             preflight.require_torch(asked.python, folder)
-        warnings.append(preflight.check_cuda(asked.python, folder, trains, several, read_status))
+        warnings.append(preflight.check_cuda(asked.python, folder, trains, several, read_hardware))
         if (
             request["script"]
             and request["launcher"] == "ddp"
             and several
-            and not _KNOWS_RANKS.search(survey.python_source)
+            and not _KNOWS_RANKS.search(scan.python_source)
         ):
             warnings.append(
                 "the script shows no sign of DDP. Unless it imports that from elsewhere, "
@@ -81,8 +99,8 @@ def check(asked: jobargs.JobArguments, read_status: Callable[[], Record]) -> lis
     return [warning for warning in warnings if warning]
 
 
-def _lost_hooks(asked: jobargs.JobArguments) -> str | None:
-    request, script = asked.request, asked.survey.loses_hooks_in
+def _check_pythonpath(asked: jobargs.JobArguments) -> str | None:
+    request, script = asked.request, asked.scan.replaces_pythonpath_in
     if script is None:
         return None
     cause = f"{script} replaces PYTHONPATH, through which rigd enters the ranks"
@@ -101,18 +119,18 @@ def _environment(asked: jobargs.JobArguments) -> dict[str, str]:
     return env
 
 
-def in_context(asked: jobargs.JobArguments) -> Record:
+def in_context(asked: jobargs.JobArguments) -> "records.Request":
     """Returns the request with the caller's folder, environment and umask."""
     umask = os.umask(0)
     os.umask(umask)
     return {**asked.request, "cwd": current_folder(), "env": _environment(asked), "umask": umask}
 
 
-def _send(client: Client, request: Record, interrupts: set[signal.Signals]) -> Record:
+def _send(client: Client, request: "records.Request", interrupts: set[signal.Signals]) -> "records.Submitted":
     body = {**request, "token": os.urandom(16).hex()}
     try:
         try:
-            job: Record = client.call("POST", "jobs", body)
+            job: records.Submitted = client.call("POST", "jobs", body)
         except HungUp:  # by its token, the next daemon knows whether the job was taken
             signal.pthread_sigmask(signal.SIG_UNBLOCK, interrupts)
             note("the job may have been taken. If you interrupt this, look in `rigctl jobs`.")
@@ -122,13 +140,12 @@ def _send(client: Client, request: Record, interrupts: set[signal.Signals]) -> R
     return job
 
 
-def announce(job: Record, before: Record | None) -> None:
+def announce(job: "records.JobAnswer", before: "records.JobAnswer | None") -> None:
     if job["state"] in ("queued", "held"):
         if before is None or before["reason"] != job["reason"]:
             note(f"job {job['id']} is {job['reason']}")
     elif job["gpus"]:
         kind = "simulated card" if job["simulated"] else "card"
-        plural = "s" * (len(job["gpus"]) > 1)
-        note(f"job {job['id']} started on {kind}{plural} {text.ranges(job['gpu_indices'])}")
+        note(f"job {job['id']} started on {text.numbered(kind, job['gpu_indices'])}")
         for line in job["notes"]:
             note(line)

@@ -2,20 +2,23 @@
 
 import os
 import re
+import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from rigd.base import paths, text
-from rigd.cli.jobs import attach, jobargs, submit
+from rigd.cli.jobs import attach, commands, jobargs, submit
 from rigd.cli.probing import follow_probe
 from rigd.client import Client
-from rigd.client.rows import Record
 from rigd.errors import Forbidden
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 DATA = Path(paths.PACKAGE, "data")
 SETTLE_S = 15
@@ -27,37 +30,45 @@ CLOCK_MHZ = 1200
 Result = tuple[Literal["ok", "failed", "skipped"], list[str]]
 
 
-def _soon(holds: Callable[[], object]) -> bool:
+def _soon(condition: Callable[[], object]) -> bool:
     deadline = time.monotonic() + SETTLE_S
-    while not (held := holds()) and time.monotonic() < deadline:
+    while not (met := condition()) and time.monotonic() < deadline:
         time.sleep(0.2)
-    return bool(held)
+    return bool(met)
+
+
+def _sees_cuda(python: str) -> bool:
+    code = "import sys, torch; sys.exit(not torch.cuda.is_available())"
+    return subprocess.run([python, "-c", code], capture_output=True, check=False).returncode == 0
 
 
 @dataclass
 class Checks:
     client: Client
-    cards: list[Record]  # idle ones
+    cards: "list[records.Card]"  # These are the idle ones.
     python: str | None
 
-    def _now(self, card: Record) -> Record:
-        cards: list[Record] = self.client.call("GET", "status")["gpus"]
-        return next(each for each in cards if each["uuid"] == card["uuid"])
+    def _now(self, card: "records.Card") -> "records.Card":
+        status: records.Status = self.client.call("GET", "status")
+        return next(each for each in status["gpus"] if each["uuid"] == card["uuid"])
 
     @contextmanager
-    def _job(self, cards: list[Record], *words: str) -> Iterator[Record]:
+    def _job(self, cards: "list[records.Card]", *words: str) -> "Iterator[records.JobAnswer]":
         gpus = "".join(f"{card['uuid']}," for card in cards)
         own = ["--gpus", gpus, "--name", "selftest", "--time-limit", JOB_LIMIT]
         own += ["--python", self.python] if self.python else []
         asked = jobargs.parse(jobargs.parser_for("selftest", "", ""), [*own, *words])
-        job = self.client.call("POST", "jobs", {**submit.in_context(asked), "cwd": tempfile.gettempdir()})
+        job: records.Submitted = self.client.call(
+            "POST", "jobs", {**submit.in_context(asked), "cwd": tempfile.gettempdir()}
+        )
         try:
             yield attach.wait_for(self.client, job["id"], "started", START_S)
         finally:
             attach.until_ended(self.client, self.client.call("POST", f"jobs/{job['id']}/cancel"))
 
     def nvml(self) -> Result:
-        calls = self.client.call("POST", "selftest/nvml")["calls"]
+        survey: records.NvmlSurvey = self.client.call("POST", "selftest/nvml")
+        calls = survey["calls"]
         odd = {name: seen for name, seen in calls.items() if set(seen) != {"ok"}}
         lines = [
             f"{name}: {', '.join(f'{n} x {how}' for how, n in seen.items())}" for name, seen in odd.items()
@@ -66,11 +77,11 @@ class Checks:
         return "failed" if broken or not calls else "ok", [f"{len(calls)} functions were called.", *lines]
 
     def cap(self) -> Result:
-        """As a job's own cap, which the daemon undoes even if this program is killed."""
+        """Sets a limit as a job's own cap, which the daemon undoes even if this program is killed."""
         card = self.cards[0]
-        if None in (card["limit_w"], card["min_limit_w"]):
-            return "skipped", ["The card does not tell its limits."]
         before_w, floor_w = card["limit_w"], card["min_limit_w"]
+        if before_w is None or floor_w is None:
+            return "skipped", ["The card does not tell its limits."]
         tried_w = round(max(floor_w, before_w - LOWER_BY_W) if before_w > floor_w else floor_w + LOWER_BY_W)
         with self._job([card], "--power", str(tried_w), "--launcher", "none", "--", "sleep", "600") as job:
             was_set = job["state"] == "running" and _soon(lambda: self._now(card)["limit_w"] == tried_w)
@@ -97,7 +108,9 @@ class Checks:
     def fans(self) -> Result:
         card = self.cards[0]
         try:
-            answer = self.client.call("POST", "gpus/identify", {"gpus": card["uuid"], "seconds": SETTLE_S})
+            answer: records.Identified = self.client.call(
+                "POST", "gpus/identify", {"gpus": card["uuid"], "seconds": SETTLE_S}
+            )
         except Forbidden as error:
             return "skipped", [error.cause]
         if answer["probe"]:
@@ -110,7 +123,7 @@ class Checks:
         ]
 
     def probes(self) -> Result:
-        asked = {"kind": "bench", "gpus": ",".join(card["uuid"] for card in self.cards)}
+        asked = {"kind": "bench", "gpus": ",".join(card["uuid"] or card["bus_id"] for card in self.cards)}
         probe = follow_probe(self.client, self.client.call("POST", "probes", asked))
         lines = [
             f"{link['bus_id']}: {link['h2d_gb_per_s']:.1f} GB/s in and {link['d2h_gb_per_s']:.1f} out at "
@@ -132,9 +145,9 @@ class Checks:
         )
         lines = output.replace(os.path.expanduser("~") + os.sep, "~/").splitlines()
         if job["state"] != "succeeded":
-            return "failed", [job["reason"], *lines[-15:]]
+            return "failed", [job["reason"] or job["state"], *lines[-15:]]
         said = [line for line in lines if re.search("Measured|^loss", line)] + job["advice"][:1]
-        if re.search("over gloo|on the CPU", output):
+        if job["simulated"] or not _sees_cuda(commands.find_python(self.python)):
             return "skipped", ["It trained on the CPU, so CUDA and NCCL went untested; see --python.", *said]
         return "ok", said
 

@@ -5,18 +5,21 @@ import os
 import re
 import socket
 import subprocess
+from typing import TYPE_CHECKING
 
 from rigd.base import text
 from rigd.cli.common import say
 from rigd.client import Client
-from rigd.client.rows import Record
 from rigd.errors import RigError
 
-MARK = "rigd: "  # starts the reason of a node that this check has drained
+if TYPE_CHECKING:
+    from rigd.client import records
+
+REASON_PREFIX = "rigd: "  # It starts the reason of a node that this check has drained
 
 
-def unfit(card: Record, findings: list[Record]) -> str | None:
-    """Foreign use is no reason: under another scheduler, every job is foreign."""
+def unfit(card: "records.Card", findings: "list[records.Finding]") -> str | None:
+    """Returns why a card is unfit. Foreign use is no reason: another scheduler's jobs are all foreign."""
     if not card["schedulable"]:
         return "which has schedulable = false"
     if card["hold"]:
@@ -30,16 +33,17 @@ def unfit(card: Record, findings: list[Record]) -> str | None:
 
 
 def trouble(client: Client, strict: bool) -> str | None:
-    """Cards with schedulable = false are none of the scheduler's, so they do not count."""
+    """Returns why the node is unfit for jobs. Cards with schedulable = false do not count."""
     try:
-        cards, findings = client.call("GET", "status")["gpus"], client.call("GET", "health")["findings"]
+        status: records.Status = client.call("GET", "status")
+        health: records.Health = client.call("GET", "health")
     except RigError as error:
-        return error.cause  # and so nothing holds the caps
-    offered = {card["bus_id"]: card for card in cards if card["schedulable"]}
-    for finding in findings:
+        return error.cause  # Without the daemon, nothing enforces the caps.
+    offered = {card["bus_id"]: card for card in status["gpus"] if card["schedulable"]}
+    for finding in health["findings"]:
         counts = finding["severity"] == "fail" or (strict and finding["severity"] == "warn")
         if counts and (not finding["gpus"] or offered.keys() & finding["gpus"]):
-            return str(finding["message"])
+            return finding["message"]
     return next((f"{bus_id}, {why}" for bus_id, card in offered.items() if (why := unfit(card, []))), None)
 
 
@@ -53,12 +57,15 @@ def report(scheduler: str, client: Client, strict: bool) -> int:
 
 
 def _tell_slurm(why: str | None) -> None:
-    """slurmd ignores what its check returns. A node that someone else has drained is left to them."""
+    """Drains or resumes the node, since slurmd ignores what its check returns.
+
+    A node that someone else has drained is left to them.
+    """
     node = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
     found = re.search(r"^\s*Reason=(.*)", _scontrol("show", "node", node), re.MULTILINE)
     if why and not found:
-        _scontrol("update", f"NodeName={node}", "State=DRAIN", f"Reason={MARK}{why}")
-    elif not why and found and found[1].startswith(MARK):
+        _scontrol("update", f"NodeName={node}", "State=DRAIN", f"Reason={REASON_PREFIX}{why}")
+    elif not why and found and found[1].startswith(REASON_PREFIX):
         _scontrol("update", f"NodeName={node}", "State=RESUME")
     say(f"{node} is not fit for jobs: {why}" if why else f"{node} is fit for jobs.")
 

@@ -3,10 +3,13 @@
 import shutil
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
 
 from rigd.base import text
 from rigd.cli.common import label_simulated, print_table, say
-from rigd.client.rows import Record
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 PLOT_ROWS = 13
 PLOT_COLUMNS = 64
@@ -14,31 +17,41 @@ UNSTEADY = 0.05
 SLIGHT_MARGIN = 0.001
 
 
-def print_tuning(job: Record) -> None:
+class _CapRow(NamedTuple):
+    """The mean of all the measurements at one cap."""
+
+    limit_w: float
+    steps: int
+    step_s: float
+    step_j: float
+
+
+def print_tuning(job: "records.JobAnswer") -> None:
     tuning = job["tuning"]
+    assert tuning
     points = _merged(tuning["points"])
-    top_s, top_j = points[0]["step_s"], points[0]["step_j"]
+    top_s, top_j = points[0].step_s, points[0].step_j
     label_simulated(job)
     print_table(
         ("CAP", "STEP", "SPEED", "DRAW", "J/STEP", "ENERGY", "STEPS"),
         (
             (
-                text.figure(point["limit_w"], " W"),
-                text.duration(point["step_s"]),
-                f"{top_s / point['step_s']:.0%}",
-                text.figure(point["step_j"] / point["step_s"], " W"),
-                f"{point['step_j']:,.{0 if top_j > 1000 else 1 if top_j > 10 else 3}f}",
-                f"{point['step_j'] / top_j:.0%}",
-                str(point["steps"]),
+                text.figure(point.limit_w, " W"),
+                text.duration(point.step_s),
+                f"{top_s / point.step_s:.0%}",
+                text.figure(point.step_j / point.step_s, " W"),
+                f"{point.step_j:,.{0 if top_j > 1000 else 1 if top_j > 10 else 3}f}",
+                f"{point.step_j / top_j:.0%}",
+                str(point.steps),
             )
             for point in points
         ),
     )
-    if not tuning["auto_w"]:
+    if not (tuning["auto_w"] and tuning["least_energy"] and tuning["lowest_within_slowdown"]):
         return
-    speeds = [(point["limit_w"], top_s / point["step_s"]) for point in points]
-    energies = [(point["limit_w"], point["step_j"] / top_j) for point in points]
-    top = text.figure(points[0]["limit_w"], " W")
+    speeds = [(point.limit_w, top_s / point.step_s) for point in points]
+    energies = [(point.limit_w, point.step_j / top_j) for point in points]
+    top = text.figure(points[0].limit_w, " W")
     say(
         "", f"o speed and * joules per step, against those at {top}", *_plot({"o": speeds, "*": energies}), ""
     )
@@ -47,8 +60,8 @@ def print_tuning(job: Record) -> None:
         f"Least energy: {_describe(tuning['least_energy'])}.",
         f"Lowest cap within {within} of full speed: {_describe(tuning['lowest_within_slowdown'])}.",
     )
-    _say_margin(tuning["lowest_within_slowdown"], points[0]["limit_w"])
-    at_top_s = [point["step_s"] for point in tuning["points"] if point["limit_w"] == points[0]["limit_w"]]
+    _say_margin(tuning["lowest_within_slowdown"], points[0].limit_w)
+    at_top_s = [point["step_s"] for point in tuning["points"] if point["limit_w"] == points[0].limit_w]
     if (spread := max(at_top_s) / min(at_top_s) - 1) > UNSTEADY:
         say(f"The job is unsteady: two measurements at {top} differ by {spread:.0%}. Try a longer --seconds.")
     if not tuning["complete"]:
@@ -58,19 +71,19 @@ def print_tuning(job: Record) -> None:
         say(f"`rigctl run --power auto` gives it {auto}, the least energy within {within}.")
 
 
-def _merged(points: Sequence[Record]) -> list[Record]:
-    """One row for each cap, the highest first."""
+def _merged(points: "Sequence[records.Point]") -> list[_CapRow]:
+    """Returns one row for each cap, the highest first."""
     rows = []
     for limit_w in sorted({point["limit_w"] for point in points}, reverse=True):
         same = [point for point in points if point["limit_w"] == limit_w]
         steps = sum(point["steps"] for point in same)
         step_s = sum(point["step_s"] * point["steps"] for point in same) / steps
         step_j = sum(point["power_w"] * point["step_s"] * point["steps"] for point in same) / steps
-        rows.append({"limit_w": limit_w, "steps": steps, "step_s": step_s, "step_j": step_j})
+        rows.append(_CapRow(limit_w, steps, step_s, step_j))
     return rows
 
 
-def _describe(pick: Record) -> str:
+def _describe(pick: "records.Pick") -> str:
     saving, slowdown = pick["energy_saving"], pick["slowdown"]
     return (
         f"{text.figure(pick['limit_w'], ' W')}, with {abs(saving):.0%} {'less' if saving >= 0 else 'more'} "
@@ -78,7 +91,7 @@ def _describe(pick: Record) -> str:
     )
 
 
-def _say_margin(pick: Record, top_w: float) -> None:
+def _say_margin(pick: "records.Pick", top_w: float) -> None:
     if pick["limit_w"] == top_w:
         say("No lower cap is surely within that. If the job is noisy, a longer --seconds may find one.")
     elif (at_most := pick.get("slowdown_at_most")) and (
@@ -88,7 +101,7 @@ def _say_margin(pick: Record, top_w: float) -> None:
 
 
 def _plot(series: dict[str, list[tuple[float, float]]]) -> list[str]:
-    """Shares against watts, each series joined by dots."""
+    """Plots shares against watts, and joins each series by dots."""
     columns = max(24, min(PLOT_COLUMNS, shutil.get_terminal_size().columns - 10))
     limits_w, shares = zip(*(point for points in series.values() for point in points), strict=True)
     low_w, high_w, low, high = min(limits_w), max(limits_w), min(shares), max(*shares, min(shares) + 0.12)
@@ -106,7 +119,9 @@ def _plot(series: dict[str, list[tuple[float, float]]]) -> list[str]:
     for mark, points in series.items():
         for row, column in (cell(*point) for point in points):
             grid[row][column] = mark if grid[row][column] in f" .{mark}" else "@"
-    labels = (f"{high - (high - low) * n / (PLOT_ROWS - 1):.0%}" * (n % 3 == 0) for n in range(PLOT_ROWS))
+    labels = (
+        f"{high - (high - low) * n / (PLOT_ROWS - 1):.0%}" if n % 3 == 0 else "" for n in range(PLOT_ROWS)
+    )
     lines = [f"{label:>5} |{''.join(row)}".rstrip() for label, row in zip(labels, grid, strict=True)]
     left, middle, right = (text.figure(w, " W") for w in (low_w, (low_w + high_w) / 2, high_w))
     return [

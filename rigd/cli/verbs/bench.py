@@ -1,10 +1,13 @@
 import time
+from typing import TYPE_CHECKING
 
 from rigd.base import text
 from rigd.base.options import Parser
 from rigd.cli.common import label_simulated, print_json, print_table, say, verb_parser
 from rigd.client import Client, rows
-from rigd.client.rows import Record
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 DESCRIPTION = """Measures each card's link, the cards together, and all-reduce over them. It takes its cards
 like a job, and waits until those on their uplinks are idle too."""
@@ -39,6 +42,7 @@ def build_parser() -> Parser:
 def main(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments)
     client = Client(options.socket)
+    answer: records.Bench | records.Probe
     if options.stored:
         answer = client.call("GET", "bench")
     else:
@@ -48,20 +52,19 @@ def main(arguments: list[str]) -> int:
     if options.json:
         print_json(answer)
     elif answer["links"]:
-        _print(answer, {card["bus_id"]: card for card in client.call("GET", "status")["gpus"]})
+        status: records.Status = client.call("GET", "status")
+        label_simulated(status)
+        _print(answer, {card["bus_id"]: card for card in status["gpus"]})
     elif options.stored:
         say("Nothing has been measured yet. Run `rigctl bench`.")
     return int(answer.get("state", "done") != "done")
 
 
-def _print(answer: Record, cards: dict[str, Record]) -> None:
+def _print(answer: "records.Bench | records.Probe", cards: "dict[str, records.Card]") -> None:
     def named(bus_ids: list[str]) -> str:
-        return (
-            "cards "
-            f"{text.ranges(cards[b]['index'] for b in bus_ids if cards.get(b, {}).get('index') is not None)}"
-        )
+        indices = (card["index"] for card in map(cards.get, bus_ids) if card and card["index"] is not None)
+        return f"cards {text.ranges(indices)}"
 
-    label_simulated(answer)
     print_table(
         HEADER, (_row(link, cards[link["bus_id"]]) for link in answer["links"] if link["bus_id"] in cards)
     )
@@ -73,13 +76,19 @@ def _print(answer: Record, cards: dict[str, Record]) -> None:
         say(f"All-reduce on {named(run['gpus'])}: {run['busbw_gb_per_s']:.2f} GB/s of bus bandwidth{needs}.")
 
 
-def _row(link: Record, card: Record) -> tuple[str, ...]:
-    keys = ("theoretical", "h2d", "d2h", "both", "together")
-    counts = [link[key] for key in ("aer_errors", "replays") if link[key] is not None]
+def _row(link: "records.LinkResult", card: "records.Card") -> tuple[str, ...]:
+    rates = (
+        link["theoretical_gb_per_s"],
+        link["h2d_gb_per_s"],
+        link["d2h_gb_per_s"],
+        link["both_gb_per_s"],
+        link["together_gb_per_s"],
+    )
+    counts = [count for count in (link["aer_errors"], link["replays"]) if count is not None]
     return (
         *rows.card_name(card),
         text.link(link["gen"], link["width"]),
-        *(text.UNKNOWN if (rate := link[f"{key}_gb_per_s"]) is None else f"{rate:.1f}" for key in keys),
+        *(text.UNKNOWN if rate is None else f"{rate:.1f}" for rate in rates),
         text.figure(max(counts, default=None)),
         "CORRUPT" if link["bad_bytes"] else "ok",
         time.strftime("%F %H:%M", time.localtime(link["measured_unix_s"])),

@@ -1,10 +1,14 @@
+from typing import TYPE_CHECKING
+
 from rigd.base import text
 from rigd.base.options import Parser
 from rigd.cli.common import ending, note
 from rigd.cli.jobs import several
 from rigd.cli.jobs.attach import has_ended, until_ended, wait_for
 from rigd.client import Client
-from rigd.client.rows import Record
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 DESCRIPTION = "Sends jobs SIGTERM, and SIGKILL after the grace period. Returns when their cards are free."
 EXAMPLES = """examples:
@@ -31,5 +35,5 @@ def cancel(client: Client, job_ids: list[int], as_json: bool, ctrl_c: bool = Fal
     return code
 
 
-def _line(job: Record) -> str:
+def _line(job: "records.Job") -> str:
     return ending(job) + (" before it could be cancelled" if job["state"] == "succeeded" else "")

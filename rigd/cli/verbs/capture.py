@@ -1,9 +1,13 @@
 import shlex
+from typing import TYPE_CHECKING
 
 from rigd.base.options import Parser
 from rigd.cli.common import note, print_json, verb_parser
 from rigd.client import Client
 from rigd.errors import BadInput
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 DESCRIPTION = """Writes this rig, with its links and faults, as a file that `rigd --sim` replays. It holds
 no UUID, and no name of a user, process or host."""
@@ -19,7 +23,7 @@ def build_parser() -> Parser:
 
 def main(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments)
-    answer = Client(options.socket).call("GET", "capture")
+    answer: records.Capture = Client(options.socket).call("GET", "capture")
     if options.file:
         try:
             with open(options.file, "x") as file:

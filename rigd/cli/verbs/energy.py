@@ -1,9 +1,13 @@
+from typing import TYPE_CHECKING
+
 from rigd.base import text
 from rigd.base.options import Parser
 from rigd.cli.common import label_simulated, print_json, print_table, say, verb_parser, whole_number
-from rigd.client import Client
+from rigd.client import Client, rows
 
-KEYS = ("energy_kwh", "cost", "wall_kwh", "wall_cost")
+if TYPE_CHECKING:
+    from rigd.client import records
+
 EXAMPLES = """examples:
   rigctl power energy --days 30"""
 
@@ -19,24 +23,25 @@ def build_parser() -> Parser:
 
 def main(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments)
-    answer = Client(options.socket).call("GET", "energy", days=options.days)
+    answer: records.Energy = Client(options.socket).call("GET", "energy", days=options.days)
     if options.json:
         print_json(answer)
         return 0
     days, priced = answer["days"], answer["price_per_kwh"] is not None
     if len(days) > 1:
-        days.append({"day": "total", **{key: sum(day[key] or 0 for day in days) for key in KEYS}})
+        days.append(rows.total_of(days))
 
-    def cell(key: str, value: float) -> str:
-        return (
-            f"{value:,.3f} kWh"
-            if key.endswith("kwh")
-            else text.money(value if priced else None, answer["currency"])
-        )
+    def cells(kwh: float, cost: float | None) -> tuple[str, str]:
+        return f"{kwh:,.3f} kWh", text.money(cost if priced else None, answer["currency"])
 
     label_simulated(answer)
-    rows = ((day["day"], *(cell(key, day[key]) for key in KEYS)) for day in days)
-    print_table(("DAY", "CARDS", "COST", "AT THE WALL (ESTIMATE)", "COST"), rows)
+    print_table(
+        ("DAY", "CARDS", "COST", "AT THE WALL (ESTIMATE)", "COST"),
+        (
+            (day["day"], *cells(day["energy_kwh"], day["cost"]), *cells(day["wall_kwh"], day["wall_cost"]))
+            for day in days
+        ),
+    )
     if not priced:
         say("", "For the cost, set price_per_kwh under [energy] in the configuration.")
     return 0

@@ -2,12 +2,15 @@ import json
 import sys
 import time
 from functools import partial
+from typing import TYPE_CHECKING
 
 from rigd.base.options import Parser
 from rigd.cli.common import label_simulated, print_json, say, verb_parser, whole_number
 from rigd.cli.jobs.attach import retry_until_back
 from rigd.client import Client
-from rigd.client.rows import Record
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 EXAMPLES = """examples:
   rigctl events -n 20
@@ -28,8 +31,8 @@ def build_parser() -> Parser:
 def main(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments)
     client = Client(options.socket)
-    # One at least, for the id to follow from.
-    answer = client.call("GET", "events", most=max(options.lines, 1))
+    # It asks for at least one, whose id is where following starts.
+    answer: records.Events = client.call("GET", "events", most=max(options.lines, 1))
     last_id = answer["events"][-1]["id"] if answer["events"] else 0
     answer["events"] = answer["events"] if options.lines else []
     if options.json and not options.follow:
@@ -47,7 +50,7 @@ def main(arguments: list[str]) -> int:
         answer = retry_until_back(partial(client.call, "GET", "events", after=last_id, timeout_s=30))
 
 
-def _line(event: Record) -> str:
+def _line(event: "records.Event") -> str:
     repeats = f" ({event['count']} times in a minute)" if event["count"] > 1 else ""
     when = time.strftime("%F %T", time.localtime(event["at_unix_s"]))
     return f"{when}  {event['kind']:10}  {event['message']}{repeats}"

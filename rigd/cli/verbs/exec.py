@@ -1,13 +1,17 @@
 import sys
+from typing import TYPE_CHECKING, cast
 
 from rigd.base import cudafit
 from rigd.base.options import Parser
 from rigd.cli import amounts
 from rigd.cli.common import ending, not_run, note, print_json
 from rigd.cli.jobs import commands, jobargs, submit
-from rigd.cli.jobs.attach import Screen
+from rigd.cli.jobs.attach import Screen, exit_code
 from rigd.errors import RigError
 from rigd.standalone.node import Node
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 DESCRIPTION = """Starts one rank for each card that Slurm, HTCondor or Metaflow has given to this node,
 joins the other nodes, and sizes accumulation as `run` does. It needs no daemon. Start it once a node."""
@@ -34,20 +38,21 @@ def build_parser() -> Parser:
 def main(arguments: list[str]) -> int:
     asked = jobargs.parse(build_parser(), arguments)
     options = asked.options
-    for warning in submit.check(asked, lambda: {"driver_version": cudafit.read_driver_version(), "gpus": []}):
+    for warning in submit.check(asked, lambda: (cudafit.read_driver_version(), [])):
         note(f"warning: {warning}")
     screen = Screen(sys.stderr if options.json else sys.stdout)
     try:
         request = {**submit.in_context(asked), "python": commands.find_python(options.python)}
         node = Node(request, options.interface, options.wait, screen, note)
-        job = node.record(node.run())
+        record = node.record(node.run())
     except RigError as error:
         raise not_run(error) from None
     screen.finish()
-    for line in job["advice"] if job["node"] == 0 else ():
+    job = cast("records.Job", record)
+    for line in job["advice"] if record["node"] == 0 else ():
         note(line)
     if job["reason"]:
         note(ending(job))
     if options.json:
-        print_json(job)
-    return int(job["exit_code"])
+        print_json(record)
+    return exit_code(job)

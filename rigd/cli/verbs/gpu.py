@@ -1,10 +1,14 @@
 import signal
 import sys
 import time
+from typing import TYPE_CHECKING
 
 from rigd.base.options import Parser
 from rigd.cli.common import print_json, say, verb_parser, whole_number
 from rigd.client import Client
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 DESCRIPTION = """drain     takes cards out of use; a running job goes on
 undrain   returns drained or quarantined cards, and forgets their past errors
@@ -40,13 +44,13 @@ def main(arguments: list[str]) -> int:
     seconds = 30 if options.seconds is None else options.seconds
     extra = {"drain": {"reason": options.reason}, "identify": {"seconds": seconds}}.get(options.action, {})
     client = Client(options.socket)
-    answer = client.call("POST", f"gpus/{options.action}", {"gpus": gpus, **extra})
+    answer: records.Identified = client.call("POST", f"gpus/{options.action}", {"gpus": gpus, **extra})
     if options.json:
         print_json(answer)
     else:
         say(*answer["messages"])
     sys.stdout.flush()
-    if answer.get("probe"):
+    if options.action == "identify" and answer["probe"]:  # The other actions answer with messages alone.
         from rigd.cli.probing import follow_probe  # rich is slow to import
 
         return int(follow_probe(client, answer["probe"])["state"] != "done")

@@ -2,12 +2,15 @@ import shutil
 import sys
 import textwrap
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from rigd.base import text
 from rigd.base.options import Parser
 from rigd.cli.common import label_simulated, print_json, say, verb_parser
 from rigd.client import Client
-from rigd.client.rows import Record
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 DESCRIPTION = """What is wrong, what it costs and what to try, and what rigd cannot see. It exits with 1
 if a check fails."""
@@ -34,7 +37,7 @@ def main(arguments: list[str]) -> int:
         from rigd.cli.verbs import _nodecheck
 
         return _nodecheck.report(options.node_check, client, options.strict)
-    answer = client.call("GET", "health")
+    answer: records.Health = client.call("GET", "health")
     if options.load and not any(f["check"] == "driver" and not f["gpus"] for f in answer["findings"]):
         from rigd.cli.probing import follow_probe  # rich is slow to import
 
@@ -46,7 +49,7 @@ def main(arguments: list[str]) -> int:
         label_simulated(answer)
         for finding in answer["findings"]:
             _print(finding)
-        counts = Counter(finding["severity"] for finding in answer["findings"])
+        counts = Counter[str](finding["severity"] for finding in answer["findings"])
         summary = [
             text.counted(counts[key], noun)
             for key, noun in (("fail", "failure"), ("warn", "warning"))
@@ -56,7 +59,7 @@ def main(arguments: list[str]) -> int:
     return int(answer["status"] == "fail" or (options.strict and answer["status"] == "warn"))
 
 
-def _print(finding: Record) -> None:
+def _print(finding: "records.Finding") -> None:
     def paragraph(lead: str, words: str) -> None:
         width = min(shutil.get_terminal_size().columns, 120) if sys.stdout.isatty() else 10_000
         lines = textwrap.wrap(

@@ -3,13 +3,16 @@
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from rigd.base import paths, text
 from rigd.base.options import Parser
 from rigd.cli.common import say, socket_parser
 from rigd.client import Client
-from rigd.client.rows import Record
 from rigd.errors import BadInput, Forbidden, NoDaemon, RigError
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 DESCRIPTION = """Writes a commented configuration for the cards that the daemon has, or without a daemon for
 those that NVIDIA's driver lists. Every limit in it is commented out. It replaces no file."""
@@ -56,6 +59,20 @@ EXAMPLES = """examples:
   rigctl init rigd.toml"""
 
 
+class CardEntry(NamedTuple):
+    """What the file says of one card. The driver's list has only the first three fields."""
+
+    bus_id: str
+    uuid: str | None
+    model: str | None
+    slot: str | None = None
+    min_limit_w: float | None = None
+    max_limit_w: float | None = None
+    default_limit_w: float | None = None
+    expected_gen: int | None = None
+    expected_width: int | None = None
+
+
 def build_parser() -> Parser:
     parser = socket_parser("init", DESCRIPTION, EXAMPLES)
     parser.add_argument(
@@ -67,28 +84,47 @@ def build_parser() -> Parser:
 def main(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments)
     try:
-        status = Client(options.socket).call("GET", "status")
+        status: records.Status = Client(options.socket).call("GET", "status")
+        cards, default_file, simulated = _from_daemon(status), status["config_file"], status["simulated"]
+        count = len(status["gpus"])
     except NoDaemon:
-        status = {"gpus": from_driver(DRIVER_CARDS), "config_file": paths.config_file()}
-        if not status["gpus"]:
+        cards, default_file, simulated = from_driver(DRIVER_CARDS), str(paths.config_file()), False
+        if not (count := len(cards)):
             raise
     if options.file == "-":
-        print(content(status["gpus"]), end="")
+        print(content(cards), end="")
         return 0
-    path = Path(options.file or status["config_file"])
+    path = Path(options.file or default_file)
     real_files = map(os.path.realpath, (paths.SYSTEM_CONFIG, paths.config_file()))
-    if status.get("simulated") and os.path.realpath(path) in real_files:
+    if simulated and os.path.realpath(path) in real_files:
         raise BadInput(
             f"this rig is simulated, and {path} is the configuration of the real one.",
             "Give another file, and start the simulated daemon with --config FILE.",
         )
-    _create(path, content(status["gpus"]))
-    cards = text.counted(len(status["gpus"]), "card")
-    say(f"Wrote {path} for {cards}. Edit it, then run `sudo rigctl reload`.")
+    _create(path, content(cards))
+    say(f"Wrote {path} for {text.counted(count, 'card')}. Edit it, then run `sudo rigctl reload`.")
     return 0
 
 
-def from_driver(folder: Path) -> list[Record]:
+def _from_daemon(status: "records.Status") -> list[CardEntry]:
+    return [
+        CardEntry(
+            card["bus_id"],
+            card["uuid"],
+            card["model"],
+            card["slot"],
+            card["min_limit_w"],
+            card["max_limit_w"],
+            card["default_limit_w"],
+            card["link"]["expected_gen"],
+            card["link"]["expected_width"],
+        )
+        for card in status["gpus"]
+        if card["state"] not in ("missing", "unmanaged")
+    ]
+
+
+def from_driver(folder: Path) -> list[CardEntry]:
     cards = []
     for information in sorted(folder.glob("*/information")):
         facts = {}
@@ -97,48 +133,40 @@ def from_driver(folder: Path) -> list[Record]:
             facts = {key: value.strip() for key, _, value in lines}
         uuid = facts.get("GPU UUID", "?")  # It has question marks until the driver has started the card.
         cards.append(
-            {
-                "bus_id": information.parent.name.lower(),
-                "uuid": None if "?" in uuid else uuid,
-                "model": facts.get("Model"),
-            }
+            CardEntry(information.parent.name.lower(), None if "?" in uuid else uuid, facts.get("Model"))
         )
     return cards
 
 
-def content(cards: list[Record]) -> str:
-    cards = [card for card in cards if card.get("state") not in ("missing", "unmanaged")]
+def content(cards: list[CardEntry]) -> str:
     listed = (text.printable(f'#     "{_id(card)}", # {_describe(card)}') for card in cards)
     card_ids = "".join(f"\n{line}" for line in listed) + "\n# "
     return TEMPLATE.format(card_ids=card_ids) + "".join(_card(*numbered) for numbered in enumerate(cards))
 
 
-def _id(card: Record) -> str:
-    """A UUID stays with the card, while its address can shift when a drive or another card is added."""
-    return str(card["uuid"] or card["bus_id"])
+def _id(card: CardEntry) -> str:
+    """Prefers the UUID, since a card's address can shift when a drive or another card is added."""
+    return card.uuid or card.bus_id
 
 
-def _describe(card: Record) -> str:
-    return f"{text.model(card['model'] or 'unknown model')} at {card['bus_id']}"
+def _describe(card: CardEntry) -> str:
+    return f"{text.model(card.model or 'unknown model')} at {card.bus_id}"
 
 
-def _card(number: int, card: Record) -> str:
+def _card(number: int, card: CardEntry) -> str:
     about = [_describe(card)]
-    if card.get("slot"):
-        about.append(f"slot {card['slot']}")
-    if card.get("min_limit_w") and card.get("max_limit_w"):
-        default = text.figure(card["default_limit_w"], " W")
-        about.append(
-            f"limits from {card['min_limit_w']:g} to {card['max_limit_w']:g} W, {default} by default"
-        )
-    link = card.get("link", {})
+    if card.slot:
+        about.append(f"slot {card.slot}")
+    if card.min_limit_w and card.max_limit_w:
+        default = text.figure(card.default_limit_w, " W")
+        about.append(f"limits from {card.min_limit_w:g} to {card.max_limit_w:g} W, {default} by default")
     lines = (
         f"# {', '.join(about)}",
         "[[gpu]]",
         f'id = "{_id(card)}"',
         f'# name = "riser{number}"',
-        f"# limit = {card.get('default_limit_w') or 240:g}",
-        f'# expect = "gen{link.get("expected_gen") or 4} x{link.get("expected_width") or 4}"',
+        f"# limit = {card.default_limit_w or 240:g}",
+        f'# expect = "gen{card.expected_gen or 4} x{card.expected_width or 4}"',
         "# schedulable = false",
     )
     return "\n" + "".join(text.printable(line) + "\n" for line in lines)

@@ -1,10 +1,14 @@
 import io
 import sys
+from typing import TYPE_CHECKING
 
 from rigd.base.options import Parser
 from rigd.cli.common import job_parser, note, print_json, whole_number
 from rigd.cli.jobs.attach import Relay
 from rigd.client import Client
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 EXAMPLES = """examples:
   rigctl logs 12 -f
@@ -26,7 +30,7 @@ def build_parser() -> Parser:
 def main(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments)
     client = Client(options.socket)
-    job = client.call("GET", f"jobs/{options.id}")
+    job: records.JobAnswer = client.call("GET", f"jobs/{options.id}")
     if job["started_unix_s"] is None and options.attempt in (None, job["attempt"]):
         note(f"job {job['id']} has no output: {job['reason']}")
     collected = io.StringIO()

@@ -1,11 +1,15 @@
+from typing import TYPE_CHECKING
+
 from rigd.base.options import Parser
 from rigd.cli.common import label_simulated, print_json, say
 from rigd.cli.jobs import jobargs
 from rigd.cli.verbs import _layouts
 from rigd.client import Client
-from rigd.client.rows import Record
 from rigd.costmodel.steptime import Sizing
 from rigd.errors import BadInput
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 DESCRIPTION = """Shows the cards and the accumulation that `run` would choose, and why. It starts nothing.
 With --layouts, it compares machines that you do not have."""
@@ -30,22 +34,27 @@ def main(arguments: list[str]) -> int:
     if job.request["script"] is None and (options.params is None) != (options.step_ms is None):
         raise BadInput("without a script, --params and --step-ms are needed together.", "Give both.")
     if options.hosts is not None:
-        forecast = _across(options.hosts, options.interface, arguments)
+        forecast, more = _across(options.hosts, options.interface, arguments)
     else:
-        forecast = Client(options.socket).call("POST", "plan", job.request)
+        forecast, more = Client(options.socket).call("POST", "plan", job.request), {}
     if options.json:
-        print_json(forecast)
+        print_json({**forecast, **more})
     else:
         label_simulated(forecast)
         say(*forecast["reasons"])
     return 0
 
 
-def _across(hosts: str, interface: str | None, arguments: list[str]) -> Record:
-    from rigd.cli.hosts import survey
+def _across(
+    hosts: str, interface: str | None, arguments: list[str]
+) -> "tuple[records.Forecast, dict[str, object]]":
+    """Returns the first rig's forecast, and the key that --json adds for the cards of each rig."""
+    from rigd.cli.hosts import riggroup
 
-    with survey.assemble(hosts, interface, arguments) as team:
-        offers = [rig.ask("offer") for rig in team.rigs]
-        plans = [rig.ask("plan", seat=team.seat(n, offers)) for n, rig in enumerate(team.rigs)]
-    parts = [{"host": rig.name, "gpus": plan["gpus"]} for rig, plan in zip(team.rigs, plans, strict=True)]
-    return {**plans[0], "parts": parts}
+    with riggroup.assemble(hosts, interface, arguments) as group:
+        offers = [rig.ask("offer") for rig in group.rigs]
+        plans: list[records.Forecast] = [
+            rig.ask("plan", seat=group.seat(n, offers)) for n, rig in enumerate(group.rigs)
+        ]
+    parts = [{"host": rig.name, "gpus": plan["gpus"]} for rig, plan in zip(group.rigs, plans, strict=True)]
+    return plans[0], {"parts": parts}

@@ -1,9 +1,13 @@
 import importlib
+from typing import TYPE_CHECKING
 
 from rigd.base import text
 from rigd.base.options import Parser
 from rigd.cli.common import label_simulated, note, print_budgets, print_json, print_table, say, verb_parser
 from rigd.client import Client, rows
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 EXAMPLES = """examples:
   rigctl power set 240
@@ -45,6 +49,7 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     client = Client(options.socket)
     gpus = "all" if options.gpus is None else options.gpus
+    answer: records.Power
     match options.words:
         case []:
             answer = client.call("GET", "power", gpus=gpus)
@@ -75,11 +80,11 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _row(card: rows.Record) -> tuple[str, ...]:
+def _row(card: "records.Card") -> tuple[str, ...]:
     return (
         *rows.card_name(card),
         f"{text.figure(card['min_limit_w'])} to {text.figure(card['max_limit_w'])} W",
-        *(text.figure(card[key], " W") for key in ("default_limit_w", "power_w", "limit_w")),
+        *(text.figure(watts, " W") for watts in (card["default_limit_w"], card["power_w"], card["limit_w"])),
         card["cap"]["state"],
         card["cap"]["reason"],
     )

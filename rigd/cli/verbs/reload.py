@@ -1,6 +1,11 @@
+from typing import TYPE_CHECKING
+
 from rigd.base.options import Parser
 from rigd.cli.common import print_json, say, verb_parser
 from rigd.client import Client
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 DESCRIPTION = "Has the daemon read its configuration again. If that is bad, the earlier one stays in force."
 EXAMPLES = """examples:
@@ -13,7 +18,7 @@ def build_parser() -> Parser:
 
 def main(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments)
-    answer = Client(options.socket).call("POST", "reload")
+    answer: records.Reloaded = Client(options.socket).call("POST", "reload")
     if options.json:
         print_json(answer)
     else:

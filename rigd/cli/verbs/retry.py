@@ -31,6 +31,6 @@ def main(arguments: list[str]) -> int:
     client, job_ids = Client(options.socket), several.ids(options.ids)
     jobs, code = several.each(job_ids, lambda job_id: client.call("POST", f"jobs/{job_id}/retry", changes))
     if len(job_ids) == 1:
-        return submit.detach(jobs[0], options.json)
+        return submit.detach(jobs[0], job_ids, options.json)
     several.report(jobs, len(job_ids), options.json)
     return code

@@ -1,14 +1,17 @@
 import signal
 import sys
+from typing import TYPE_CHECKING
 
 from rigd.base import text
 from rigd.base.options import Parser
-from rigd.cli.common import ending, note, print_json
+from rigd.cli.common import ending, note, note_advice, print_json
 from rigd.cli.jobs import attach, jobargs, submit
 from rigd.cli.verbs import cancel, wait
 from rigd.client import Client
-from rigd.client.rows import Record
-from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN
+from rigd.errors import EXIT_CANCELLED
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 DESCRIPTION = """Queues a job and shows its output until it ends; the exit code is the job's.
 Ctrl-C interrupts the script, as under torchrun, and cancels the job.
@@ -32,21 +35,21 @@ def build_parser() -> Parser:
 def main(arguments: list[str], ctrl_c_reaches_job: bool = True) -> int:
     parser = build_parser()
     if (options := jobargs.own_options(parser, arguments)).hosts is not None:
-        from rigd.cli.hosts import leader, survey
+        from rigd.cli.hosts import leader, riggroup
 
-        with survey.assemble(options.hosts, options.interface, arguments) as team:
-            return leader.run(team, options.detach, options.json)
+        with riggroup.assemble(options.hosts, options.interface, arguments) as group:
+            return leader.run(group, options.detach, options.json)
     asked = jobargs.parse(parser, arguments)
     client = Client(asked.options.socket)
     job = submit.submit(client, asked, {signal.SIGINT})
     if asked.options.detach:
-        return submit.detach(job, asked.options.json)
+        return submit.detach(job, job["ids"], asked.options.json)
     if len(job["ids"]) > 1:
-        return _attend_sweep(client, job["ids"], asked.options.json)
-    return _attend(client, job, asked.options.json, ctrl_c_reaches_job)
+        return _follow_sweep(client, job["ids"], asked.options.json)
+    return _follow(client, job, asked.options.json, ctrl_c_reaches_job)
 
 
-def _attend_sweep(client: Client, job_ids: list[int], as_json: bool) -> int:
+def _follow_sweep(client: Client, job_ids: list[int], as_json: bool) -> int:
     note(f"the sweep is {text.numbered('job', job_ids)}; `rigctl logs ID` shows the output of each")
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
@@ -56,7 +59,7 @@ def _attend_sweep(client: Client, job_ids: list[int], as_json: bool) -> int:
         return EXIT_CANCELLED
 
 
-def _attend(client: Client, job: Record, as_json: bool, ctrl_c_reaches_job: bool) -> int:
+def _follow(client: Client, job: "records.JobAnswer", as_json: bool, ctrl_c_reaches_job: bool) -> int:
     job_id = job["id"]
     relay = attach.Relay(client, job_id, sys.stderr if as_json else sys.stdout, attempt=1)
     try:
@@ -72,12 +75,11 @@ def _attend(client: Client, job: Record, as_json: bool, ctrl_c_reaches_job: bool
         except KeyboardInterrupt:
             note(f"no longer watching; `rigctl show {job_id}` says how the job stands.")
             return EXIT_CANCELLED
-    for line in job["advice"]:
-        note(f"{'(simulated) ' * job['simulated']}{line}")
+    note_advice(job)
     if job["state"] != "succeeded" or job["reason"]:
         note(ending(job))
     if job["state"] == "failed" and (job["ranks"] or 0) > 1:
         note(f"`rigctl logs {job_id} --rank N` shows all that one rank wrote.")
     if as_json:
         print_json(job)
-    return int(job["exit_code"]) if attach.has_ended(job) else EXIT_NOT_RUN
+    return attach.exit_code(job)

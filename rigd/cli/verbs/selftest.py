@@ -1,15 +1,18 @@
 import platform
 import sys
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from rigd.base import text
 from rigd.base.options import Parser
 from rigd.cli.common import print_json, say, verb_parser
 from rigd.cli.verbs._checks import Checks, Result
 from rigd.client import Client, rows
-from rigd.client.rows import Record
 from rigd.errors import NoDaemon, RigError
 from rigd.version import VERSION
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 DESCRIPTION = """Tries on the idle cards all that rigd asks of NVML, CUDA and NCCL, and prints a report.
 For some seconds it changes one card's cap, clocks and fans, and then restores them. As any cap does,
@@ -17,7 +20,7 @@ that turns on the card's persistence mode. Run it from the environment that has 
 EXAMPLES = """examples:
   rigctl selftest
   rigctl selftest --read-only > report.txt"""
-# Each step's title, and whether it changes a setting.
+# Each step has a title, and a flag that says whether it changes a setting.
 STEPS = {
     "nvml": ("NVML's readings", False),
     "cap": ("A cap, set and restored", True),
@@ -39,7 +42,7 @@ def build_parser() -> Parser:
 def main(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments)
     client = Client(options.socket)
-    status = client.call("GET", "status")
+    status: records.Status = client.call("GET", "status")
     idle = [card for card in status["gpus"] if card["state"] == "idle" and card["schedulable"]]
     checks, about, steps = Checks(client, idle, options.python), _about(status), []
     if not options.json:
@@ -67,13 +70,13 @@ def _run(checks: Checks, name: str) -> Result:
     return result
 
 
-def _about(status: Record) -> list[str]:
-    """Without UUIDs or the host's name, since it is meant to be posted."""
+def _about(status: "records.Status") -> list[str]:
+    """Describes the rig without UUIDs or the host's name, since the report is meant to be posted."""
     kinds = Counter(
         (text.model(card["model"]), rows.expected_link(card), card["state"]) for card in status["gpus"]
     )
     return [
-        f"rigd {VERSION}{', on a SIMULATED rig' * status['simulated']}, {status['supervision']}",
+        f"rigd {VERSION}{', on a SIMULATED rig' if status['simulated'] else ''}, {status['supervision']}",
         f"Linux {platform.release()}, Python {platform.python_version()}, driver {status['driver_version']}",
         *(f"{count} x {model} at {link}, {state}" for (model, link, state), count in kinds.items()),
         f"Health: {status['health']}",

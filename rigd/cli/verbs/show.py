@@ -1,5 +1,6 @@
 import shlex
 import time
+from typing import TYPE_CHECKING
 
 from rigd.base import text
 from rigd.base.options import Parser
@@ -7,6 +8,9 @@ from rigd.cli.common import job_parser, print_json, say
 from rigd.cli.verbs._tuning import print_tuning
 from rigd.client import Client, rows
 from rigd.costmodel import steptime
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 EXAMPLES = """examples:
   rigctl show 12
@@ -19,7 +23,7 @@ def build_parser() -> Parser:
 
 def main(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments)
-    job = Client(options.socket).call("GET", f"jobs/{options.id}")
+    job: records.JobAnswer = Client(options.socket).call("GET", f"jobs/{options.id}")
     if options.json:
         print_json(job)
         return 0
@@ -47,12 +51,13 @@ def main(arguments: list[str]) -> int:
         "Run time": rows.job_time(job) if job["started_unix_s"] else None,
         "Energy": rows.job_energy(job),
     }
-    say(f"Job {job['id']}: {job['name']}{', on a SIMULATED rig' * job['simulated']}")
+    say(f"Job {job['id']}: {job['name']}{', on a SIMULATED rig' if job['simulated'] else ''}")
     say(*(f"{label + ':':11}{value}" for label, value in fields.items() if value is not None))
     earlier = (f"Attempt {run['attempt']}: {run['reason'] or 'it succeeded'}." for run in job["earlier"])
     lines = [*earlier, *job["notes"], *job["plan"]["reasons"]]
     if job["measured"]:
-        lines.append(steptime.compare(steptime.Measured(**job["measured"]), steptime.Plan(**job["plan"])))
+        predicted = steptime.Plan(efficiency=job["plan"]["efficiency"], step_s=job["plan"]["step_s"])
+        lines.append(steptime.compare(steptime.Measured(**job["measured"]), predicted))
     if lines := [*lines, *job["advice"]]:
         say("", *lines)
     if job["stall"]:
@@ -63,7 +68,7 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _print_stall(stall: rows.Record) -> None:
+def _print_stall(stall: "records.Stall") -> None:
     say("", f"It has made no step since {time.strftime('%F %T', time.localtime(stall['since_unix_s']))}.")
     alike: dict[str, list[int]] = {}
     for rank, stack in stall["stacks"].items():

@@ -1,7 +1,12 @@
+from typing import TYPE_CHECKING
+
 from rigd.base.options import Parser
 from rigd.cli.common import print_json, say, verb_parser
 from rigd.client import Client
 from rigd.model import faultnames
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 USAGE = """rigctl sim FAULT [CARDS] [VALUE]
        rigctl sim clear [CARDS]"""
@@ -12,7 +17,7 @@ def _listing() -> str:
     for heading, faults in (("of cards", faultnames.OF_CARDS), ("of the rig", faultnames.OF_HOST)):
         lines.append(f"faults {heading}:")
         lines += (
-            f"  {name:13}{what}" + f" (default: {value})" * bool(value)
+            f"  {name:13}{what}" + (f" (default: {value})" if value else "")
             for name, (what, value) in faults.items()
         )
     lines += ["moves:", *(f"  {name:13}{what}" for name, (what, _) in faultnames.MOVES.items())]
@@ -32,7 +37,7 @@ def main(arguments: list[str]) -> int:
     options = build_parser().parse_intermixed_args(arguments)
     words = options.words
     gpus = words.pop(0) if words and faultnames.takes_cards(options.fault) else None
-    answer = Client(options.socket).call(
+    answer: records.Messages = Client(options.socket).call(
         "POST", "sim", {"fault": options.fault, "gpus": gpus, "value": " ".join(words) or None}
     )
     if options.json:

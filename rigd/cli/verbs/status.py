@@ -1,7 +1,12 @@
+from typing import TYPE_CHECKING
+
 from rigd.base import text
 from rigd.base.options import Parser
 from rigd.cli.common import print_budgets, print_json, print_table, say, verb_parser
 from rigd.client import Client, rows
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 EXAMPLES = """examples:
   rigctl status
@@ -15,7 +20,7 @@ def build_parser() -> Parser:
 
 def main(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments)
-    status = Client(options.socket).call("GET", "status")
+    status: records.Status = Client(options.socket).call("GET", "status")
     if options.json:
         print_json(status)
         return 0

@@ -23,9 +23,9 @@ def build_parser() -> Parser:
 def main(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments)
     client = Client(options.socket)
-    client.call("GET", "status")  # without a daemon, fail as the other verbs do
+    client.call("GET", "status")  # Without a daemon, this fails as the other verbs do.
     check_terminal()
-    from rigd_tui.app import Dashboard  # slow to import, so only once it is sure to be needed
+    from rigd_tui.app import Dashboard  # It is slow to import, so that waits until it is needed.
 
     # Painting makes many small objects, and the full collections that they set off would hold up a key.
     gc.freeze()

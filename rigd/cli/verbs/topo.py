@@ -1,9 +1,13 @@
+from typing import TYPE_CHECKING
+
 from rigd.base import text
 from rigd.base.options import Parser
 from rigd.cli.common import label_simulated, print_json, print_table, say, verb_parser
 from rigd.client import Client
-from rigd.client.rows import Record
-from rigd.client.topotree import Tree
+from rigd.client.topotree import Tree, TreeRow
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 DESCRIPTION = """The PCIe tree from the root ports to the cards. An idle link rests at Gen1, so TRAINED is the
 link as last seen under load, with a ? where it has not been."""
@@ -19,7 +23,7 @@ def build_parser() -> Parser:
 
 def main(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments)
-    topo = Client(options.socket).call("GET", "topo")
+    topo: records.Topology = Client(options.socket).call("GET", "topo")
     if options.json:
         print_json(topo)
         return 0
@@ -30,7 +34,7 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _row(row: Record) -> tuple[str, ...]:
+def _row(row: TreeRow) -> tuple[str, ...]:
     if not row["port"]:
         return row["device"], *[""] * 5
     place = f"{row['branch']}{row['port']} - {row['device']}"

@@ -4,6 +4,7 @@ import re
 import signal
 import sys
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from rigd.base import text
 from rigd.base.options import Parser
@@ -12,8 +13,10 @@ from rigd.cli.jobs import attach, jobargs, submit
 from rigd.cli.progress import progress
 from rigd.cli.verbs._tuning import print_tuning
 from rigd.client import Client
-from rigd.client.rows import Record
-from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, BadInput
+from rigd.errors import EXIT_CANCELLED, BadInput
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 DESCRIPTION = """Runs your script, unedited, while stepping its cards' cap, then stops it with SIGTERM and
 recommends a cap. The script really trains and writes its files, so point it away from a run that you
@@ -61,9 +64,10 @@ def main(arguments: list[str]) -> int:
     if options.hosts:
         raise BadInput("a cap is tuned on one rig.", "Use `rigctl -H HOST power tune` for each.")
     asked.request["tune"] = {"window_s": options.seconds, "max_slowdown": options.max_slowdown}
-    job = submit.submit(client, asked, INTERRUPTS)
+    job: records.JobAnswer
+    job = submitted = submit.submit(client, asked, INTERRUPTS)
     if options.detach:
-        return submit.detach(job, options.json)
+        return submit.detach(job, submitted["ids"], options.json)
     try:
         job = _watch(client, submit.until_started(client, job, INTERRUPTS))
     except (KeyboardInterrupt, OSError):  # a terminal that has closed may fail a write before it sends SIGHUP
@@ -84,21 +88,22 @@ def main(arguments: list[str]) -> int:
         _show_last_lines(client, job)
     if job["state"] != "succeeded":
         note(ending(job))
-    return int(job["exit_code"]) if attach.has_ended(job) else EXIT_NOT_RUN
+    return attach.exit_code(job)
 
 
-def _watch(client: Client, job: Record) -> Record:
+def _watch(client: Client, job: "records.JobAnswer") -> "records.JobAnswer":
     if job["state"] == "running":
         note(f"`rigctl logs {job['id']} -f` shows the script's output.")
     with progress() as show:
         while job["state"] == "running":
             tuning = job["tuning"]
+            assert tuning
             show(_doing(tuning), len(tuning["points"]), tuning["points_expected"])
             job = attach.wait_for(client, job["id"], "ended", timeout_s=0.5)
     return job
 
 
-def _doing(tuning: Record) -> str:
+def _doing(tuning: "records.Tuning") -> str:
     if tuning["complete"]:
         return "stopping the script"
     if tuning["trying_w"] is None:
@@ -106,7 +111,7 @@ def _doing(tuning: Record) -> str:
     return f"measuring at {text.figure(tuning['trying_w'], ' W')}"
 
 
-def _show_last_lines(client: Client, job: Record) -> None:
+def _show_last_lines(client: Client, job: "records.JobAnswer") -> None:
     output = io.StringIO()
     relay = attach.Relay(client, job["id"], output, job["attempt"])
     relay.copy()

@@ -34,4 +34,4 @@ def wait(client: Client, job_ids: list[int], as_json: bool) -> int:
             sys.stdout.flush()
     if as_json:
         several.report(jobs, len(job_ids), as_json)
-    return code or next((int(job["exit_code"]) for job in jobs if job["exit_code"]), 0)
+    return code or next((job["exit_code"] for job in jobs if job["exit_code"]), 0)

@@ -2,7 +2,7 @@
 
 import asyncio
 import codecs
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import msgspec
 from aiohttp import web
@@ -113,7 +113,9 @@ def _row(call: Call, job: Job) -> tuple[str, ...]:
     entry = call.rig.jobs.entry(job.id) if job.state == "queued" and not job.error else None
     if entry and entry.row and entry.row[0] is job:
         return entry.row[1]
-    row = rows.job_row({**msgspec.structs.asdict(call.view(job)), "plan": {"accum": job.plan.accum}})
+    row = rows.job_row(
+        cast(Any, {**msgspec.structs.asdict(call.view(job)), "plan": {"accum": job.plan.accum}})
+    )
     if entry:
         entry.row = job, row
     return row

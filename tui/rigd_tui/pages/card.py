@@ -1,13 +1,14 @@
 """One card: its history, and all that is known of it."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from rigd.base import text
-from rigd.client.rows import Record
 from rigd_tui import cells, ink, plots
 from rigd_tui.feed import Query
 from rigd_tui.ink import Line, Tone
@@ -15,8 +16,12 @@ from rigd_tui.keys import Key, bindings
 from rigd_tui.pages.page import ZOOM, CardsPage
 from rigd_tui.widgets.canvas import Canvas, Sheet
 
+if TYPE_CHECKING:
+    from rigd.client import records
+    from rigd_tui.rig import CardView
+
 LATEST_EVENTS = 6
-_REASONS: tuple[tuple[int, str, Tone], ...] = (  # NVML's bits
+_REASONS: tuple[tuple[int, str, Tone], ...] = (  # The numbers are NVML's bits.
     (0x80, "power brake", "fail"),
     (0x40, "hardware thermal slowdown", "fail"),
     (0x8, "hardware slowdown", "fail"),
@@ -44,7 +49,7 @@ class Card(CardsPage):
         yield Sheet(self._draw_facts, "facts")
 
     @property
-    def _card(self) -> Record | None:
+    def _card(self) -> CardView | None:
         return self.rig.card(self.shared.bus_id)
 
     def fill(self) -> None:
@@ -74,22 +79,31 @@ class Card(CardsPage):
         if not (card := self._card):
             return []
         history, blank = self.feed.get("history"), [None] * self.shared.span_s
-        series = history["gpus"][0] if history else {}
-        traffic = plots.total([series.get(f"pcie_{way}_gb_per_s", blank) for way in ("rx", "tx")])
+        series = history["gpus"][0] if history else None
+        traffic = plots.total([series["pcie_rx_gb_per_s"], series["pcie_tx_gb_per_s"]]) if series else blank
         ways = (
-            [*ink.span(f"{word} ", "dim"), *cells.rate(card[f"pcie_{way}_gb_per_s"])]
-            for way, word in (("rx", "in"), ("tx", "out"))
+            [*ink.span(f"{word} ", "dim"), *cells.rate(gb_per_s)]
+            for word, gb_per_s in (("in", card["pcie_rx_gb_per_s"]), ("out", card["pcie_tx_gb_per_s"]))
         )
         four = (
             plots.Plot(
-                "Power, W", series.get("power_w", blank), "accent", cells.draw(card), limit=card["limit_w"]
+                "Power, W",
+                series["power_w"] if series else blank,
+                "accent",
+                cells.draw(card),
+                limit=card["limit_w"],
             ),
             plots.Plot(
-                "Temperature, °C", series.get("temperature_c", blank), "warn", cells.temperature(card), 90, 20
+                "Temperature, °C",
+                series["temperature_c"] if series else blank,
+                "warn",
+                cells.temperature(card),
+                90,
+                20,
             ),
             plots.Plot(
                 "Load, %",
-                series.get("utilization_percent", blank),
+                series["utilization_percent"] if series else blank,
                 "ok",
                 cells.figure(card["utilization_percent"], "%"),
                 100,
@@ -114,20 +128,21 @@ class Card(CardsPage):
         ]
 
 
-def _readings(card: Record, width: int) -> list[Line]:
+def _readings(card: CardView, width: int) -> list[Line]:
     bits, result = card["slowdown_reasons"], card["measured"]
     reasons = ink.join((ink.span(name, tone) for bit, name, tone in _REASONS if (bits or 0) & bit), ", ")
     errors = [ink.span(f"{text.figure(card['replays'])} PCIe replays")]
     if result:
         errors.append(ink.span(f"{text.figure(result['aer_errors'])} bus errors in its last bench"))
+    memory_c = card["memory_temperature_c"]
     span_w = f"{text.figure(card['min_limit_w'])} to {text.figure(card['max_limit_w'])} W"
     pairs = (
-        ("State", card["reason"] and ink.span(card["reason"], "warn")),
-        ("Age", card["state"] == "unresponsive" and cells.figure(card["age_s"], " s old", "warn")),
+        ("State", ink.span(card["reason"], "warn") if card["reason"] else None),
+        ("Age", cells.figure(card["age_s"], " s old", "warn") if card["state"] == "unresponsive" else None),
         ("Throttle", cells.figure(None) if bits is None else reasons or ink.span("none")),
         ("Errors", ink.join(errors, ", ")),
         ("Memory", [*cells.memory(card), (" GiB", "dim")]),
-        ("Mem heat", card["memory_temperature_c"] and cells.figure(card["memory_temperature_c"], "°")),
+        ("Mem heat", cells.figure(memory_c, "°") if memory_c else None),
         ("Clock", cells.figure(card["sm_clock_mhz"], " MHz")),
         ("Fan", cells.figure(card["fan_percent"], "%")),
         (
@@ -142,7 +157,7 @@ def _readings(card: Record, width: int) -> list[Line]:
     return ink.fields(pairs, width)
 
 
-def _processes(processes: list[Record] | None, width: int) -> list[Line]:
+def _processes(processes: list[records.CardProcess] | None, width: int) -> list[Line]:
     if not processes:
         return [ink.span(text.UNKNOWN if processes is None else "None.", "dim")]
     return [
@@ -159,10 +174,10 @@ def _processes(processes: list[Record] | None, width: int) -> list[Line]:
     ]
 
 
-def _path(card: Record, width: int) -> list[Line]:
+def _path(card: CardView, width: int) -> list[Line]:
     lines = [
         ink.spread(
-            [*ink.span("  " * (depth - 1) + "└ " * bool(depth), "faint"), *ink.span(hop["bus_id"])],
+            [*ink.span("  " * (depth - 1) + "└ " if depth else "", "faint"), *ink.span(hop["bus_id"])],
             cells.of(
                 ink.span(text.link(hop["gen"], hop["width"])), text.link(hop["max_gen"], hop["max_width"])
             ),
@@ -175,11 +190,11 @@ def _path(card: Record, width: int) -> list[Line]:
     pairs = (
         ("Expected", ink.span(text.link(link["expected_gen"], link["expected_width"]))),
         ("Measured", ink.span(measured or text.UNKNOWN)),
-        ("Slot", card["slot"] and ink.span(card["slot"])),
+        ("Slot", ink.span(card["slot"]) if card["slot"] else None),
         ("NUMA", cells.figure(card["numa_node"])),
     )
     return lines + ink.fields(pairs, width)
 
 
-def _event(event: Record, width: int) -> list[Line]:
+def _event(event: records.Event, width: int) -> list[Line]:
     return ink.wrap(ink.span(event["message"]), width, [*cells.clock(event["at_unix_s"]), (" ", "plain")])

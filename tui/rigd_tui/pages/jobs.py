@@ -1,12 +1,13 @@
 """The queue and the history, and for the job at the cursor, its figures and its log."""
 
+from __future__ import annotations
+
 import asyncio
 import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from operator import itemgetter
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
@@ -14,7 +15,6 @@ from textual.containers import Container, Vertical
 
 from rigd.base import text
 from rigd.client import rows
-from rigd.client.rows import Record
 from rigd.errors import NoDaemon, RigError
 from rigd_tui import cells, ink
 from rigd_tui.dialogs import Confirm
@@ -26,15 +26,18 @@ from rigd_tui.pages.page import Page, Shared
 from rigd_tui.widgets.canvas import Canvas, Sheet, Tail
 from rigd_tui.widgets.table import Column, Table
 
+if TYPE_CHECKING:
+    from rigd.client import records
+
 LATEST_ENDED = 1000
 LOG_EVERY_S = 0.4
 _OPEN = ("running", "queued", "held")
 
 
-def _efficiency(job: Record) -> float | None:
+def _efficiency(job: records.Job) -> float | None:
     seen = job["observed"]
     if job["measured"]:
-        return float(job["measured"]["efficiency"])
+        return job["measured"]["efficiency"]
     return (
         1 - seen["lost_s"] / seen["step_s"]
         if seen and seen["lost_s"] is not None and seen["step_s"]
@@ -46,9 +49,15 @@ def _percent(share: float | None) -> Line:
     return cells.figure(share and 100 * share, "%")
 
 
-COLUMNS = (
+COLUMNS: tuple[Column[records.Job], ...] = (
     Column(
-        "ID", lambda job: ink.span(str(job["id"]), "dim"), 4, most=9, right=True, key=itemgetter("id"), gap=1
+        "ID",
+        lambda job: ink.span(str(job["id"]), "dim"),
+        4,
+        most=9,
+        right=True,
+        key=lambda job: job["id"],
+        gap=1,
     ),
     Column("NAME", lambda job: ink.span(job["name"]), 12, most=24),
     Column("USER", lambda job: ink.span(job["user"], "dim"), most=10, drop=2),
@@ -60,13 +69,17 @@ COLUMNS = (
 )
 
 
-def _place(job: Record) -> tuple[int, int, int]:
-    """What runs, what waits, and then what has ended, the latest first."""
+def _place(job: records.Job) -> tuple[int, int, int]:
+    """Sorts running jobs first, then waiting ones, and then those that have ended, the latest first."""
     return (
         (_OPEN.index(job["state"]), -job["priority"], job["id"])
         if job["state"] in _OPEN
         else (3, 0, -job["id"])
     )
+
+
+def _state_line(job: records.Job) -> str:
+    return f"Job {job['id']}: {rows.job_state(job)}."
 
 
 class Jobs(Page):
@@ -81,12 +94,14 @@ class Jobs(Page):
 
     def __init__(self, shared: Shared) -> None:
         super().__init__(shared)
-        self._listed: Record | None = None
+        self._listed: records.JobList | None = None
         self._log: JobLog | None = None
         self._chosen = asyncio.Event()
 
     def compose(self) -> ComposeResult:
-        self._table = Table(COLUMNS, "id", "No jobs yet. Try `rigctl run train.py --gpus all`.", "queue")
+        self._table = Table(
+            COLUMNS, lambda job: job["id"], "No jobs yet. Try `rigctl run train.py --gpus all`.", "queue"
+        )
         self._tail = Tail(self._draw_log, "log")
         yield self._table
         with Container(id="job"):
@@ -141,10 +156,8 @@ class Jobs(Page):
             self.action_expand()
         return expanded
 
-    def _change(self, job: Record, verb: str) -> None:
-        self.act(
-            "POST", f"jobs/{job['id']}/{verb}", None, lambda now: f"Job {now['id']}: {rows.job_state(now)}."
-        )
+    def _change(self, job: records.Job, verb: str) -> None:
+        self.act("POST", f"jobs/{job['id']}/{verb}", None, _state_line)
 
     def _confirm(self, verb: str, detail: str) -> None:
         if job := self._table.current:
@@ -184,7 +197,7 @@ class Jobs(Page):
         return lines
 
 
-def _facts(job: Record, width: int) -> list[tuple[str, Line | None]]:
+def _facts(job: records.Job, width: int) -> list[tuple[str, Line | None]]:
     def efficiency(share: float | None, step_s: float | None) -> Line:
         step = ink.span(f"  {text.duration(step_s)} a step" if step_s else "", "dim")
         gauge = ink.bar(share, max(4, min(20, width - 36)), "ok" if (share or 0) >= 0.8 else "warn")
@@ -192,20 +205,22 @@ def _facts(job: Record, width: int) -> list[tuple[str, Line | None]]:
 
     plan, seen, share = job["plan"], job["measured"] or job["observed"], _efficiency(job)
     timed = seen or plan["efficiency"] is not None
-    lost_s = None if share is None else (1 - share) * seen["step_s"]
-    lost = (
-        lost_s is not None
-        and f"{text.duration(lost_s)} a step, {text.duration(lost_s * seen['steps'])} in all"
-    )
+    lost = None
+    if seen and share is not None:
+        lost_s = (1 - share) * seen["step_s"]
+        lost = f"{text.duration(lost_s)} a step, {text.duration(lost_s * seen['steps'])} in all"
     batch = f", global batch {plan['global_batch']:,}" if plan["global_batch"] else ""
     return [
-        ("Reason", job["reason"] and ink.span(job["reason"], "warn" if job["exit_code"] else "plain")),
+        (
+            "Reason",
+            ink.span(job["reason"], "warn" if job["exit_code"] else "plain") if job["reason"] else None,
+        ),
         ("Predicted", efficiency(plan["efficiency"], plan["step_s"]) if timed else None),
-        ("Measured", efficiency(share, seen and seen["step_s"]) if timed else None),
+        ("Measured", efficiency(share, seen["step_s"] if seen else None) if timed else None),
         ("All-reduce", ink.span(f"costs {lost}") if lost else None),
-        ("Batch", plan["accum"] and ink.span(f"k = {plan['accum']:.4g}{batch}")),
+        ("Batch", ink.span(f"k = {plan['accum']:.4g}{batch}") if plan["accum"] else None),
         ("Energy", ink.span(rows.job_energy(job) or text.UNKNOWN) if job["started_unix_s"] else None),
-        ("Cards", job["gpus"] and ink.span(text.ranges(job["gpu_indices"]))),
+        ("Cards", ink.span(text.ranges(job["gpu_indices"])) if job["gpus"] else None),
         ("Submitted", [*cells.clock(job["submitted_unix_s"]), *ink.span(f" by {job['user']}", "dim")]),
-        ("Command", job["command"] and ink.span(shlex.join(job["command"]), "dim")),
+        ("Command", ink.span(shlex.join(job["command"]), "dim") if job["command"] else None),
     ]

@@ -1,9 +1,10 @@
 """Every card in a row, with budgets, running jobs and health below, and graphs in any room that is left."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Callable, Sequence
-from operator import itemgetter
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
@@ -11,7 +12,6 @@ from textual.containers import Horizontal
 
 from rigd.base import text
 from rigd.client import rows
-from rigd.client.rows import Record
 from rigd_tui import cells, ink, plots
 from rigd_tui.feed import Query
 from rigd_tui.ink import Line, Tone
@@ -20,23 +20,35 @@ from rigd_tui.pages.page import OPEN_CARD, ZOOM, CardsPage
 from rigd_tui.widgets.canvas import Canvas
 from rigd_tui.widgets.table import Column, Table
 
+if TYPE_CHECKING:
+    from rigd.client import records
+    from rigd_tui.rig import CardView
+
+    Figure = Callable[[CardView], float | None]
+
 MOST_CARD_GRAPHS = 8
 PANEL_ROWS = range(5, 10)
 
 
-def _meter(part: str, whole: Callable[[Record], float | None], tone: Tone, drop: int) -> Column:
-    def draw(card: Record, width: int) -> Line:
-        return ink.bar(cells.share(card[part], whole(card)), width, tone)
+def _meter(part: Figure, whole: Figure, tone: Tone, drop: int) -> Column[CardView]:
+    def draw(card: CardView, width: int) -> Line:
+        return ink.bar(cells.share(part(card), whole(card)), width, tone)
 
-    return Column("", sized=draw, width=5, fill=1, drop=drop, gap=1, key=itemgetter(part))
+    return Column("", sized=draw, width=5, fill=1, drop=drop, gap=1, key=part)
 
 
-CARD_COLUMNS = (
-    Column("", lambda card: cells.mark(card["trouble"]), 1, gap=0, key=itemgetter("trouble")),
-    Column("#", lambda card: cells.figure(card["index"]), 2, right=True, key=itemgetter("index"), gap=1),
+def card_table(columns: Sequence[Column[CardView]], empty: str, id: str) -> Table[CardView]:
+    return Table(columns, lambda card: card["bus_id"], empty, id, trouble=lambda card: card["trouble"])
+
+
+CARD_COLUMNS: tuple[Column[CardView], ...] = (
+    Column("", lambda card: cells.mark(card["trouble"]), 1, gap=0, key=lambda card: card["trouble"]),
+    Column(
+        "#", lambda card: cells.figure(card["index"]), 2, right=True, key=lambda card: card["index"], gap=1
+    ),
     Column("CARD", cells.card_name, most=20),
 )
-COLUMNS = (
+COLUMNS: tuple[Column[CardView], ...] = (
     *CARD_COLUMNS,
     Column("MODEL", lambda card: ink.span(text.model(card["model"]), "dim"), most=14, drop=4),
     Column("STATE", lambda card: cells.state(card["state"]), most=12),
@@ -44,14 +56,14 @@ COLUMNS = (
         "LOAD",
         lambda c: cells.figure(c["utilization_percent"], "%"),
         right=True,
-        key=itemgetter("utilization_percent"),
+        key=lambda card: card["utilization_percent"],
     ),
-    _meter("utilization_percent", lambda _: 100, "ok", drop=3),
-    Column("MEM GiB", cells.memory, right=True, key=itemgetter("memory_used_bytes")),
-    _meter("memory_used_bytes", itemgetter("memory_total_bytes"), "cool", drop=5),
-    Column("TEMP", cells.temperature, right=True, key=itemgetter("temperature_c"), gap=1),
-    Column("WATTS", cells.draw, 8, right=True, key=itemgetter("power_w"), gap=1),
-    _meter("power_w", itemgetter("limit_w"), "accent", drop=2),
+    _meter(lambda card: card["utilization_percent"], lambda _: 100, "ok", drop=3),
+    Column("MEM GiB", cells.memory, right=True, key=lambda card: card["memory_used_bytes"]),
+    _meter(lambda card: card["memory_used_bytes"], lambda card: card["memory_total_bytes"], "cool", drop=5),
+    Column("TEMP", cells.temperature, right=True, key=lambda card: card["temperature_c"], gap=1),
+    Column("WATTS", cells.draw, 8, right=True, key=lambda card: card["power_w"], gap=1),
+    _meter(lambda card: card["power_w"], lambda card: card["limit_w"], "accent", drop=2),
     Column("LINK", cells.link, 9, most=11),
     Column(
         "GB/s",
@@ -70,7 +82,7 @@ class Overview(CardsPage):
     BINDINGS: ClassVar[list[BindingType]] = bindings((ZOOM,))
 
     def compose(self) -> ComposeResult:
-        self._table = Table(COLUMNS, "bus_id", "No cards. The Health page says why.", "cards")
+        self._table = card_table(COLUMNS, "No cards. The Health page says why.", "cards")
         self._graphs = Canvas(self._draw_graphs, "graphs")
         yield Canvas(self._draw_totals, "totals")
         yield self._table
@@ -95,7 +107,7 @@ class Overview(CardsPage):
         self._panels.styles.height = panel_rows if self._graphs.display else max(panel_rows, spare - 1)
 
     def queries(self) -> Sequence[Query]:
-        return [self.history("all")] * bool(self._graphs.display and self.rig.cards)
+        return [self.history("all")] if self._graphs.display and self.rig.cards else []
 
     def on_table_moved(self) -> None:
         if card := self._table.current:
@@ -122,12 +134,13 @@ class Overview(CardsPage):
         figures = (
             cells.figure(sum(draws_w) if draws_w else None, " W", "bold"),
             [*ink.span("hottest ", "dim"), *cells.temperature(hottest)] if hottest and width >= 100 else [],
-            ink.span(f"driver {status['driver_version'] or text.UNKNOWN}", "dim") * (width >= 100),
+            ink.span(f"driver {status['driver_version'] or text.UNKNOWN}", "dim") if width >= 100 else [],
         )
         return [ink.spread(ink.join(counts), ink.join(figures), width)]
 
     def _draw_graphs(self, width: int, height: int) -> list[Line]:
-        series = {each["bus_id"]: each for each in (self.feed.get("history") or {"gpus": ()})["gpus"]}
+        history = self.feed.get("history")
+        series = {each["bus_id"]: each for each in history["gpus"]} if history else {}
         if not (
             cards := [(card, series[card["bus_id"]]) for card in self.rig.cards if card["bus_id"] in series]
         ):
@@ -169,9 +182,9 @@ class Overview(CardsPage):
     def _draw_jobs(self, width: int, height: int) -> list[Line]:
         status = self.rig.status
         waiting = (
-            ink.span(f"{status[f'{kind}_jobs']:,} {kind}", "dim")
-            for kind in ("queued", "held")
-            if status[f"{kind}_jobs"]
+            ink.span(f"{count:,} {kind}", "dim")
+            for kind, count in (("queued", status["queued_jobs"]), ("held", status["held_jobs"]))
+            if count
         )
         lines = [_job_line(job, width) for job in status["running_jobs"]]
         return _panel(
@@ -198,15 +211,15 @@ class Overview(CardsPage):
         return _panel(ink.heading("Health", width), lines or [fine], height)
 
 
-def _of_card(card: Record, series: Record) -> plots.Plot:
+def _of_card(card: CardView, series: records.CardHistory) -> plots.Plot:
     now = ink.join(([*cells.draw(card), (" W", "dim")], cells.temperature(card)))
     title = " ".join(rows.card_name(card))
     return plots.Plot(title, series["power_w"], card["trouble"] or "accent", now, limit=card["limit_w"])
 
 
-def _job_line(job: Record, width: int) -> Line:
+def _job_line(job: records.Job, width: int) -> Line:
     state = rows.job_state(job)
-    cards = ink.span(text.counted(len(job["gpus"]), "card"), "dim") * (width >= 36)
+    cards = ink.span(text.counted(len(job["gpus"]), "card"), "dim") if width >= 36 else []
     aside = ink.join(
         (cards, ink.span(rows.job_time(job), "dim")) if state == "running" else [cells.state(state)]
     )

@@ -1,9 +1,11 @@
 """What the pages have in common."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from textual.binding import BindingType
 from textual.containers import Container
@@ -12,14 +14,18 @@ from textual.message import Message
 from textual.widget import Widget
 
 from rigd.base import text
-from rigd.client.rows import Record
 from rigd.errors import RigError
 from rigd_tui import cells
 from rigd_tui.dialogs import Confirm
 from rigd_tui.feed import Feed, Query, in_thread
 from rigd_tui.keys import Key, bindings
-from rigd_tui.rig import Rig
+from rigd_tui.rig import RigView
 from rigd_tui.widgets.canvas import Canvas
+
+if TYPE_CHECKING:
+    from rigd.client import records
+
+T = TypeVar("T")
 
 SPANS_S = (120, 600, 1800)
 
@@ -29,9 +35,9 @@ class Shared:
     """What the pages have between them."""
 
     feed: Feed
-    rig: Rig
-    bus_id: str | None = None  # of the chosen card
-    span_s: int = SPANS_S[0]  # of the graphs
+    rig: RigView
+    bus_id: str | None = None  # This is the chosen card.
+    span_s: int = SPANS_S[0]  # The graphs reach this far back.
 
 
 class Page(Container):
@@ -51,11 +57,11 @@ class Page(Container):
         self.feed = shared.feed
 
     @property
-    def rig(self) -> Rig:
+    def rig(self) -> RigView:
         return self.shared.rig
 
     def queries(self) -> Sequence[Query]:
-        """What it needs beyond the status and the findings."""
+        """Returns what the page needs beyond the status and the findings."""
         return ()
 
     def fill(self) -> None:
@@ -63,19 +69,19 @@ class Page(Container):
 
     @property
     def room(self) -> Size:
-        """Its size, which is known even before it is shown."""
+        """Returns the page's size, which is known even before it is shown."""
         assert isinstance(self.parent, Widget)
         return self.parent.size
 
     def enter(self) -> None:
-        """It is about to be shown. With its layout settled now, it is painted once."""
+        """Prepares the page just before it is shown. With its sizes settled now, it is painted once."""
         self.fill()
         self.feed.want(*self.queries())
         for canvas in self.query(Canvas):
             canvas.expire()
 
     def back(self) -> bool:
-        """Whether Escape meant something here."""
+        """Handles Escape, and returns True if it meant something here."""
         return False
 
     def update(self) -> None:
@@ -111,7 +117,7 @@ class Page(Container):
         self.app.push_screen(dialog, lambda answer: None if answer is None else then(answer))
 
     def act(
-        self, method: str, path: str, body: object, said: Callable[[Record], str | None], **query: object
+        self, method: str, path: str, body: object, said: Callable[[T], str | None], **query: object
     ) -> None:
         """Makes a change, and shows how it went or why the daemon refused."""
 
@@ -129,7 +135,7 @@ class Page(Container):
 
 
 class CardsPage(Page):
-    """A page from which cards can be tended."""
+    """A page from which cards can be drained, undrained, accepted and identified."""
 
     KEYS: ClassVar[tuple[Key, ...]] = (
         Key("d", "drain", "Drain", "Drain the card: new jobs stay off it"),
@@ -143,22 +149,26 @@ class CardsPage(Page):
         return [self.shared.bus_id]
 
     def action_drain(self) -> None:
-        self._tend("drain", "Drain {}?", "New jobs stay off it. A running job goes on.", "why (optional)")
+        self._act_on_cards(
+            "drain", "Drain {}?", "New jobs stay off it. A running job goes on.", "why (optional)"
+        )
 
     def action_undrain(self) -> None:
-        self._tend("undrain", "Return {} to use?", "Any quarantine is lifted, and past errors are forgotten.")
+        self._act_on_cards(
+            "undrain", "Return {} to use?", "Any quarantine is lifted, and past errors are forgotten."
+        )
 
     def action_accept(self) -> None:
-        self._tend(
+        self._act_on_cards(
             "accept", "Accept {} as it is?", "Its present link counts as right; a missing card, as removed."
         )
 
     def action_identify(self) -> None:
-        self._tend(
+        self._act_on_cards(
             "identify", "Identify {}?", "For 30 s its fans run at full speed, or else it takes a pulsed load."
         )
 
-    def _tend(self, verb: str, question: str, detail: str, asks_for: str | None = None) -> None:
+    def _act_on_cards(self, verb: str, question: str, detail: str, asks_for: str | None = None) -> None:
         if not (cards := [card for card in map(self.rig.card, self.chosen_ids()) if card]):
             self.say("Choose a row that names a card first.", refused=True)
             return
@@ -168,10 +178,14 @@ class CardsPage(Page):
                 "gpus": ",".join(card["bus_id"] for card in cards),
                 **({"reason": typed} if typed else {}),
             }
-            self.act("POST", f"gpus/{verb}", body, lambda answer: " ".join(answer["messages"]))
+            self.act("POST", f"gpus/{verb}", body, _messages)
 
         which = cells.card_label(cards[0]) if len(cards) == 1 else text.counted(len(cards), "card")
         self.confirm(Confirm(question.format(which), detail, verb.capitalize(), asks_for), send)
+
+
+def _messages(answer: records.Messages) -> str:
+    return " ".join(answer["messages"])
 
 
 ZOOM = Key("z", "zoom", "Zoom", "Zoom the graphs: 2, 10 or 30 minutes")

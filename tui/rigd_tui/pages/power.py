@@ -1,8 +1,9 @@
 """Budgets, caps, energy and cost."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from operator import itemgetter
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
@@ -10,29 +11,32 @@ from textual.containers import Horizontal, Vertical
 
 from rigd.base import text
 from rigd.client import rows
-from rigd.client.rows import Record
 from rigd_tui import cells, ink, plots
 from rigd_tui.capdialog import CapDialog
 from rigd_tui.dialogs import Confirm
 from rigd_tui.feed import Query
 from rigd_tui.ink import Line
 from rigd_tui.keys import Key, bindings
-from rigd_tui.pages.overview import CARD_COLUMNS
+from rigd_tui.pages.overview import CARD_COLUMNS, card_table
 from rigd_tui.pages.page import ZOOM, Page
 from rigd_tui.widgets.canvas import Canvas, Sheet
-from rigd_tui.widgets.table import Column, Table
+from rigd_tui.widgets.table import Column
+
+if TYPE_CHECKING:
+    from rigd.client import records
+    from rigd_tui.rig import CardView
 
 DAYS = 14
 
 
-def _cap(card: Record) -> Line:
+def _cap(card: records.Card) -> Line:
     state = card["cap"]["state"]
     return ink.span(state, "ok" if state == "held" else "dim" if state in ("none", "pending") else "fail")
 
 
-COLUMNS = (
+COLUMNS: tuple[Column[CardView], ...] = (
     *CARD_COLUMNS,
-    Column("WATTS", cells.draw, 8, right=True, key=itemgetter("power_w")),
+    Column("WATTS", cells.draw, 8, right=True, key=lambda card: card["power_w"]),
     Column(
         "RANGE",
         lambda c: ink.span(f"{text.figure(c['min_limit_w'])}-{text.figure(c['max_limit_w'])}", "dim"),
@@ -56,7 +60,7 @@ class Power(Page):
 
     def compose(self) -> ComposeResult:
         self._budgets = Sheet(self._draw_budgets, "budgets")
-        self._table = Table(COLUMNS, "bus_id", "No cards.", "caps")
+        self._table = card_table(COLUMNS, "No cards.", "caps")
         yield self._budgets
         with Horizontal():
             yield self._table
@@ -77,7 +81,7 @@ class Power(Page):
         )
 
     def action_cap(self, gpus: str = "all") -> None:
-        def apply(body: Record | None) -> None:
+        def apply(body: dict[str, str] | None) -> None:
             if body:
                 self.act("PUT", "power", body, _outcome)
 
@@ -142,7 +146,7 @@ class Power(Page):
         days, priced = energy["days"], energy["price_per_kwh"] is not None
         most_kwh = max((day["wall_kwh"] for day in days), default=0)
 
-        def line(label: str, wall_kwh: float, cost: float, share: float | None) -> Line:
+        def line(label: str, wall_kwh: float, cost: float | None, share: float | None) -> Line:
             money = text.money(cost if priced else None, energy["currency"])
             figures = ink.span(f" {wall_kwh:7,.2f} kWh {money:>10}")
             room = width - 6 - ink.width_of(figures)
@@ -150,8 +154,8 @@ class Power(Page):
             return ink.spread([*ink.span(f"{label:6}", "dim"), *gauge], figures, width)
 
         if len(days) > 1:
-            wall_kwh, cost = (sum(day[key] or 0 for day in days) for key in ("wall_kwh", "wall_cost"))
-            lines.append(line("total", wall_kwh, cost, None))
+            total = rows.total_of(days)
+            lines.append(line("total", total["wall_kwh"], total["wall_cost"], None))
         for day in reversed(days):
             lines.append(
                 line(
@@ -163,7 +167,7 @@ class Power(Page):
         return lines
 
 
-def _outcome(answer: Record) -> str:
+def _outcome(answer: records.Power) -> str:
     if missed := [card for card in answer["gpus"] if rows.cap_missed(card)]:
         return f"Saved, but not in force on {text.counted(len(missed), 'card')}; rigd keeps trying."
     return f"The limits of {text.counted(len(answer['gpus']), 'card')} are set and read back."

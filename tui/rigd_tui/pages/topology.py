@@ -1,16 +1,17 @@
 """The PCIe tree, and the bench that measures it."""
 
+from __future__ import annotations
+
 import asyncio
 from collections.abc import Sequence
 from functools import partial
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from rigd.base import text
-from rigd.client.rows import Record
-from rigd.client.topotree import Tree
+from rigd.client.topotree import Tree, TreeRow
 from rigd.errors import NoDaemon, RigError
 from rigd_tui import cells, ink
 from rigd_tui.dialogs import Confirm
@@ -18,8 +19,12 @@ from rigd_tui.feed import Query, in_thread
 from rigd_tui.ink import Line
 from rigd_tui.keys import Key, bindings
 from rigd_tui.pages.page import OPEN_CARD, CardsPage
+from rigd_tui.rig import Trouble
 from rigd_tui.widgets.canvas import Sheet
 from rigd_tui.widgets.table import Column, Table
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 _BRANCHES = str.maketrans("`|-", "└│─")
 _BENCH = (
@@ -29,7 +34,12 @@ _BENCH = (
 )
 
 
-def _device(row: Record) -> Line:
+class LinkRow(TreeRow):
+    best_gb_per_s: float  # The bars are drawn against this, the highest rate in the tree.
+    trouble: Trouble | None
+
+
+def _device(row: LinkRow) -> Line:
     branch = row["branch"].replace("|-", "├-").translate(_BRANCHES)
     return [
         *ink.span(branch, "faint"),
@@ -37,21 +47,21 @@ def _device(row: Record) -> Line:
     ]
 
 
-def _of_link(key: str, row: Record) -> Line:
-    return ink.span(row[key], "fail" if row["below_expected"] and key == "trained" else "plain")
+def _trained(row: LinkRow) -> Line:
+    return ink.span(row["trained"], "fail" if row["below_expected"] else "plain")
 
 
-def _meter(row: Record, width: int) -> Line:
+def _meter(row: LinkRow, width: int) -> Line:
     share = cells.share(row["measured_gb_per_s"], row["best_gb_per_s"])
     return ink.bar(share, width, row["trouble"] or "cool") if row["port"] else []
 
 
-COLUMNS = (
+COLUMNS: tuple[Column[LinkRow], ...] = (
     Column("", lambda row: cells.mark(row["trouble"]), 1, gap=0),
     Column("DEVICE", _device, most=48, gap=1),
     Column("PORT", lambda row: ink.span(row["port"], "dim"), most=16, drop=4),
-    Column("EXPECTED", partial(_of_link, "expected"), most=19),
-    Column("TRAINED", partial(_of_link, "trained"), most=8),
+    Column("EXPECTED", lambda row: ink.span(row["expected"]), most=19),
+    Column("TRAINED", _trained, most=8),
     Column("THEORY", lambda row: cells.rate(row["gb_per_s"]) if row["port"] else [], right=True, drop=3),
     Column("GB/s", lambda row: cells.rate(row["measured_gb_per_s"]) if row["port"] else [], right=True),
     Column("", sized=_meter, width=8, fill=1, drop=2, gap=1),
@@ -63,10 +73,17 @@ class Topology(CardsPage):
     TITLE = "Topology"
     KEYS = (*_BENCH, OPEN_CARD, *CardsPage.KEYS)
     BINDINGS: ClassVar[list[BindingType]] = bindings(_BENCH)
-    _probe: Record | None = None
+    _probe: records.Probe | None = None
 
     def compose(self) -> ComposeResult:
-        self._table = Table(COLUMNS, "id", "No links are in sight.", "tree", ordered=True)
+        self._table = Table(
+            COLUMNS,
+            lambda row: row["id"],
+            "No links are in sight.",
+            "tree",
+            ordered=True,
+            trouble=lambda row: row["trouble"],
+        )
         yield self._table
         yield Sheet(self._draw_notes, "notes")
 
@@ -84,9 +101,11 @@ class Topology(CardsPage):
             max(len(self._table.rows), len(self.rig.cards)) + 2, self.room.height * 5 // 6
         )
 
-    def _trouble(self, row: Record) -> str | None:
+    def _trouble(self, row: TreeRow) -> Trouble | None:
         card = self.rig.card(row["id"])
-        return (card and card["trouble"]) or ("warn" if row["below_expected"] else None)
+        if card and card["trouble"]:
+            return card["trouble"]
+        return "warn" if row["below_expected"] else None
 
     def chosen_ids(self) -> Sequence[str]:
         return self._table.current["gpus"] if self._table.current else []
@@ -106,7 +125,7 @@ class Topology(CardsPage):
             self._offer(",".join(chosen), text.counted(len(chosen), "card"))
 
     @property
-    def _under_way(self) -> Record | None:
+    def _under_way(self) -> records.Probe | None:
         return self._probe if self._probe and self._probe["state"] in ("waiting", "running") else None
 
     def _offer(self, gpus: str, which: str) -> None:
@@ -120,7 +139,7 @@ class Topology(CardsPage):
             lambda _: self.act("POST", "probes", body, self._begun),
         )
 
-    def _begun(self, probe: Record) -> None:
+    def _begun(self, probe: records.Probe) -> None:
         self._probe = probe
         self.run_worker(self._follow())
 

@@ -8,7 +8,7 @@ from rigd_tui import ink
 from rigd_tui.ink import Line
 from rigd_tui.widgets.canvas import Canvas
 
-Item = tuple[Line, str | None]  # with the key that a click on it stands for
+Item = tuple[Line, str | None]  # The string is the key that a click on the item stands for.
 Ends = tuple[Sequence[Item], Sequence[Item]]
 
 

@@ -10,11 +10,11 @@ from textual.strip import Strip
 from rigd_tui import ink, themes
 from rigd_tui.ink import Line
 
-Drawing = Callable[[int, int], Sequence[Line]]  # from a width and a height
+Drawing = Callable[[int, int], Sequence[Line]]  # It takes a width and a height.
 
 
 class Canvas(ScrollView, can_focus=False):
-    """It repaints only the lines that have changed, which keeps a screen that is open all day cheap."""
+    """A widget that repaints only the lines that changed, so a screen that is open all day costs little."""
 
     ALLOW_SELECT = False
 
@@ -44,7 +44,7 @@ class Canvas(ScrollView, can_focus=False):
             self.refresh(*regions)
 
     def expire(self) -> None:
-        """It is drawn anew when it is next painted."""
+        """Has it drawn anew when it is next painted."""
         self._drawn_for = Size()
         self.refresh()
 
@@ -55,7 +55,7 @@ class Canvas(ScrollView, can_focus=False):
     def render_lines(self, crop: Region) -> list[Strip]:
         if self._drawn_for != self.scrollable_content_region.size:
             self.redraw()
-        self._base = self.rich_style  # once for all lines, since Textual works it out anew at each use
+        self._base = self.rich_style  # It is read once, as Textual works it out anew at each use.
         return super().render_lines(crop)
 
     def paint(self, line: Line, over: Style | None = None) -> Strip:
@@ -67,7 +67,7 @@ class Sheet(Canvas, can_focus=True):
 
 
 class Tail(Sheet):
-    """Stays at its end, unless the user has scrolled up."""
+    """A sheet that stays at its end, unless the user has scrolled up."""
 
     _end_y = 0
 

@@ -5,40 +5,45 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from rigd.base import text
 from rigd.cli.common import not_run, note
 from rigd.cli.hosts import network, ssh
 from rigd.cli.hosts.network import Interface, host_of
 from rigd.cli.hosts.remote import Remote
-from rigd.client.rows import Record
 from rigd.errors import BadInput, RigError
 from rigd.version import VERSION
 
+if TYPE_CHECKING:
+    from rigd.client import records
+
 
 @dataclass(frozen=True)
-class Team:
+class RigGroup:
+    """The rigs of one job, and the network that joins them."""
+
     rigs: list[Remote]
-    way: list[Interface]  # each rig's
+    interfaces: list[Interface]  # There is one for each rig.
     gb_per_s: float | None
 
-    def seat(self, position: int, offers: Sequence[Record], **meeting: object) -> Record:
-        names = ", ".join(dict.fromkeys(each["fabric"] or each["name"] for each in self.way))
+    def seat(self, position: int, offers: "Sequence[records.Offer]") -> "records.Seat":
+        """Returns what the daemon at this position has to know of the other parts."""
+        names = ", ".join(dict.fromkeys(each["fabric"] or each["name"] for each in self.interfaces))
         speed = f"{text.size(self.gb_per_s * 1e9)}/s measured over TCP" if self.gb_per_s else "not measured"
         return {
             "names": [rig.name for rig in self.rigs],
-            "offers": offers,
+            "offers": list(offers),
             "position": position,
-            "address": host_of(self.way[0]),
-            "interface": self.way[position]["name"],
+            "address": host_of(self.interfaces[0]),
+            "interface": self.interfaces[position]["name"],
             "network": f"Network: {names}, {speed}.",
             "network_gb_per_s": self.gb_per_s,
-            **meeting,
         }
 
 
 def parse_hosts(value: str) -> dict[str, str | None]:
-    """Each rig, with its own number of cards if it is given one."""
+    """Returns each rig, with its own number of cards if it is given one."""
     items = [item.strip() for item in value.split(",") if item.strip()]
     counted = (re.fullmatch(r"([^:]+|.*\]):([0-9]{1,9}|all)", item) for item in items)
     hosts = {m[1] if m else item: m[2] if m else None for item, m in zip(items, counted, strict=True)}
@@ -50,15 +55,15 @@ def parse_hosts(value: str) -> dict[str, str | None]:
 
 
 @contextmanager
-def assemble(hosts: str, interface: str | None, arguments: list[str]) -> Iterator[Team]:
+def assemble(hosts: str, interface: str | None, arguments: list[str]) -> Iterator[RigGroup]:
     rigs = [Remote(name, gpus, arguments) for name, gpus in parse_hosts(hosts).items()]
     try:
         for rig in rigs:  # one at a time, since each may ask for a password
             rig.connect()
         _compare(rigs)
-        team = _join(rigs, interface.split(",") if interface else [])
+        group = _join(rigs, interface.split(",") if interface else [])
         _warn(rigs)
-        yield team
+        yield group
     finally:
         for rig in rigs:
             rig.close()
@@ -92,7 +97,7 @@ def _warn(rigs: list[Remote]) -> None:
         note(f"warning, on {names}: {warning}")
 
 
-def _join(rigs: list[Remote], wanted: list[str]) -> Team:
+def _join(rigs: list[Remote], wanted: list[str]) -> RigGroup:
     for rig in rigs:
         names = list(dict.fromkeys(each["name"] for each in rig.facts["interfaces"]))
         if wanted and not set(wanted) & set(names):
@@ -112,6 +117,6 @@ def _join(rigs: list[Remote], wanted: list[str]) -> Team:
                 why = f"{rig.name} cannot reach {rigs[0].name} at {address}:{port}"
                 break
         else:
-            return Team(rigs, way, min(rates))
+            return RigGroup(rigs, way, min(rates))
     advice = "Let the rigs reach each other on every TCP port, or give --interface."
     raise not_run(RigError(f"{why}.", advice))
