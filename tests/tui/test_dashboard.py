@@ -36,7 +36,8 @@ async def test_28_cards_fit_with_circuits_jobs_and_health_and_a_sick_one_is_mark
         await viewer.sees("SIMULATED", "garage", "Nothing is wrong", "1 nightly")
         assert cards_in_view(viewer) == list(range(28))
         assert "29°" in viewer.row("0000:01:00.0")
-        assert re.search(r" - +25/350", viewer.row("0000:1c:00.0"))  # its temperature is unknown
+        # Its temperature is unknown, and an idle card on a circuit drops to its floor.
+        await viewer.until(lambda: re.search(r" - +25/100", viewer.row("0000:1c:00.0")))
 
         rig.sim("xid", 20, 79)
         rig.sim("link", 5, "gen4 x1")
