@@ -147,6 +147,7 @@ def test_install_makes_its_own_copy_once_and_uninstall_keeps_the_data(folder):
     site = next(folder.glob("opt/rigd/lib/*/site-packages"))
     versions = {each.name: each.version for each in metadata.distributions(path=[str(site)])}
     assert {"rigd", "aiohttp", "multidict"} <= versions.keys() and "torch" not in versions
+    assert list(site.glob("textual/__pycache__/app.*.pyc"))  # Other users could not compile it there.
     assert versions == {name: metadata.version(name) for name in versions}
     assert run(BIN / "rigctl", "uninstall", "--root", folder).returncode == 0
     assert [path.name for path in folder.rglob("*") if not path.is_dir()] == ["rigd.toml"]

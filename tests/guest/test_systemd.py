@@ -73,6 +73,8 @@ def test_install_from_a_users_venv():
     assert (result.returncode, "needs pip" in result.stderr) == (1, True), result.stderr
     assert not list(Path("/opt").iterdir())
     sh(f"cp -a /payload/pip/. {site} && chown -R alice: {VENV}")
+    # Under emulation, compiling every package would add minutes to each install.
+    Path("/etc/pip.conf").write_text("[install]\ncompile = no\n")
 
     result = install()  # The guest has no driver, and no network.
     assert result.returncode == 1
