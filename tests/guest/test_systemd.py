@@ -69,7 +69,14 @@ def test_install_from_a_users_venv():
     site = sysconfig.get_path("purelib", "venv", {"base": VENV})
     sh(f"python3 -m venv --without-pip {VENV} && cp -a /payload/site/. {site} && chown -R alice: {VENV}")
 
-    result = install()  # the guest has no driver
+    result = install()  # Neither the venv nor the system's Python has pip.
+    assert (result.returncode, "needs pip" in result.stderr) == (1, True), result.stderr
+    assert not list(Path("/opt").iterdir())
+    sh(f"cp -a /payload/pip/. {site} && chown -R alice: {VENV}")
+    # Under emulation, compiling every package would add minutes to each install.
+    Path("/etc/pip.conf").write_text("[install]\ncompile = no\n")
+
+    result = install()  # The guest has no driver, and no network.
     assert result.returncode == 1
     assert "installed, but did not start" in result.stderr and "driver is not installed" in result.stderr
     assert "Copying rigd" in result.stdout
@@ -147,7 +154,7 @@ def test_two_users_and_a_stranger():
     assert sorted(output(job).split()) == sorted(
         ["bob", "bob", "lab", "rigd", "hush-bob", "unlimited", "65536"]
     )
-    eventually(Path("/home/bob/made").exists)  # so it is outside the daemon's sandbox
+    eventually(Path("/home/bob/made").exists)  # So the job is outside the daemon's sandbox
     hers = submit("sleep 1000")
     for command in (f"logs {hers}", f"cancel {hers}", "power set 200", "gpu drain 0"):
         assert sh(f"rigctl {command}", "bob", check=False).returncode == 1
@@ -277,7 +284,7 @@ def limits_w():
 
 
 def boot_after(damage):
-    """The cards forget their limits, and systemd starts rigd as it does at a boot."""
+    """Makes the cards forget their limits, does the damage, and has systemd start rigd as at a boot."""
     sh("systemctl stop rigd.socket rigd-metrics.socket rigd.service")
     cycle = "from rigd.sim.hardware import Hardware; Hardware('/var/lib/rigd/sim').power_cycle()"
     sh(f'{VENV}/bin/python -c "{cycle}"')

@@ -1,12 +1,12 @@
 """Shows a command line that `run` cannot take as it was probably meant."""
 
 import os
-import re
 import shlex
 import shutil
 
 from rigd.base import commandline
 from rigd.base.options import Parser
+from rigd.cli.common import long_options
 from rigd.errors import BadInput
 
 # torchrun's options, each with the number of values that it takes.
@@ -34,7 +34,7 @@ def as_command(parser: Parser, own: list[str], rest: list[str], passed: list[str
 def misplaced(
     parser: Parser, own: list[str], rest: list[str], passed: list[str], script: str | None
 ) -> BadInput:
-    """`rest` is what the parser has left of `own`, the words before any --."""
+    """Returns the error for `rest`, which the parser has left of `own`, the words before any --."""
     first = rest[0]
     if first == "-m":
         return BadInput("-m is an option of Python.", as_command(parser, own, rest, passed, "python"))
@@ -98,9 +98,8 @@ def _torchruns(
 def _misspelt(parser: Parser, own: list[str], extra: list[str], passed: list[str]) -> BadInput | None:
     import difflib
 
-    known = re.findall(r"--[a-z-]+", parser.format_help().removesuffix(f"{parser.epilog}\n"))
     name = extra[0].partition("=")[0]
-    if not (close := difflib.get_close_matches(name, known, n=1, cutoff=0.85)):
+    if not (close := difflib.get_close_matches(name, long_options(parser), n=1, cutoff=0.85)):
         return None
     meant = [close[0] + word[len(name) :] if word == extra[0] else word for word in own]
     command = shlex.join([*meant, *(["--", *passed] if passed else [])])

@@ -1,8 +1,13 @@
 import shlex
+from typing import TYPE_CHECKING
 
+from rigd.base.options import Parser
 from rigd.cli.common import note, print_json, verb_parser
 from rigd.client import Client
 from rigd.errors import BadInput
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 DESCRIPTION = """Writes this rig, with its links and faults, as a file that `rigd --sim` replays. It holds
 no UUID, and no name of a user, process or host."""
@@ -10,11 +15,15 @@ EXAMPLES = """examples:
   rigctl capture myrig.toml"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = verb_parser("capture", DESCRIPTION, EXAMPLES)
     parser.add_argument("file", metavar="FILE", nargs="?", help="a new file (default: standard output)")
-    options = parser.parse_args(arguments)
-    answer = Client(options.socket).call("GET", "capture")
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
+    answer: records.Capture = Client(options.socket).call("GET", "capture")
     if options.file:
         try:
             with open(options.file, "x") as file:

@@ -1,3 +1,4 @@
+from rigd.base.options import Parser
 from rigd.cli.common import add_power_options
 from rigd.cli.jobs import queueargs, several, submit
 from rigd.client import Client
@@ -10,12 +11,16 @@ EXAMPLES = """examples:
   rigctl retry 12 --power 200 --gpus all"""
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> Parser:
     parser = several.parser("retry", DESCRIPTION, EXAMPLES)
     parser.add_argument("--gpus", metavar="CARDS", help="other cards, with whatever batch they give")
     add_power_options(parser)
     queueargs.add_limits(parser)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
     changes = {
         "gpus": options.gpus,
         "power": options.power,
@@ -26,6 +31,6 @@ def main(arguments: list[str]) -> int:
     client, job_ids = Client(options.socket), several.ids(options.ids)
     jobs, code = several.each(job_ids, lambda job_id: client.call("POST", f"jobs/{job_id}/retry", changes))
     if len(job_ids) == 1:
-        return submit.detach(jobs[0], options.json)
+        return submit.detach(jobs[0], job_ids, options.json)
     several.report(jobs, len(job_ids), options.json)
     return code

@@ -1,8 +1,13 @@
+from typing import TYPE_CHECKING
+
 from rigd.base import text
+from rigd.base.options import Parser
 from rigd.cli.common import label_simulated, print_json, print_table, say, verb_parser
 from rigd.client import Client
-from rigd.client.rows import Record
-from rigd.client.topotree import Tree
+from rigd.client.topotree import Tree, TreeRow
+
+if TYPE_CHECKING:
+    from rigd.client import records
 
 DESCRIPTION = """The PCIe tree from the root ports to the cards. An idle link rests at Gen1, so TRAINED is the
 link as last seen under load, with a ? where it has not been."""
@@ -12,9 +17,13 @@ EXAMPLES = """examples:
   rigctl topo --json"""
 
 
+def build_parser() -> Parser:
+    return verb_parser("topo", DESCRIPTION, EXAMPLES)
+
+
 def main(arguments: list[str]) -> int:
-    options = verb_parser("topo", DESCRIPTION, EXAMPLES).parse_args(arguments)
-    topo = Client(options.socket).call("GET", "topo")
+    options = build_parser().parse_args(arguments)
+    topo: records.Topology = Client(options.socket).call("GET", "topo")
     if options.json:
         print_json(topo)
         return 0
@@ -25,7 +34,7 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _row(row: Record) -> tuple[str, ...]:
+def _row(row: TreeRow) -> tuple[str, ...]:
     if not row["port"]:
         return row["device"], *[""] * 5
     place = f"{row['branch']}{row['port']} - {row['device']}"
