@@ -60,6 +60,7 @@ class Exclusion(TypedDict):
     check: str
     evidence: list[str]
     rebooted: bool
+    xid: int | None
 
 
 class Cap(TypedDict):
@@ -67,6 +68,7 @@ class Cap(TypedDict):
     wanted_w: float | None
     reason: str
     ceiling_w: float | None
+    given_w: float | None
     clock_mhz: int | None
 
 
@@ -437,6 +439,7 @@ class Forecast(Answer):
     busbw_source: Literal["link_rates", "measured"] | None
     reasons: list[str]
     accum_argument: int | None
+    accum_reason: str | None
 
 
 class Trackers(TypedDict):

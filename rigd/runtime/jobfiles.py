@@ -30,8 +30,8 @@ CANCEL, CTRL_C = b"c", b"i"
 Halt = Literal["refused", "measured", "own_ranks"]
 HALTS: dict[Halt, bytes] = {"refused": b"r", "measured": b"m", "own_ranks": b"o"}
 
-# Nobody sends this real-time signal. That a Python catches it shows that the hook for Ctrl-C is in it.
-HOOKED_SIGNAL = 61
+# Nobody sends this real-time signal. That a Python catches it shows that the patch for Ctrl-C is in it.
+PATCHED_SIGNAL = 61
 
 OUTCOME_BYTES = 4096
 LONGEST_LINE_BYTES = 2**20

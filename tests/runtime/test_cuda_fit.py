@@ -28,6 +28,11 @@ def on_driver(start, version, **options):
     return start(f'driver_version = "{version}"\n{cards_toml(2)}', **options)
 
 
+def test_a_torch_older_than_rigd_needs_is_named(rig):
+    result = rig.ctl("run", rig.write("train.py", ""), env=with_torch(rig.folder, "2.0.1+cu117", "11.7"))
+    assert "torch 2.0.1+cu117 is older than the 2.4 that rigd needs" in result.stderr
+
+
 def test_a_job_whose_torch_needs_a_newer_driver_is_refused_before_it_is_queued(start):
     rig = on_driver(start, "570.133.07")
     env, script = with_torch(rig.folder), rig.write("train.py", "print('trained')")

@@ -69,6 +69,11 @@ def check_cuda(
         return f"{cause}, so it can use only the CPU. {mend}"
     if not trains:
         return None
+    release = tuple(int(part) for part in facts["torch"].split(".")[:2] if part.isdecimal())
+    if len(release) == 2 and release < (2, 4):
+        return (
+            f"torch {facts['torch']} is older than the 2.4 that rigd needs, so the job may fail. Upgrade it."
+        )
     if not build.cuda:
         return "{}, so it can use only the CPU. {}".format(*cudafit.why_no_cuda(build, driver_version))
     if not facts["libcuda"]:

@@ -48,9 +48,9 @@ class CtrlC:
         for shell in set(shells).difference(self._paused):
             self._paused.append(shell)
             _send(shell, signal.SIGSTOP)
-        # Without the hooks, nothing inside can turn the SIGINT into the SIGTERM that the script may want.
+        # Without the patches, nothing inside can turn the SIGINT into the SIGTERM that the script may want.
         wants_sigterm = _catches_sigterm(process) and not procfs.has_signal(
-            process.pid, "SigCgt", jobfiles.HOOKED_SIGNAL
+            process.pid, "SigCgt", jobfiles.PATCHED_SIGNAL
         )
         if wants_sigterm or procfs.has_signal(process.pid, "SigIgn", signal.SIGINT):
             self._winding_down.append(process)

@@ -44,7 +44,7 @@ def attach(signal: Any) -> None:
 
     signal.signal = install_and_follow
     with suppress(ValueError):  # Only the main thread may set a handler.
-        install(jobfiles.HOOKED_SIGNAL, lambda *_: None)
+        install(jobfiles.PATCHED_SIGNAL, lambda *_: None)
 
 
 def _owner(frame: FrameType) -> str:
