@@ -155,6 +155,18 @@ def test_the_only_circuit_has_every_card_and_one_that_returns_from_a_virtual_mac
     assert (rig.true_limits_w(), rig.events("health")) == ([240] * 4, [])
 
 
+def test_a_card_that_is_added_counts_on_every_supply_until_the_owner_says_where_it_is(start):
+    supplies = "".join(f'[[psu]]\nname = "{n}"\nwatts = 500\ngpus = ["0{n}:00.0"]\n' for n in (1, 2))
+    rig = start(cards_toml(2), circuit("all", 2000) + supplies)
+    rig.sim("add")
+    assert "may draw from supply 1 or supply 2" in rig.blamed("cabling")["message"]
+    rig.hold("go", "all")
+    assert rig.true_limits_w() == [200] * 3
+    rig.json("gpu", "accept", 2)
+    eventually(lambda: rig.true_limits_w() == [350] * 3)
+    assert rig.findings() == []
+
+
 def test_a_new_card_does_not_cost_the_others_their_caps_after_an_upgrade_of_the_driver(start):
     rig = start(cards_toml(2), "[power]\nlimit = 240")
     worker = rig.worker().pid

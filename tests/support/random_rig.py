@@ -134,15 +134,15 @@ class RandomRig:
             self._new_group("circuit", cards)
 
     def add(self) -> bool:
-        """Plugs a new card into some circuit, and leaves the configuration as it is."""
+        """Plugs a new card into some circuit and some supply, and leaves the configuration as it is."""
         if len(self.cards) == MAX_CARDS:
             return False
         card = self._new_card()
         self.unseen.add(card)
         self.unlisted.add(card)
         self.suspects.add(card)
-        if circuits := self._of_kind("circuit"):
-            self._pick.choice(circuits).plugged.append(card)
+        for groups in filter(None, map(self._of_kind, ("circuit", "psu"))):
+            self._pick.choice(groups).plugged.append(card)
         return True
 
     def move(self) -> str:

@@ -6,7 +6,7 @@ the card may be on the budgets of either until the owner says which.
 
 from collections.abc import Collection, Mapping
 
-from rigd.model.cabling import CardCabling, Listing, Spot
+from rigd.model.cabling import Cabling, CardCabling, Listing, Spot
 from rigd.policy.cabling.addresses import kind_of
 
 
@@ -34,16 +34,24 @@ def has_moved(before: Spot, now: Spot) -> bool:
     return before.place != now.place and not renumbered
 
 
+def newcomer(spot: Spot, memory: Cabling, labels: Collection[str]) -> CardCabling:
+    """Returns the cabling of a card that rigd has not met.
+
+    It has probably taken the cables that it found. In a slot that was empty, it may be on any supply. A card
+    that no circuit lists counts against them all in any case.
+    """
+    supplies = [label for label in labels if kind_of(label) == "supply" and memory.cards]
+    return CardCabling(spot, maybe=tuple(memory.slots.get(slot_of(spot), supplies)))
+
+
 def follow(
-    before: CardCabling | None,
+    before: CardCabling,
     spot: Spot,
     listings: tuple[Listing, ...],
     slots: Mapping[str, Collection[str]],
     labels: Collection[str],
 ) -> CardCabling:
     """Returns a card's cabling now that it is at `spot`. `labels` names every budget that it can be on."""
-    if before is None:  # A new card has probably taken the cables that it found.
-        before = CardCabling(spot, maybe=tuple(slots.get(slot_of(spot), ())))
     maybe = set(before.maybe)
     if has_moved(before.spot, spot):
         maybe.update(slots.get(slot_of(spot), labels))

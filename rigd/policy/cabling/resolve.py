@@ -77,14 +77,16 @@ def resolve(config: Config, found: Survey, memory: Cabling) -> Resolved:
     for spot in spots:
         listings = tuple(sorted(listed.get(spot.card, ())))
         own = homes[spot.uuid or spot.bus_id] = {listing.label for listing in listings}
+        before = memory.cards.get(spot.uuid or "") or moves.newcomer(spot, memory, labels)
         if spot.uuid is None:  # It may be any listed card that has not been found, or its slot's last one.
             own.update(elsewhere)
             if elsewhere or spot.bus_id not in found.uncappable:
                 own.update(memory.slots.get(moves.slot_of(spot), ()))
-            if spot.bus_id in found.silent and circuits.isdisjoint(own):
-                own.update(circuits)
+            if spot.bus_id in found.silent:
+                own.update(moves.follow(before, spot, listings, memory.slots, labels).maybe)
+                own.update(circuits if circuits.isdisjoint(own) else ())
             continue
-        cards[spot.uuid] = moves.follow(memory.cards.get(spot.uuid), spot, listings, memory.slots, labels)
+        cards[spot.uuid] = moves.follow(before, spot, listings, memory.slots, labels)
         if circuits and circuits.isdisjoint(own):
             on_no_circuit.add(spot.uuid)
             own.update(() if spot.uuid in found.uncappable else circuits)
