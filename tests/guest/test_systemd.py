@@ -56,7 +56,8 @@ def until(name):
 
 
 def output(job):
-    return eventually(lambda: Path(f"/var/lib/rigd/jobs/{job}/job.log").read_text())
+    log = Path(f"/var/lib/rigd/jobs/{job}/job.log")
+    return eventually(lambda: log.exists() and log.read_text())
 
 
 def install():
