@@ -1,6 +1,7 @@
 """The owner's configuration file."""
 
 import difflib
+import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -185,7 +186,7 @@ class Config(Table, frozen=True):
         Call it on a resolved configuration, in which addresses have been replaced by their cards' UUIDs.
         """
         found = next((gpu for gpu in self.gpus if gpu.id == (uuid or bus_id)), None)
-        return found or GpuSettings(CardId(bus_id))
+        return found or _default_settings(bus_id)
 
     def id_of(self, card: CardRef) -> CardId | None:
         """Returns the address or UUID that an entry of `gpus` stands for, or None for an unknown name."""
@@ -194,6 +195,11 @@ class Config(Table, frozen=True):
         return next(
             (gpu.id for gpu in self.gpus if gpu.name and fold_name(gpu.name) == fold_name(card)), None
         )
+
+
+@functools.cache  # Each pass asks for them many times, and checking an address is slow.
+def _default_settings(bus_id: str) -> GpuSettings:
+    return GpuSettings(CardId(bus_id))
 
 
 def require_unique(key: str, values: Iterable[str]) -> None:

@@ -6,7 +6,6 @@ from rigd.base import text
 from rigd.base.options import Parser
 from rigd.cli.common import ending, note, note_advice, print_json
 from rigd.cli.jobs import attach, jobargs, submit
-from rigd.cli.verbs import cancel, wait
 from rigd.client import Client
 from rigd.errors import EXIT_CANCELLED
 
@@ -50,6 +49,8 @@ def main(arguments: list[str], ctrl_c_reaches_job: bool = True) -> int:
 
 
 def _follow_sweep(client: Client, job_ids: list[int], as_json: bool) -> int:
+    from rigd.cli.verbs import cancel, wait  # A single job starts sooner without these.
+
     note(f"the sweep is {text.numbered('job', job_ids)}; `rigctl logs ID` shows the output of each")
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})

@@ -38,7 +38,8 @@ def offer_of(rig: Rig, order: Order, cards: Sequence[Card]) -> Offer:
 
 def _cards_for(rig: Rig, caller: Caller, request: Request) -> tuple[Order, list[Card], Sequence[str]]:
     """Returns the order, its cards with the caps that they would have, and why they were chosen."""
-    order, choice = _build_order(rig, caller, request)
+    order = _build_order(rig, caller, request)
+    choice = queue.preview(order.want, rig.cards(), rig.power.watts())
     if isinstance(choice, queue.Wait):
         raise RigError(f"the job would be {choice.reason}.", "`rigctl status` shows the cards.")
     caps = rig.power.caps_with({card.bus_id: JobUse(None, False, *order.limit) for card in choice.cards})
@@ -73,9 +74,8 @@ async def submit(rig: Rig, caller: Caller, request: Request) -> tuple[Job, list[
     requests = sweep.expand(request)
     _require_allowance(rig, caller, requests)
     _check_dependencies(rig, request.after)
-    order, choice = _build_order(rig, caller, requests[0])
-    if isinstance(choice, queue.Start) and not request.hosts:
-        rig.dispatcher.plan(order, choice.cards)  # refuses now what would only fail at the start
+    order = _build_order(rig, caller, requests[0])
+    _check_batch(rig, order)
     power = order.request.power
     job_ids = rig.jobs.add([replace(order, request=replace(each, power=power)) for each in requests])
     return await settled(rig, job_ids[0]), job_ids
@@ -93,7 +93,7 @@ async def retry(rig: Rig, job_id: int, changes: dict[str, object]) -> Job:
     if job.ended:
         _require_allowance(rig, order.caller, [request])
     if "gpus" in changes:
-        order = _build_order(rig, order.caller, request)[0]
+        order = _build_order(rig, order.caller, request)
     else:
         want = replace(order.want, time_limit_s=request.time_limit_s, memory_bytes=request.memory_bytes)
         order = replace(order, request=request, want=want)
@@ -144,13 +144,22 @@ def _check_dependencies(rig: Rig, after: Sequence[int]) -> None:
             )
 
 
-def _build_order(rig: Rig, caller: Caller, request: Request) -> tuple[Order, queue.Start | queue.Wait]:
+def _build_order(rig: Rig, caller: Caller, request: Request) -> Order:
     cards, fault = rig.cards(), rig.inventory.nvml.fault
     if fault and not any(card.uuid for card in cards):
         raise RigError(f"no card can be seen: {fault.message}.", "Try again when `rigctl status` lists them.")
     order = _with_power(rig, Order(caller, request, cardlist.want(request, cards)))
     _require_room(rig, order, cards)
-    return order, queue.preview(order.want, cards, rig.power.watts())
+    return order
+
+
+def _check_batch(rig: Rig, order: Order) -> None:
+    """Refuses now a batch that could not be met at the start. Other jobs are spared the slow placement."""
+    request = order.request
+    if (request.sizing.global_batch or request.fills_accum) and not request.hosts:
+        choice = queue.preview(order.want, rig.cards(), rig.power.watts())
+        if isinstance(choice, queue.Start):
+            rig.dispatcher.plan(order, choice.cards)
 
 
 def _require_room(rig: Rig, order: Order, cards: Sequence[Card]) -> None:
