@@ -1,5 +1,6 @@
 """Which cards a job gets when it asks for a number of them."""
 
+import functools
 from collections.abc import Sequence
 
 from rigd.costmodel.steptime import Wire, bottleneck
@@ -114,7 +115,13 @@ def bus_ids(cards: Sequence[Card]) -> list[str]:
 
 
 def _pace(cards: Sequence[Card]) -> float:
-    return link_busbw_gb_per_s(cards, measured=True) or 0
+    return _pace_of_paths(tuple(card.wires for card in cards))
+
+
+@functools.lru_cache(maxsize=4096)  # Each pass weighs the same sets of cards many times.
+def _pace_of_paths(paths: tuple[tuple[Wire, ...], ...]) -> float:
+    slowest = bottleneck(paths)
+    return slowest.busbw_gb_per_s if slowest else 0
 
 
 def _as_fast(choices: Sequence[list[Card]]) -> list[list[Card]]:

@@ -37,6 +37,7 @@ class Headroom:
         self._pools = pools
         self._working_w = working_w
         self._now_w = dict(now_w)
+        self._levels: dict[tuple[str, frozenset[str]], float] = {}  # Placing asks for each several times.
 
     def shortfall(self, bus_ids: Iterable[str]) -> Shortfall | None:
         taken = set(bus_ids)
@@ -47,6 +48,7 @@ class Headroom:
         return None
 
     def take(self, bus_ids: Iterable[str]) -> None:
+        self._levels.clear()
         self._now_w.update((bus_id, self._working_w[bus_id]) for bus_id in bus_ids if bus_id in self._now_w)
 
     def pools_of(self, bus_ids: Iterable[str]) -> list[Pool]:
@@ -61,7 +63,7 @@ class Headroom:
 
         The card's fullest budget decides.
         """
-        joining = {bus_id, *beside}
+        joining = frozenset((bus_id, *beside))
 
         def level_in(pool: Pool) -> float:
             resting = {m for m in pool.members if m not in joining and self._now_w[m] != self._working_w[m]}
@@ -69,7 +71,9 @@ class Headroom:
             left_w = pool.group.room_w - sum(resting_w[m] for m in pool.members if m in resting)
             return left_w / sum(self._bounds[m].default_w for m in pool.members if m not in resting)
 
-        return min(map(level_in, self.pools_of([bus_id])), default=math.inf)
+        if (bus_id, joining) not in self._levels:
+            self._levels[bus_id, joining] = min(map(level_in, self.pools_of([bus_id])), default=math.inf)
+        return self._levels[bus_id, joining]
 
     def top_level(self, bus_id: str) -> float:
         """Returns the share of its default that the card's own limit allows, or 1 without budgets."""
