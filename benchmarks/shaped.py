@@ -22,7 +22,7 @@ INSIDE = "RIGD_BENCHMARK_NAMESPACE"
 def shape(rate_bytes_per_s: float | None) -> None:
     """Limits the loopback device's rate, which all ranks share in both directions. None lifts the limit."""
     bucket = (
-        f"tbf rate {rate_bytes_per_s:.0f}bps burst 128k latency 1s"
+        f"tbf rate {rate_bytes_per_s:.0f}bps burst 32k latency 1s"
         if rate_bytes_per_s
         else "pfifo limit 10000"
     )
@@ -53,7 +53,7 @@ def rig() -> Iterator[None]:
 def _printed(done: "subprocess.CompletedProcess[str]", output: str) -> list[Any]:
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
-    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    return [json.loads(line) for line in output.splitlines() if line.startswith('{"')]
 
 
 def torchrun(script: Path, ranks: int, arguments: str = "") -> list[Any]:
@@ -72,3 +72,8 @@ def rigctl(script: Path, ranks: int, arguments: str = "", options: str = "") -> 
         text=True,
     )
     return _printed(done, done.stderr), json.loads(done.stdout)
+
+
+def plan(script: Path, ranks: int, arguments: str, options: str) -> Any:
+    command = ["rigctl", "plan", str(script), "--gpus", str(ranks), "--json", *options.split(), "--"]
+    return json.loads(subprocess.run([*command, *arguments.split()], capture_output=True, check=True).stdout)

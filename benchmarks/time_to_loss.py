@@ -1,101 +1,202 @@
-"""How soon the example's model reaches a validation loss: under torchrun, and under rigd with larger batches.
+"""How soon three unedited scripts reach a loss: under torchrun, with torch's own hooks, and under rigd.
 
-    .venv/bin/python benchmarks/time_to_loss.py
+    .venv/bin/python benchmarks/time_to_loss.py [--workloads NAME,...] [--seeds N] [CASE ...]
 
-Two ranks train for real on the CPU, with the learning rate unchanged, over a link on which an all-reduce
-takes three times a micro-batch. The clock runs from the first step, and stops for validation.
+Two ranks train for real on the CPU, over gloo, on a link that the kernel slows until an all-reduce takes so
+many steps. The clock runs from the first step, includes rigd's own timing, and stops for validation.
 """
 
-import itertools
-import json
+import argparse
 import os
-import runpy
+import statistics
+import subprocess
 import sys
-import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import shaped
 
-HERE = Path(__file__).absolute()
-RANKS, SEEDS, ACCUMS = 2, (0, 1, 2), (2, 4, 8, 16)
-TARGET_LOSSES = (2.6, 2.3)
-GIVE_UP_S = 45
-VALIDATE_EVERY = 3  # The updates between two validations.
+RANKS = 2
+Run = dict[str, Any]  # It is what workloads/common.py reports.
 
 
-def train(task: str) -> None:
-    os.environ.pop("RIGD_SIM_DIR", None)
-    import torch
-    import torch.distributed as dist
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    steps: int
+    rate: float  # It is the best of the case `tune`.
+    validations: int
 
-    example = runpy.run_path(str(HERE.parent.parent / "examples/train.py"))
-    settings = example["ON_CPU"]
-    training, validation = example["load_pieces"](None, settings["context"])
-    dist.init_process_group("gloo")
+    @property
+    def script(self) -> Path:
+        return Path(__file__).absolute().parent / "workloads" / f"{self.name}.py"
 
-    def loss(model: torch.nn.Module, pieces: torch.Tensor) -> torch.Tensor:
-        logits = model(pieces[:, :-1].long())
-        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), pieces[:, 1:].long().flatten())
+    def arguments(self, seed: int, more: str) -> str:
+        return f"--lr {self.rate} --steps {self.steps} --validations {self.validations} --seed {seed} {more}"
 
-    for seed in SEEDS:
-        torch.manual_seed(seed)
-        net = example["ByteGPT"](settings["width"], settings["layers"], settings["context"])
-        model = torch.nn.parallel.DistributedDataParallel(net)
-        optimizer = torch.optim.AdamW(net.parameters(), lr=settings["lr"], betas=(0.9, 0.95))
-        order = torch.Generator().manual_seed(seed * RANKS + dist.get_rank())
-        updates, started = 0, time.perf_counter()
-        reached_s: list[float] = []
-        for step in itertools.count(1):
-            loss(
-                model, training[torch.randint(len(training), (settings["micro_batch"],), generator=order)]
-            ).backward()
-            updated = net.head.weight.grad is not None
-            torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            updates += updated
-            seconds = time.perf_counter() - started
-            if task == "pace" and step == 20:
-                break
-            if task != "pace" and updated and updates % VALIDATE_EVERY == 0:
-                with torch.no_grad():
-                    now = float(loss(net, validation[::2]))
-                reached_s += [seconds for target in TARGET_LOSSES[len(reached_s) :] if now <= target]
-                done = torch.tensor(float(len(reached_s) == len(TARGET_LOSSES) or seconds > GIVE_UP_S))
-                dist.broadcast(done, 0)
-                if done:
-                    break
-                started = time.perf_counter() - seconds
-        if dist.get_rank() == 0:
-            size_bytes = sum(4 * parameter.numel() for parameter in net.parameters())
-            print(
-                json.dumps(
-                    {"seconds": seconds, "updates": updates, "bytes": size_bytes, "reached_s": reached_s}
-                ),
-                flush=True,
-            )
-    dist.barrier()
-    time.sleep(0.3)
+    def under_torchrun(self, seed: int, more: str = "") -> Run:
+        return dict(shaped.torchrun(self.script, RANKS, self.arguments(seed, more))[0])
+
+    def under_rigd(self, seed: int, options: str, more: str = "") -> Run:
+        (run,), job = shaped.rigctl(self.script, RANKS, self.arguments(seed, more), options)
+        return {**run, "plan": job["plan"]}
+
+    def briefly(self) -> str:
+        return f"--steps {min(self.steps, 40)} --validations 1"
+
+    def slow_the_link(self, steps: float) -> None:
+        shaped.shape(None)
+        pace = self.under_torchrun(0, f"--steps {self.steps // 4} --validations 1")
+        shaped.shape(2 * (RANKS - 1) * pace["bytes"] / (steps * pace["step_s"]))
+        say(self, f"a step takes {pace['step_s'] * 1000:.0f} ms, and an all-reduce {steps} steps")
+
+
+WORKLOADS = (
+    Workload("transformer", 240, 6e-3, 12),
+    Workload("images", 240, 0.2, 12),
+    Workload("finetune", 12, 2e-4, 4),
+)
+
+
+def say(workload: Workload, line: str) -> None:
+    print(f"{workload.name}: {line}", flush=True)
+
+
+def final_loss(run: Run) -> float:
+    return float(run["curve"][-1][1])
+
+
+def target_loss(reference: Run) -> float:
+    """Returns the loss that the reference has after two thirds of its run."""
+    return float(reference["curve"][len(reference["curve"]) * 2 // 3 - 1][1])
+
+
+def seconds_to(run: Run, loss: float) -> float | None:
+    for (before_s, before), (after_s, after) in pairwise([run["curve"][0], *run["curve"]]):
+        if after <= loss:
+            return float(after_s - (after_s - before_s) * (loss - after) / max(before - after, 1e-9))
+    return None
+
+
+def compare(workload: Workload, seeds: Sequence[int], ways: dict[str, Callable[[int], Run]]) -> None:
+    """Takes turns between the ways for each seed. The first way is the reference."""
+    runs = [{name: way(seed) for name, way in ways.items()} for seed in seeds]
+    references = [next(iter(each.values())) for each in runs]
+    for name in ways:
+        pairs = [(each[name], reference) for each, reference in zip(runs, references, strict=True)]
+        speedups = (reference["seconds"] / run["seconds"] for run, reference in pairs)
+        reached_s = (seconds_to(run, target_loss(reference)) for run, reference in pairs)
+        change = statistics.mean(final_loss(run) / final_loss(reference) - 1 for run, reference in pairs)
+        figures = {
+            "seconds": [f"{run['seconds']:.1f}" for run, _ in pairs],
+            "speed": [f"{speedup:.2f}" for speedup in speedups],
+            "to the target": ["never" if each_s is None else f"{each_s:.1f}" for each_s in reached_s],
+            "final loss": [*(f"{final_loss(run):.4f}" for run, _ in pairs), f"({change:+.2%})"],
+            "ended with": [
+                f"{run['plan']['compress']}/{run['plan']['accum']}" for run, _ in pairs if "plan" in run
+            ],
+        }
+        say(
+            workload,
+            f"{name}: " + "; ".join(f"{key} {' '.join(each)}" for key, each in figures.items() if each),
+        )
+
+
+def tune(workload: Workload, _seeds: Sequence[int]) -> None:
+    shaped.shape(None)
+    for rate in (workload.rate / 2, workload.rate, workload.rate * 2):
+        say(workload, f"rate {rate:g} ends at {final_loss(workload.under_torchrun(0, f'--lr {rate}')):.4f}")
+
+
+def fast(workload: Workload, seeds: Sequence[int]) -> None:
+    workload.slow_the_link(4)
+    ways: dict[str, Callable[[int], Run]] = {
+        "torchrun": workload.under_torchrun,
+        "--fast": lambda seed: workload.under_rigd(seed, "--fast"),
+        "torch's fp16 hook": lambda seed: workload.under_torchrun(seed, "--hook fp16"),
+        "torch's PowerSGD hook": lambda seed: workload.under_torchrun(seed, "--hook powersgd"),
+    }
+    compare(workload, seeds, ways)
+
+
+def long(workload: Workload, seeds: Sequence[int]) -> None:
+    """A loss does not depend on the link, so this case leaves it fast and names the method."""
+    shaped.shape(None)
+    longer = f"--steps {10 * workload.steps}"
+    ways: dict[str, Callable[[int], Run]] = {
+        "torchrun": lambda seed: workload.under_torchrun(seed, longer),
+        "--compress int4": lambda seed: workload.under_rigd(seed, "--compress int4", longer),
+    }
+    compare(workload, seeds[:1], ways)
+
+
+def fast_link(workload: Workload, seeds: Sequence[int]) -> None:
+    shaped.shape(None)
+    compare(
+        workload,
+        seeds,
+        {"torchrun": workload.under_torchrun, "--fast": lambda seed: workload.under_rigd(seed, "--fast")},
+    )
+
+
+def accum(workload: Workload, seeds: Sequence[int], steps: float) -> None:
+    workload.slow_the_link(steps)
+    ways: dict[str, Callable[[int], Run]] = {
+        "torchrun": workload.under_torchrun,
+        "--accum auto": lambda seed: workload.under_rigd(seed, "--accum auto"),
+        "--fast": lambda seed: workload.under_rigd(seed, "--fast"),
+        "--fast --accum auto": lambda seed: workload.under_rigd(seed, "--fast --accum auto"),
+    }
+    compare(workload, seeds, ways)
+
+
+def predict(workload: Workload, _seeds: Sequence[int]) -> None:
+    """Compares the step with what the job predicts, and with what `plan` says after one --fast run."""
+    workload.slow_the_link(4)
+    workload.under_rigd(0, "--fast", workload.briefly())
+    arguments = workload.arguments(0, workload.briefly())
+    plans = {
+        method: shaped.plan(workload.script, RANKS, arguments, f"--accum off --compress {method}")
+        for method in ("bf16", "fp16", "int8", "int4")
+    }
+    for method, plan in plans.items():
+        run = workload.under_rigd(0, f"--compress {method}", workload.briefly())
+        by_job, by_plan = (each["step_s"] / run["step_s"] - 1 for each in (run["plan"], plan))
+        say(workload, f"{method}: {run['step_s'] * 1000:.0f} ms; the job {by_job:+.1%}, plan {by_plan:+.1%}")
+
+
+CASES: dict[str, Callable[[Workload, Sequence[int]], None]] = {
+    "tune": tune,
+    "fast": fast,
+    "long": long,
+    "fast-link": fast_link,
+    "accum-3": lambda workload, seeds: accum(workload, seeds, 3),
+    "accum-16": lambda workload, seeds: accum(workload, seeds, 16),
+    "predict": predict,
+}
 
 
 def main() -> None:
-    pace = shaped.torchrun(HERE, RANKS, "pace")[-1]
-    micro_s = pace["seconds"] / pace["updates"]
-    shaped.shape(2 * (RANKS - 1) * pace["bytes"] / (3 * micro_s))
-    print(f"A micro-batch takes {micro_s * 1000:.0f} ms. Seconds to each of {TARGET_LOSSES}, by seed:")
-    for accum in (1, *ACCUMS):
-        runs = (
-            shaped.rigctl(HERE, RANKS, "run", f"--accum {accum}")[0]
-            if accum > 1
-            else shaped.torchrun(HERE, RANKS, "run")
-        )
-        each = ", ".join(" / ".join(f"{each_s:.1f}" for each_s in run["reached_s"]) for run in runs)
-        print(f"{f'--accum {accum}' if accum > 1 else 'torchrun'}: {each}", flush=True)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)} (default: all)")
+    parser.add_argument("--workloads", default=",".join(each.name for each in WORKLOADS))
+    parser.add_argument("--seeds", type=int, default=3)
+    options = parser.parse_args()
+    chosen = [each for each in WORKLOADS if each.name in options.workloads.split(",")]
+    if WORKLOADS[-1] in chosen and shaped.INSIDE not in os.environ:  # The namespace has no network.
+        subprocess.run([sys.executable, WORKLOADS[-1].script, "--download"], check=True)
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    with shaped.rig():
+        for case in options.cases or CASES:
+            print(f"\n{case}", flush=True)
+            for workload in chosen:
+                CASES[case](workload, range(options.seeds))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:]:
-        train(sys.argv[1])
-    else:
-        with shaped.rig():
-            main()
+    main()

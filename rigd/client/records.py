@@ -325,6 +325,9 @@ class Plan(TypedDict):
     step_s: float | None
     reasons: list[str]
     accum_argument: int | None
+    compress: str | None
+    own_batch: int | None
+    rate_gain: float
 
 
 class Measured(TypedDict):
@@ -342,6 +345,11 @@ class Timing(TypedDict):
     sent_share: float
     micros_s: list[float]
     accum_is_total: bool
+    value_bytes: float
+    buckets: list[float]
+    codec_s: float
+    codecs_s: dict[str, float]
+    noise_scale: float | None
 
 
 class Sizing(TypedDict):
@@ -440,6 +448,9 @@ class Forecast(Answer):
     reasons: list[str]
     accum_argument: int | None
     accum_reason: str | None
+    compress: str | None
+    noise_scale: float | None
+    awaits_noise: bool
 
 
 class Trackers(TypedDict):
@@ -463,6 +474,7 @@ class Request(TypedDict, total=False):
     observe: bool
     fix_sync: bool
     compress: str | None
+    fast: bool
     profile: bool
     wrap: list[str]
     params: int | None
@@ -492,6 +504,8 @@ class Batch(TypedDict):
     micro_batches: int | None
     samples: int | None
     accum_is_total: bool
+    grows: bool
+    rate_gain: float
 
 
 class Offer(TypedDict):

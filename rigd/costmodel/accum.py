@@ -3,7 +3,7 @@
 from rigd.errors import BadInput
 
 DEFAULT_EFFICIENCY = 0.9
-DEFAULT_MAX_ACCUM = 4  # A larger batch soon costs time to a given loss; see docs/performance.md.
+DEFAULT_MAX_ACCUM = 4  # Time to a loss has been measured up to this k; see docs/performance.md.
 
 
 def parse_accum(value: str) -> int | None:

@@ -3,16 +3,20 @@
 The daemon plans with these functions and the ranks decide with them, so both reason alike.
 """
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from rigd.base import text
+from rigd.costmodel import methods, noise
 from rigd.costmodel.accum import DEFAULT_EFFICIENCY, DEFAULT_MAX_ACCUM
+from rigd.costmodel.methods import Method
 from rigd.errors import BadInput
 
 BUCKET_BYTES = 25 * 2**20  # DDP's default bucket
+FIRST_BUCKET_BYTES = 2**20
 GRADIENT_BYTES_PER_PARAM = 4
 AS_FAST = 1.05  # A step that takes at most this many times as long counts as equally fast.
 BACKWARD_SHARE = 2 / 3  # the backward pass's part of a micro-batch, where it was not measured
@@ -21,6 +25,10 @@ LANE_GB_PER_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
 # Published all-reduce runs through host memory reach 44% to 55% of a card's share of its link.
 ALLREDUCE_SHARE_OF_LINK = 0.5
 COPY_SHARE_OF_LINK = 0.8  # published copies reach 77% to 84%
+# These two are assumed until a job or `rigctl bench` has measured: the bandwidth of the host's memory, as of
+# two channels of DDR5 or four of DDR4, and the values that a card encodes and decodes in a second.
+HOST_MEMORY_GB_PER_S = 80
+CODEC_VALUES_PER_S = 6e9
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,11 @@ def bottleneck(paths: Sequence[Sequence[Wire]]) -> Bottleneck | None:
     return min((Bottleneck(*use) for use in users.items()), key=lambda found: found.busbw_gb_per_s)
 
 
+def within_host_memory(busbw_gb_per_s: float, cards: int) -> float:
+    """Bounds a bus bandwidth by the host's memory, where each byte that is sent is written and read."""
+    return min(busbw_gb_per_s, HOST_MEMORY_GB_PER_S / (2 * cards))
+
+
 def ring_bytes(gradient_bytes: float, ranks: int) -> float:
     """Returns what each rank sends in a ring all-reduce. Divided by the time, it is the bus bandwidth."""
     return 2 * (ranks - 1) / ranks * gradient_bytes
@@ -67,10 +80,31 @@ def bucket_count(gradient_bytes: int) -> int:
     return max(1, math.ceil(gradient_bytes / BUCKET_BYTES))
 
 
-def allreduce_from_exposed_s(exposed_s: float, backward_s: float, gradient_bytes: int) -> float:
+def bucket_shares(sizes_bytes: Sequence[int]) -> tuple[float, ...]:
+    """Returns the part of the gradients in each of DDP's buckets, which it fills from the model's end."""
+    filled_bytes = [0]
+    for size_bytes in reversed(sizes_bytes):
+        if filled_bytes[-1] >= (BUCKET_BYTES if len(filled_bytes) > 1 else FIRST_BUCKET_BYTES):
+            filled_bytes.append(0)
+        filled_bytes[-1] += size_bytes
+    return tuple(each / sum(sizes_bytes) for each in filled_bytes if each)
+
+
+def _tails(gradient_bytes: int, buckets: Sequence[float]) -> list[tuple[float, float]]:
+    """Returns, for the moment at which each bucket is full, the parts still to send and still to compute."""
+    if not buckets:  # Among equal buckets only the first and the last can be the worst.
+        each = 1 / bucket_count(gradient_bytes)
+        return [(each, 0), (1, 1 - each)]
+    to_send = list(itertools.accumulate(reversed(buckets)))
+    return list(zip(to_send, (0, *to_send), strict=False))
+
+
+def allreduce_from_exposed_s(
+    exposed_s: float, backward_s: float, gradient_bytes: int, buckets: Sequence[float]
+) -> float:
     """Returns the all-reduce time for which Timing.exposed_s would give this figure."""
-    buckets = bucket_count(gradient_bytes)
-    return min(exposed_s * buckets, exposed_s + backward_s * (buckets - 1) / buckets)
+    tails = _tails(gradient_bytes, buckets)
+    return min((exposed_s + backward_s * to_compute) / to_send for to_send, to_compute in tails)
 
 
 def shares(micro_batches: int, micros_s: Sequence[float]) -> list[int]:
@@ -93,18 +127,44 @@ class Timing:
     sent_share: float = 1  # the part of the gradients' bytes that compression leaves
     micros_s: tuple[float, ...] = ()  # each rank's micro_s, where faster cards take more micro-batches
     accum_is_total: bool = False  # The script divides {accum} among its ranks, as nanoGPT does.
+    value_bytes: float = GRADIENT_BYTES_PER_PARAM
+    buckets: tuple[float, ...] = ()  # each one's part of the gradients; they are equal if this is empty
+    codec_s: float = 0  # what compression adds to a sync; it competes with the backward pass for the card
+    codecs_s: dict[str, float] = field(default_factory=dict)  # the same, for each method that was timed
+    noise_scale: float | None = None  # in micro-batches, as in noise.py
 
     def __post_init__(self) -> None:
-        figures = (self.gradient_bytes, self.micro_s, self.backward_s, self.allreduce_s)
-        positive = all(0 < value < math.inf for value in (self.micro_s, self.sent_share, *self.micros_s))
+        figures: tuple[float, ...] = (
+            self.gradient_bytes,
+            self.micro_s,
+            self.backward_s,
+            self.allreduce_s,
+            self.codec_s,
+        )
+        figures += (*self.codecs_s.values(), self.noise_scale or 0)
+        divisors = (self.micro_s, self.sent_share, self.value_bytes, *self.micros_s, *self.buckets)
+        positive = all(0 < value < math.inf for value in divisors)
         if not (positive and all(0 <= value < math.inf for value in figures)):
             raise ValueError(f"impossible timing: {self}")
 
     @property
     def exposed_s(self) -> float:
-        """Returns the part of the all-reduce that the backward pass cannot hide: at least the last bucket."""
-        buckets = bucket_count(self.gradient_bytes)
-        return max(self.allreduce_s / buckets, self.allreduce_s - self.backward_s * (buckets - 1) / buckets)
+        """Returns the part of a sync that the backward pass cannot hide: at least the last bucket."""
+        tails = _tails(self.gradient_bytes, self.buckets)
+        return self.codec_s + max(
+            self.allreduce_s * send - self.backward_s * compute for send, compute in tails
+        )
+
+    def with_method(self, method: Method | None) -> "Timing":
+        share = methods.sent_share(method, self.value_bytes)
+        values = self.gradient_bytes / self.value_bytes
+        assumed_s = values / CODEC_VALUES_PER_S if methods.has_codec(method) else 0
+        return replace(
+            self,
+            allreduce_s=self.allreduce_s / self.sent_share * share,
+            sent_share=share,
+            codec_s=self.codecs_s.get(method or "", assumed_s),
+        )
 
     def step_s(self, accum: float) -> float:
         if not self.micros_s:
@@ -143,6 +203,11 @@ class Sizing:
     def fixed(self) -> bool:
         return self.accum is not None or self.global_batch is not None
 
+    @property
+    def follows_noise(self) -> bool:
+        """Returns True if k aims at the least time to a loss, and not at a speed that was asked for."""
+        return not self.fixed and self.efficiency is None
+
     def require_micro_batch(self) -> None:
         if self.global_batch and self.micro_batch is None:
             raise BadInput(
@@ -164,10 +229,28 @@ def choose_accum(sizing: Sizing, ranks: int, timing: Timing | None) -> Choice | 
         return Choice(sizing.accum, "as asked")
     if ranks == 1:
         return Choice(1, "one card has nothing to sync")
-    if timing is None:
-        return None
-    target = sizing.efficiency or DEFAULT_EFFICIENCY
-    bound = sizing.max_accum or DEFAULT_MAX_ACCUM
+    return least_needed(sizing, ranks, timing) if timing else None
+
+
+def most_accum(sizing: Sizing) -> int:
+    return sizing.max_accum or DEFAULT_MAX_ACCUM
+
+
+def least_needed(sizing: Sizing, own_batch: int, timing: Timing) -> Choice:
+    """Returns the least of what the links need, what --max-accum allows and what the noise permits."""
+    for_links = _for_links(sizing, timing)
+    if not sizing.follows_noise or timing.noise_scale is None:
+        return for_links
+    permitted = noise.permitted_accum(timing.noise_scale, own_batch, timing.exposed_s / timing.micro_s)
+    if permitted >= for_links.accum:
+        return for_links
+    return Choice(
+        permitted, f"the most that the gradient's noise permits; the links would take {for_links.accum}"
+    )
+
+
+def _for_links(sizing: Sizing, timing: Timing) -> Choice:
+    target, bound = sizing.efficiency or DEFAULT_EFFICIENCY, most_accum(sizing)
     # The small term keeps rounding from adding one to an exact fit.
     needed = max(1, math.ceil(target / (1 - target) * timing.exposed_s / timing.micro_s - 1e-9))
     while timing.micros_s and needed <= bound and timing.efficiency(needed) < target:
@@ -212,13 +295,20 @@ class Plan:
     step_s: float | None = None
     reasons: tuple[str, ...] = ()
     accum_argument: int | None = None  # what {accum} is, for a script that divides it among its ranks
+    compress: str | None = None  # the method in use
+    own_batch: int | None = None  # the micro-batches in a step at k = 1, if k follows the noise in the run
+    rate_gain: float = 1  # SGD's rate is this many times the script's, and other optimizers take the root.
 
     def __post_init__(self) -> None:
         if self.accum is not None and not 0 < self.accum < 2**31:
             raise ValueError("an impossible k")  # A plan can come from a file that the user can write.
+        if not 0 < self.rate_gain < 2**31:
+            raise ValueError("an impossible gain")
 
     def micro_batches(self, ranks: int) -> int | None:
-        """Returns the micro-batches in a step, over all ranks."""
+        """Returns the micro-batches in a step over all ranks, before any growth of k."""
+        if self.own_batch:
+            return self.own_batch if 0 < self.own_batch < 2**31 else None
         return round(self.accum * ranks) or None if self.accum and 0 < ranks < 2**20 else None
 
 
@@ -259,8 +349,9 @@ def make_plan(
             f"{text.duration(its_step_s)} a step with --gpus {count}."
         )
     elif ranks > 1 and rate < rate_alone:
+        mend = "raise k" if timing.sent_share < 1 else "add --fast"
         reasons.append(
-            f"That is slower than one card alone ({rate_alone:,.1f} {unit}): raise k or use one card."
+            f"That is slower than one card alone ({rate_alone:,.1f} {unit}): {mend} or use one card."
         )
     argument = micro_batches if timing.accum_is_total and not sizing.fixed else None
     if argument:
@@ -282,7 +373,7 @@ def describe_timing(timing: Timing, ranks: int) -> str:
         return words
     busbw = text.size(ring_bytes(timing.gradient_bytes * timing.sent_share, ranks) / timing.allreduce_s)
     kind = "a compressed" if timing.sent_share < 1 else "an"
-    return f"{words}, {text.duration(timing.allreduce_s)} {kind} all-reduce ({busbw}/s)"
+    return f"{words}, {text.duration(timing.allreduce_s + timing.codec_s)} {kind} all-reduce ({busbw}/s)"
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """Predicts DDP on machines that nobody has measured, from the rates of their links."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from rigd.costmodel import steptime
+from rigd.costmodel import fast, steptime
+from rigd.costmodel.methods import Compress
 from rigd.costmodel.steptime import Sizing, Timing
 
 # These are assumed, not measured: what a network carries of its line rate, and the delay of one hop.
@@ -33,7 +34,7 @@ class Layout:
 class Work:
     gradient_bytes: int
     micro_s: float
-    sent_share: float = 1
+    compress: Compress | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ def _hop(layout: Layout, boxes: int) -> tuple[float, str]:
 
     A ring crosses each box's network card once in each direction, however many cards the box has.
     """
-    pcie = steptime.Bottleneck(steptime.Wire("", layout.link_gen, layout.link_width), 1).busbw_gb_per_s
+    link = steptime.Bottleneck(steptime.Wire("", layout.link_gen, layout.link_width), 1)
+    pcie = steptime.within_host_memory(link.busbw_gb_per_s, layout.cards_each)
     if boxes == 1 or layout.network_gbit_per_s is None:
         return pcie, "pcie"
     return min((pcie, "pcie"), (layout.network_gbit_per_s / 8 * NETWORK_SHARE, "network"))
@@ -69,12 +71,13 @@ def timing(layout: Layout, cards: int, work: Work) -> Timing:
 
     Between boxes NCCL can use a tree, which has few hops.
     """
-    boxes, sent_bytes = math.ceil(cards / layout.cards_each), work.gradient_bytes * work.sent_share
+    boxes = math.ceil(cards / layout.cards_each)
     delay_s = (min(cards, layout.cards_each) - 1) * PCIE_HOP_S + math.ceil(math.log2(boxes)) * NETWORK_HOP_S
-    allreduce_s = steptime.ring_bytes(sent_bytes, cards) / (_hop(layout, boxes)[0] * 1e9)
-    allreduce_s += 2 * delay_s * steptime.bucket_count(work.gradient_bytes)
-    backward_s = work.micro_s * steptime.BACKWARD_SHARE
-    return Timing(work.gradient_bytes, work.micro_s, backward_s, allreduce_s, work.sent_share)
+    allreduce_s = steptime.ring_bytes(work.gradient_bytes, cards) / (_hop(layout, boxes)[0] * 1e9)
+    plain = Timing(work.gradient_bytes, work.micro_s, work.micro_s * steptime.BACKWARD_SHARE, allreduce_s)
+    sent = fast.compressed(plain, work.compress if cards > 1 else None)[0]
+    delays_s = 2 * delay_s * steptime.bucket_count(work.gradient_bytes)
+    return replace(sent, allreduce_s=sent.allreduce_s + delays_s)
 
 
 def _pays_up_to(layout: Layout, work: Work, micro_batches: int) -> int:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from rigd.costmodel.methods import Method
+from rigd.costmodel.methods import AUTO, Compress
 from rigd.costmodel.steptime import Measured, Plan, Sizing, Timing
 from rigd.model.multirig import Batch, Seat, Word
 from rigd.model.tuning import Setpoint, TuneSettings, Tuning
@@ -52,7 +52,8 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     accumulate: bool = False  # True to accumulate gradients for a script that does not do so itself.
     observe: bool = True
     fix_sync: bool = False
-    compress: Method | None = None
+    compress: Compress | None = None
+    fast: bool = False  # True to turn on whichever of those two is safe for the script.
     profile: bool = False
     wrap: tuple[str, ...] = ()
     params: Annotated[int, Meta(ge=1, le=10**15)] | None = None
@@ -90,6 +91,10 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     def is_driven(self) -> bool:
         """Returns True if rigd accumulates for an unedited script, and the script does not apply k."""
         return self.accumulate and not (self.fills_accum or self.uses_helper)
+
+    @property
+    def compression(self) -> Compress | None:
+        return self.compress or (AUTO if self.fast else None)
 
     @property
     def size_bytes(self) -> int:
@@ -261,6 +266,8 @@ class Profile(Struct, frozen=True):
     script_digest: str | None = None
     sizing: Sizing | None = None  # The sizing for which an unedited script was given `accum`.
     accum: int | None = None  # The k that it was given.
+    k_is_set_once: bool = False  # True if a framework or {accum} took k, so that it could not change.
+    finished: bool = False  # True if the job ran to its end, so that no later one resumes it.
 
 
 class Forecast(Struct, frozen=True):
@@ -276,3 +283,6 @@ class Forecast(Struct, frozen=True):
     reasons: tuple[str, ...]
     accum_argument: int | None
     accum_reason: str | None
+    compress: str | None = None
+    noise_scale: float | None = None  # The gradient's noise in an earlier run, in micro-batches.
+    awaits_noise: bool = False  # True if `accum` is only what the links need, and the noise may permit less.

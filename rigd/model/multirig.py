@@ -19,6 +19,8 @@ class Batch(Struct, frozen=True):
     micro_batches: Amount | None  # None where the script decides.
     samples: int | None
     accum_is_total: bool = False  # The script divides {accum} among its ranks.
+    grows: bool = False  # k followed the gradient's noise, and this is the step that it began with.
+    rate_gain: float = 1  # It is as in the plan, for a k that did not grow.
 
 
 class Offer(Struct, frozen=True):

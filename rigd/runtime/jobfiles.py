@@ -145,6 +145,8 @@ class Brief(TypedDict):
     sizing: dict[str, float | None]  # The fields of `Sizing` that the user gave.
     filled_accum: int | None  # The value that went into {accum}. k must then not be applied a second time.
     kept: tuple[int, int | None] | None  # The micro-batches and the samples in a step of an earlier attempt.
+    kept_grows: bool  # True if that attempt's k followed the noise from that step on.
+    kept_gain: float | None  # What a framework's learning rate followed in that attempt.
     prefix: str
     rig: list[str]  # The cards and their slowest link, in words.
     folder: str
@@ -160,6 +162,8 @@ class Brief(TypedDict):
     measuring: bool  # True for a measuring run, which ends in its first step.
     fix_sync: bool
     compress: str | None
+    fast: bool  # True to turn on whichever of those two is safe for the script.
+    noise_scale: float | None  # The gradient's noise in an earlier run, in micro-batches.
     trace_folder: str | None
     mark_ranges: bool
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from rigd.costmodel.fast import Syncing
 from rigd.costmodel.steptime import Measured, Plan, Timing
 from rigd.runtime.jobfiles import Parallelism
 
@@ -32,13 +33,16 @@ class Observation:
     stack: str | None
     layout: Parallelism | None = None
     gradient_bytes: int = 0
-    sent_bytes: int = 0
     step_s: float | None = None
     backward_s: float = 0
     waited_s: float = 0  # spent waiting for all-reduces and for slower ranks
     passes: int = 0
     syncs: int = 0
     trial: Timing | None = None  # the model's timing, in a measuring run
+    syncing: Syncing | None = None
+    compression: Plan | None = None  # the method, the reasons for it, and the step that it should give
+    asked_syncs: int = 0  # The script asks for so many in a step, of which --fix-sync drops all but one.
+    noise_scale: float | None = None
 
     def __post_init__(self) -> None:
         counts = (
@@ -46,9 +50,9 @@ class Observation:
             self.steps,
             self.merged_steps,
             self.gradient_bytes,
-            self.sent_bytes,
             self.passes,
             self.syncs,
+            self.asked_syncs,
         )
         times_s = (
             self.step_s or 0,

@@ -1,26 +1,19 @@
 """Makes a real CPU job feel its simulated cards: slow links, and a speed that follows the cap."""
 
 import atexit
-import functools
 import gc
 import os
 import random
-import threading
 import time
-import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.distributed import GradBucket  # type: ignore[attr-defined]
-from torch.nn.parallel import DistributedDataParallel
 from torch.torch_version import TorchVersion
 
 from rigd.costmodel import steptime
 from rigd.runtime.unedited.patching import patch
-from rigd.sim import as_cpu
+from rigd.sim import as_cpu, slowlinks
 from rigd.sim.hardware import FOLDER_VARIABLE, Hardware
 
 CONTEXT_MIB = 1500
@@ -55,9 +48,11 @@ def attach(_torch: object) -> None:
 
     _pace_compute(speed, ranks_per_core)
     if len(boards) > 1:
-        _slow_links(
-            _Link([hardware.wires(board) for board in boards], fastest_tflops * 1e12 * ranks_per_core)
-        )
+        slowest = steptime.bottleneck([hardware.wires(board) for board in boards])
+        assert slowest
+        # The link is slowed by the factor by which the CPU is slower than the card.
+        cpu_share = _core_flops() / (fastest_tflops * 1e12 * ranks_per_core)
+        slowlinks.attach(slowest.busbw_gb_per_s * 1e9 * cpu_share)
 
 
 def _pace_compute(speed: Callable[[], float], ranks_per_core: float) -> None:
@@ -72,20 +67,6 @@ def _pace_compute(speed: Callable[[], float], ranks_per_core: float) -> None:
         backward(*args, **kwargs)
 
     patch(torch.autograd, "backward", paced)
-
-
-class _Link:
-    """The job's slowest link, slowed by the factor by which the CPU is slower than the card."""
-
-    def __init__(self, paths: list[list[steptime.Wire]], card_flops: float) -> None:
-        slowest = steptime.bottleneck(paths)
-        assert slowest
-        self._bytes_per_s = slowest.busbw_gb_per_s * 1e9 * _core_flops() / card_flops
-        self._in_use = threading.Lock()
-
-    def carry(self, size_bytes: int, ranks: int) -> None:
-        with self._in_use:  # The link carries one bucket after another.
-            time.sleep(steptime.ring_bytes(size_bytes, ranks) / self._bytes_per_s)
 
 
 def _core_flops() -> float:
@@ -103,69 +84,6 @@ def _core_flops() -> float:
         times_s.append(time.thread_time() - started)
     torch.set_num_threads(threads)
     return 2 * side**3 / max(min(times_s), 1e-5)
-
-
-class _DelayedWork:
-    def __init__(self, work: Any, future: "torch.futures.Future[Any]") -> None:
-        self._work, self._future = work, future
-
-    def get_future(self) -> "torch.futures.Future[Any]":
-        return self._future
-
-    def is_completed(self) -> bool:
-        return self._future.done()
-
-    def wait(self, *args: Any, **kwargs: Any) -> bool:
-        self._work.wait(*args, **kwargs)
-        self._future.wait()
-        return True
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._work, name)
-
-
-def _slow_links(link: _Link) -> None:
-    all_reduce = dist.all_reduce
-    tried: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    @functools.wraps(all_reduce)
-    def delayed_all_reduce(
-        tensor: Any, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
-    ) -> Any:
-        work = all_reduce(tensor, op, group, async_op)
-        carry = functools.partial(
-            link.carry, tensor.numel() * tensor.element_size(), dist.get_world_size(group)
-        )
-        if work is None:
-            return carry()
-
-        def delay(done: "torch.futures.Future[Any]") -> Any:
-            value = done.value()
-            carry()
-            return value
-
-        return _DelayedWork(work, work.get_future().then(delay))
-
-    def hook_first(pre_forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-        # DDP's own all-reduce is in C++. Any other hook is in place by now, and calls the one above.
-        hooked = getattr(model, "_comm_hooks", True) or model in tried
-        if torch.is_grad_enabled() and not hooked:
-            tried.add(model)
-            with suppress(RuntimeError):  # it has one of torch's built-in hooks
-                own = model.process_group is not dist.group.WORLD  # The default group cannot be pickled.
-                model.register_comm_hook(model.process_group if own else None, _mean_hook)
-        return pre_forward(model, *args, **kwargs)
-
-    # gloo's threads free these callbacks after the script has moved on, and abort if Python is ending.
-    atexit.register(time.sleep, 0.25)
-    dist.all_reduce = delayed_all_reduce
-    if hasattr(DistributedDataParallel, "_pre_forward"):
-        patch(DistributedDataParallel, "_pre_forward", hook_first)
-
-
-def _mean_hook(group: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
-    work: Any = dist.all_reduce(bucket.buffer().div_(dist.get_world_size(group)), group=group, async_op=True)
-    return work.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
 
 
 def attach_torchrun(run: Any) -> None:

@@ -114,7 +114,7 @@ class Node:
             ports=(master_port, ras_port),
             nccl_env={},
             may_use_mps=False,
-            accum_reason=foreseen.accum_reason,
+            foreseen=foreseen,
         )
         spec = launch.launch(job, order, setting, site)
         spec["mps"] = None  # whether jobs share through it is the scheduler's affair

@@ -105,10 +105,15 @@ class Feed:
     def can_be_dealt(self) -> bool:
         return self._dealt is not None
 
+    @property
+    def can_be_dealt_anew(self) -> bool:
+        """Returns False where a rank may have read past batches that a new deal would give it."""
+        return self._dealt is not self._loader or len(self.deal.turns) == self._world.size
+
     def redeal(
         self, counts: Sequence[int], seed: int, epoch: int, position: int, sampler_state: torch.Tensor | None
     ) -> None:
-        """Changes to an uneven deal. It has to be called before any batch has been taken."""
+        """Changes to an uneven deal. It has to be called between two steps."""
         self.deal = uneven_deal(counts, position)
         if self._dealt is not self._loader:  # A loader's workers may have read ahead.
             if self.generator and sampler_state is not None:

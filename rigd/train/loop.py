@@ -4,24 +4,23 @@ import atexit
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from rigd.costmodel import steptime
 from rigd.costmodel.accum import parse_accum
+from rigd.costmodel.growth import Growth
 from rigd.costmodel.steptime import Plan, Sizing
 from rigd.errors import BadInput
-from rigd.runtime.ddp import compress, job, ownership
+from rigd.runtime.ddp import ownership
 from rigd.train import checkpoint, settings
 from rigd.train.batches import Feed, uneven_deal
-from rigd.train.objective import NOTHING, LossFunction, Objective, count_samples
-from rigd.train.progress import FORMAT, Progress
-from rigd.train.reporter import Reporter
-from rigd.train.timing import time_model
+from rigd.train.objective import LossFunction, Objective
+from rigd.train.planner import Planner
+from rigd.train.progress import FORMAT, READABLE_FORMATS, Progress
 from rigd.train.window import accumulate
 from rigd.train.world import failing, join
 
@@ -56,20 +55,19 @@ class Loop:
         micro_batch: int | None = None,
         max_accum: int | None = None,
         efficiency: float | None = None,
+        compress: str | None = None,
         scaler: Any = None,
         find_unused_parameters: bool = False,
     ) -> None:
         asked = Sizing(parse_accum(str(accum)), global_batch, micro_batch, max_accum, efficiency)
-        self._sizing = settings.sizing(asked)
+        self._sizing, compress = settings.sizing(asked), settings.compression(compress)
         ownership.claim_loop()
         self._world = join()
         self._objective = Objective(model, loss_fn, self._world, scaler, find_unused_parameters)
         self._progress = Progress(seed=int(self._world.gather([torch.initial_seed() % 2**52])[0][0]))
         self._feed: Feed | None = None
         self._in_epoch = False
-        self._reporter: Reporter | None = None
-        self._items_per_batch = 1.0
-        self._shares: list[int] = []  # each rank's micro-batches in a step, if the cards differ in speed
+        self._planner = Planner(self._objective, self._world, self._sizing, compress)
         self._on_stop: Callable[[], object] | None = None
         self._stop_asked = False
         atexit.register(self.close)
@@ -103,7 +101,7 @@ class Loop:
     @property
     def plan(self) -> Plan | None:
         """Gives `accum`, `global_batch`, `efficiency`, `step_s` and `reasons`, from the first step on."""
-        return self._reporter.plan if self._reporter else None
+        return self._planner.reporter.plan if self._planner.reporter else None
 
     @property
     def ddp(self) -> DistributedDataParallel | None:
@@ -122,19 +120,24 @@ class Loop:
         given its own. After a `break` or a resume, it goes on where it stopped.
         """
         feed = self._open(batches, sharded)
-        progress = self._progress
-        if self._in_epoch and self._reporter is None:
-            self._reporter = self._make_plan(feed)
+        progress, planner = self._progress, self._planner
+        if self._in_epoch and planner.reporter is None:
+            planner.begin(progress, feed)
         while self._in_epoch:
-            assert self._reporter and progress.window
+            planner.before_step(progress, feed)
+            assert progress.window
             own = feed.deal.share(progress.position, progress.position + progress.window, self.rank)
-            expected_items = self._items_per_batch * progress.window
+            expected_items = planner.items_per_batch * progress.window
             window = accumulate(
-                self._objective, feed, self._world, own, expected_items, lambda: self._stop_asked
+                self._objective,
+                feed,
+                self._world,
+                own,
+                expected_items,
+                lambda: self._stop_asked,
+                planner.meter,
             )
-            if window.micro_batches == progress.window:
-                self._reporter.time_full_step(window.step_s, window.micro_s)
-            self._reporter.count(window.samples)
+            planner.after_step(progress, window)
 
             # The step is counted before the yield, so that a checkpoint taken in the loop's body is right.
             step = Step(
@@ -170,16 +173,17 @@ class Loop:
         return {"format": FORMAT, **asdict(self._progress)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("format") != FORMAT:
+        if state.get("format") not in READABLE_FORMATS:
             raise BadInput("this is not the state of a Loop, or it is from a newer rigd.", "Check the file.")
-        self._progress = Progress(**{key: value for key, value in state.items() if key != "format"})
-        self._feed, self._in_epoch, self._reporter, self._shares = None, False, None, []
+        saved = {key: value for key, value in state.items() if key not in ("format", "growth")}
+        self._progress = Progress(**saved, growth=Growth(**state["growth"]) if state.get("growth") else None)
+        self._feed, self._in_epoch = None, False
+        self._planner.reset()
 
     def close(self) -> None:
         """Prints the measured speed beside the predicted, and lets go of the model. It is called at exit."""
         atexit.unregister(self.close)
-        if self._reporter and not failing():
-            self._reporter.finish()
+        self._planner.close(has_failed=failing())
 
     def _parts(self, extra: dict[str, Any]) -> dict[str, Any]:
         return {"model": self._objective.model, "loop": self, **extra}
@@ -190,8 +194,8 @@ class Loop:
             if self._feed and self._in_epoch:
                 self._end_epoch(self._feed)
             resuming, self._feed = self._feed is None, Feed(batches, self._world, sharded)
-            if self._shares and self._feed.can_be_dealt:
-                self._feed.deal = uneven_deal(self._shares, 0)
+            if self._planner.shares and self._feed.can_be_dealt:
+                self._feed.deal = uneven_deal(self._planner.shares, 0)
             if resuming:
                 progress.recount(self._stated_micro_batch(self._feed))
                 if self._feed.generator and progress.sampler_state is not None:
@@ -221,27 +225,6 @@ class Loop:
                 "Make them agree; rigd.train.micro_batch() lets the loader follow --micro-batch.",
             )
         return stated or feed.batch_size
-
-    def _make_plan(self, feed: Feed) -> Reporter:
-        world, batch = self._world, feed.peek() if feed.has_next else NOTHING
-        brief = job.read_brief()
-        if brief and self.ddp:  # It comes this late so that a hook of the script's own is in place.
-            compress.register(brief, self.ddp)
-        method, kept = (brief["compress"], brief["kept"]) if brief else (None, None)
-        timing, self._items_per_batch = time_model(self._objective, batch, world, method, feed.can_be_dealt)
-        counted = round(max(world.gather([count_samples(batch) or 0])[0]))
-        micro_batch = self._progress.micro_batch or counted or None
-        sizing = replace(self._sizing, micro_batch=micro_batch)
-        choice = self._progress.choose(sizing, world.size, timing, kept)
-        progress = self._progress
-        if timing.micros_s and (progress.window or 0) >= world.size:
-            self._shares = steptime.shares(progress.window or 0, timing.micros_s)
-            feed.redeal(
-                self._shares, progress.seed, progress.epoch, progress.position, progress.sampler_state
-            )
-        return Reporter(
-            world, timing, micro_batch, steptime.make_plan(choice, world.size, micro_batch, timing, sizing)
-        )
 
     def _stop(self) -> None:
         if self._on_stop:

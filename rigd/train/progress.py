@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from rigd.base import text
-from rigd.costmodel import steptime
+from rigd.costmodel import growth, steptime
+from rigd.costmodel.growth import Growth
 from rigd.costmodel.steptime import Choice, Sizing, Timing
 from rigd.errors import BadInput
 
-FORMAT = 1
+FORMAT = 2
+READABLE_FORMATS = (1, 2)  # Format 1 has no growth, so its batch stays as it is.
 
 
 def _kept_window(micro_batches: int, samples: int | None, micro_batch: int | None) -> int:
@@ -36,6 +38,16 @@ class Progress:
     window: int | None = None  # micro-batches in a step, over all ranks; it outlasts a change of cards
     micro_batch: int | None = None  # samples in a micro-batch, if the loader or the user states that
     sampler_state: Tensor | None = None  # the state of a sampler's own generator as this epoch began
+    growth: Growth | None = None  # It is set if the window follows the gradient's noise.
+
+    @property
+    def own_batch(self) -> int | None:
+        """Returns the window before it grew, if it follows the noise."""
+        return self.window // self.growth.accum if self.window and self.growth else None
+
+    def grow(self, grown: Growth) -> None:
+        assert self.own_batch
+        self.window, self.growth = self.own_batch * grown.accum, grown
 
     def next_epoch(self) -> None:
         self.epoch += 1
@@ -46,27 +58,43 @@ class Progress:
         before, self.micro_batch = self.micro_batch, micro_batch
         if not (self.window and before and micro_batch) or before == micro_batch:
             return
-        if self.window * before % micro_batch or self.position * before % micro_batch:
+        if self.growth:  # The noise is counted in micro-batches.
+            self.growth = replace(self.growth, signal_ratio=self.growth.signal_ratio * micro_batch / before)
+        samples = (self.own_batch or self.window) * before
+        if samples % micro_batch or self.position * before % micro_batch:
             raise BadInput(
-                f"the checkpoint's global batch of {self.window * before} is no multiple of {micro_batch}.",
+                f"the checkpoint's global batch of {samples} is no multiple of {micro_batch}.",
                 f"Use its micro-batch size of {before}, or one that divides it.",
             )
         self.window = self.window * before // micro_batch
         self.position = self.position * before // micro_batch
 
     def choose(
-        self, sizing: Sizing, ranks: int, timing: Timing, kept: tuple[int, int | None] | None
+        self,
+        sizing: Sizing,
+        ranks: int,
+        timing: Timing,
+        kept: tuple[int, int | None] | None,
+        kept_grows: bool = False,
     ) -> Choice:
         """Chooses k. A checkpoint's batch is kept, unless the user now explicitly asks for another.
 
         `kept` is a step of the job's earlier attempt, in micro-batches and samples, which outranks both.
         """
         if kept:
-            self.window = _kept_window(*kept, sizing.micro_batch)
+            self.growth = (self.growth or Growth()) if kept_grows else None
+            self.window = _kept_window(*kept, sizing.micro_batch) * (self.growth.accum if self.growth else 1)
+        elif self.growth and not sizing.follows_noise:
+            self.growth, self.window = None, self.window if sizing.fixed else None
+        if self.growth and self.own_batch and self.growth.accum > (most := steptime.most_accum(sizing)):
+            self.grow(self.growth.at(most, self.own_batch))
         if self.window and (kept or not sizing.fixed):
             whole, rest = divmod(self.window, ranks)
             whose = "earlier attempt's" if kept else "checkpoint's"
             return Choice(self.window / ranks if rest else whole, f"to keep the {whose} global batch")
+        if sizing.follows_noise and ranks > 1:
+            self.window, self.growth = ranks, Growth()
+            return growth.opening(sizing)
         choice = steptime.choose_accum(sizing, ranks, timing)
         if choice is None:
             raise BadInput("the samples in a micro-batch cannot be counted.", "Pass micro_batch= to Loop.")

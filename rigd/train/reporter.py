@@ -2,10 +2,11 @@
 
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 
-from rigd.costmodel import steptime
+from rigd.costmodel import fast, methods, steptime
 from rigd.costmodel.steptime import Measured, Plan, Timing
 from rigd.runtime import jobfiles
 from rigd.runtime.ddp import job, plans
@@ -18,16 +19,30 @@ REPORT_EVERY_S = 5
 class Reporter:
     """Every rank keeps the figures, and rank 0 speaks."""
 
-    def __init__(self, world: World, timing: Timing, micro_batch: int | None, plan: Plan) -> None:
+    def __init__(
+        self, world: World, timing: Timing, micro_batch: int | None, plan: Plan, notes: Sequence[str]
+    ) -> None:
         self._speaks = world.rank == 0
         self._brief = job.read_brief()
-        self.plan = plans.announce(self._say, self._brief, world, plan, timing)
+        self.plan = plans.announce(self.say, self._brief, world, plan, timing, notes)
         self._report = Report(world.size, timing, micro_batch, self.plan)
         self._steps = 0
         self._step_s = 0.0
         self._compute_s = 0.0
         self._samples: int | None = 0
         self._started_at = self._stepped_at = self._written_at = time.monotonic()
+        self._write()
+
+    @property
+    def timing(self) -> Timing:
+        return self._report.timing
+
+    def change(self, plan: Plan, timing: Timing, lines: Sequence[str]) -> None:
+        """Takes up another k or method. The step's means begin anew, so that they are those of this plan."""
+        self.say(*lines)
+        self.plan = replace(plan, reasons=(*(self._brief["rig"] if self._brief else ()), *plan.reasons))
+        self._report = replace(self._report, plan=self.plan, timing=timing)
+        self._steps, self._step_s, self._compute_s = 0, 0, 0
         self._write()
 
     def count(self, samples: int | None) -> None:
@@ -57,12 +72,25 @@ class Reporter:
             samples_per_s=self._samples / (self._stepped_at - self._started_at) if self._samples else None,
         )
 
-    def finish(self) -> None:
+    def finish(self, asked: str | None) -> None:
+        """`asked` is the compression that was asked for."""
         if measured := self.measured:
-            self._say(steptime.compare(measured, self.plan))
+            self.say(steptime.compare(measured, self.plan), *self._gains(measured, asked))
             self._write()
 
-    def _say(self, *lines: str) -> None:
+    def _gains(self, measured: Measured, asked: str | None) -> list[str]:
+        timing, accum = self.timing, self.plan.accum or 1
+        if self.plan.compress:
+            is_fast = self._brief and self._brief["fast"]
+            plain_s = measured.step_s - timing.exposed_s + timing.with_method(None).exposed_s
+            return [fast.outcome("--fast" if is_fast else self.plan.compress, measured.step_s, plain_s)]
+        method = fast.compressed(timing, methods.AUTO, accum)[1]
+        if asked or not method:
+            return []
+        flag = "--fast" if self._brief else "RIGD_FAST=1"
+        return [fast.advice(flag, fast.speedup(timing, method, accum), [f"send gradients as {method}"])]
+
+    def say(self, *lines: str) -> None:
         if self._speaks:
             print(job.format_lines(self._brief, lines), end="", flush=True)
 

@@ -4,8 +4,10 @@ import os
 from dataclasses import asdict
 from typing import Any
 
+from rigd.costmodel import methods
 from rigd.costmodel.accum import parse_accum
 from rigd.costmodel.steptime import Sizing
+from rigd.errors import BadInput
 from rigd.runtime.ddp import job
 
 
@@ -13,6 +15,17 @@ def micro_batch(default: int) -> int:
     """Returns the value of rigctl's --micro-batch, for a script that lets it set the loader's batch size."""
     brief = job.read_brief()
     return int((brief["sizing"].get("micro_batch") if brief else None) or default)
+
+
+def compression(in_script: str | None) -> str | None:
+    """Returns --compress, or else the script's argument, or else `auto` for --fast."""
+    if in_script not in (None, "off", methods.AUTO, *methods.SENT_BYTES):
+        known = ", ".join((methods.AUTO, *methods.SENT_BYTES))
+        raise BadInput(f"compress cannot be {in_script!r}.", f"Give one of {known} and off.")
+    brief = job.read_brief()
+    is_fast = brief["fast"] if brief else methods.is_fast_by_default()
+    asked = (brief["compress"] if brief else None) or in_script or (methods.AUTO if is_fast else None)
+    return None if asked == "off" else asked
 
 
 def sizing(in_script: Sizing) -> Sizing:

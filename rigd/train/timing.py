@@ -4,7 +4,7 @@ import statistics
 from dataclasses import replace
 from typing import Any
 
-from rigd.costmodel.methods import Method
+from rigd.costmodel.fast import Syncing
 from rigd.costmodel.steptime import Timing
 from rigd.runtime.ddp import trial
 from rigd.runtime.ddp.collectives import World
@@ -16,9 +16,9 @@ UNEVEN_S = 0.01
 
 
 def time_model(
-    objective: Objective, batch: Any, world: World, method: Method | None, may_share_unevenly: bool
+    objective: Objective, batch: Any, world: World, syncing: Syncing, may_share_unevenly: bool
 ) -> tuple[Timing, float]:
-    """Returns the timing, which is the same on all ranks, and the items in a typical micro-batch."""
+    """Returns the job's timing without compression, and the items in a typical micro-batch."""
     items = 0.0
 
     def run(sync: bool) -> Pass:
@@ -33,7 +33,7 @@ def time_model(
     passes = trial.time_passes(
         world, objective.model, objective.parameters, warm_up, lambda: run(sync=False).backward_start
     )
-    timing = trial.time_sync(world, passes, objective.parameters, method)
+    timing = trial.time_sync(world, passes, syncing)
     means_s, fastest_s = passes.means_s, min(passes.means_s)
     # A rank that only had to wait for a core now and then is not slow.
     if may_share_unevenly and max(passes.quickest_s) > max(UNEVEN * fastest_s, fastest_s + UNEVEN_S):

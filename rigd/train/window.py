@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from rigd.runtime.ddp.collectives import World
+from rigd.runtime.ddp.noisemeter import NoiseMeter
 from rigd.train.batches import Feed
 from rigd.train.objective import NOTHING, Objective, Pass, count_samples
 
@@ -22,6 +23,7 @@ class Window:
     stop: bool  # Some rank has been asked to stop.
     step_s: float
     micro_s: float | None
+    unevenness: float  # the mean square of the ranks' weights in the average; 1 if they had equal items
 
 
 def accumulate(
@@ -31,6 +33,7 @@ def accumulate(
     share: int,
     expected_items: float,
     stop_asked: Callable[[], bool],
+    meter: NoiseMeter | None,
 ) -> Window:
     """Leaves on the parameters the gradient of the mean loss over all the window's items.
 
@@ -47,11 +50,15 @@ def accumulate(
         last = len(passes) + 1 >= share or not feed.has_next
         last_start = world.mark()
         start = start or last_start
+        if last and meter:
+            meter.before_sync(objective.parameters)
         # DDP divides by the number of ranks.
         passes.append(objective.run(batch, sync=last, items_per_step=expected_items / world.size))
         if batch is not NOTHING:
             samples.append(count_samples(batch))
     end = world.mark()
+    if meter:
+        meter.after_sync()
 
     losses = torch.stack([done.loss.float() for done in passes]).tolist()
     own_items = [float(done.items) for done in passes]
@@ -78,4 +85,5 @@ def accumulate(
         stop=any(stops),
         step_s=min(steps_s),  # The others may also have waited for a rank that wrote a checkpoint.
         micro_s=max(micros_s) or None,
+        unevenness=world.size * sum(each**2 for each in items) / sum(items) ** 2 if sum(items) else 1,
     )

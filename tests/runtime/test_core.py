@@ -1,23 +1,21 @@
-"""The table of sync methods, --compress in rigd.train, and the patches that a job gets."""
+"""The table of sync methods, compression in rigd.train, and the patches that a job gets."""
 
 import json
 
-import pytest
 import torch
 
-from rigd.costmodel.methods import SENT_SHARES
-from rigd.runtime.ddp import compress, hooks
+from rigd.costmodel import methods
 from support.harness import environment, run
 
 LOOP = """
 import sys, torch, rigd.train
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 torch.manual_seed(0)
-model = torch.nn.Linear(8, 1, bias=False)
-loop = rigd.train.Loop(model, lambda batch: model(batch).square().mean(), accum=1)
+model = torch.nn.Linear(128, 64, bias=False)
+loop = rigd.train.Loop(model, lambda batch: model(batch).square().mean(), accum=1, compress=sys.argv[1])
 if "own hook" in sys.argv:
     loop.ddp.register_comm_hook(None, allreduce_hook)
-batches = list(torch.randn(2, 4, 8))
+batches = list(torch.randn(2, 4, 128))
 next(loop.steps(batches))
 exact = torch.autograd.grad(model(torch.cat(batches)).square().mean(), model.weight)[0]
 torch.save((model.weight.grad, exact), f"{loop.rank}.pt")
@@ -54,36 +52,30 @@ def with_brief(folder, **asked):
 def train(folder, *arguments):
     (folder / "train.py").write_text(LOOP)
     command = ("torchrun", "--standalone", "--nproc-per-node=2", "train.py", *arguments)
-    return run(*command, cwd=folder, env=with_brief(folder, compress="bf16"))
-
-
-@pytest.mark.parametrize("method", SENT_SHARES)
-def test_each_method_has_a_hook_and_sends_less(method):
-    assert getattr(hooks, method).__module__ == hooks.__name__
-    gradients = [torch.zeros(1000)]
-    assert 0 < compress.sent_bytes(gradients, method) < compress.sent_bytes(gradients, None) == 4000
+    return run(*command, cwd=folder)
 
 
 def test_gradients_that_have_16_bits_already_are_sent_as_they_are():
-    assert compress.sent_bytes([torch.zeros(1000, dtype=torch.bfloat16)], "fp16") == 2000
+    assert (methods.sent_share("fp16", 2), methods.sent_share("fp16", 4)) == (1, 0.5)
+    assert methods.candidates("auto", 2) == [None, "int8", "int4"]
 
 
-def test_rigd_train_compresses_without_the_patches(tmp_path):
-    done = train(tmp_path)
+def test_rigd_train_compresses_under_torchrun(tmp_path):
+    done = train(tmp_path, "int4")
     assert done.returncode == 0 and "a compressed all-reduce" in done.stdout, done.stdout + done.stderr
     (first, exact), (second, _) = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    assert torch.equal(first, second) and torch.equal(first, first.bfloat16().float())
-    assert 0 < (first - exact).norm() < 0.01 * exact.norm()
+    assert torch.equal(first, second) and 0.01 * exact.norm() < (first - exact).norm() < 0.2 * exact.norm()
+    assert "With int4 it ran" in done.stdout
 
 
-def test_rigd_train_refuses_to_compress_beside_a_hook_of_the_scripts(tmp_path):
-    done = train(tmp_path, "own hook")
-    assert done.returncode != 0 and not list(tmp_path.glob("*.pt"))
-    assert "Stopped: --compress cannot apply, since the script has a communication hook" in done.stderr
+def test_rigd_train_leaves_a_hook_of_the_scripts_alone(tmp_path):
+    done = train(tmp_path, "int4", "own hook")
+    assert "left out, since the script has a communication hook" in done.stdout, done.stdout + done.stderr
+    torch.testing.assert_close(*torch.load(tmp_path / "0.pt"))
 
 
 def test_no_function_of_torchs_is_patched_twice(tmp_path):
-    env = with_brief(tmp_path, accumulate=True, fix_sync=True, compress="bf16")
+    env = with_brief(tmp_path, accumulate=True, fix_sync=True, fast=True, compress="bf16")
     env |= {"RIGD_STARTED_AS": "0", "RIGD_LOOPBACK_PORT": "1", "RIGD_STEPS_FILE": str(tmp_path / "steps")}
     done = run("python", "-c", COUNT_PATCHES, env=env)
     assert (done.returncode, "rigd: " in done.stderr) == (0, False), done.stderr

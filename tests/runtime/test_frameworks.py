@@ -18,10 +18,11 @@ JOB = (SCRIPTS / "framework.py", "--gpus", 2)
 def test_auto_measures_and_then_trains_as_the_frameworks_own_setting_does(start, framework, final_rate):
     rig = start(pair_toml("gen3 x1"))
     auto = ("--accum", "auto", "--max-accum", 3, "--efficiency", 0.9999)
-    driven = rig.ctl("run", *JOB, *auto, "--", framework, 1, "driven.pt")
+    driven = rig.ctl("run", *JOB, *auto, "--fast", "--compress", "int4", "--", framework, 1, "driven.pt")
     assert driven.returncode == 0, driven.stdout + driven.stderr
     assert "measuring run" in driven.stdout and "3 passes, and 1 of them synced" in driven.stdout
-    assert (rig.job(1)["attempt"], rig.job(1)["plan"]["accum"]) == (2, 3)
+    plan = rig.job(1)["plan"]  # So small a model goes through the hook exactly.
+    assert (rig.job(1)["attempt"], plan["accum"], plan["compress"]) == (2, 3, "int4")
     assert rig.ctl("run", *JOB, "--no-observe", "--", framework, 3, "own.pt").returncode == 0
     ours, theirs = (torch.load(rig.folder / name) for name in ("driven.pt", "own.pt"))
     torch.testing.assert_close(ours["weights"], theirs["weights"], atol=1e-6, rtol=0)

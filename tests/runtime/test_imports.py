@@ -9,7 +9,16 @@ from support.harness import ROOT
 
 IN_RANKS = ("train", "runtime/ddp", "runtime/unedited", "runtime/probes")
 IN_JOBS = (*IN_RANKS, "runtime", "client", "costmodel", "base", "errors.py", "version.py", "__init__.py")
-SIMULATED_IN_JOBS = ("as_cpu", "cuda", "curves", "fake_job", "hardware", "job", "site/sitecustomize")
+SIMULATED_IN_JOBS = (
+    "as_cpu",
+    "cuda",
+    "curves",
+    "fake_job",
+    "hardware",
+    "job",
+    "slowlinks",
+    "site/sitecustomize",
+)
 # A sidecar runs in the job's Python, and imports these only where its user has asked for what they do.
 ON_REQUEST = {
     "runtime/sidecars/rendezvous.py": {"torch"},

@@ -9,7 +9,7 @@ from rigd.costmodel.steptime import Plan
 from rigd.model.jobs import Request
 from rigd.policy.jobs import observation
 from rigd.runtime.reports import Observation
-from support.harness import SCRIPTS, eventually, pair_toml
+from support.harness import SCRIPTS, assert_refused, eventually, pair_toml
 
 PLAIN = (SCRIPTS / "plain.py", "--gpus", 2)
 
@@ -23,12 +23,15 @@ def test_a_script_is_observed_advised_and_then_run_as_advised(start):
     assert (job["plan"]["accum"], seen["gradient_bytes"], seen["slowest_rank"]) == (None, 4 * 257 * 256, 1)
     assert seen["lost_s"] > 0.3 * seen["step_s"]
     assert re.search(r"--accum 3 would give \d\.\d x the samples a second", result.stderr)
+    assert re.search(
+        r"--fast would reach the same loss about \d\.\d x as fast(.|\n)*--accum 3", result.stderr
+    )
     assert "lost to all-reduce" in rig.ctl("show", 1).stdout
 
     tuning = json.loads(rig.ctl("power", "tune", "-d", "--json", *PLAIN, "--", "plain").stdout)
     assert "so each cap takes" in "".join(rig.json("cancel", tuning["id"])["notes"])
 
-    advised = (*PLAIN, "--accum", "auto", "--max-accum", 3)
+    advised = (*PLAIN, "--accum", "auto", "--max-accum", 3, "--efficiency", 0.9)
     plan = rig.json("plan", *advised, "--", "plain")
     assert (plan["accum"], plan["busbw_source"]) == (3, "measured")
     wrap = "sh -c 'echo wrapped {rank}; exec \"$@\"' sh"
@@ -41,14 +44,50 @@ def test_a_script_is_observed_advised_and_then_run_as_advised(start):
     }
 
 
+NOISY = """
+    import sys, time, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2**15, 1, bias=False))
+    optimizer, k = torch.optim.SGD(model.parameters(), lr=0.1), int(sys.argv[1])
+    for step in range(50):
+        for left in reversed(range(k)):
+            model.require_backward_grad_sync = not left
+            model(1 + (30 if step else 0.1) * torch.randn(2**15)).div(k).backward()  # The noise comes late.
+        optimizer.step()
+        optimizer.zero_grad()
+    print("finished", k, optimizer.param_groups[0]["lr"])
+    dist.barrier()
+"""
+
+
 @pytest.mark.slow
-def test_accum_without_a_profile_gets_a_measuring_run_first(start):
+def test_a_k_that_is_set_once_follows_the_noise_of_a_measuring_run_and_then_of_a_whole_one(start):
     rig = start(pair_toml("gen3 x1"))
-    result = rig.ctl("run", *PLAIN, "--max-accum", 3, "--", "plain", "{accum}")
-    before, _, after = result.stdout.partition("Accumulation: k = 3")
+    job = (rig.write("train.py", NOISY), "--gpus", 2, "--max-accum", 3, "--", "{accum}")
+    result = rig.ctl("run", *job)
+    before, _, after = result.stdout.partition(
+        "Accumulation: k = 1, the most that the gradient's noise permits"
+    )
     assert "a short measuring run" in before and "finished" not in before
-    assert (result.returncode, after.count("finished 3")) == (0, 2)
-    assert "as in job 1" in rig.ctl("plan", *PLAIN, "--max-accum", 3, "--", "plain", "{accum}").stdout
+    assert (result.returncode, after.count("finished 1 0.1")) == (0, 2), result.stdout
+    assert "the next new one takes k = 3" in result.stderr
+    second = rig.json("run", "-d", *job)
+    assert (second["plan"]["accum"], second["measuring"]) == (3, False)
+
+
+def test_fast_is_planned_run_shown_and_measured(start):
+    rig = start(pair_toml("gen3 x1"))
+    what_if = ("--gpus", 2, "--params", "350M", "--step-ms", 120, "--accum", "off")
+    plain, fast = (rig.json("plan", *what_if, env={"RIGD_FAST": word}) for word in ("0", " Yes"))
+    assert (plain["compress"], fast["compress"]) == (None, "int4") and plain["step_s"] > 4 * fast["step_s"]
+    assert rig.json("plan", *what_if, "--no-fast", env={"RIGD_FAST": "1"}) == plain
+    assert_refused(rig.ctl("plan", *what_if, env={"RIGD_FAST": "very"}), 2, "RIGD_FAST", "1 or 0")
+    result = rig.ctl("run", *PLAIN, "--fast", "--", "plain")
+    job = rig.job(1)
+    assert job["plan"]["compress"] and job["plan"]["step_s"] and job["plan"]["accum"] is None, result.stdout
+    assert float(re.search(r"With --fast it ran (\S+) x as fast", result.stderr)[1]) > 1
+    assert f"Compress:  {job['plan']['compress']}" in rig.ctl("show", 1).stdout
 
 
 def test_a_stalled_job_is_flagged_with_its_stacks_and_a_traceback_has_no_frame_of_rigds(start):
@@ -101,9 +140,11 @@ def test_other_parallelism_keeps_its_arithmetic_and_is_told_its_cost(rig, how, p
 
 def test_a_missing_no_sync_is_noticed_by_counting():
     times = {"step_s": 1.0, "backward_s": 0.1, "waited_s": 0.8, "passes": 4, "syncs": 4}
-    each = Observation(2, 9, None, 1, False, None, 0, None, None, "ddp", 1000, 1000, **times)
+    each = Observation(2, 9, None, 1, False, None, 0, None, None, "ddp", 1000, **times)
     seen = observation.summarise({0: each, 1: each})
     advice = observation.advise(
-        seen, observation.timing(seen, each, Request(), Plan()), Request(), None, None
+        seen, each, observation.timing(seen, each, Request(), Plan()), Request(), None, None
     )
-    assert advice[1].startswith("--fix-sync would give 2.5 x the samples a second. It syncs 4 times")
+    assert advice[1].startswith("--fast would reach the same loss about 4.4 x as fast")
+    assert "sync once in a step, not 4 times and send gradients as int4" in advice[1]
+    assert advice[2].startswith("--fix-sync would give 2.5 x the samples a second. It syncs 4 times")

@@ -1,37 +1,17 @@
 """Compares --accum, --fix-sync and --compress on ordinary DDP loops with the same loops written by hand."""
 
-import json
-import shutil
-import tempfile
-from pathlib import Path
-from types import SimpleNamespace
-
 import pytest
 import torch
 
 from scripts import unedited
-from support.harness import SCRIPTS, run
+from support.pairs import read_pairs
 
 pytestmark = pytest.mark.xdist_group("train")
 
 
 @pytest.fixture(scope="module")
-def case():
-    folder = Path(tempfile.mkdtemp(prefix="rigd-test-"))
-    result = run("python", SCRIPTS / "unedited.py", cwd=folder)
-    assert result.returncode == 0, result.stderr
-
-    def read(name, how="patched"):
-        own = folder / f"{name}.{how}"
-        return SimpleNamespace(
-            codes=json.loads((own / "codes").read_text()),
-            said="".join(file.read_text() for file in sorted(own.glob("said*"))),
-            ranks=[torch.load(file) for file in sorted(own.glob("result*"))],
-            observed=[json.loads(file.read_text()) for file in own.glob("observed?.json")],
-        )
-
-    yield read
-    shutil.rmtree(folder)
+def case(tmp_path_factory):
+    return read_pairs("unedited.py", tmp_path_factory.mktemp("unedited"))
 
 
 def assert_same(case, name, atol=1e-6):
@@ -113,4 +93,4 @@ def test_compression_rounds_and_no_more(case, name, atol):
     patched, by_hand = assert_same(case, name, atol)
     first, second, exact = (rank["weights"]["head.weight"] for rank in (*patched.ranks, by_hand.ranks[0]))
     assert torch.equal(first, second) and not torch.equal(first, exact)
-    assert patched.observed[0]["sent_bytes"] == 2 * 193
+    assert patched.observed[0]["compression"]["compress"] == name

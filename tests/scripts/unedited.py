@@ -218,7 +218,8 @@ CASES = {
 }
 
 
-def rank_main(folder, rank, asked, style):
+def rank_main(folder, rank, asked, style, loop):
+    os.chdir(folder)
     os.dup2(os.open(folder / f"said{rank}", os.O_WRONLY | os.O_CREAT), 2)
     os.environ.update(RANK=str(rank), WORLD_SIZE="2", RIGD_ALLOW_CPU="1")
     if asked is not None:
@@ -226,12 +227,14 @@ def rank_main(folder, rank, asked, style):
             "filled_accum",
             "driver_version",
             "kept",
+            "kept_gain",
+            "noise_scale",
             "settled",
             "foreseen",
             "trace_folder",
             "compress",
         )
-        off = ("accumulate", "measuring", "fix_sync", "mark_ranges")
+        off = ("fast", "kept_grows", "accumulate", "measuring", "fix_sync", "mark_ranges")
         brief = {
             "sizing": {},
             "prefix": "rigd: ",
@@ -245,11 +248,11 @@ def rank_main(folder, rank, asked, style):
         os.environ["RIGD_BRIEF"] = json.dumps(brief)
         entry.on_torch(torch)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    torch.save(train(**style), folder / f"result{rank}.pt")
+    torch.save(loop(**style), folder / f"result{rank}.pt")
     dist.barrier()
 
 
-def pair(folder, asked, style):
+def pair(folder, asked, style, loop=train):
     folder.mkdir()
     for rank in range(2):
         if not os.fork():
@@ -257,7 +260,7 @@ def pair(folder, asked, style):
             # After a fork torch remakes its pool without a lock, so do it while this thread is alone.
             torch.set_num_threads(1)
             try:
-                rank_main(folder, rank, asked, style)
+                rank_main(folder, rank, asked, style, loop)
             except Exception as error:
                 sys.last_value = error
                 sys.excepthook(*sys.exc_info())

@@ -13,8 +13,8 @@ from rigd.base.paths import find_socket
 from rigd.cli.common import add_power_options, verb_parser, whole_number
 from rigd.cli.jobs import commands, hints, queueargs
 from rigd.cli.jobs.ownranks import CommandScan
-from rigd.costmodel.accum import DEFAULT_EFFICIENCY, DEFAULT_MAX_ACCUM, parse_accum
-from rigd.costmodel.methods import SENT_SHARES
+from rigd.costmodel.accum import DEFAULT_MAX_ACCUM, parse_accum
+from rigd.costmodel.methods import AUTO, SENT_BYTES, is_fast_by_default
 from rigd.errors import BadInput
 
 if TYPE_CHECKING:
@@ -97,6 +97,12 @@ def launch_parser(verb: str, description: str, examples: str) -> Parser:
     )
     add("--python", metavar="PATH", help="the interpreter (default: python on your PATH)")
     add(
+        "--fast",
+        action=argparse.BooleanOptionalAction,
+        help="the same batch and steps, sooner: whichever of --fix-sync and --compress auto is safe "
+        "(default: RIGD_FAST)",
+    )
+    add(
         "--accum",
         metavar="auto|off|K",
         help="micro-batches a card in each step (default: RIGD_ACCUM, or what the script asks)",
@@ -110,12 +116,15 @@ def launch_parser(verb: str, description: str, examples: str) -> Parser:
         help=f"the bound on auto (default: {DEFAULT_MAX_ACCUM})",
     )
     add(
-        "--efficiency", metavar="SHARE", type=float, help=f"what auto aims at (default: {DEFAULT_EFFICIENCY})"
+        "--efficiency",
+        metavar="SHARE",
+        type=float,
+        help="have auto aim at this share of the speed with no syncs, not at the least time to a loss",
     )
     add("--params", metavar="N", type=_parameter_count, help="the model's trainable parameters, such as 350M")
     add("--step-ms", metavar="MS", type=_milliseconds, help="the time of one micro-batch")
     add("--fix-sync", action="store_true", help="drop the all-reduces that a missing no_sync causes")
-    add("--compress", choices=tuple(SENT_SHARES), help="send gradients in 16 bits")
+    add("--compress", choices=(AUTO, *SENT_BYTES), help="send gradients in fewer bits")
     add("--no-observe", action="store_true", help="do not measure the script")
     add("--profile", action="store_true", help="record a torch.profiler trace of a few steps")
     add(
@@ -154,6 +163,8 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
     scan = CommandScan(by_name)
     if options.accum is None:
         options.accum = os.environ.get("RIGD_ACCUM") if options.global_batch is None else None
+    if options.fast is None:
+        options.fast = is_fast_by_default()
     sizing = _sizing(options)
     source = commands.read(script) if script else scan.python_source
     request: records.Request = {
@@ -167,6 +178,7 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
         "observe": not options.no_observe,
         "fix_sync": options.fix_sync,
         "compress": options.compress,
+        "fast": options.fast,
         "profile": options.profile,
         "wrap": options.wrap,
         "sizing": sizing,

@@ -137,8 +137,8 @@ class Checks:
         sound = sum(not link["bad_bytes"] for link in probe["links"]) == len(self.cards)
         return "ok" if probe["state"] == "done" and sound else "failed", [*lines, *probe["errors"]]
 
-    def _train(self, script: str, *words: str) -> Result:
-        with self._job(self.cards, str(DATA / script), *words) as job:
+    def _train(self, *words: str) -> Result:
+        with self._job(self.cards, "--no-fast", *words) as job:
             job = attach.until_ended(self.client, job) if job["state"] != "queued" else job
         output = b"".join(self.client.stream(f"jobs/{job['id']}/log", tail_bytes=2**14)).decode(
             errors="replace"
@@ -151,8 +151,13 @@ class Checks:
             return "skipped", ["It trained on the CPU, so CUDA and NCCL went untested; see --python.", *said]
         return "ok", said
 
+    def syncs(self) -> Result:
+        return self._train(
+            "--no-observe", "--", commands.find_python(self.python), "-m", "rigd.runtime.probes.syncs"
+        )
+
     def helper_job(self) -> Result:
-        return self._train("train.py", "--accum", "auto", "--", "--steps", "6")
+        return self._train(str(DATA / "train.py"), "--compress", "auto", "--", "--steps", "6")
 
     def unedited_job(self) -> Result:
-        return self._train("ddp.py", "--accum", "2", "--compress", "fp16")
+        return self._train(str(DATA / "ddp.py"), "--accum", "2", "--compress", "fp16")

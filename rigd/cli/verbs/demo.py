@@ -10,8 +10,10 @@ from rigd.cli.demo import busyrack
 from rigd.cli.demo.demorig import throwaway_rig
 from rigd.cli.verbs import power, run, status, top
 
-DESCRIPTION = "Caps four simulated cards and trains a small language model on them. It leaves nothing behind."
-TRAINING = ["--steps", "20", "--log-every", "2"]
+DESCRIPTION = """Caps four simulated cards, and trains a small language model on them, first plainly and
+then with --fast. It leaves nothing behind."""
+JOB = ["run", "train.py", "--gpus", "all"]
+TRAINING = ["--steps", "20", "--log-every", "5"]
 EXAMPLES = """examples:
   rigctl demo
   rigctl demo --top"""
@@ -36,16 +38,14 @@ def main(arguments: list[str]) -> int:
         )
         print("the CPU, and the links are slowed to match, so every figure below is simulated.")
         hidden = ["--socket", socket]
+        own_python = [*hidden, "--python", sys.executable]
         # An interrupted demo has nothing to save, and a traceback from each rank would only confuse.
         train = functools.partial(run.main, ctrl_c_reaches_job=False)
         steps: list[tuple[Callable[[list[str]], int], list[str], list[str]]] = [
             (status.main, ["status"], hidden),
             (power.main, ["power", "set", "240"], hidden),
-            (
-                train,
-                ["run", "train.py", "--gpus", "all", "--", *TRAINING],
-                [*hidden, "--python", sys.executable],
-            ),
+            (train, [*JOB, "--", *TRAINING], [*own_python, "--no-fast"]),
+            (train, [*JOB, "--fast", "--", *TRAINING], own_python),
         ]
         for verb, words, extra in steps:
             print(f"\n$ rigctl {shlex.join(words)}", flush=True)

@@ -17,6 +17,7 @@ Ctrl-C interrupts the script, as under torchrun, and cancels the job.
 Closing the terminal leaves it running."""
 EXAMPLES = """examples:
   rigctl run train.py --gpus all
+  rigctl run train.py --gpus all --fast
   rigctl run train.py --gpus 4 --accum 8 -- --lr 3e-4
   rigctl run --gpus 8 -- torchrun --nproc-per-node 8 train.py
   rigctl run finetune.py --gpus 0-7 --params 350M --step-ms 120 -- --accumulation {accum}

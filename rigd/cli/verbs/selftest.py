@@ -27,6 +27,7 @@ STEPS = {
     "clocks": ("A clock lock, set and lifted", True),
     "fans": ("Fans, set and handed back", True),
     "probes": ("The CUDA and NCCL probes", False),
+    "syncs": ("Each way to compress, against the exact average", False),
     "helper_job": ("A job with rigd.train", False),
     "unedited_job": ("An unedited DDP job", False),
 }

@@ -37,6 +37,7 @@ def main(arguments: list[str]) -> int:
         "Folder": job["cwd"],
         "Cards": ", ".join(cards) or None,
         "Rigs": ", ".join(job["hosts"]) or None,
+        "Compress": job["plan"]["compress"],
         "Power": job["power"],
         "Clock": job["clock_mhz"] and f"{job['clock_mhz']} MHz",
         "Share": job["share_bytes"] and f"{text.gib(job['share_bytes'])} of each card",

@@ -278,7 +278,7 @@ class Dispatcher:
             ports=(master_port, ras_port),
             nccl_env={k: v for k, v in works.env.items() if k not in order.request.env} if works else {},
             may_use_mps=all(job.uid == order.caller.uid for job in running if job.share_bytes),
-            accum_reason=foreseen.accum_reason,
+            foreseen=foreseen,
         )
 
     def _notes(self, order: Order, cards: Sequence[Card], setting: launch.Setting) -> list[str]:

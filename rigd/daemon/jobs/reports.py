@@ -73,11 +73,7 @@ class Reports:
         assert seen
         disturbed = request.tune or request.profile or request.wrap
         stored_steps, plan = run.remembered or (0, None)
-        due = (
-            seen.steps >= 2 * stored_steps
-            or plan != job.plan
-            or (run.exited_at and seen.steps > stored_steps)
-        )
+        due = seen.steps >= 2 * stored_steps or plan != job.plan or run.exited_at is not None
         if due and seen.ranks == len(job.gpus) and (job.measuring or not disturbed):
             self._remember(entry, run, cards, timing, request.sizing.micro_batch, seen.steps)
 
@@ -91,7 +87,7 @@ class Reports:
         steps: int,
     ) -> None:
         job, request = entry.job, entry.order.request
-        driven = job.micro_batches and (request.is_driven or request.fills_accum)
+        driven = job.micro_batches and (request.is_driven or request.fills_accum) and not job.plan.own_batch
         profile = Profile(
             job_id=job.id,
             measured_unix_s=time.time(),
@@ -104,6 +100,10 @@ class Reports:
             script_digest=request.script_digest,
             sizing=request.sizing,
             accum=(job.micro_batches or 0) // len(job.gpus) if driven else None,
+            k_is_set_once=request.fills_accum
+            or job.measuring
+            or bool(job.observed and job.observed.framework),
+            finished=run.exited_at is not None and run.succeeded and not job.measuring,
         )
         with self._store.attempting("what jobs measured"):
             self._store.save_profile(job.uid, profile)

@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from msgspec import structs
+
 from rigd.base import text
-from rigd.costmodel import methods, steptime
-from rigd.costmodel.steptime import GRADIENT_BYTES_PER_PARAM, Timing
+from rigd.costmodel import fast, steptime
+from rigd.costmodel.steptime import GRADIENT_BYTES_PER_PARAM, Choice, Sizing, Timing
 from rigd.model.cards import Card, name_cards
 from rigd.model.jobs import Forecast, Profile, Request
 from rigd.model.links import Allreduce
@@ -69,12 +71,14 @@ def forecast(
     reasons = describe_rig(cards)
     profile = _script_profile(request, profiles)
     work = workload(request, profile)
+    if work and profile:
+        work = replace(work, noise_scale=_remembered_noise(request, profile, profiles))
     bandwidth = _bandwidth(cards, work, profiles, benches) if ranks > 1 else None
     timing = work if ranks == 1 else None
     if bandwidth:
         reasons.append(f"All-reduce: {text.size(bandwidth.gb_per_s * 1e9)}/s, {bandwidth.origin}.")
         if work:
-            timing = over_links(work, request, ranks, bandwidth.gb_per_s)
+            timing = over_links(work, ranks, bandwidth.gb_per_s)
     if work:
         origin = _workload_origin(request, profile)
         reasons.append(f"Model, {origin}: {steptime.describe_timing(timing or work, ranks)}.")
@@ -86,26 +90,67 @@ def forecast(
     sizing = replace(request.sizing, micro_batch=micro_batch)
     if not request.uses_helper:  # rigd.train counts the samples itself
         sizing.require_micro_batch()
-    choice = steptime.choose_accum(sizing, ranks, timing)
-    if profile and profile.accum and profile.sizing == request.sizing and _holds(profile, request, ranks):
-        choice = (
-            choice if request.sizing.fixed else steptime.Choice(profile.accum, f"as in job {profile.job_id}")
-        )
-    plan = (
-        steptime.make_plan(choice, ranks, micro_batch, timing, request.sizing) if choice else steptime.Plan()
-    )
-    return Forecast(
+    kept = _kept_choice(request, profile, ranks) if profile else None
+    foreseen = size(request, sizing, ranks, timing, kept)
+    return structs.replace(
+        foreseen,
         gpus=tuple(card.bus_id for card in cards),
+        busbw_gb_per_s=bandwidth.gb_per_s if bandwidth else None,
+        busbw_source=bandwidth.source if bandwidth else None,
+        reasons=(*reasons, *foreseen.reasons),
+    )
+
+
+def size(
+    request: Request, sizing: Sizing, ranks: int, timing: Timing | None, kept: Choice | None
+) -> Forecast:
+    """Chooses the compression, and then k for what is left. The caller adds the cards and the bandwidth."""
+    method, reasons = None, []
+    if timing and ranks > 1:
+        fixed = steptime.choose_accum(sizing, ranks, None) if sizing.fixed else None
+        accum, asked = fixed.accum if fixed else 1, request.compression
+        timing, method = fast.compressed(timing, asked, accum)
+        reasons = [fast.explain(timing, asked, method, accum)] if asked else []
+    choice = kept or steptime.choose_accum(sizing, ranks, timing)
+    plan = (
+        steptime.make_plan(choice, ranks, sizing.micro_batch, timing, request.sizing)
+        if choice
+        else steptime.Plan()
+    )
+    noise_scale = timing.noise_scale if timing else None
+    return Forecast(
+        gpus=(),
         accum=plan.accum,
         global_batch=plan.global_batch,
         efficiency=plan.efficiency,
         step_s=plan.step_s,
-        busbw_gb_per_s=bandwidth.gb_per_s if bandwidth else None,
-        busbw_source=bandwidth.source if bandwidth else None,
+        busbw_gb_per_s=None,
+        busbw_source=None,
         reasons=(*reasons, *plan.reasons),
         accum_argument=plan.accum_argument,
         accum_reason=choice.why if choice else None,
+        compress=method,
+        noise_scale=noise_scale,
+        awaits_noise=sizing.follows_noise and noise_scale is None and not kept and (plan.accum or 1) > 1,
     )
+
+
+def _kept_choice(request: Request, profile: Profile, ranks: int) -> Choice | None:
+    """Returns the k of the same job's last run, where that is to hold: this one may resume its checkpoint."""
+    same = profile.sizing == request.sizing and _holds(profile, request, ranks)
+    if not (profile.accum and same) or request.sizing.fixed:
+        return None
+    if request.sizing.follows_noise and profile.finished:
+        return None
+    return Choice(profile.accum, f"as in job {profile.job_id}")
+
+
+def _remembered_noise(request: Request, latest: Profile, profiles: Sequence[Profile]) -> float | None:
+    """Prefers a whole run's noise to a first step's. A k that changes in the run needs neither."""
+    runs = [run for run in _runs_of(request, profiles) if run.finished]
+    runs.sort(key=lambda run: run.arguments != request.arguments)
+    known = (run.timing.noise_scale for run in (*runs, latest) if run.k_is_set_once)
+    return next((scale for scale in known if scale is not None), None)
 
 
 def is_measured(request: Request, ranks: int, profiles: Sequence[Profile]) -> bool:
@@ -143,17 +188,19 @@ def _too_large(gradient_bytes: int, request: Request, cards: Sequence[Card]) -> 
     ]
 
 
+def _runs_of(request: Request, profiles: Sequence[Profile]) -> list[Profile]:
+    runs = [run for run in profiles if run.script == request.script and request.command]
+    return [run for run in runs if request.script or run.arguments == request.arguments]
+
+
 def _script_profile(request: Request, profiles: Sequence[Profile]) -> Profile | None:
     """Returns the script's last run with these arguments, or else its last run."""
-    runs = [run for run in profiles if run.script == request.script and request.command]
-    runs = [run for run in runs if request.script or run.arguments == request.arguments]
+    runs = _runs_of(request, profiles)
     return next((run for run in runs if run.arguments == request.arguments), runs[0] if runs else None)
 
 
-def over_links(work: Timing, request: Request, ranks: int, gb_per_s: float) -> Timing:
-    sent_share = methods.sent_share(request.compress)
-    sent_bytes = steptime.ring_bytes(work.gradient_bytes * sent_share, ranks)
-    return replace(work, allreduce_s=sent_bytes / (gb_per_s * 1e9), sent_share=sent_share)
+def over_links(work: Timing, ranks: int, gb_per_s: float) -> Timing:
+    return replace(work, allreduce_s=steptime.ring_bytes(work.gradient_bytes, ranks) / (gb_per_s * 1e9))
 
 
 def workload(request: Request, profile: Profile | None) -> Timing | None:
@@ -167,7 +214,10 @@ def workload(request: Request, profile: Profile | None) -> Timing | None:
         return None
     backward_share = known.backward_s / known.micro_s if known else steptime.BACKWARD_SHARE
     is_total = bool(known and known.accum_is_total and request.fills_accum)
-    return Timing(gradient_bytes, micro_s, micro_s * backward_share, allreduce_s=0, accum_is_total=is_total)
+    work = Timing(gradient_bytes, micro_s, micro_s * backward_share, allreduce_s=0, accum_is_total=is_total)
+    if known and not request.params:
+        return replace(work, value_bytes=known.value_bytes, buckets=known.buckets, codecs_s=known.codecs_s)
+    return work
 
 
 def _workload_origin(request: Request, profile: Profile | None) -> str:
@@ -204,22 +254,32 @@ def _bandwidth(
         return None
     for profile in usable:
         if profile.link_busbw_gb_per_s:
-            scaled = _measured_gb_per_s(profile) * from_links / profile.link_busbw_gb_per_s
+            promised = steptime.within_host_memory(profile.link_busbw_gb_per_s, len(profile.gpus))
+            scaled = (
+                _measured_gb_per_s(profile) * steptime.within_host_memory(from_links, len(cards)) / promised
+            )
             return Bandwidth(
                 scaled, "measured", f"{_measured_by(profile)} on other links, and scaled to these"
             )
     from_copies = link_busbw_gb_per_s(cards, measured=True) or from_links
+    estimate = steptime.within_host_memory(from_copies, len(cards))
     for bench in benches:
-        promised = link_busbw_gb_per_s(bench.cards, measured=True)
+        its_links = link_busbw_gb_per_s(bench.cards, measured=True)
         bridged = len(bench.cards) == 2 and bench.cards[1].bus_id in bench.cards[0].nvlink_peers
-        if promised and not bridged:
-            scaled = bench.allreduce.busbw_gb_per_s * from_copies / promised
+        if its_links and not bridged:
+            promised = steptime.within_host_memory(its_links, len(bench.cards))
+            scaled = bench.allreduce.busbw_gb_per_s * estimate / promised
             return Bandwidth(scaled, "measured", f"{_benched(bench)} on other cards, and scaled to these")
-    if all(card.wires[-1].measured_gb_per_s for card in cards):
-        return Bandwidth(
-            from_copies, "link_rates", "estimated from measured copies; `rigctl bench` measures it"
+    if estimate < from_copies:
+        origin = (
+            f"bound by the host's memory, which is taken to carry {steptime.HOST_MEMORY_GB_PER_S} GB/s; "
+            "`rigctl bench` measures it"
         )
-    return Bandwidth(from_copies, "link_rates", "estimated from the link rates, not measured")
+    elif all(card.wires[-1].measured_gb_per_s for card in cards):
+        origin = "estimated from measured copies; `rigctl bench` measures it"
+    else:
+        origin = "estimated from the link rates, not measured"
+    return Bandwidth(estimate, "link_rates", origin)
 
 
 def _benched(bench: Bench) -> str:

@@ -59,23 +59,26 @@ class Setting:
     ports: tuple[int, int]
     nccl_env: Mapping[str, str]  # the job's own variables win
     may_use_mps: bool  # MPS serves one user at a time.
-    accum_reason: str | None  # Why the plan has its k.
+    foreseen: Forecast
 
 
 def plan_at_launch(order: Order, forecast: Forecast, is_measured: bool) -> Plan | None:
     """Returns what is settled before the job starts, or None if it needs a measuring run."""
     request = order.request
     figures = forecast.accum, forecast.global_batch, forecast.efficiency, forecast.step_s
-    whole = Plan(*figures, forecast.reasons, forecast.accum_argument)
+    whole = Plan(*figures, forecast.reasons, forecast.accum_argument, forecast.compress)
+    # A model that the user has described needs no measuring run, and a tuning has no time for one.
+    lacks_noise = forecast.awaits_noise and not (request.micro_ms or request.tune or order.measured)
     if request.fills_accum:
         if forecast.accum is None and (order.measured or request.tune):
             raise BadInput(
                 "{accum} cannot be sized, since this model has not been measured.",
                 "Give --accum K, or --params and --step-ms, or --global-batch and --micro-batch.",
             )
-        return None if forecast.accum is None else whole
+        return None if forecast.accum is None or lacks_noise else whole
     if request.is_driven and (
-        request.sizing.accum or (not request.sizing.fixed and (is_measured or request.micro_ms))
+        request.sizing.accum
+        or (not (request.sizing.fixed or lacks_noise) and (is_measured or request.micro_ms))
     ):
         return whole
     if request.uses_helper and request.sizing.fixed:
@@ -93,20 +96,32 @@ def advice_on_accum(request: Request, forecast: Forecast) -> list[str]:
         return [
             f"Accumulation: not known yet. The job measures it as it starts; to see it now, add {missing}."
         ]
+    if forecast.awaits_noise and not (request.fills_accum and request.micro_ms):
+        return [
+            "That k is what the links need. The job takes less where the gradient's noise permits no more."
+        ]
+    if forecast.awaits_noise:
+        return [
+            "The gradient's noise is not known yet. This run measures it, and the next may take a smaller k."
+        ]
     if request.uses_helper and not request.sizing.fixed and len(forecast.gpus) > 1:
-        return ["The job measures again when it starts, and a checkpoint keeps the k that it was made with."]
+        return ["The job measures again when it starts, and a resumed run goes on with the k that it had."]
     return []
 
 
 def _brief(job: Job, order: Order, setting: Setting, site: Site, filled_accum: int | None) -> jobfiles.Brief:
     request, plan, kept = order.request, job.plan, order.kept
-    settled = (round(plan.accum), setting.accum_reason or "") if request.is_driven and plan.accum else None
+    settled = (
+        (round(plan.accum), setting.foreseen.accum_reason or "") if request.is_driven and plan.accum else None
+    )
     return jobfiles.Brief(
         sizing={key: value for key, value in asdict(request.sizing).items() if value is not None},
         filled_accum=filled_accum,
         kept=(kept.micro_batches, kept.samples)
         if kept and kept.micro_batches and not request.fills_accum
         else None,
+        kept_grows=bool(kept and kept.grows),
+        kept_gain=kept.rate_gain if kept and kept.micro_batches else None,
         prefix=site.prefix,
         rig=list(setting.rig),
         folder=setting.folder,
@@ -122,6 +137,8 @@ def _brief(job: Job, order: Order, setting: Setting, site: Site, filled_accum: i
         measuring=job.measuring,
         fix_sync=request.fix_sync,
         compress=request.compress,
+        fast=request.fast,
+        noise_scale=setting.foreseen.noise_scale,
         trace_folder=os.path.join(request.cwd, f"rigd-profile-{job.id}") if request.profile else None,
         mark_ranges=request.profile or bool(request.wrap),
     )
@@ -164,7 +181,7 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
         request.is_driven and not (request.sizing.fixed or brief["settled"]) and world_size > 1
     ):
         env[jobfiles.JOURNAL_VARIABLE] = folder
-    if accum:
+    if accum and not (request.is_driven and request.sizing.follows_noise):  # There k may change in the run.
         env["RIGD_ACCUM_STEPS"] = str(accum)
     command = [word.replace("{world_size}", str(world_size)) for word in request.command]
     command = [word.replace("{accum}", str(filled_accum)) for word in _keeping_patches(command, own_path)]

@@ -6,14 +6,14 @@ from msgspec.structs import replace
 
 from rigd.base import text
 from rigd.costmodel import steptime
-from rigd.costmodel.steptime import Plan, Timing
+from rigd.costmodel.steptime import Timing
 from rigd.errors import BadInput, RigError
 from rigd.model.cards import Card
 from rigd.model.jobs import Forecast, Job, Order, Request
 from rigd.model.multirig import Seat
 from rigd.policy.cards.cardlist import possible
 from rigd.policy.jobs import retry
-from rigd.policy.jobs.forecast import over_links, workload
+from rigd.policy.jobs.forecast import over_links, size, workload
 
 
 def check(request: Request) -> None:
@@ -61,7 +61,7 @@ def _timing(request: Request, seat: Seat) -> tuple[Timing | None, list[str]]:
     lines = [f"All-reduce: at most {text.size(hop[0] * 1e9)}/s, since the slowest hop is {hop[1]}."]
     if not (work := workload(request, None)):
         return None, lines
-    timing = over_links(work, request, seat.world_size, hop[0])
+    timing = over_links(work, seat.world_size, hop[0])
     return timing, [*lines, f"Model, as given: {steptime.describe_timing(timing, seat.world_size)}."]
 
 
@@ -69,21 +69,13 @@ def forecast(request: Request, seat: Seat, gpus: Sequence[str] = ()) -> Forecast
     sizing, (timing, lines), hop = request.sizing, _timing(request, seat), _slowest_hop(seat)
     if not request.uses_helper:
         sizing.require_micro_batch()
-    choice = steptime.choose_accum(sizing, seat.world_size, timing)
-    plan = (
-        steptime.make_plan(choice, seat.world_size, sizing.micro_batch, timing, sizing) if choice else Plan()
-    )
-    return Forecast(
+    foreseen = size(request, sizing, seat.world_size, timing, None)
+    return replace(
+        foreseen,
         gpus=tuple(gpus),
-        accum=plan.accum,
-        global_batch=plan.global_batch,
-        efficiency=plan.efficiency,
-        step_s=plan.step_s,
         busbw_gb_per_s=hop[0] if hop else None,
         busbw_source=hop and ("measured" if hop[0] == seat.network_gb_per_s else "link_rates"),
-        reasons=(*describe(seat), *lines, *plan.reasons),
-        accum_argument=plan.accum_argument,
-        accum_reason=choice.why if choice else None,
+        reasons=(*describe(seat), *lines, *foreseen.reasons),
     )
 
 

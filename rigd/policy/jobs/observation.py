@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from rigd.base import text
-from rigd.costmodel import methods, steptime
+from rigd.costmodel import fast, methods, steptime
+from rigd.costmodel.fast import WORTH_CHANGING, Syncing
 from rigd.costmodel.steptime import Measured, Plan, Sizing, Timing
 from rigd.model.jobs import Job, Observed, Request, Stall
 from rigd.runtime.reports import Observation
 
 SLOWER_BY = 1.1
 SILENT_S = 10  # A rank that is this late and has left no stack cannot even run its thread.
-WORTH_CHANGING = 1.1
 
 Observations = Mapping[int, Observation]
 
@@ -61,14 +61,16 @@ def timing(seen: Observed, first: Observation, request: Request, plan: Plan) -> 
         return None
     syncs = max(seen.syncs, 1)
     units = seen.passes if seen.framework or request.fills_accum else max(first.merged_steps, 1) * syncs
-    backward_s, exposed_s = first.backward_s / seen.passes, (seen.lost_s or 0) / syncs
-    return Timing(
-        gradient_bytes=seen.gradient_bytes,
-        micro_s=(seen.step_s - (seen.lost_s or 0)) / units,
-        backward_s=backward_s,
-        allreduce_s=steptime.allreduce_from_exposed_s(exposed_s, backward_s, seen.gradient_bytes),
-        sent_share=min(1, first.sent_bytes / seen.gradient_bytes) or 1,
-        accum_is_total=plan.accum_argument is not None,
+    lost_s, syncing = seen.lost_s or 0, first.syncing or Syncing(seen.gradient_bytes)
+    # A rank of version 0.1.0 tells neither, and has the method that was asked for.
+    method = (
+        first.compression.compress if first.compression else request.compress if not first.syncing else None
+    )
+    found = syncing.observed(
+        (seen.step_s - lost_s) / syncs, first.backward_s / seen.passes, lost_s / syncs, method, units / syncs
+    )
+    return dataclasses.replace(
+        found, accum_is_total=plan.accum_argument is not None, noise_scale=first.noise_scale
     )
 
 
@@ -81,7 +83,8 @@ def with_unused_flags(job: Job, request: Request, ranks: Observations) -> Job:
         )
         lines.append(f"{flag} had no effect: rigd saw no step of plain DDP to apply it to.")
         job = replace(job, plan=Plan(), micro_batches=None)
-    for flag, given in (("--fix-sync", request.fix_sync), ("--compress", request.compress)):
+    asked = {"--fast": request.fast, "--fix-sync": request.fix_sync, "--compress": request.compress}
+    for flag, given in asked.items():
         if given and not ranks:
             lines.append(
                 f"{flag} had no effect: rigd saw no rank. A command that replaces PYTHONPATH hides them."
@@ -111,7 +114,12 @@ def describe(seen: Observed) -> str:
 
 
 def advise(
-    seen: Observed, unit: Timing | None, request: Request, accum: float | None, busbw_gb_per_s: float | None
+    seen: Observed,
+    first: Observation,
+    unit: Timing | None,
+    request: Request,
+    accum: float | None,
+    busbw_gb_per_s: float | None,
 ) -> list[str]:
     if seen.layout == "helper":
         return []
@@ -128,41 +136,64 @@ def advise(
     elif seen.layout not in ("ddp", "single"):
         lines.append(_traffic(seen, busbw_gb_per_s))
     elif unit and seen.lost_s is not None:
-        lines += _gains(seen, seen.lost_s, unit, request, accum)
+        lines += [*_outcome(seen, first, unit, request), *_gains(seen, seen.lost_s, unit, request, accum)]
     return lines
 
 
+def _outcome(seen: Observed, first: Observation, unit: Timing, request: Request) -> list[str]:
+    """Says what the flags that keep the batch have gained, where the plain all-reduce was timed."""
+    if not (first.syncing and first.syncing.plain_s):
+        return []
+    flag = "--fast" if request.fast else f"--compress {request.compress}"
+    syncs = max(first.asked_syncs, seen.syncs)
+    if syncs == seen.syncs and unit.sent_share == 1:
+        return [f"{flag} changed nothing: the job synced as it does without it."]
+    working_s = (
+        seen.step_s - seen.syncs * unit.exposed_s if unit.sent_share < 1 else seen.step_s - (seen.lost_s or 0)
+    )
+    return [fast.outcome(flag, seen.step_s, working_s + syncs * unit.with_method(None).exposed_s)]
+
+
 def _gains(seen: Observed, lost_s: float, unit: Timing, request: Request, accum: float | None) -> list[str]:
-    working_s, sizing = seen.step_s - lost_s, request.sizing
+    working_s = seen.step_s - lost_s
     now = working_s / seen.step_s
-    gains = []  # each with its flag and what it costs
-    if not request.fix_sync:
-        once_s = working_s + lost_s / seen.syncs
-        gains.append(
-            (seen.step_s / once_s, "--fix-sync", f"It syncs {seen.syncs} times in a step, and once will do.")
-        )
+    lines = [] if request.fast else _gains_at_this_batch(seen, lost_s, unit, request)
+    sizing, own_accum = request.sizing, seen.passes if seen.framework or request.fills_accum else accum or 1
     best = steptime.choose_accum(
         Sizing(None, None, None, sizing.max_accum, sizing.efficiency), seen.ranks, unit
     )
-    own_accum = seen.passes if seen.framework or request.fills_accum else accum or 1
+    is_sized = (request.accumulate or request.fills_accum) and sizing.follows_noise
     if best and best.accum > own_accum and not sizing.global_batch:
-        cost = (
-            f"The batch becomes {best.accum / own_accum:.3g} x as large, which changes what the model learns."
-        )
-        gains.append((unit.efficiency(best.accum) / now, f"--accum {best.accum}", cost))
-    if not request.compress:
-        compressed = dataclasses.replace(unit, allreduce_s=unit.allreduce_s * methods.sent_share("bf16"))
-        compressed_s = compressed.exposed_s * seen.syncs
-        cost = "That keeps the batch, and rounds 32-bit gradients to 16 on their way."
-        gains.append((seen.step_s / (working_s + compressed_s), "--compress bf16", cost))
-    lines = [
-        f"{flag} would give {gain:.1f} x the samples a second. {cost}"
-        for gain, flag, cost in gains
-        if gain >= WORTH_CHANGING
-    ]
+        gain = unit.efficiency(best.accum) / now
+        if is_sized and unit.noise_scale is not None and (seen.framework or request.fills_accum):
+            lines.append(f"By the gradient's noise in this run, the next new one takes k = {best.accum}.")
+        elif gain >= WORTH_CHANGING and not is_sized:
+            lines.append(
+                f"--accum {best.accum} would give {gain:.1f} x the samples a second, but a batch "
+                f"{best.accum / own_accum:.3g} x as large changes what the model learns. "
+                "--accum auto goes only as far as that pays."
+            )
     if now * seen.ranks < 1:
         lines.append("As it ran, one card alone would have been faster.")
     return lines or [f"It ran at {now:.0%} of its speed without all-reduce, and no flag would gain much."]
+
+
+def _gains_at_this_batch(seen: Observed, lost_s: float, unit: Timing, request: Request) -> list[str]:
+    working_s, lines = seen.step_s - lost_s, []
+    once = dataclasses.replace(unit, micro_s=working_s)
+    sent, method = (once, None) if request.compress else fast.compressed(once, methods.AUTO)
+    once_s = working_s + lost_s / seen.syncs
+    changes = (
+        [f"sync once in a step, not {seen.syncs} times"] if seen.syncs > 1 and not request.fix_sync else []
+    )
+    if changes and seen.step_s / once_s >= WORTH_CHANGING:
+        lines.append(
+            f"--fix-sync would give {seen.step_s / once_s:.1f} x the samples a second. "
+            f"It syncs {seen.syncs} times in a step, and once will do."
+        )
+    changes += [f"send gradients as {method}"] if method else []
+    gain = seen.step_s / (sent.step_s(1) if method else once_s)
+    return [fast.advice("--fast", gain, changes), *lines] if changes and gain >= WORTH_CHANGING else []
 
 
 def _traffic(seen: Observed, busbw_gb_per_s: float | None) -> str:

@@ -1,11 +1,12 @@
 """Folds what a job's ranks have reported into its record, for the daemon and `rigctl exec` alike."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from rigd.costmodel.steptime import Timing
+from rigd.costmodel.steptime import Plan, Timing
 from rigd.model.jobs import Job, Order
 from rigd.policy.jobs import observation
 from rigd.policy.jobs.observation import Observations
@@ -57,17 +58,31 @@ def _with_report(job: Job, order: Order, report: Report) -> Job:
     return replace(job, measured=report.measured)
 
 
+def _with_compression(plan: Plan, compression: Plan) -> Plan:
+    """Adds the method. Its prediction is the later one, unless k has grown since."""
+    figures = plan if plan.own_batch and plan.step_s else compression if compression.step_s else plan
+    return dataclasses.replace(
+        plan,
+        compress=compression.compress,
+        efficiency=figures.efficiency,
+        step_s=figures.step_s,
+        reasons=tuple(dict.fromkeys((*plan.reasons, *compression.reasons))),
+    )
+
+
 def _with_observations(
     job: Job, order: Order, ranks: Observations, cards: int, busbw_gb_per_s: Callable[[], float | None]
 ) -> Folded:
     if not ranks:
         return Folded(job)
     request, seat, first = order.request, order.seat, ranks[min(ranks)]
-    if first.plan and first.plan != job.plan:
+    if first.plan:
         # A retry fills {accum} from this, so it follows the count only where {accum} is that total.
         as_filled = request.fills_accum and first.plan.accum_argument is None
         counted = job.micro_batches if as_filled else first.plan.micro_batches(first.ranks)
         job = replace(job, plan=first.plan, micro_batches=counted)
+    if first.compression:
+        job = replace(job, plan=_with_compression(job.plan, first.compression))
     job = replace(job, measuring=job.measuring or any(each.measuring for each in ranks.values()))
     seen = observation.summarise(ranks, elsewhere=seat.world_size - cards if seat else 0)
     if not seen or not (request.observe or job.measuring):
@@ -76,7 +91,7 @@ def _with_observations(
         return Folded(replace(job, observed=seen))
     timing = observation.timing(seen, first, request, job.plan)
     advice = observation.advise(
-        seen, timing, request, job.plan.accum, None if timing or seat else busbw_gb_per_s()
+        seen, first, timing, request, job.plan.accum, None if timing or seat else busbw_gb_per_s()
     )
     measured = observation.measured(seen, job.plan.global_batch)
     return Folded(replace(job, observed=seen, measured=measured, advice=tuple(advice)), timing)

@@ -57,7 +57,11 @@ def _batch(job: Job) -> Batch | None:
 
 
 def batch_of(job: Job, cards: int) -> Batch:
-    return Batch(cards, job.micro_batches, job.plan.global_batch, job.plan.accum_argument is not None)
+    plan, samples = job.plan, job.plan.global_batch
+    if plan.own_batch and plan.accum:
+        samples = samples and round(samples * plan.own_batch / (plan.accum * cards))
+        return Batch(cards, job.micro_batches, samples, grows=True)
+    return Batch(cards, job.micro_batches, samples, plan.accum_argument is not None, rate_gain=plan.rate_gain)
 
 
 def _is_even(request: Request) -> bool:
@@ -72,7 +76,7 @@ def most_cards(request: Request, kept: Batch, sound: int) -> int:
 
 
 def sized(request: Request, kept: Batch, count: int) -> Request:
-    if not kept.micro_batches:
+    if not kept.micro_batches or (kept.grows and count == kept.cards):
         return request
     if _is_even(request):
         accum = kept.micro_batches if kept.accum_is_total else kept.micro_batches // count

@@ -55,13 +55,17 @@ class World:
     def has_passed(self, mark: Mark) -> bool:
         return not self.on_cuda or bool(mark.query())
 
+    def wait_for(self, mark: Mark) -> None:
+        if self.on_cuda:
+            mark.synchronize()
+
     def seconds(self, start: Mark, end: Mark) -> float:
         if not self.on_cuda:
             return float(end - start)
         end.synchronize()
         return float(start.elapsed_time(end)) / 1000
 
-    def time_allreduce(self, sent_bytes: int, buckets: int) -> float:
+    def time_allreduce(self, size_bytes: int, buckets: int) -> float:
         """Returns the seconds that an all-reduce of this size takes.
 
         It is timed in DDP's own pieces, so it needs one bucket of memory and no second copy of the gradients.
@@ -69,7 +73,7 @@ class World:
         if self.size == 1:
             return 0
         timed = min(buckets, TIMED_BUCKETS)
-        bucket = torch.zeros(max(1, sent_bytes // buckets // 4), dtype=torch.float32, device=self.device)
+        bucket = torch.zeros(max(1, size_bytes // buckets // 4), dtype=torch.float32, device=self.device)
         rounds_s = []
         for _ in range(ALLREDUCE_ROUNDS):
             self.barrier()

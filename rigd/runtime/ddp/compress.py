@@ -1,33 +1,123 @@
-"""Applies --compress to a DDP model, and says how many bytes it then sends."""
+"""Gives DDP models rigd's communication hook, which sends their gradients by the method in force."""
 
-from collections.abc import Sequence
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import GradBucket  # type: ignore[attr-defined]
+from torch.futures import Future
 
 from rigd.costmodel import methods, steptime
-from rigd.runtime import jobfiles
-from rigd.runtime.ddp import collectives, hooks, internals, job
+from rigd.costmodel.fast import Syncing
+from rigd.costmodel.methods import Compress, Method
+from rigd.runtime.ddp import collectives, hooks, internals
+from rigd.runtime.ddp.errorwatch import MOST_ERROR, ErrorWatch
+from rigd.runtime.ddp.lane import Lane
+from rigd.runtime.ddp.tiles import Shape
+
+OWN_HOOK = "the script has a communication hook of its own"
 
 
-def register(brief: jobfiles.Brief, model: Any) -> None:
-    """Gives the model the hook of the brief's method, unless there is none or the model has it already."""
-    if not brief["compress"]:
-        return
-    hook, present = getattr(hooks, brief["compress"]), internals.comm_hooks(model)
-    if hook in present:
-        return
-    if present:
-        cause = "--compress cannot apply, since the script has a communication hook of its own"
-        job.refuse(brief, cause, "Leave out --compress.")
-    # A script may pickle its DDP model, hooks and all, and a process group cannot be pickled.
-    model.register_comm_hook(None if model.process_group is dist.group.WORLD else model.process_group, hook)
+@dataclass
+class _Hooked:
+    """The state of one model's hook."""
+
+    send: Callable[[GradBucket], Future[Tensor]]
 
 
-def sent_bytes(parameters: Sequence[torch.Tensor], method: methods.Method | None) -> int:
-    """Returns the size in which these parameters' gradients are sent."""
-    if not method:
-        return collectives.size_bytes(parameters)
-    values = sum(parameter.numel() for parameter in parameters)
-    return round(values * steptime.GRADIENT_BYTES_PER_PARAM * methods.sent_share(method))
+def _hook(state: _Hooked, bucket: GradBucket) -> Future[Tensor]:
+    return state.send(bucket)
+
+
+class Compressor:
+    """All ranks use theirs alike, and change its method only between two backward passes."""
+
+    def __init__(self, asked: Compress, say: Callable[[str], None]) -> None:
+        self.asked = asked
+        self.method: Method | None = None if asked == methods.AUTO else asked
+        self._say = say
+        self._too_coarse: set[Method | None] = set()
+        self._watch = ErrorWatch()
+        self._lanes: dict[tuple[Any, torch.device], Lane] = {}
+        self._hooked: weakref.WeakKeyDictionary[Any, _Hooked] = weakref.WeakKeyDictionary()
+
+    def lane(self, model: Any) -> Lane:
+        key = model.process_group, next(each for each in model.parameters() if each.requires_grad).device
+        if key not in self._lanes:
+            self._lanes[key] = Lane(*key)
+        return self._lanes[key]
+
+    def find_obstacle(self, model: Any) -> str | None:
+        """Says why the model has to be left alone, or returns None."""
+        if internals.has_own_hook(model):
+            return OWN_HOOK
+        if not internals.has_buckets(model):
+            return "the script has DDP sync outside its buckets"
+        if methods.has_codec(self.method) and not self.lane(model).can_send:
+            return "few bits need NCCL on cards, and the script has chosen another backend"
+        return None
+
+    def candidates(self, model: Any, value_bytes: float) -> list[Method | None]:
+        return [
+            method
+            for method in methods.candidates(self.asked, value_bytes)
+            if method not in self._too_coarse and (self.lane(model).can_send or not methods.has_codec(method))
+        ]
+
+    def register(self, model: Any) -> None:
+        """Adds the hook once there is a method, so that without one DDP runs just as it would alone."""
+        if self.method and model not in self._hooked:
+            self._hooked[model] = state = _Hooked(functools.partial(self._send, self.lane(model)))
+            internals.register_unlisted_hook(model, state, _hook)
+
+    def hand_over(self, model: Any, state: Any, hook: Callable[..., Any]) -> bool:
+        """Puts a hook that the script brings late in the place of rigd's, since DDP takes only one."""
+        if hooked := self._hooked.pop(model, None):
+            hooked.send = functools.partial(hook, state)
+            internals.list_hook(model, state, hook)
+        return bool(hooked)
+
+    def _send(self, lane: Lane, bucket: GradBucket) -> Future[Tensor]:
+        gradients, is_last = bucket.buffer(), bucket.is_last()
+        if gradients.is_sparse:
+            return lane.run(lambda: hooks.none(lane, gradients, ()), gradients)
+        shapes = tuple(map(_shape_in_memory, bucket.parameters(), bucket.gradients()))
+        return lane.run(lambda: self._average(lane, gradients, shapes, is_last), gradients)
+
+    def _average(self, lane: Lane, gradients: Tensor, shapes: tuple[Shape, ...], is_last: bool) -> None:
+        watched = self.asked == methods.AUTO and self.method and not collectives.is_capturing()
+        exact = self._watch.sample(lane, gradients) if watched else None
+        hooks.find(self.method)(lane, gradients, shapes)
+        if exact is not None:
+            self._watch.compare(exact, gradients)
+        if watched and is_last and (error := self._watch.end_sync(lane)) > MOST_ERROR:
+            self._step_back(error)
+
+    def _step_back(self, error: float) -> None:
+        place = methods.LADDER.index(self.method)
+        self._too_coarse.update(methods.LADDER[place:])
+        coarse, self.method, self._watch = self.method, methods.LADDER[place - 1], ErrorWatch()
+        self._say(
+            f"Compression: {self.method or 'none'} from here on, since {coarse} added an error of "
+            f"{error:.0%} of the gradients' power, and {MOST_ERROR:.0%} is the limit."
+        )
+
+
+def _shape_in_memory(parameter: Tensor, gradient: Tensor) -> Shape:
+    """DDP lays a gradient out as its parameter is, as for channels_last, and a complex one as pairs."""
+    if parameter.numel() != gradient.numel():
+        return (*parameter.shape, 2)
+    return tuple(
+        size for _, size in sorted(zip(parameter.stride(), parameter.shape, strict=True), reverse=True)
+    )
+
+
+def describe(parameters: Sequence[Tensor]) -> Syncing:
+    """Returns what is known of a sync of these parameters without timing one."""
+    size_bytes, values = collectives.size_bytes(parameters), sum(each.numel() for each in parameters)
+    buckets = steptime.bucket_shares([collectives.size_bytes([each]) for each in parameters])
+    return Syncing(size_bytes, size_bytes / values, buckets) if values else Syncing(0)

@@ -1,29 +1,48 @@
-"""DDP's communication hooks: one function for each method in rigd/costmodel/methods.py, under its name.
+"""One function for each method in rigd/costmodel/methods.py, under its name.
 
-A hook gets the model's process group, or None for the default one, and a bucket of gradients. Its future
-holds their mean over the ranks.
+Each runs in a lane, and replaces a bucket of gradients of these shapes with their mean over the ranks.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from torch.distributed import GradBucket  # type: ignore[attr-defined]
-from torch.futures import Future
+from torch import Tensor
+
+from rigd.runtime.ddp import fewbits
+from rigd.runtime.ddp.lane import Lane
+from rigd.runtime.ddp.tiles import Shape
+
+Hook = Callable[[Lane, Tensor, tuple[Shape, ...]], None]
 
 
-def bf16(group: Any, bucket: GradBucket) -> Future[torch.Tensor]:
-    return _mean_in_16_bits(group, bucket, torch.bfloat16)
+def find(method: str | None) -> Hook:
+    hook: Hook = globals()[method or "none"]
+    return hook
 
 
-def fp16(group: Any, bucket: GradBucket) -> Future[torch.Tensor]:
-    return _mean_in_16_bits(group, bucket, torch.float16)
+def none(lane: Lane, bucket: Tensor, _shapes: tuple[Shape, ...]) -> None:
+    dist.all_reduce(bucket.div_(lane.size), group=lane.group)
 
 
-def _mean_in_16_bits(group: Any, bucket: GradBucket, dtype: torch.dtype) -> Future[torch.Tensor]:
-    # It is divided first, so the sum stays in range.
-    whole = bucket.buffer().div_(dist.get_world_size(group))
-    short = whole if whole.is_sparse or whole.element_size() <= 2 else whole.to(dtype)
-    work: Any = dist.all_reduce(short, group=group, async_op=True)
-    widened: Future[torch.Tensor] = work.get_future().then(lambda done: whole.copy_(done.value()[0]))
-    return widened
+def bf16(lane: Lane, bucket: Tensor, _shapes: tuple[Shape, ...]) -> None:
+    _average_in_16_bits(lane, bucket, torch.bfloat16)
+
+
+def fp16(lane: Lane, bucket: Tensor, _shapes: tuple[Shape, ...]) -> None:
+    _average_in_16_bits(lane, bucket, torch.float16)
+
+
+def int8(lane: Lane, bucket: Tensor, shapes: tuple[Shape, ...]) -> None:
+    fewbits.average(lane, bucket, shapes, 8)
+
+
+def int4(lane: Lane, bucket: Tensor, shapes: tuple[Shape, ...]) -> None:
+    fewbits.average(lane, bucket, shapes, 4)
+
+
+def _average_in_16_bits(lane: Lane, bucket: Tensor, dtype: torch.dtype) -> None:
+    for part in bucket.div_(lane.size).split(2**23):  # Dividing first keeps the sum in range.
+        short = part if part.element_size() <= 2 else part.to(dtype)
+        dist.all_reduce(short, group=lane.group)
+        part.copy_(short)

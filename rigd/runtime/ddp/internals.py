@@ -39,6 +39,7 @@ _IN_MODELS = (
     "reducer",
     "parameters_to_ignore",
     "_comm_hooks",
+    "_get_ddp_logging_data",
     "_join_config.enable",
 )
 
@@ -64,8 +65,26 @@ def _find_missing(owner: Any, owner_name: str, names: tuple[str, ...]) -> str | 
     return None
 
 
-def comm_hooks(model: Any) -> list[Callable[..., Any]]:
-    return [hook for hook, _ in model._comm_hooks]
+def has_own_hook(model: Any) -> bool:
+    """Returns True if the script has given the model a communication hook, in Python or in C++."""
+    builtin = "BuiltinCommHookType" in str(model._get_ddp_logging_data().get("comm_hook"))
+    return bool(model._comm_hooks) or builtin
+
+
+def has_buckets(model: Any) -> bool:
+    return not (
+        getattr(model, "_use_python_reducer", False) or getattr(model, "_delay_all_reduce_all_params", False)
+    )
+
+
+def register_unlisted_hook(model: Any, state: Any, hook: Callable[..., Any]) -> None:
+    """Registers a hook that a copy or a pickle of the model does not hold."""
+    model.register_comm_hook(state, hook)
+    model._comm_hooks.pop()
+
+
+def list_hook(model: Any, state: Any, hook: Callable[..., Any]) -> None:
+    model._comm_hooks.append((hook, state))
 
 
 def ignored_names(model: Any) -> Any:

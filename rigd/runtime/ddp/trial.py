@@ -7,15 +7,15 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
 from rigd.costmodel import steptime
-from rigd.costmodel.methods import Method
-from rigd.runtime.ddp import collectives, compress, randomness
+from rigd.costmodel.fast import Syncing
+from rigd.runtime.ddp import randomness
 from rigd.runtime.ddp.collectives import Mark, World
 
 # The first compiles and tunes kernels. In the second, DDP regroups its buckets and CUDA graphs are recorded.
@@ -51,18 +51,14 @@ def time_passes(
         return _time(world, run_pass, min(max(math.ceil(TIME_FOR_S / first_s), MIN_PASSES), MAX_PASSES))
 
 
-def time_sync(
-    world: World, passes: PassTimes, parameters: Sequence[Tensor], method: Method | None
-) -> steptime.Timing:
-    """Times an all-reduce of these parameters' gradients, and returns that with the slowest rank's pass."""
-    gradient_bytes, sent_bytes = collectives.size_bytes(parameters), compress.sent_bytes(parameters, method)
-    return steptime.Timing(
-        gradient_bytes=gradient_bytes,
-        micro_s=max(passes.means_s),
-        backward_s=passes.backward_s,
-        allreduce_s=world.time_allreduce(sent_bytes, steptime.bucket_count(gradient_bytes)),
-        sent_share=sent_bytes / gradient_bytes,
-    )
+def time_sync(world: World, passes: PassTimes, syncing: Syncing) -> steptime.Timing:
+    """Returns the slowest rank's pass with the plain all-reduce, which is timed unless that has been done."""
+    if syncing.plain_s is None:
+        size_bytes = syncing.gradient_bytes
+        syncing = replace(
+            syncing, plain_s=world.time_allreduce(size_bytes, steptime.bucket_count(size_bytes))
+        )
+    return syncing.timing(max(passes.means_s), passes.backward_s)
 
 
 def _time(world: World, run_pass: Callable[[], Mark], count: int) -> PassTimes:

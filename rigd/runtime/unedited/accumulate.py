@@ -21,6 +21,7 @@ from rigd.runtime.ddp import internals
 from rigd.runtime.unedited import process
 from rigd.runtime.unedited.dividing import Divider
 from rigd.runtime.unedited.exactness import Checks
+from rigd.runtime.unedited.growing import Growing
 from rigd.runtime.unedited.merging import Merging
 from rigd.runtime.unedited.owed import OwedSyncs
 from rigd.runtime.unedited.state import WAY_FORWARD, RankState, parameters_of
@@ -28,12 +29,15 @@ from rigd.runtime.unedited.sums import Sums
 
 
 class Accumulator:
-    def __init__(self, rank: RankState, owed: OwedSyncs, passes_wanted: Choice | None) -> None:
+    def __init__(
+        self, rank: RankState, owed: OwedSyncs, passes_wanted: Choice | None, growing: Growing | None
+    ) -> None:
         """Given `passes_wanted`, it picks the k that brings the passes in a merged step to that number."""
+        self._growing = growing
         self.checks = Checks(rank)
         self._rank = rank
         self._owed = owed
-        self._merging = Merging(rank, passes_wanted)
+        self._merging = Merging(rank, passes_wanted, growing.open() if growing else None)
         self._sums = Sums()
         self._skipped: dict[Tensor, int] = {}  # each parameter's steps since its last update
         self._fresh: set[Tensor] = set()  # They have gradients that no optimizer has been called for.
@@ -53,6 +57,11 @@ class Accumulator:
     def _k(self) -> int:
         return self._rank.merged_steps
 
+    @property
+    def _is_idle(self) -> bool:
+        """While k is 1 and may yet grow, the checks run, so that a script that cannot be merged shows."""
+        return self._k == 1 and (self._rank.stays_at_one or not self._rank.may_grow)
+
     def _withholds(self, parameter: Tensor) -> bool:
         return parameter in self._skipped and self._skipped[parameter] < self._k - 1
 
@@ -71,7 +80,7 @@ class Accumulator:
         self._track()
         if self._merging.choose_before_sync(model, args, kwargs):
             self._begin_merging()
-        if self._k == 1 or self.checks.must_sync(model):
+        if self._is_idle or self.checks.must_sync(model):
             return True
         tracked = [
             parameter for parameter in self._rank.models[model].parameters if parameter in self._skipped
@@ -119,7 +128,7 @@ class Accumulator:
         self._track()
         if self._merging.choose_before_backward():
             self._begin_merging()
-        if self._k == 1:
+        if self._is_idle:
             return tensors
         self.checks.before_backward([each for each in self._skipped if self._withholds(each)])
         self.checks.note_changes(self._fresh)
@@ -127,13 +136,15 @@ class Accumulator:
         for parameter in self._skipped:
             due = not (self._withholds(parameter) or parameter in waiting)
             self._sums.put_back(parameter, earlier_too=due or not self._apart)
+        if self._k == 1:
+            return tensors
         return self._divider.before_backward(tensors, options, self._skipped, self._k)
 
     def after_backward(self, reached: set[Tensor], synced: set[Any]) -> None:
         self._divider.after_backward()
         self._fresh |= reached & self._skipped.keys()
         self._found_none, self._ready = False, set()
-        if self._k == 1:
+        if self._is_idle:
             return
         for parameter in self._skipped:
             if parameter in self._sums.mixed and parameter not in self._fresh:
@@ -152,8 +163,10 @@ class Accumulator:
     def before_use(self, parameters: list[Tensor], stepping: bool) -> None:
         """Puts back what is due of the sums that this step's last pass did not reach."""
         rank = self._rank
-        if stepping and rank.in_backward and self._k > 1:
-            rank.stop("its optimizer steps during the backward pass")
+        if stepping and rank.in_backward and not self._is_idle:
+            rank.cannot_merge("its optimizer steps during the backward pass")
+        if stepping and self._k == 1 and not self._is_idle:
+            self.checks.before_update(parameters)
         if self._fresh and not rank.in_backward and self._merging.choose_before_use():
             self._begin_merging()
             for model in rank.models if self._k > 1 else ():
@@ -184,7 +197,7 @@ class Accumulator:
     def before_clearing(self, parameters: list[Tensor]) -> None:
         unused = self._fresh.intersection(parameters)
         self._fresh -= unused
-        if self._k == 1:
+        if self._is_idle:
             return
         mixed = self._sums.mixed.intersection(parameters) - self._stepped
         if self._stepped:  # Another optimizer had its turn, and these gradients are only a by-product.
@@ -199,7 +212,7 @@ class Accumulator:
         if not rank.backwards or self._stepped.issuperset(held):
             return
         self._merging.count_step()
-        if self._k > 1:
+        if not self._is_idle:
             if len({self._skipped[each] for each in held}) > 1:
                 rank.stop("its optimizers take turns, and step some of the same parameters")
             self.checks.step(held, skipped=self.skips(optimizer))
@@ -218,7 +231,7 @@ class Accumulator:
 
     def next_step(self) -> None:
         stepped, self._stepped = self._stepped, set()
-        if self._k == 1:
+        if self._is_idle:
             return
         self.checks.next_step()
         self.checks.note_turn({each for each in self._fresh if self._has_stepped(each)})
@@ -229,6 +242,10 @@ class Accumulator:
             self._sums.end_step(parameter)
         for parameter in stepped & self._skipped.keys():
             self._skipped[parameter] = (self._skipped[parameter] + 1) % self._k
+        if self._growing and not any(
+            count for each, count in self._skipped.items() if self._has_stepped(each)
+        ):
+            self._growing.begin_batch()
 
     def note_scaler(self, scaler: Any, optimizer: Optimizer) -> None:
         self._scalers[optimizer] = id(scaler)

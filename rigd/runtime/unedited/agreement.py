@@ -6,6 +6,7 @@ The ranks compare a sample of each parameter after their 1st, 2nd, 4th, 8th... p
 
 import weakref
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,7 +25,8 @@ ROUNDING = 1e-6  # They may also differ by this share of the weights themselves.
 
 
 class Agreement:
-    def __init__(self, rank: RankState) -> None:
+    def __init__(self, rank: RankState, stop_compressing: Callable[[], None]) -> None:
+        self._stop_compressing = stop_compressing
         self._rank = rank
         self._passes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._first: weakref.WeakKeyDictionary[Any, dict[torch.Tensor, torch.Tensor]] = (
@@ -40,7 +42,8 @@ class Agreement:
         # Under join() some ranks have left, and nothing may be read while a CUDA graph is being recorded.
         if not rank.uses_ddp or rank.size == 1 or internals.is_under_join(model):
             return
-        if not parameters or collectives.is_capturing():
+        is_optional = not (failures.binding_flags(rank.brief) or rank.drops_syncs)
+        if not parameters or collectives.is_capturing() or (is_optional and not rank.method):
             return
         highest, spreads, like_cards = _compare(parameters, model.process_group)
         slack = SLACK_ON_LIKE_CARDS if like_cards else SLACK_ON_UNLIKE_CARDS
@@ -49,6 +52,10 @@ class Agreement:
             moved = sample - first.setdefault(parameter, sample)
             if spread.norm() > slack * moved.norm() + ROUNDING * sample.norm():
                 name = next(name for name, each in model.module.named_parameters() if each is parameter)
+                if is_optional:
+                    rank.say(f"--fast stops compressing, since {name} is no longer the same on all ranks.")
+                    self._stop_compressing()
+                    return
                 flags = " and ".join(failures.changing_flags(rank.brief))
                 rank.stop(
                     f"{name} differs by up to {float(spread.max()):.2g} in pass {passes:,}",

@@ -1,6 +1,6 @@
-"""Stops a script whose steps cannot be merged without training something else."""
+"""Finds a script whose steps cannot be merged without training something else."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ class Checks:
         self._rank = rank
         self._discarded_in = -1  # With this, a discard in the first step counts as a habit.
         self._norms: dict[Tensor, Tensor] | None = None
+        self._updated_norms: dict[Tensor, Tensor] = {}
         self._passed_over: set[Tensor] = set()
         self._versions: dict[Tensor, int] = {}
         self._changed: set[Tensor] = set()
@@ -24,7 +25,7 @@ class Checks:
     def must_sync(self, model: Any) -> bool:
         """Returns True where DDP cannot skip this pass's sync. The sum is the same with it."""
         if internals.is_under_join(model) or internals.delays_all_reduce(model):
-            self._rank.stop("the script uses DDP's join() or delayed all-reduce")
+            self._rank.cannot_merge("the script uses DDP's join() or delayed all-reduce")
         return bool(model.static_graph and self._rank.steps < 2)  # It learns its graph from those.
 
     def before_backward(self, withheld: list[Tensor]) -> None:
@@ -32,7 +33,9 @@ class Checks:
         if rank.backwards >= MOST_PASSES or (rank.backwards and not rank.optimizers):
             self.never_stepped()
         if collectives.is_capturing():
-            rank.stop("the script records its steps in a CUDA graph, which replays them without Python")
+            rank.cannot_merge(
+                "the script records its steps in a CUDA graph, which replays them without Python"
+            )
         if rank.steps < CHECKED_STEPS and self._norms is None:
             self._norms = {parameter: _norm(parameter) for parameter in withheld if parameter.requires_grad}
 
@@ -48,19 +51,29 @@ class Checks:
 
     def after_backward(self, reached: set[Tensor], fresh: set[Tensor]) -> None:
         if self._changed & reached:
-            self._rank.stop("the script changes its gradients between the passes of a step")
+            self._rank.cannot_merge("the script changes its gradients between the passes of a step")
         self._versions = {each: internals.version(each.grad) for each in fresh if each.grad is not None}
 
     def note_turn(self, parameters: set[Tensor]) -> None:
         """Notes parameters that got gradients in a step which was another optimizer's."""
         self._passed_over |= parameters
 
+    def before_update(self, parameters: list[Tensor]) -> None:
+        """At k = 1 no step is skipped, so a change of the weights has to show between two updates."""
+        self._compare(
+            {each: self._updated_norms.pop(each) for each in parameters if each in self._updated_norms}
+        )
+
     def step(self, parameters: list[Tensor], skipped: bool) -> None:
         rank = self._rank
         if not self._passed_over.isdisjoint(parameters):
-            rank.stop("its optimizers take turns, as in a GAN, and each needs the other's latest weights")
+            rank.cannot_merge(
+                "its optimizers take turns, as in a GAN, and each needs the other's latest weights"
+            )
         if skipped and any(each.grad is not None and each.grad.any() for each in parameters):
-            rank.stop("the script sets .grad itself")
+            rank.cannot_merge("the script sets .grad itself")
+        if rank.merged_steps == 1 and rank.steps < CHECKED_STEPS:
+            self._updated_norms |= {parameter: _norm(parameter) for parameter in parameters}
         held = set(parameters)
         for state in rank.models.values():
             if (
@@ -69,30 +82,35 @@ class Checks:
                 and not state.wanted_sync
                 and not held.isdisjoint(state.parameters)
             ):
-                rank.stop("the script stepped without a pass that DDP syncs")
+                rank.cannot_merge("the script stepped without a pass that DDP syncs")
 
     def next_step(self) -> None:
         before, self._norms, self._versions = self._norms or {}, None, {}
+        self._compare(before)
+
+    def _compare(self, before: dict[Tensor, Tensor]) -> None:
         if not all(torch.equal(norm, _norm(parameter)) for parameter, norm in before.items()):
-            self._rank.stop("the script changes its weights outside its optimizer")
+            self._rank.cannot_merge("the script changes its weights outside its optimizer")
 
     def discard(self, separable: bool) -> None:
         if self._discarded_in == self._rank.steps - 1:
-            self._rank.stop(
+            self._rank.cannot_merge(
                 "the script throws gradients away between the passes of a step, as GANs and SAM do"
             )
         if not separable:
-            self._rank.stop(
+            self._rank.cannot_merge(
                 "the script threw away a batch's gradients, which were summed with others already"
             )
         self._discarded_in = self._rank.steps
 
     def closure(self) -> None:
-        if self._rank.merged_steps > 1:
-            self._rank.stop("its optimizer takes a closure, and decides itself when to compute gradients")
+        if self._rank.merged_steps > 1 or self._rank.may_grow:
+            self._rank.cannot_merge(
+                "its optimizer takes a closure, and decides itself when to compute gradients"
+            )
 
-    def never_stepped(self) -> NoReturn:
-        self._rank.stop("the script updates its weights without a torch optimizer")
+    def never_stepped(self) -> None:
+        self._rank.cannot_merge("the script updates its weights without a torch optimizer")
 
 
 def _norm(parameter: Tensor) -> Tensor:

@@ -6,17 +6,23 @@ from rigd.runtime.ddp import job
 
 def changing_flags(brief: jobfiles.Brief) -> list[str]:
     """Returns the options in force that change how the script's gradients are summed or synced."""
+    return [*binding_flags(brief), "--fast"] if brief["fast"] else binding_flags(brief)
+
+
+def binding_flags(brief: jobfiles.Brief) -> list[str]:
+    """Returns those of them without which the job must not run. --fast asks only for what can be done."""
     given = {"--accum": brief["accumulate"], "--fix-sync": brief["fix_sync"], "--compress": brief["compress"]}
     return [flag for flag, value in given.items() if value]
 
 
-def give_up(brief: jobfiles.Brief, why: str) -> None:
+def give_up(brief: jobfiles.Brief, why: str, drops_syncs: bool = False) -> None:
     """Lets the script run on unobserved, or refuses the job if it needs the patches to train as asked."""
-    if flags := " and ".join(changing_flags(brief)):
+    if flags := " and ".join(changing_flags(brief) if drops_syncs else binding_flags(brief)):
         job.refuse(brief, f"{flags} cannot apply, since {why}", f"Leave out {flags}, or use another torch.")
     if brief["measuring"]:
         job.refuse(brief, f"{{accum}} cannot be sized, since {why}", "Give --accum K.")
-    job.say_once(brief, "unobserved", f"The script runs on, but is not observed, since {why}.")
+    lost = "is not observed, and --fast does no more" if brief["fast"] else "is not observed"
+    job.say_once(brief, "unobserved", f"The script runs on, but {lost}, since {why}.")
 
 
 def describe(error: Exception) -> str:

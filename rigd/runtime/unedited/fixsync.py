@@ -92,13 +92,13 @@ class SyncFixer:
 
     def _judge(self, model: Any, habit: _Habit) -> None:
         """Decides whether syncs can safely be dropped. All ranks come here together, and decide alike."""
-        modules = [getattr(hook, "__module__", "") for hook in internals.comm_hooks(model)]
-        has_own_hook = any(not module.startswith("rigd.") for module in modules)
+        has_own_hook = internals.has_own_hook(model)
         under_join = internals.is_under_join(model)
         unsafe = bool(habit.used_between_passes or has_own_hook or model.static_graph or under_join)
         # Under join(), some ranks may have left already.
         habit.safe = not (under_join or any(self._rank.world().gather([unsafe])[0]))
         if habit.safe:
+            self._rank.drops_syncs = True
             self._say(
                 f"--fix-sync: of the script's {habit.passes} passes in a step, only the last syncs now."
             )

@@ -8,9 +8,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from rigd.base import text
+from rigd.costmodel import noise
 from rigd.costmodel.steptime import Choice
 from rigd.runtime.ddp import collectives, job
-from rigd.runtime.unedited import sizing
+from rigd.runtime.unedited import listeners, sizing
 from rigd.runtime.unedited.accelerate_loop import AccelerateLoop
 from rigd.runtime.unedited.patching import patch
 from rigd.runtime.unedited.state import COUNTED_STEPS, RankState
@@ -141,12 +142,22 @@ class Frameworks:
         if self._setting is None and multiprocessing.parent_process() and _SETTING_VARIABLE in os.environ:
             self._adopt(_Setting(**json.loads(os.environ[_SETTING_VARIABLE])))
         self.accelerate.settle()
+        self._follow_with_rate()
         if setting := self._in_force():
             cause = (
                 f"the model was never updated, since the script made fewer than k = {setting.accum} passes"
             )
             if setting.accum != setting.own_accum:
                 self._rank.expect_update(f"{cause}. Give a smaller --accum.")
+
+    def _follow_with_rate(self) -> None:
+        rank, setting, scale = self._rank, self._setting, self._rank.brief["noise_scale"]
+        if kept_gain := rank.brief["kept_gain"]:
+            rank.rates.gain = kept_gain
+        elif setting and setting.accum and scale and rank.sizing.follows_noise:
+            rank.rates.gain = noise.gain(scale, setting.own_accum * rank.size, setting.accum * rank.size)
+        if rank.rates.gain != 1:
+            listeners.around_step(rank.rates.before_step, rank.rates.after_step)
 
     def _in_force(self) -> _Setting | None:
         return self._setting if self._setting and self._setting.accum and self.accumulates else None

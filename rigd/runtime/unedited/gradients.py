@@ -4,10 +4,11 @@ Both leave a parameter's .grad other than the script expects it for a while. So 
 here first: reading it, clipping, unscaling, stepping and zeroing.
 """
 
+import dis
 import functools
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from rigd.runtime.unedited import parallelism
 from rigd.runtime.unedited.accumulate import Accumulator
 from rigd.runtime.unedited.fixsync import SyncFixer
 from rigd.runtime.unedited.frameworks import Frameworks
+from rigd.runtime.unedited.growing import Growing
 from rigd.runtime.unedited.owed import OwedSyncs
 from rigd.runtime.unedited.patching import patch
 from rigd.runtime.unedited.state import RankState, parameters_of
@@ -29,8 +31,13 @@ _GRAD: Any = Tensor.grad
 
 
 class Gradients:
-    def __init__(self, rank: RankState, frameworks: Frameworks, end_step: Callable[[], None]) -> None:
+    def __init__(
+        self, rank: RankState, frameworks: Frameworks, growing: Growing | None, end_step: Callable[[], None]
+    ) -> None:
         self._rank = rank
+        self._growing = growing
+        self._readers: set[tuple[CodeType, int]] = set()
+        self._allows_for_none = False
         self._frameworks = frameworks
         self._end_step = end_step
         self._owed = OwedSyncs(rank)
@@ -62,11 +69,28 @@ class Gradients:
         rank = self._rank
         if rank.brief["accumulate"] and not (rank.measuring or self._frameworks.accumulates):
             if kind in ("ddp", "single"):
-                self._accumulator = Accumulator(rank, self._owed, self._frameworks.accelerate.passes_wanted)
+                wanted = self._frameworks.accelerate.passes_wanted
+                growing = self._growing if kind == "ddp" and rank.size > 1 and not wanted else None
+                self._accumulator = Accumulator(rank, self._owed, wanted, growing)
             elif not rank.uses_rigd_train:
                 rank.keep_batch(parallelism.WORDS[kind])
         if rank.brief["fix_sync"] and kind == "ddp":
             self._fixer = SyncFixer(rank, self._owed)
+        self._watch()
+
+    def end_scripts_step(self) -> None:
+        """Lets --fast take up the syncs once a step has made several. Until then it watches nothing."""
+        rank = self._rank
+        if (
+            rank.brief["fast"]
+            and rank.parallelism == "ddp"
+            and rank.asked_syncs > 1 < rank.size
+            and not self._fixer
+        ):
+            self._fixer = SyncFixer(rank, self._owed)
+            self._watch()
+
+    def _watch(self) -> None:
         if self._accumulator or self._fixer:
             self._watching = True
             nn.Parameter.grad = property(self._read, self._write, self._write)  # type: ignore[assignment]
@@ -75,6 +99,7 @@ class Gradients:
         """Returns True if a pass that the script wants synced should all-reduce."""
         if self._accumulator and not self._accumulator.should_sync(model, args, kwargs):
             return False
+        self._rank.models[model].asked_syncs += 1
         return not self._fixer or self._fixer.should_sync(model)
 
     def after_dropped_sync(self, model: Any) -> None:
@@ -109,6 +134,7 @@ class Gradients:
 
     def _read(self, parameter: nn.Parameter) -> Any:
         if self._watching and not _is_internal(sys._getframe(1)):
+            self._note_reader(sys._getframe(1))
             self._use([parameter])
         return _GRAD.__get__(parameter)
 
@@ -117,8 +143,18 @@ class Gradients:
             if gradient is None:
                 self._clear([parameter])
             else:
+                if self._rank.may_grow and self._rank.merged_steps == 1 and not self._rank.grows_next:
+                    self._rank.stay_at_one("the script sets .grad itself")
                 self._use([parameter])
         _GRAD.__set__(parameter, gradient)
+
+    def _note_reader(self, reader: FrameType) -> None:
+        """Notes, before k grows, whether the script would fail on a .grad that is withheld."""
+        rank, place = self._rank, (reader.f_code, reader.f_lasti)
+        if rank.may_grow and rank.merged_steps == 1 and place not in self._readers:
+            self._readers.add(place)
+            self._allows_for_none |= _compares_with_none(*place)
+            rank.reads_gradients_unguarded = not self._allows_for_none
 
     def _use(self, parameters: list[Tensor], stepping: bool = False, together: bool = False) -> None:
         """Makes these gradients what the script takes them for."""
@@ -248,6 +284,12 @@ class Gradients:
 def _is_internal(caller: FrameType) -> bool:
     """Returns True for rigd's own code and the compiler's, which reads .grad of every parameter it meets."""
     return str(caller.f_globals.get("__name__")).startswith(("rigd.", "torch._"))
+
+
+def _compares_with_none(code: CodeType, offset: int) -> bool:
+    """Returns True if what the instruction at this offset has read is compared with None next."""
+    then = next((each for each in dis.get_instructions(code) if each.offset > offset), None)
+    return then is not None and ("NONE" in then.opname or (then.opname, then.argval) == ("LOAD_CONST", None))
 
 
 def _version(parameter: Tensor) -> tuple[Tensor | None, int]:

@@ -40,6 +40,11 @@ def after_step(listener: StepListener) -> None:
     _add_step_listener(listener, _after_step, register_optimizer_step_post_hook)
 
 
+def around_step(before: StepListener, after: StepListener) -> None:
+    before_step(before)
+    after_step(after)
+
+
 def _patch_join() -> None:
     if not (_before_join or _after_join):
         patch(dist, "init_process_group", _join, dist.distributed_c10d)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from rigd.runtime import jobfiles
 from rigd.runtime.ddp import job
+from rigd.runtime.unedited.growing import Growing
 from rigd.runtime.unedited.observer import Observer
 from rigd.runtime.unedited.state import RankState
 from rigd.runtime.unedited.timing import time_model
@@ -19,7 +20,8 @@ SETTLE_S = 0.5  # Ranks on other machines have to leave the barrier before those
 
 
 class MeasuringRun:
-    def __init__(self, rank: RankState, observer: Observer) -> None:
+    def __init__(self, rank: RankState, observer: Observer, growing: Growing | None) -> None:
+        self._growing = growing
         self._rank = rank
         self._observer = observer
 
@@ -43,6 +45,8 @@ class MeasuringRun:
         if rank.measuring:
             if rank.trial and filled and rank.passes * rank.size == filled:
                 rank.trial = replace(rank.trial, accum_is_total=True)
+            if rank.trial and self._growing and rank.size > 1:
+                rank.trial = replace(rank.trial, noise_scale=self._growing.first_noise_scale())
             self._leave()
 
     def _leave(self) -> NoReturn:

@@ -14,7 +14,8 @@ _NOTE = "The script's schedule, and any EMA, still advance with each of its own 
 class Merging:
     """Each `choose` method returns True if it has just set `RankState.merged_steps`."""
 
-    def __init__(self, rank: RankState, passes_wanted: Choice | None) -> None:
+    def __init__(self, rank: RankState, passes_wanted: Choice | None, first: Choice | None) -> None:
+        """`first` is the k to begin with, where k follows the gradient's noise."""
         self._rank = rank
         self._passes_wanted = passes_wanted
         # A batch that is given in full depends on the script's own passes, which show only when it steps.
@@ -23,6 +24,7 @@ class Merging:
         self._timing: Timing | None = None
         self._chosen_for = 1  # the passes in a step that the choice assumed
         self._announced_for = 0
+        self._settle(first, 1)
 
     def choose_before_sync(self, model: Any, args: Any, kwargs: Any) -> bool:
         """Chooses k at the first sync, when a script that uses no_sync has shown its passes in a step."""
@@ -31,7 +33,7 @@ class Merging:
         rank, passes = self._rank, self._rank.models[model].passes + 1
         if not (choice := sizing.choose(rank, rank.size, passes, None)):
             one = time_model(rank, model, args, kwargs)
-            self._timing = replace(one, micro_s=one.micro_s * passes)
+            self._timing = sizing.compressed(rank, replace(one, micro_s=one.micro_s * passes))
             choice = sizing.choose(rank, rank.size, passes, self._timing)
         return self._settle(choice, passes)
 
@@ -68,7 +70,7 @@ class Merging:
             rank.stop("the script stepped without a pass that DDP syncs")
         if rank.steps >= COUNTED_STEPS or passes <= self._announced_for:
             return
-        self._announced_for = passes
+        self._announced_for = rank.counted_passes = passes
         if self._needs_count and (meant := self._for_passes(passes)) and meant.accum != choice.accum:
             why = f"the script makes {passes} passes in a step, which its first did not show"
             rank.stop(why, "Give --accum K to multiply them, or --accum off.", "the batch cannot be met")

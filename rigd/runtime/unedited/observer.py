@@ -1,4 +1,7 @@
-"""Times a script's steps without changing them. It adds no collective and never waits for a card."""
+"""Times a script's steps without changing them.
+
+It adds no collective and never waits for a card, except in `agree_on_pace`, which only the flags call.
+"""
 
 import os
 import sys
@@ -15,11 +18,13 @@ from rigd.runtime import jobfiles
 from rigd.runtime.ddp import collectives, compress, internals
 from rigd.runtime.ddp.collectives import Mark, World
 from rigd.runtime.reports import Observation
-from rigd.runtime.unedited import failures, parallelism, process
+from rigd.runtime.unedited import failures, pace, parallelism, process
+from rigd.runtime.unedited.pace import Pace, StepTimes
 from rigd.runtime.unedited.state import RankState
 
 WARM_UP_STEPS = 2  # The first compiles and tunes kernels, and DDP regroups its buckets in the second.
 STEPS_KEPT = 200
+RECENT_STEPS = 32
 WRITE_EVERY_S = 2
 STACK_FRAMES = 30
 STARTING_PATIENCE = 5  # Before its first step, a rank may be idle for this many times stall_s.
@@ -41,15 +46,9 @@ class _Step:
     backwards: list[_Backward] = field(default_factory=list)
     passes: int = 0
     syncs: int = 0
-
-
-@dataclass(frozen=True)
-class _Times:
-    step_s: float
-    backward_s: float
-    waited_s: float
-    passes: int
-    syncs: int
+    asked_syncs: int = 0
+    merged_steps: int = 1
+    is_mixed: bool = False  # Its method or its k changed as it ran.
 
 
 class Observer:
@@ -61,7 +60,8 @@ class Observer:
         self._backward: tuple[_Backward, list[Any]] | None = None  # the running call, and its tensor hooks
         self._merged = 0  # how many of the script's steps the current one has taken in
         self._pending: deque[_Step] = deque()  # steps that the card may not have finished
-        self._times: deque[_Times] = deque(maxlen=STEPS_KEPT)
+        self._times: deque[StepTimes] = deque(maxlen=STEPS_KEPT)
+        self._outdated = False  # Those times are of another method or k, and go once there are new ones.
         self._steps = 0
         self._model: dict[str, Any] = {}
         self._collectives: int | None = None
@@ -83,6 +83,21 @@ class Observer:
         if self._steps > WARM_UP_STEPS:
             self._longest_gap_s = max(self._longest_gap_s, now - self._alive_at)
         self._alive_at = now
+
+    def start_afresh(self) -> None:
+        self._pending.clear()
+        self._outdated = True
+        if self._step:
+            self._step.is_mixed = True
+
+    def agree_on_pace(self, fewest_steps: int) -> Pace | None:
+        """Returns the job's pace, if every rank has timed so many steps. All ranks call it together."""
+        rank, world = self._rank, self._rank.world()
+        world.wait_for(world.mark())
+        self._take_finished()
+        times = [] if self._outdated or len(self._times) < fewest_steps else list(self._times)[-RECENT_STEPS:]
+        syncing = rank.syncing or compress.describe(rank.synced_parameters())
+        return pace.agree(world, pace.typical(times), syncing, rank.method)
 
     def begin_pass(self) -> None:
         self._world = self._world or self._rank.world()
@@ -130,7 +145,8 @@ class Observer:
         step.syncs += self._rank.syncs
         if self._merged < self._rank.merged_steps:
             return
-        step.end = self._world.mark()
+        step.end, step.merged_steps = self._world.mark(), self._merged
+        step.asked_syncs = self._rank.asked_syncs  # Only the last of the merged steps would sync.
         self._step, self._merged, self._steps = _Step(step.end), 0, self._steps + 1
         if self._steps <= WARM_UP_STEPS + 1:
             self._describe_model()
@@ -138,7 +154,7 @@ class Observer:
         elif self._rank.parallelism == "manual":  # Ranks that have joined a group may still train apart.
             quiet = self._collectives is not None and self._collectives == internals.count_collectives()
             self._model = {**self._model, "layout": "copies" if quiet else "manual"}
-        if self._steps * self._rank.merged_steps > WARM_UP_STEPS and self._steps > 1:
+        if self._steps * self._rank.merged_steps > WARM_UP_STEPS and self._steps > 1 and not step.is_mixed:
             self._pending.append(step)
         self._take_finished()
 
@@ -149,20 +165,24 @@ class Observer:
             "layout": rank.parallelism,
             "gradient_bytes": collectives.size_bytes(trained)
             * (rank.size if parallelism.is_local_shard(trained) else 1),
-            "sent_bytes": compress.sent_bytes(trained, rank.brief["compress"]),
+            "syncing": rank.syncing or (compress.describe(trained) if rank.uses_ddp else None),
         }
 
     def _take_finished(self) -> None:
         while self._world and self._pending and self._world.has_passed(self._pending[0].end):
             step, seconds = self._pending.popleft(), self._world.seconds
             synced = [each for each in step.backwards if each.synced and each.computed]
-            times = _Times(
+            times = StepTimes(
                 step_s=seconds(step.start, step.end),
                 backward_s=sum(seconds(each.start, each.computed or each.end) for each in step.backwards),
                 waited_s=sum(seconds(each.computed, each.end) for each in synced),
                 passes=step.passes,
                 syncs=step.syncs,
+                asked_syncs=step.asked_syncs,
+                merged_steps=step.merged_steps,
             )
+            if self._outdated:
+                self._times, self._outdated = deque(maxlen=STEPS_KEPT), False
             self._times.append(times)
 
     def _finish(self) -> None:
@@ -187,34 +207,23 @@ class Observer:
             patience_s = rank.brief["stall_s"] * (1 if self._steps else STARTING_PATIENCE)
             patience_s = max(patience_s, GAP_PATIENCE * self._longest_gap_s)
             idle_s = time.monotonic() - self._alive_at
+            times = pace.typical(list(self._times))
             observation = Observation(
                 ranks=rank.size,
                 steps=self._steps,
                 framework=rank.framework,
-                merged_steps=rank.merged_steps,
                 measuring=rank.measuring,
                 plan=rank.plan,
                 trial=rank.trial,
                 due_unix_s=None if ended else time.time() - idle_s + patience_s,
                 idle_since_unix_s=time.time() - idle_s,
                 stack=_main_stack() if idle_s >= patience_s and not ended else None,
+                compression=rank.compression,
+                noise_scale=rank.noise_scale,
                 **self._model,
-                **_typical(list(self._times)),
+                **(asdict(times) if times else {"merged_steps": rank.merged_steps}),
             )
             jobfiles.write_json(self._path(), asdict(observation), durable=False)
-
-
-def _typical(times: list[_Times]) -> dict[str, Any]:
-    """Returns means over the usual steps, leaving out those with other passes, an evaluation or a save."""
-    if not times:
-        return {}
-    middle = sorted(times, key=lambda each: each.step_s)[(len(times) - 1) // 2]
-    usual = [each for each in times if each.passes == middle.passes and each.step_s <= 2 * middle.step_s]
-    means = {
-        key: sum(getattr(each, key) for each in usual) / len(usual)
-        for key in ("step_s", "backward_s", "waited_s")
-    }
-    return {**means, "passes": middle.passes, "syncs": middle.syncs}
 
 
 def _main_stack() -> str:

@@ -13,12 +13,15 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from rigd.costmodel import methods
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp import compress, internals
+from rigd.runtime.ddp import internals
 from rigd.runtime.unedited import failures, listeners, parallelism
 from rigd.runtime.unedited.agreement import Agreement
+from rigd.runtime.unedited.compressing import Compressing
 from rigd.runtime.unedited.frameworks import Frameworks
 from rigd.runtime.unedited.gradients import Gradients
+from rigd.runtime.unedited.growing import Growing
 from rigd.runtime.unedited.measuring import MeasuringRun
 from rigd.runtime.unedited.observer import Observer
 from rigd.runtime.unedited.patching import patch
@@ -33,14 +36,19 @@ class Script:
         self._rank = rank = RankState(brief)
         self._observer = Observer(rank)
         self._profiler = Profiler(rank)
-        self._measuring = MeasuringRun(rank, self._observer)
+        asked = brief["compress"] or (methods.AUTO if brief["fast"] else None)
+        self._compressing = Compressing(rank, self._observer, asked) if asked else None
+        is_sized = (brief["accumulate"] or brief["filled_accum"]) and rank.sizing.follows_noise
+        self._growing = Growing(rank, self._observer) if is_sized else None
+        self._measuring = MeasuringRun(rank, self._observer, self._growing)
         self._placeholder = Placeholder(rank)
-        self._agreement = Agreement(rank)
+        self._agreement = Agreement(rank, self._compressing.stand_down if self._compressing else lambda: None)
         self.frameworks = Frameworks(rank)
         self._numbers = itertools.count()
         self._overruled: Any = None  # the model whose sync is turned off during its forward pass
         self._stepped = False
-        self._written_plan = rank.plan
+        self._is_syncing = False  # DDP syncs in the running backward call.
+        self._written_plans = rank.plan, rank.compression
 
         listeners.before_join(lambda *_: rank.attempt(self._observer.start))
         listeners.after_join(lambda: rank.attempt(rank.note_joined))
@@ -51,8 +59,16 @@ class Script:
         patch(Optimizer, internals.OPTIMIZER_SETUP, self._new_optimizer)
         patch(torch.autograd, "backward", self._backward)
         patch(torch.amp.GradScaler, "step", self._scaler_step)
-        changes = brief["accumulate"] or brief["fix_sync"]
-        self._gradients = Gradients(rank, self.frameworks, self._on_step) if changes else None
+        if self._compressing:
+            patch(DistributedDataParallel, "register_comm_hook", self._register_hook)
+        changes = brief["accumulate"] or brief["fix_sync"] or brief["fast"]
+        self._gradients = Gradients(rank, self.frameworks, self._growing, self._on_step) if changes else None
+
+    def _register_hook(self, register: Callable[..., None], model: Any, state: Any, hook: Any) -> None:
+        assert self._compressing
+        is_rigds = getattr(hook, "__module__", "").startswith("rigd.")
+        if is_rigds or not self._compressing.take_scripts_hook(model, state, hook):
+            register(model, state, hook)
 
     def _new_model(self, init: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
         init(model, *args, **kwargs)
@@ -81,16 +97,20 @@ class Script:
             rank.parallelism = parallelism.classify(rank)
             self.frameworks.begin()
             self._measuring.begin()
+            if self._growing:
+                self._growing.begin()
             if self._gradients:
                 self._gradients.begin(rank.parallelism)
-            if self.brief["compress"] and not rank.uses_ddp:
-                rank.say(f"--compress does nothing: {parallelism.WORDS[rank.parallelism]}.")
+            if self._compressing:
+                self._compressing.begin()
             self._observer.start()
         if self._stepped:
             self._stepped = False
+            if self._gradients:
+                self._gradients.end_scripts_step()
             rank.steps, rank.backwards, rank.bare_passes = rank.steps + 1, 0, 0
             for state in rank.models.values():
-                state.passes = state.syncs = 0
+                state.passes = state.syncs = state.asked_syncs = 0
             if rank.steps == 2:
                 parallelism.warn_of_waste(rank)
             self._profiler.next_step()
@@ -110,7 +130,8 @@ class Script:
         if model not in rank.models:  # It was copied or unpickled.
             self._add_model(model)
         self._begin_pass()
-        compress.register(self.brief, model)
+        if self._compressing:
+            self._compressing.before_forward(model)
         self._measuring.before_forward(model, args, kwargs)
         state = rank.models[model]
         state.wanted_sync = syncs = internals.syncs_gradients(model)
@@ -155,6 +176,9 @@ class Script:
         for model in ended or ():
             if rank.models[model].wanted_sync and failures.changing_flags(self.brief):
                 rank.attempt(self._agreement.check, model)
+        for part in (self._growing, self._compressing) if self._is_syncing else ():
+            if part:
+                rank.attempt(part.after_sync)
         return None
 
     def _before_backward(self, tensors: Any, options: dict[str, Any]) -> Any:
@@ -164,6 +188,10 @@ class Script:
         tensors = self.frameworks.accelerate.before_backward(tensors, options)
         synced = any(state.will_sync for state in self._rank.models.values())
         self._profiler.enter("backward and all-reduce" if synced else "backward")
+        self._is_syncing = any(state.will_sync and state.in_pass for state in self._rank.models.values())
+        for part in (self._compressing, self._growing) if self._is_syncing else ():
+            if part:
+                part.before_sync()
         self._observer.before_backward(tensors, synced)
         return tensors
 
@@ -204,10 +232,13 @@ class Script:
         rank = self._rank
         if rank.backwards and not self._stepped and not rank.in_backward:
             self._stepped = True
+            if self._growing:
+                self._growing.end_step()
             self._measuring.end_step()
             self._placeholder.end_step()
             self.frameworks.end_step()
             self._observer.end_step()
-            if rank.plan is not self._written_plan:  # A short job may end without its exit handlers.
-                self._written_plan = rank.plan
+            # A short job may end without its exit handlers.
+            if (rank.plan, rank.compression) != self._written_plans:
+                self._written_plans = rank.plan, rank.compression
                 self._observer.write()

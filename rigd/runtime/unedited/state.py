@@ -13,10 +13,12 @@ from typing import Any, Final, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
+from rigd.costmodel.fast import Syncing
 from rigd.costmodel.steptime import Plan, Sizing, Timing
 from rigd.runtime import jobfiles
 from rigd.runtime.ddp import job
 from rigd.runtime.ddp.collectives import World
+from rigd.runtime.ddp.rates import Rates
 from rigd.runtime.unedited import failures
 
 T = TypeVar("T")
@@ -36,6 +38,7 @@ class ModelState:
     parameters: list[torch.Tensor]  # DDP averages their gradients, and settles which they are at its start.
     passes: int = 0  # so far in the current step
     syncs: int = 0
+    asked_syncs: int = 0  # those that it would have made without --fix-sync
     in_pass: bool = False
     wanted_sync: bool = True  # The script ran its latest pass outside no_sync.
     will_sync: bool = False  # DDP was told to sync that pass.
@@ -57,6 +60,16 @@ class RankState:
         self.plan: Plan | None = None
         self.trial: Timing | None = None  # the model's timing, in a measuring run
         self.merged_steps = 1  # how many of the script's steps are made one
+        self.syncing: Syncing | None = None  # the times of the sync methods, where they were taken
+        self.compression: Plan | None = None
+        self.noise_scale: float | None = None
+        self.rates = Rates()
+        self.may_grow = False  # merged_steps follows the gradient's noise.
+        self.grows_next = False  # The ranks have agreed on another k, which begins with the next batch.
+        self.stays_at_one = False
+        self.reads_gradients_unguarded = False
+        self.drops_syncs = False
+        self.counted_passes = 1  # the passes in a usual step of the script's own
         self.steps = 0
         self.backwards = 0  # backward calls so far in the current step
         self.bare_passes = 0  # Those that began at a loss count as the passes where there is no DDP.
@@ -84,6 +97,14 @@ class RankState:
     @property
     def syncs(self) -> int:
         return max((state.syncs for state in self.models.values()), default=0)
+
+    @property
+    def asked_syncs(self) -> int:
+        return max((state.asked_syncs for state in self.models.values()), default=0)
+
+    @property
+    def method(self) -> str | None:
+        return self.compression.compress if self.compression else None
 
     def note_joined(self) -> None:
         self.number, self.size = dist.get_rank(), dist.get_world_size()
@@ -116,6 +137,17 @@ class RankState:
     ) -> NoReturn:
         job.refuse(self.brief, f"{what}, since {why}", way_forward)
 
+    def cannot_merge(self, why: str) -> None:
+        """Stops a script whose steps cannot be merged, unless k is still 1 and can simply stay there."""
+        if not self.may_grow or self.merged_steps > 1 or self.grows_next:
+            self.stop(why)
+        self.stay_at_one(why)
+
+    def stay_at_one(self, why: str) -> None:
+        if not self.stays_at_one:
+            self.stays_at_one = True
+            self.say(f"--accum auto stays at k = 1, since {why}.")
+
     def expect_update(self, otherwise: str | None) -> None:
         """Leaves word of why the job must not count as a success, or with None takes it back.
 
@@ -131,7 +163,7 @@ class RankState:
 
     def give_up(self, why: str) -> None:
         self.given_up = True
-        failures.give_up(self.brief, why)
+        failures.give_up(self.brief, why, self.drops_syncs)
 
     def attempt(self, work: Callable[..., T], *args: Any) -> T | None:
         """Runs a part of a patch. If that fails, the patches stand down, and the script sees no error."""

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from rigd.costmodel.steptime import Timing
-from rigd.runtime.ddp import collectives, internals, trial
+from rigd.runtime.ddp import collectives, compress, internals, trial
 from rigd.runtime.ddp.collectives import Mark
 from rigd.runtime.unedited.state import RankState
 
 
 def time_model(rank: RankState, model: Any, args: Any, kwargs: Any) -> Timing:
-    """Returns the same timing on all ranks, which call it together."""
+    """Returns the timing without compression. It is the same on all ranks, which call it together."""
     world, parameters = rank.world(), rank.parameters()
 
     def fresh(value: Any) -> Any:
@@ -48,4 +48,4 @@ def time_model(rank: RankState, model: Any, args: Any, kwargs: Any) -> Timing:
         raise
     finally:
         rank.own_passes = False
-    return trial.time_sync(world, passes, rank.synced_parameters(), rank.brief["compress"])
+    return trial.time_sync(world, passes, rank.syncing or compress.describe(rank.synced_parameters()))

@@ -219,6 +219,7 @@ def _facts(job: records.Job, width: int) -> list[tuple[str, Line | None]]:
         ("Measured", efficiency(share, seen["step_s"] if seen else None) if timed else None),
         ("All-reduce", ink.span(f"costs {lost}") if lost else None),
         ("Batch", ink.span(f"k = {plan['accum']:.4g}{batch}") if plan["accum"] else None),
+        ("Compress", ink.span(plan["compress"]) if plan["compress"] else None),
         ("Energy", ink.span(rows.job_energy(job) or text.UNKNOWN) if job["started_unix_s"] else None),
         ("Cards", ink.span(text.ranges(job["gpu_indices"])) if job["gpus"] else None),
         ("Submitted", [*cells.clock(job["submitted_unix_s"]), *ink.span(f" by {job['user']}", "dim")]),

@@ -1,0 +1,113 @@
+"""What the workloads share: their options, torch's own hooks as peers, and a stopwatch. None knows rigd."""
+
+import argparse
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+# Every delay has to be the kernel's, and the simulator would attach as torch is imported.
+assert "torch" not in sys.modules
+os.environ.pop("RIGD_SIM_DIR", None)
+
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+from torch.distributed import GradBucket  # type: ignore[attr-defined]  # noqa: E402
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook  # noqa: E402
+
+VALIDATIONS = 20
+
+
+def parse_options(steps: int) -> argparse.Namespace:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--steps", type=int, default=steps)
+    parser.add_argument("--lr", type=float, required=True)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--hook", choices=("fp16", "powersgd"))
+    parser.add_argument("--validations", type=int, default=VALIDATIONS)
+    return parser.parse_args()
+
+
+def add_hook(model: Any, name: str | None) -> None:
+    if name == "fp16":
+        model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    elif name == "powersgd":  # It starts as early as torch allows, at the rank that its paper uses for text.
+        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
+        model.register_comm_hook(state, _one_bucket_at_a_time)
+
+
+def _one_bucket_at_a_time(state: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """Over gloo, PowerSGD starts collectives from callbacks, and those of two buckets would cross."""
+    future = powerSGD_hook.powerSGD_hook(state, bucket)
+    future.wait()
+    return future
+
+
+def rate_share(step: int, steps: int) -> float:
+    """Warms up over a twentieth of the run, and then follows a cosine down to a tenth."""
+    return min(1, (step + 1) / (steps / 20)) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
+
+
+class Stopwatch:
+    """Runs from the first step, and stops for validation, of which each rank does its share."""
+
+    def __init__(
+        self, model: torch.nn.Module, options: argparse.Namespace, loss: Callable[[], float]
+    ) -> None:
+        self._model, self._options, self._loss = model, options, loss
+        self._steps_s: list[float] = []
+        self._curve: list[tuple[float, float]] = []
+        dist.barrier()
+        self._since = time.perf_counter()
+
+    def after_step(self) -> None:
+        self._steps_s.append(time.perf_counter() - self._since)
+        if len(self._steps_s) % max(1, self._options.steps // self._options.validations) == 0:
+            self._model.eval()
+            with torch.no_grad():
+                loss = torch.tensor(self._loss() / dist.get_world_size())
+            dist.all_reduce(loss)
+            self._curve.append((sum(self._steps_s), float(loss)))
+            self._model.train()
+        self._since = time.perf_counter()
+
+    def report(self) -> None:
+        later_s = self._steps_s[len(self._steps_s) // 3 :]
+        figures = {
+            "seconds": sum(self._steps_s),
+            "step_s": sum(later_s) / len(later_s),
+            "curve": self._curve,
+            "bytes": sum(4 * parameter.numel() for parameter in self._model.parameters()),
+        }
+        if dist.get_rank() == 0:
+            print("\n" + json.dumps(figures), flush=True)
+        dist.barrier()
+        time.sleep(0.3)  # gloo's threads finish with a collective a moment after it returns.
+
+
+def train(
+    net: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    options: argparse.Namespace,
+    loss_of: Callable[[torch.nn.Module, torch.Generator, bool], torch.Tensor],
+) -> None:
+    """Runs an ordinary DDP loop. `loss_of` draws a batch, for training or else for validation."""
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(net)
+    add_hook(model, options.hook)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_share(step, options.steps))
+    order = torch.Generator().manual_seed(1000 * (options.seed + 1) + dist.get_rank())
+    watch = Stopwatch(
+        net, options, lambda: float(loss_of(net, torch.Generator().manual_seed(dist.get_rank()), False))
+    )
+    for _ in range(options.steps):
+        loss_of(model, order, True).backward()
+        torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        watch.after_step()
+    watch.report()

@@ -1,0 +1,83 @@
+"""Measures a gradient's noise, from how the ranks' own gradients differ from their mean.
+
+It needs no extra pass, and waits for the card only when it is read.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rigd.costmodel.noise import Noise
+from rigd.runtime.ddp.collectives import World
+
+
+class NoiseMeter:
+    def __init__(self) -> None:
+        self._hooks: list[Any] = []
+        self._own_norms: dict[Tensor, Tensor] = {}
+        self._powers: Tensor | None = None  # It holds this step's mean power and spread so far.
+        self._steps: list[tuple[Tensor | None, int, float]] = []
+
+    @property
+    def unread_steps(self) -> int:
+        return len(self._steps)
+
+    def before_sync(self, parameters: Sequence[Tensor]) -> None:
+        """Arranges to see each gradient in the next backward call, just before DDP takes it."""
+        self._unhook()
+        self._own_norms = {}
+        trained = (parameter for parameter in parameters if parameter.requires_grad)
+        self._hooks = [parameter.register_post_accumulate_grad_hook(self._note) for parameter in trained]
+
+    def after_sync(self) -> None:
+        self._unhook()
+        own, self._own_norms = self._own_norms, {}
+        if own:
+            mean_power = _power([_row_norms(parameter) for parameter in own])
+            # A step's passes may be synced one by one. Then each adds its own spread.
+            spread = (
+                _power(list(own.values())) - mean_power + (0 if self._powers is None else self._powers[1])
+            )
+            self._powers = torch.stack([mean_power, spread])
+
+    def end_step(self, batch: int, unevenness: float = 1) -> None:
+        self._steps.append((self._powers, batch, unevenness))
+        self._powers = None
+
+    def read(self, world: World, noise: Noise) -> Noise:
+        """Adds the steps since the last reading. All ranks call this together, and get the same."""
+        steps, self._steps = self._steps, []
+        if not steps:
+            return noise
+        unknown = torch.full((2,), torch.nan, dtype=torch.float64, device=world.device)
+        powers = torch.stack([unknown if each is None else each.to(world.device) for each, _, _ in steps])
+        dist.all_reduce(powers.div_(world.size))
+        for (mean_power, spread), (_, batch, unevenness) in zip(powers.tolist(), steps, strict=True):
+            noise = noise.with_reading(mean_power, spread, world.size, batch, unevenness)
+        return noise
+
+    def _note(self, parameter: Tensor) -> None:
+        if parameter.grad is not None and not parameter.grad.is_sparse:
+            self._own_norms[parameter] = _row_norms(parameter)
+
+    def _unhook(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+
+def _row_norms(parameter: Tensor) -> Tensor:
+    """One sum over millions of values would round away the small difference that is looked for."""
+    assert parameter.grad is not None
+    gradient = parameter.grad.detach()
+    wide = torch.promote_types(gradient.dtype, torch.float32)
+    norms: Tensor = torch.linalg.vector_norm(
+        gradient, dim=tuple(range(1, gradient.dim())) or None, dtype=wide
+    )
+    return norms.flatten()
+
+
+def _power(norms: list[Tensor]) -> Tensor:
+    return torch.cat(norms).double().square().sum()

@@ -1,0 +1,136 @@
+"""Compresses an unedited script's syncs, and with `auto` chooses the method by the script's own steps.
+
+The methods are timed before the first pass. A first choice rests on that pass's forward time, and is made
+only where the links are plainly too slow. The lasting one follows a few steps later.
+"""
+
+import weakref
+from dataclasses import replace
+from typing import Any
+
+from rigd.costmodel import fast, methods, steptime
+from rigd.costmodel.steptime import Plan, Timing
+from rigd.runtime.ddp import collectives, compress, internals, synctimes
+from rigd.runtime.ddp.collectives import Mark
+from rigd.runtime.unedited import parallelism
+from rigd.runtime.unedited.observer import Observer
+from rigd.runtime.unedited.state import RankState
+
+PLAINLY_FASTER = 1.5
+TIMED_STEPS = 4
+
+
+class Compressing:
+    def __init__(self, rank: RankState, observer: Observer, asked: str) -> None:
+        self._rank = rank
+        self._observer = observer
+        self._flag = "--compress" if rank.brief["compress"] else "--fast"
+        self._compressor = compress.Compressor(asked, self._say)
+        self._models: weakref.WeakKeyDictionary[Any, bool] = (
+            weakref.WeakKeyDictionary()
+        )  # True if it is taken.
+        self._among: list[str | None] = []
+        self._began: Mark = None
+        self._syncs = 0
+        self._settled = False
+
+    def begin(self) -> None:
+        rank = self._rank
+        assert rank.parallelism
+        if not rank.uses_ddp:
+            rank.say(f"{self._flag} does nothing: {parallelism.WORDS[rank.parallelism]}.")
+        elif rank.size == 1 and not rank.uses_rigd_train:
+            rank.say(f"{self._flag} does nothing: one card has nothing to sync.")
+
+    def before_forward(self, model: Any) -> None:
+        rank = self._rank
+        if model in self._models or rank.parallelism != "ddp" or rank.size == 1:
+            return
+        obstacle = self._compressor.find_obstacle(model)
+        if not obstacle and self._compressor.asked == methods.AUTO and internals.is_under_join(model):
+            obstacle = "under DDP's join() the ranks cannot time the methods together"
+        self._models[model] = not obstacle
+        if obstacle:
+            self._leave_alone(obstacle)
+            return
+        if not (self._among or internals.is_under_join(model) or collectives.is_capturing()):
+            parameters = rank.synced_parameters()
+            self._among = self._compressor.candidates(model, compress.describe(parameters).value_bytes)
+            rank.syncing = synctimes.time_methods(self._compressor.lane(model), parameters, self._among)
+            self._began = rank.world().mark()
+        self._use(self._compressor.method)
+
+    def take_scripts_hook(self, model: Any, state: Any, hook: Any) -> bool:
+        """Stands back for a hook that comes after the first pass. Returns True if that is in place now."""
+        if self._models.get(model):
+            self._models[model] = False
+            self._leave_alone(compress.OWN_HOOK)
+        return self._compressor.hand_over(model, state, hook)
+
+    def before_sync(self) -> None:
+        rank, began, self._began = self._rank, self._began, None
+        if began is None or rank.syncing is None or rank.measuring or collectives.is_capturing():
+            return
+        world = rank.world()
+        forward_s = max(*world.gather([world.seconds(began, world.mark())])[0], 1e-6)
+        micro_s = forward_s / (1 - steptime.BACKWARD_SHARE)
+        timing = rank.syncing.timing(micro_s, micro_s - forward_s)
+        method = fast.choose(timing, self._among, rank.merged_steps)
+        if (
+            method != self._compressor.method
+            and fast.speedup(timing, method, rank.merged_steps) >= PLAINLY_FASTER
+        ):
+            self._use(method)
+            self._say(f"Compression: {method} to begin with, since the all-reduce takes longer than a pass.")
+
+    def after_sync(self) -> None:
+        rank = self._rank
+        self._syncs += 1
+        if not (taken := [model for model, is_taken in self._models.items() if is_taken]):
+            return
+        if rank.compression and rank.method != self._compressor.method:  # It has stepped back.
+            rank.compression = replace(rank.compression, efficiency=None, step_s=None)
+            self._use(self._compressor.method)
+        # A script with many passes in a step, or with no optimizer, is asked ever more rarely.
+        is_due = self._syncs % 8 == 0 and (self._syncs < 64 or self._syncs.bit_count() == 1)
+        if self._settled or not (is_due and self._among) or collectives.is_capturing():
+            return
+        if not any(map(internals.is_under_join, taken)) and (
+            pace := self._observer.agree_on_pace(TIMED_STEPS)
+        ):
+            self._settle(taken[0], pace.timing(pace.merged * pace.syncs), pace.merged, pace.syncs)
+
+    def stand_down(self) -> None:
+        self._settled = True
+        self._use(None)
+
+    def _settle(self, model: Any, timing: Timing, accum: int, syncs: int) -> None:
+        rank, self._settled = self._rank, True
+        method = fast.choose(timing, self._compressor.candidates(model, timing.value_bytes), accum)
+        self._use(method)
+        self._say(fast.explain(timing, self._compressor.asked, method, accum))
+        assert rank.compression
+        sent = timing.with_method(method)
+        rank.compression = replace(
+            rank.compression, efficiency=sent.efficiency(accum), step_s=sent.step_s(accum) * syncs
+        )
+
+    def _use(self, method: str | None) -> None:
+        rank, self._compressor.method = self._rank, method
+        if method != rank.method:
+            self._observer.start_afresh()
+        rank.compression = replace(rank.compression or Plan(), compress=method)
+        for model, is_taken in self._models.items():
+            if is_taken:
+                self._compressor.register(model)
+
+    def _leave_alone(self, why: str) -> None:
+        if not any(self._models.values()):
+            self._rank.compression = replace(self._rank.compression or Plan(), compress=None, step_s=None)
+        self._say(f"Compression is left out, since {why}.")
+
+    def _say(self, line: str) -> None:
+        plan = self._rank.compression or Plan()
+        if line not in plan.reasons:
+            self._rank.compression = replace(plan, reasons=(*plan.reasons, line))
+            self._rank.say(line)

@@ -1,0 +1,168 @@
+"""Settles a Loop's compression and k, and lets k and the learning rate follow the gradient's noise."""
+
+import weakref
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from rigd.costmodel import fast, growth, steptime
+from rigd.costmodel.fast import Syncing
+from rigd.costmodel.steptime import Choice, Plan, Sizing, Timing
+from rigd.runtime.ddp import compress, job, rates, synctimes
+from rigd.runtime.ddp.collectives import World
+from rigd.runtime.ddp.noisemeter import NoiseMeter
+from rigd.train.batches import Feed
+from rigd.train.objective import NOTHING, Objective, count_samples
+from rigd.train.progress import Progress
+from rigd.train.reporter import Reporter
+from rigd.train.timing import time_model
+from rigd.train.window import Window
+
+
+class Planner:
+    def __init__(self, objective: Objective, world: World, sizing: Sizing, asked: str | None) -> None:
+        self._objective = objective
+        self._world = world
+        self._sizing = sizing
+        self._asked = asked
+        self._compressor = compress.Compressor(asked, self._say) if asked and objective.ddp else None
+        self._rates = rates.Rates()
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+        self._step_hooks: list[Any] = []
+        self.items_per_batch = 1.0
+        self.reset()
+
+    def reset(self) -> None:
+        self.reporter: Reporter | None = None
+        self.meter: NoiseMeter | None = None
+        self.shares: list[int] = []  # each rank's micro-batches in a step, if the cards differ in speed
+        self._rates.gain = 1
+
+    def begin(self, progress: Progress, feed: Feed) -> None:
+        world, batch, brief = self._world, feed.peek() if feed.has_next else NOTHING, job.read_brief()
+        syncing, among, notes = self._time_methods()
+        timing, self.items_per_batch = time_model(self._objective, batch, world, syncing, feed.can_be_dealt)
+        counted = round(max(world.gather([count_samples(batch) or 0])[0]))
+        sizing = self._sizing = replace(self._sizing, micro_batch=progress.micro_batch or counted or None)
+        if self._compressor:
+            fixed = steptime.choose_accum(sizing, world.size, None) if sizing.fixed else None
+            accum = fixed.accum if fixed else 1
+            self._compressor.method = method = fast.choose(timing, among, accum)
+            self._compressor.register(self._objective.ddp)
+            notes.append(fast.explain(timing, self._compressor.asked, method, accum))
+            timing = timing.with_method(method)
+        kept, kept_grows = (brief["kept"], brief["kept_grows"]) if brief else (None, False)
+        choice = progress.choose(sizing, world.size, timing, kept, kept_grows)
+        if progress.growth:
+            self._follow_noise(progress.growth.gain, timing)
+            if progress.growth.gain != 1:
+                notes.append("The learning rate follows k as it did before the checkpoint.")
+        self._deal(progress, feed, timing)
+        self.reporter = Reporter(
+            world, timing, sizing.micro_batch, self._plan(progress, choice, timing), notes
+        )
+
+    def after_step(self, progress: Progress, window: Window) -> None:
+        assert self.reporter
+        if window.micro_batches == progress.window:
+            self.reporter.time_full_step(window.step_s, window.micro_s)
+        self.reporter.count(window.samples)
+        if self.meter:
+            self.meter.end_step(window.micro_batches, window.unevenness)
+
+    def before_step(self, progress: Progress, feed: Feed) -> None:
+        """Takes up a method that has stepped back, and reviews k if that is due."""
+        assert self.reporter and progress.window
+        self._rates.restore()
+        reporter, timing = self.reporter, self.reporter.timing
+        if self._compressor and self._compressor.method != reporter.plan.compress:
+            timing = timing.with_method(self._compressor.method)
+            choice = Choice(reporter.plan.accum or 1, "as before")
+            reporter.change(self._plan(progress, choice, timing), timing, [])
+            if progress.growth and not self.meter:
+                self._follow_noise(progress.growth.gain, timing)
+        own_batch = progress.own_batch
+        if (
+            not (self.meter and progress.growth and own_batch)
+            or self.meter.unread_steps < growth.REVIEW_EVERY
+        ):
+            return
+        steps = self.meter.unread_steps
+        progress.growth = progress.growth.after(steps, self.meter.read(self._world, progress.growth.noise))
+        per_rank = own_batch / self._world.size
+        own = replace(timing, micro_s=timing.micro_s * per_rank, micros_s=())
+        if found := progress.growth.review(self._sizing, own_batch, own):
+            progress.grow(found[0])
+            self._rates.gain = found[0].gain
+            whole, rest = divmod(progress.window, self._world.size)
+            why = f"from step {progress.step + 1:,} on: {found[1].why}"
+            self._deal(progress, feed, timing)
+            plan = self._plan(
+                progress, Choice(progress.window / self._world.size if rest else whole, why), timing
+            )
+            rate = rates.describe(
+                (each for each, is_ours in self._optimizers.items() if is_ours), found[0].gain
+            )
+            plan = replace(plan, reasons=(*plan.reasons, rate))
+            reporter.change(plan, timing, plan.reasons)
+
+    def close(self, has_failed: bool) -> None:
+        while self._step_hooks:
+            self._step_hooks.pop().remove()
+        if self.reporter and not has_failed:
+            self.reporter.finish(self._asked)
+
+    def _time_methods(self) -> tuple[Syncing, list[str | None], list[str]]:
+        """Returns the methods' times, those to choose from, and a line if compression is left out."""
+        parameters, ddp = self._objective.parameters, self._objective.ddp
+        syncing = compress.describe(parameters)
+        if not self._compressor:
+            return syncing, [], []
+        if obstacle := self._compressor.find_obstacle(ddp):
+            self._compressor = None
+            return syncing, [], [f"Compression is left out, since {obstacle}."]
+        among = self._compressor.candidates(ddp, syncing.value_bytes)
+        syncing = synctimes.time_methods(self._compressor.lane(ddp), parameters, among)
+        self._compressor.register(ddp)
+        return syncing, among, []
+
+    def _plan(self, progress: Progress, choice: Choice, timing: Timing) -> Plan:
+        plan = steptime.make_plan(choice, self._world.size, self._sizing.micro_batch, timing, self._sizing)
+        method = self._compressor.method if self._compressor else None
+        return replace(plan, compress=method, own_batch=progress.own_batch, rate_gain=self._rates.gain)
+
+    def _deal(self, progress: Progress, feed: Feed, timing: Timing) -> None:
+        if timing.micros_s and progress.window and progress.window >= self._world.size:
+            if not feed.can_be_dealt_anew:
+                return
+            self.shares = steptime.shares(progress.window, timing.micros_s)
+            feed.redeal(self.shares, progress.seed, progress.epoch, progress.position, progress.sampler_state)
+
+    def _follow_noise(self, gain: float, timing: Timing) -> None:
+        """Measures the noise, unless the links are so fast that it decides nothing."""
+        self._rates.gain = gain
+        if gain == 1 == steptime.least_needed(self._sizing, self._world.size, timing).accum:
+            return
+        self.meter = NoiseMeter() if self._world.size > 1 else None
+        if not self._step_hooks:
+            self._step_hooks = [
+                register_optimizer_step_pre_hook(torch.compiler.disable(self._before_optimizer)),
+                register_optimizer_step_post_hook(torch.compiler.disable(self._after_optimizer)),
+            ]
+
+    def _before_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        if optimizer not in self._optimizers:
+            stepped = (parameter for group in optimizer.param_groups for parameter in group["params"])
+            self._optimizers[optimizer] = not set(self._objective.parameters).isdisjoint(stepped)
+        if self._optimizers[optimizer]:
+            self._rates.before_step(optimizer)
+
+    def _after_optimizer(self, optimizer: Optimizer, *_: object) -> None:
+        self._rates.after_step(optimizer)
+
+    def _say(self, line: str) -> None:
+        if self.reporter:
+            self.reporter.say(line)

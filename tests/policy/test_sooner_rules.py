@@ -1,0 +1,98 @@
+"""The rules behind --fast and --accum auto."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from rigd.costmodel import fast, noise, steptime
+from rigd.costmodel.growth import Growth
+from rigd.costmodel.noise import Noise
+from rigd.costmodel.steptime import Plan, Sizing, Timing
+from rigd.model.jobs import Job, Request
+from rigd.policy.jobs import retry
+
+
+def timing(allreduce_s, **more):
+    return Timing(10**6, 1, 0.6, allreduce_s, **more)
+
+
+@pytest.mark.parametrize(
+    ("allreduce_s", "method"), [(0.05, None), (0.13, "bf16"), (0.35, "int8"), (4, "int4")]
+)
+def test_auto_takes_the_gentlest_method_that_is_about_as_fast_as_any(allreduce_s, method):
+    assert fast.compressed(timing(allreduce_s), "auto")[1] == method
+
+
+def test_a_codec_that_costs_more_than_it_saves_is_passed_over():
+    assert fast.compressed(timing(4, codecs_s={"int8": 2, "int4": 2}), "auto")[1] == "bf16"
+
+
+def test_a_large_last_bucket_is_exposed_and_the_timing_can_be_had_back_from_that():
+    buckets = steptime.bucket_shares([2**20 * each for each in (60, 13, 13, 13, 1)])
+    assert buckets == (0.01, 0.26, 0.73)
+    assert timing(0.5, buckets=buckets).exposed_s == pytest.approx(0.5 * 0.73)
+    for allreduce_s in (0.1, 1, 10):
+        exposed_s = timing(allreduce_s, buckets=buckets).exposed_s
+        assert steptime.allreduce_from_exposed_s(exposed_s, 0.6, 10**6, buckets) == pytest.approx(allreduce_s)
+
+
+def test_the_hosts_memory_bounds_many_cards_and_not_few():
+    assert steptime.within_host_memory(3.9, 4) == 3.9 > 2 * steptime.within_host_memory(3.9, 26)
+
+
+@pytest.mark.parametrize("weights", [(1, 1), (1,) * 26, (1.5, 0.5), (2, 1, 1, 0)])
+def test_a_reading_gives_the_true_noise_scale_for_even_and_uneven_shares(weights):
+    ranks, batch, signal, scale = len(weights), 4 * len(weights), 3, 20
+    unevenness = sum(each**2 for each in weights) / ranks
+    mean_power = signal + signal * scale / batch
+    own_power = unevenness * signal + ranks * signal * scale / batch
+    found = Noise().with_reading(mean_power, own_power - mean_power, ranks, batch, unevenness)
+    assert 1 / found.signal_ratio == pytest.approx(scale) and found.scale(batch) < scale
+
+
+def test_steps_that_overflowed_are_passed_over_and_ranks_with_the_same_data_permit_no_k():
+    assert (
+        Noise().with_reading(float("inf"), float("nan"), 2, 2) == Noise().with_reading(0, 0, 2, 2) == Noise()
+    )
+    assert noise.permitted_accum(Noise().with_reading(1, 0, 2, 2).scale(2), 2, sync_cost=100) == 1
+
+
+def test_k_is_the_least_of_three_bounds_and_never_slows_the_progress():
+    draw = random.Random(0)
+    for _ in range(500):
+        sizing, ranks = Sizing(max_accum=draw.randint(1, 64)), draw.randint(2, 32)
+        scale, links = 10 ** draw.uniform(-1, 4), timing(10 ** draw.uniform(-2, 2))
+        accum = steptime.choose_accum(sizing, ranks, replace(links, noise_scale=scale)).accum
+        assert 1 <= accum <= steptime.choose_accum(sizing, ranks, links).accum <= sizing.max_accum
+        gain = noise.gain(scale, ranks, ranks * accum)
+        assert (
+            gain / links.step_s(accum) >= 1 / links.step_s(1) and gain / accum >= noise.KEPT_PROGRESS - 1e-9
+        )
+        asked = replace(sizing, efficiency=0.9)
+        assert steptime.choose_accum(asked, ranks, replace(links, noise_scale=scale)) == (
+            steptime.choose_accum(sizing, ranks, links)
+        )
+
+
+def test_a_wavering_noise_changes_k_rarely_in_a_long_run():
+    draw, growth, changes = random.Random(0), Growth(), 0
+    for _ in range(5000):
+        ratio = draw.uniform(0.8, 1.2) / 14  # This is the edge between k = 2 and k = 3.
+        growth = growth.after(8, Noise(ratio, growth.steps + 8))
+        if found := growth.review(Sizing(), 2, timing(16)):
+            growth, changes = found[0], changes + 1
+    assert growth.accum == 3 and changes <= 3
+    assert growth.after(10**5, Noise(1, 10**5)).review(Sizing(), 2, timing(16))[0].accum == 1
+
+
+def test_a_retry_goes_on_growing_from_the_scripts_own_batch_and_a_framework_keeps_its_rate():
+    def batch(plan):
+        known = {"id": 1, "name": "", "user": "", "uid": 0, "command": (), "cwd": "", "submitted_unix_s": 0}
+        return retry.batch_of(Job(**known, plan=plan, micro_batches=plan.micro_batches(2)), 2)
+
+    grown, request = batch(Plan(4, 64, own_batch=2, rate_gain=3)), Request(accumulate=True)
+    assert (grown.micro_batches, grown.samples, grown.rate_gain) == (2, 16, 1)
+    assert retry.sized(request, grown, 2) == request and retry.sized(request, grown, 1).sizing.accum == 2
+    set_once = batch(Plan(4, 64, rate_gain=3))
+    assert (retry.sized(request, set_once, 2).sizing.accum, set_once.rate_gain) == (4, 3)

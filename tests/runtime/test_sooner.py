@@ -1,0 +1,135 @@
+"""--fast, --compress and --accum auto on ordinary DDP loops, beside the same loops without them."""
+
+import re
+
+import pytest
+import torch
+
+from support.pairs import read_pairs
+
+pytestmark = pytest.mark.xdist_group("sooner")
+
+
+@pytest.fixture(scope="module")
+def case(tmp_path_factory):
+    read = read_pairs("sooner.py", tmp_path_factory.mktemp("sooner"))
+
+    def succeeded(*names):
+        found = read(*names)
+        assert found.codes == [0, 0], found.said
+        return found
+
+    return succeeded
+
+
+def assert_identical(ours, theirs):
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+def method(found):
+    return found.observed[0]["compression"]["compress"]
+
+
+@pytest.mark.parametrize(("name", "bound"), [("int8", 0.1), ("int4", 0.3), ("sparse", 0.02)])
+def test_few_bits_train_alike_on_all_ranks_and_touch_nothing_unused(case, name, bound):
+    (first, second), exact = case(name).ranks, case(name, "by hand").ranks[0]
+    assert_identical(first["moved"], second["moved"])
+    assert (first["scale"], exact["scale"], first["traces"]) == (512, 512, False)
+    assert not first["moved"]["words.weight"][100:].any() and not first["moved"]["spare.weight"].any()
+    for key in ("words.weight", "picture.weight"):
+        assert 0 < (first["moved"][key] - exact["moved"][key]).norm() < bound * exact["moved"][key].norm()
+
+
+@pytest.mark.parametrize("name", ["own hook", "built-in hook"])
+def test_a_scripts_own_hook_is_left_alone(case, name):
+    assert_identical(case(name).ranks, case(name, "by hand").ranks)
+    assert "left out, since the script has a communication hook" in case(name).said and not method(case(name))
+
+
+def test_a_hook_that_comes_late_takes_over(case):
+    late = case("late hook")
+    assert (late.ranks[0]["calls"], method(late)) == (
+        8,
+        None,
+    ) and "communication hook of its own" in late.said
+
+
+def test_ranks_that_have_joined_still_take_part(case):
+    assert_identical(*case("join").ranks)
+    assert_identical(case("fast join").ranks, case("fast join", "by hand").ranks)
+    assert "left out, since under DDP's join()" in case("fast join").said
+
+
+def test_on_a_fast_link_no_bit_changes(case):
+    assert_identical(case("fast link").ranks, case("fast link", "by hand").ranks)
+    assert "Compression: none, since it would gain little" in case("fast link").said
+
+
+def test_on_a_slow_link_it_takes_few_bits_and_says_why(case):
+    slow = case("slow link")
+    assert_identical(*slow.ranks)
+    assert method(slow) in ("int4", "int8") and re.search(r"with none, .* with bf16, .* with int4", slow.said)
+
+
+def test_it_drops_the_syncs_of_a_script_without_no_sync(case):
+    fixed = case("no no_sync")
+    assert (fixed.observed[0]["syncs"], fixed.observed[0]["asked_syncs"]) == (1, 3)
+    torch.testing.assert_close(fixed.ranks, case("no no_sync", "by hand").ranks, atol=2e-3, rtol=0)
+
+
+def test_it_steps_back_where_the_ranks_gradients_cancel(case):
+    found = case("cancelling")
+    assert_identical(*found.ranks)
+    assert "added an error of" in found.said and method(found) in (None, "bf16")
+
+
+def test_fast_lets_ranks_that_are_meant_to_differ_run_on(case):
+    assert "--fast stops compressing" in case("apart").said and method(case("apart")) is None
+
+
+@pytest.mark.parametrize(("name", "sizes", "power"), [("noisy", [1, 2, 4], 1), ("noisy adam", [1, 2], 0.5)])
+def test_k_grows_with_the_noise_and_the_rate_follows_on_top_of_the_schedule(case, name, sizes, power):
+    found = case(name)
+    first, second = found.ranks
+    assert_identical(first["weights"], second["weights"])
+    counts = [count for count, *_ in first["updates"]]
+    assert counts == sorted(counts) and sorted(set(counts)) == sizes and counts[:48] == [1] * 48
+    for count, error, own_rate, used_rate in first["updates"]:
+        assert error < 1e-4 and (0.8 * count) ** power <= used_rate / own_rate <= count**power
+        assert count > 1 or used_rate == own_rate
+    assert first["rate"] == pytest.approx(0.001)
+    for count in sizes[1:]:
+        step = sum(counts[: counts.index(count)]) + 1
+        assert f"k = {count}, from the script's step {step} on" in found.said
+    assert (
+        found.observed[0]["plan"]["accum"] == sizes[-1] and "Learning rate: the script's own, " in found.said
+    )
+
+
+def test_a_resumed_script_goes_on_with_its_k_and_its_rate(case):
+    resumed, (*_, own_rate, used_rate) = case("resumed"), case("noisy").ranks[0]["updates"][-1]
+    assert "k = 4, as in the checkpoint" in resumed.said
+    gains = [(count, used / own) for count, _, own, used in resumed.ranks[0]["updates"]]
+    assert gains == [(4, pytest.approx(used_rate / own_rate))] * 2
+
+
+def test_where_it_does_not_pay_k_stays_at_1_and_no_bit_changes(case):
+    assert_identical(case("quiet").ranks, case("quiet", "by hand").ranks)
+    assert {count for count, *_ in case("noisy on a fast link").ranks[0]["updates"]} == {1}
+
+
+@pytest.mark.parametrize(
+    ("habit", "why"), [("unguarded", "without allowing for None"), ("decays", "outside its optimizer")]
+)
+def test_a_script_that_cannot_be_merged_stays_at_1_and_is_not_stopped(case, habit, why):
+    assert re.search(f"stays at k = 1, since .*{why}", case(habit).said) and "k = 2" not in case(habit).said
+    assert "k = 2" in case("guarded").said
+
+
+def test_rigd_train_grows_too_and_resumes_to_the_bit(case):
+    whole, resumed = case("loop").ranks[0], case("loop resumed").ranks[0]
+    assert [whole["steps"][number][0] for number in (0, 47, 48, 56)] == [2, 2, 4, 8]
+    assert all(0.8 * samples / 2 <= gain < 1.01 * samples / 2 for samples, gain in whole["steps"])
+    assert (resumed["steps"], whole["rate"]) == (whole["steps"][66:], 0.01)
+    assert_identical(resumed["weights"], whole["weights"])
+    assert case("loop fixed").ranks[0]["steps"] == [(6, pytest.approx(1, rel=1e-3))] * 2

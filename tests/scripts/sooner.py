@@ -1,0 +1,196 @@
+"""Ordinary DDP loops under --fast, --compress and --accum auto, and without them, run by forked pairs."""
+
+import copy
+import gc
+import pickle
+import time
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.nn.parallel import DistributedDataParallel
+
+from rigd.sim import slowlinks
+
+NOISY_STEPS = 121
+
+
+def slow_down(link):
+    """Gives the pair a link of so many bytes a second."""
+    if link:
+        slowlinks.attach(link)
+
+
+class Mixed(nn.Module):
+    def __init__(self, sparse):
+        super().__init__()
+        self.words = nn.Embedding(200, 48, sparse=sparse)
+        self.picture = nn.Conv2d(48, 32, 3).to(memory_format=torch.channels_last)
+        self.head = nn.Linear(32, 1)
+        self.spare = nn.Linear(70, 70)
+
+    def forward(self, tokens):
+        return self.head(self.picture(self.words(tokens).permute(0, 3, 1, 2)).mean((2, 3)))
+
+
+def mixed(sparse=False, **ddp):
+    """Only the first 100 words occur, and one rank's loss overflows in one step."""
+    torch.manual_seed(0)
+    net = Mixed(sparse)
+    first = copy.deepcopy(net.state_dict())
+    model = DistributedDataParallel(net, find_unused_parameters=True, **ddp)
+    optimizer = (
+        torch.optim.SGD(net.parameters(), 0.05) if sparse else torch.optim.Adam(net.parameters(), 0.003)
+    )
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    torch.manual_seed(1 + dist.get_rank())
+    for step in range(8):
+        loss = (model(torch.randint(100, (8, 4, 4))) - 1).square().mean()
+        scaler.scale(loss * (1e38 if (step, dist.get_rank()) == (3, 1) else 1)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    moved = {name: weights - first[name] for name, weights in net.state_dict().items()}
+    return {"moved": moved, "scale": scaler.get_scale(), "traces": b"rigd" in pickle.dumps(model)}
+
+
+def wide(link=None, steps=12, passes=1, pass_s=0.002, hook_at=None, cancels=0, apart=False, join=False):
+    slow_down(link)
+    torch.manual_seed(0)
+    model = DistributedDataParallel(nn.Linear(128, 128))
+    rank, calls = dist.get_rank(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1 * (1 + rank * apart))
+    common = torch.randn(128, 128) * cancels * (1 - 2 * rank)
+    torch.manual_seed(1 + rank)
+    with model.join() if join else nullcontext():
+        for step in range(steps - rank * join):
+            if step == hook_at:
+                model.register_comm_hook(
+                    None, lambda _, bucket: calls.append(1) or allreduce_hook(None, bucket)
+                )
+            if hook_at == "built in" and not step:
+                model._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
+            for _ in range(passes):
+                loss = (model(torch.randn(32, 128)) - 1).square().mean() + (
+                    model.module.weight * common
+                ).sum()
+                time.sleep(pass_s)
+                loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return {"weights": model.module.state_dict(), "calls": len(calls)}
+
+
+def noisy(link=2e4, noise=30, kind="SGD", steps=NOISY_STEPS, pass_s=0, resume_at=None, habit=None):
+    """Returns for each update its steps, its gradient's error, the script's rate and the rate used."""
+    slow_down(link)
+    torch.manual_seed(0)
+    net = nn.Linear(256, 1, bias=False)
+    model, rank = DistributedDataParallel(net), dist.get_rank()
+    optimizer = getattr(torch.optim, kind)(net.parameters(), lr=0.01)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, NOISY_STEPS)
+    batches = 1 + noise * torch.randn(NOISY_STEPS, 2, 1, 256)
+    if resume_at:
+        saved = torch.load(Path(f"../{resume_at}.patched/result0.pt"))["optimizer"]
+        optimizer.load_state_dict(saved)
+    updates, since = [], 0
+
+    def note(*_):
+        nonlocal since
+        true = batches[since : step + 1].mean((0, 1))
+        updates.append((step + 1 - since, float((net.weight.grad - true).abs().max()), own, used.pop()))
+        since = step + 1
+
+    # This reads the rate from inside the optimizer, after any hook has run.
+    used, gather = [], optimizer._init_group
+    optimizer._init_group = lambda group, *rest: used.append(group["lr"]) or gather(group, *rest)
+    optimizer.register_step_post_hook(torch._dynamo.disable(note) if habit is None else lambda *_: None)
+    for step in range(steps):
+        own = optimizer.param_groups[0]["lr"]
+        time.sleep(pass_s)
+        model(batches[step, rank]).sum().backward()
+        if habit == "unguarded" or (habit == "guarded" and net.weight.grad is not None):
+            net.weight.grad.norm()
+        elif habit == "decays":
+            net.weight.data.mul_(0.99)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    rate = optimizer.param_groups[0]["lr"]
+    return {
+        "weights": net.state_dict(),
+        "updates": updates,
+        "rate": rate,
+        "optimizer": optimizer.state_dict(),
+    }
+
+
+def looped(resume=None, steps=80, **options):
+    from rigd.train import Loop
+
+    slow_down(2e4)
+    torch.manual_seed(0)
+    net = nn.Linear(256, 1, bias=False)
+    data = torch.utils.data.DataLoader(1 + 30 * torch.randn(320, 256), shuffle=True)
+    loop = Loop(net, lambda batch: net(batch).mean(), **options)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    if resume:
+        assert loop.load(f"../{resume}.patched/checkpoint.pt", optimizer=optimizer)
+    seen = []
+    while loop.step < steps:
+        for step in loop.steps(data):
+            before = net.weight.detach().clone()
+            optimizer.step()
+            seen.append(
+                (step.samples, float((before - net.weight.detach()).norm() / net.weight.grad.norm()) / 0.01)
+            )
+            if step.number == 66:
+                loop.save("checkpoint.pt", optimizer=optimizer)
+            if step.number == steps:
+                break
+    return {"weights": net.state_dict(), "steps": seen, "rate": optimizer.param_groups[0]["lr"]}
+
+
+FAST, AUTO, SLOW = {"fast": True}, {"accumulate": True}, 1.5e5
+# Each case has the brief, the loop, its arguments, and True if it also runs without rigd.
+CASES = {
+    "int8": ({"compress": "int8"}, mixed, {}, True),
+    "int4": ({"compress": "int4"}, mixed, {"gradient_as_bucket_view": True}, True),
+    "sparse": ({"compress": "int8"}, mixed, {"sparse": True}, True),
+    "own hook": ({"compress": "int4"}, wide, {"hook_at": 0}, True),
+    "built-in hook": (FAST, wide, {"hook_at": "built in"}, True),
+    "late hook": ({"compress": "int4"}, wide, {"hook_at": 4}, False),
+    "join": ({"compress": "int4"}, wide, {"join": True}, False),
+    "fast link": (FAST, wide, {"pass_s": 0.15, "steps": 9}, True),
+    "slow link": (FAST, wide, {"link": SLOW}, False),
+    "no no_sync": (FAST, wide, {"passes": 3, "pass_s": 0.03, "steps": 5}, True),
+    "cancelling": (FAST, wide, {"link": SLOW, "cancels": 10, "steps": 9}, False),
+    "apart": (FAST, wide, {"link": SLOW, "apart": True, "steps": 6}, False),
+    "fast join": (FAST, wide, {"join": True, "steps": 4}, True),
+    "noisy": (AUTO, noisy, {}, False),
+    "noisy adam": ({**AUTO, "sizing": {"max_accum": 2}}, noisy, {"kind": "Adam"}, False),
+    "resumed": (AUTO, noisy, {"resume_at": "noisy", "steps": 8}, False),
+    "quiet": (AUTO, noisy, {"noise": 0.3, "steps": 58}, True),
+    "noisy on a fast link": (AUTO, noisy, {"link": None, "pass_s": 0.06, "steps": 54}, False),
+    **{
+        habit: (AUTO, noisy, {"habit": habit, "steps": 54}, False)
+        for habit in ("unguarded", "guarded", "decays")
+    },
+    "loop": ({}, looped, {}, False),
+    "loop resumed": ({}, looped, {"resume": "loop"}, False),
+    "loop fixed": ({}, looped, {"resume": "loop", "accum": 3, "steps": 68}, False),
+}
+
+if __name__ == "__main__":
+    from unedited import pair
+
+    torch.set_num_threads(1)
+    gc.freeze()
+    for name, (asked, loop, style, is_compared) in CASES.items():
+        pair(Path(f"{name}.patched").absolute(), asked, style, loop)
+        if is_compared:
+            pair(Path(f"{name}.by hand").absolute(), None, style, loop)
