@@ -295,7 +295,7 @@ class Plan:
     step_s: float | None = None
     reasons: tuple[str, ...] = ()
     accum_argument: int | None = None  # what {accum} is, for a script that divides it among its ranks
-    compress: str | None = None  # the method in use
+    compress: Method | None = None  # the method in use
     own_batch: int | None = None  # the micro-batches in a step at k = 1, if k follows the noise in the run
     rate_gain: float = 1  # SGD's rate is this many times the script's, and other optimizers take the root.
 

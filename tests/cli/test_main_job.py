@@ -26,6 +26,8 @@ def test_the_demo_caps_trains_and_cleans_up(folder):
         r"Accumulation: k = \d+, ",
         r"Global batch: [\d,]+ samples",
         r"Predicted: \d+% efficiency",
+        r"--fast would reach the same loss about",
+        r"With --fast it ran (?!0)\d\.\d x as fast",
         r"Measured over 20 steps: \d+% efficiency \(predicted \d+%\)",
     ):
         assert re.search(r"^rigd \(simulated\): " + line, result.stdout, re.MULTILINE), line

@@ -14,9 +14,9 @@ pytestmark = pytest.mark.xdist_group("sooner")
 def case(tmp_path_factory):
     read = read_pairs("sooner.py", tmp_path_factory.mktemp("sooner"))
 
-    def succeeded(*names):
+    def succeeded(*names, worst_code=0):
         found = read(*names)
-        assert found.codes == [0, 0], found.said
+        assert found.codes[-1] == worst_code and (worst_code or found.codes == [0, 0]), found.said
         return found
 
     return succeeded
@@ -87,6 +87,12 @@ def test_fast_lets_ranks_that_are_meant_to_differ_run_on(case):
     assert "--fast stops compressing" in case("apart").said and method(case("apart")) is None
 
 
+def test_fast_leaves_no_rank_waiting_for_another(case):
+    assert case("alone").observed[0]["syncing"]["plain_s"]
+    assert "runs on, but is not observed, and --fast does no more" in case("all fail").said
+    assert "Stopped: --fast cannot apply" in case("one fails", worst_code=125).said
+
+
 @pytest.mark.parametrize(("name", "sizes", "power"), [("noisy", [1, 2, 4], 1), ("noisy adam", [1, 2], 0.5)])
 def test_k_grows_with_the_noise_and_the_rate_follows_on_top_of_the_schedule(case, name, sizes, power):
     found = case(name)
@@ -133,3 +139,7 @@ def test_rigd_train_grows_too_and_resumes_to_the_bit(case):
     assert (resumed["steps"], whole["rate"]) == (whole["steps"][66:], 0.01)
     assert_identical(resumed["weights"], whole["weights"])
     assert case("loop fixed").ranks[0]["steps"] == [(6, pytest.approx(1, rel=1e-3))] * 2
+
+
+def test_a_checkpoint_of_the_first_release_keeps_its_batch_and_its_rate(case):
+    assert case("loop of 0.1.0").ranks[0]["steps"] == [(6, pytest.approx(1, rel=1e-3))] * 20

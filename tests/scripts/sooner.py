@@ -85,6 +85,25 @@ def wide(link=None, steps=12, passes=1, pass_s=0.002, hook_at=None, cancels=0, a
     return {"weights": model.module.state_dict(), "calls": len(calls)}
 
 
+def odd(how):
+    """One rank tries the model alone before the first step, or rigd's timing fails on some ranks."""
+    from rigd.runtime.ddp import synctimes
+    from rigd.runtime.unedited import state
+
+    state.GIVING_UP_PATIENCE_S = 1
+    model = DistributedDataParallel(nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    if how == "all fail" or (how == "one fails" and dist.get_rank()):
+        synctimes.time_methods = None
+    elif how == "alone" and dist.get_rank():
+        model(torch.ones(8))
+    dist.barrier()
+    for _ in range(3):
+        model(torch.ones(8)).backward()
+        optimizer.step()
+    return {}
+
+
 def noisy(link=2e4, noise=30, kind="SGD", steps=NOISY_STEPS, pass_s=0, resume_at=None, habit=None):
     """Returns for each update its steps, its gradient's error, the script's rate and the rate used."""
     slow_down(link)
@@ -138,7 +157,10 @@ def looped(resume=None, steps=80, **options):
     data = torch.utils.data.DataLoader(1 + 30 * torch.randn(320, 256), shuffle=True)
     loop = Loop(net, lambda batch: net(batch).mean(), **options)
     optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
-    if resume:
+    if resume == "0.1.0":
+        place = {"seed": 1, "step": 60, "epoch": 0, "position": 0, "sampler_state": None}
+        loop.load_state_dict({"format": 1, "window": 6, "micro_batch": 1, **place})
+    elif resume:
         assert loop.load(f"../{resume}.patched/checkpoint.pt", optimizer=optimizer)
     seen = []
     while loop.step < steps:
@@ -171,6 +193,7 @@ CASES = {
     "cancelling": (FAST, wide, {"link": SLOW, "cancels": 10, "steps": 9}, False),
     "apart": (FAST, wide, {"link": SLOW, "apart": True, "steps": 6}, False),
     "fast join": (FAST, wide, {"join": True, "steps": 4}, True),
+    **{how: (FAST, odd, {"how": how}, False) for how in ("alone", "all fail", "one fails")},
     "noisy": (AUTO, noisy, {}, False),
     "noisy adam": ({**AUTO, "sizing": {"max_accum": 2}}, noisy, {"kind": "Adam"}, False),
     "resumed": (AUTO, noisy, {"resume_at": "noisy", "steps": 8}, False),
@@ -182,6 +205,7 @@ CASES = {
     },
     "loop": ({}, looped, {}, False),
     "loop resumed": ({}, looped, {"resume": "loop"}, False),
+    "loop of 0.1.0": ({}, looped, {"resume": "0.1.0"}, False),
     "loop fixed": ({}, looped, {"resume": "loop", "accum": 3, "steps": 68}, False),
 }
 

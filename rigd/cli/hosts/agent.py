@@ -50,6 +50,8 @@ class Agent:
 
     def hello(self, arguments: list[str], gpus: str | None, env: dict[str, str]) -> Facts:
         """Checks all that `run` would check on this rig."""
+        for name in ("RIGD_ACCUM", "RIGD_FAST"):  # All parts have to sync alike, whatever each login sets.
+            os.environ[name] = env.get(name, "")
         asked = jobargs.parse(jobargs.parser_for("run", "", ""), arguments)
         self._client = Client(asked.options.socket)
         asked.request["gpus"] = gpus or asked.request["gpus"]

@@ -14,7 +14,7 @@ from rigd.errors import BadInput, NoDaemon
 
 EXIT_SSH_FAILED = 255
 EXIT_NO_RIGCTL = 127
-_CARRIED = ("RIGD_ACCUM", "RIGD_ALLOW_CPU", "NO_COLOR")
+_CARRIED = ("RIGD_ACCUM", "RIGD_FAST", "RIGD_ALLOW_CPU", "NO_COLOR")
 # ssh takes the first value of an option, so those in RIGD_SSH win.
 _OPTIONS = ("-o", "ConnectTimeout=10", "-o", "ServerAliveInterval=5", "-o", "ServerAliveCountMax=3")
 

@@ -62,10 +62,9 @@ def timing(seen: Observed, first: Observation, request: Request, plan: Plan) -> 
     syncs = max(seen.syncs, 1)
     units = seen.passes if seen.framework or request.fills_accum else max(first.merged_steps, 1) * syncs
     lost_s, syncing = seen.lost_s or 0, first.syncing or Syncing(seen.gradient_bytes)
-    # A rank of version 0.1.0 tells neither, and has the method that was asked for.
-    method = (
-        first.compression.compress if first.compression else request.compress if not first.syncing else None
-    )
+    method = first.compression.compress if first.compression else None
+    if not first.syncing and request.compress in methods.SENT_BYTES:  # A rank of version 0.1.0 tells neither.
+        method = request.compress
     found = syncing.observed(
         (seen.step_s - lost_s) / syncs, first.backward_s / seen.passes, lost_s / syncs, method, units / syncs
     )

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from rigd.runtime.ddp import internals
+
 ALLREDUCE_ROUNDS = 3
 TIMED_BUCKETS = 8
 
@@ -84,6 +86,16 @@ class World:
             rounds_s.append(min(self.gather([self.seconds(start, self.mark())])[0]))
         # Every job imports this file, and `statistics` is a likely name for a file of the user's own.
         return sorted(rounds_s)[ALLREDUCE_ROUNDS // 2] * buckets / timed
+
+
+def meet(key: str, arrivals: int, patience_s: float) -> bool:
+    """Returns True once so many have arrived at this key. The store has no order that a wait could upset."""
+    store, deadline = internals.default_store(), time.monotonic() + patience_s
+    arrived = store.add(key, 1)
+    while arrived < arrivals and time.monotonic() < deadline:
+        time.sleep(0.001)
+        arrived = store.add(key, 0)
+    return bool(arrived >= arrivals)
 
 
 def is_capturing() -> bool:

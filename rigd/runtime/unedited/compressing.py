@@ -1,6 +1,6 @@
 """Compresses an unedited script's syncs, and with `auto` chooses the method by the script's own steps.
 
-The methods are timed before the first pass. A first choice rests on that pass's forward time, and is made
+The methods are timed before the first sync. A first choice rests on that pass's forward time, and is made
 only where the links are plainly too slow. The lasting one follows a few steps later.
 """
 
@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from rigd.costmodel import fast, methods, steptime
+from rigd.costmodel.fast import Syncing
 from rigd.costmodel.steptime import Plan, Timing
 from rigd.runtime.ddp import collectives, compress, internals, synctimes
 from rigd.runtime.ddp.collectives import Mark
@@ -44,8 +45,17 @@ class Compressing:
 
     def before_forward(self, model: Any) -> None:
         rank = self._rank
+        if rank.measuring or rank.sizing.efficiency:  # A trial comes next, and needs the methods' times.
+            self._take(model)
+        if self._began is None and not collectives.is_capturing():
+            self._began = rank.world().mark()
+
+    def _take(self, model: Any) -> None:
+        """Every rank has to come here, which a forward pass alone does not promise."""
+        rank = self._rank
         if model in self._models or rank.parallelism != "ddp" or rank.size == 1:
             return
+        rank.exchanges = True
         obstacle = self._compressor.find_obstacle(model)
         if not obstacle and self._compressor.asked == methods.AUTO and internals.is_under_join(model):
             obstacle = "under DDP's join() the ranks cannot time the methods together"
@@ -57,7 +67,6 @@ class Compressing:
             parameters = rank.synced_parameters()
             self._among = self._compressor.candidates(model, compress.describe(parameters).value_bytes)
             rank.syncing = synctimes.time_methods(self._compressor.lane(model), parameters, self._among)
-            self._began = rank.world().mark()
         self._use(self._compressor.method)
 
     def take_scripts_hook(self, model: Any, state: Any, hook: Any) -> bool:
@@ -68,13 +77,20 @@ class Compressing:
         return self._compressor.hand_over(model, state, hook)
 
     def before_sync(self) -> None:
-        rank, began, self._began = self._rank, self._began, None
-        if began is None or rank.syncing is None or rank.measuring or collectives.is_capturing():
-            return
-        world = rank.world()
-        forward_s = max(*world.gather([world.seconds(began, world.mark())])[0], 1e-6)
+        rank = self._rank
+        is_first = not (self._syncs or rank.measuring or collectives.is_capturing())
+        forward_ended = rank.world().mark() if is_first else None
+        for model, state in list(rank.models.items()):
+            if state.will_sync:
+                self._take(model)
+        if is_first and rank.syncing:
+            self._choose_at_first(rank.syncing, rank.world().seconds(self._began, forward_ended))
+
+    def _choose_at_first(self, syncing: Syncing, own_forward_s: float) -> None:
+        rank = self._rank
+        forward_s = max(*rank.world().gather([own_forward_s])[0], 1e-6)
         micro_s = forward_s / (1 - steptime.BACKWARD_SHARE)
-        timing = rank.syncing.timing(micro_s, micro_s - forward_s)
+        timing = syncing.timing(micro_s, micro_s - forward_s)
         method = fast.choose(timing, self._among, rank.merged_steps)
         if (
             method != self._compressor.method

@@ -15,11 +15,11 @@ def binding_flags(brief: jobfiles.Brief) -> list[str]:
     return [flag for flag, value in given.items() if value]
 
 
-def give_up(brief: jobfiles.Brief, why: str, drops_syncs: bool = False) -> None:
+def give_up(brief: jobfiles.Brief, why: str, is_needed: bool = False) -> None:
     """Lets the script run on unobserved, or refuses the job if it needs the patches to train as asked."""
-    if flags := " and ".join(changing_flags(brief) if drops_syncs else binding_flags(brief)):
+    if flags := " and ".join(changing_flags(brief) if is_needed else binding_flags(brief)):
         job.refuse(brief, f"{flags} cannot apply, since {why}", f"Leave out {flags}, or use another torch.")
-    if brief["measuring"]:
+    if brief["measuring"] or is_needed:
         job.refuse(brief, f"{{accum}} cannot be sized, since {why}", "Give --accum K.")
     lost = "is not observed, and --fast does no more" if brief["fast"] else "is not observed"
     job.say_once(brief, "unobserved", f"The script runs on, but {lost}, since {why}.")

@@ -33,6 +33,7 @@ class Growing:
     def begin(self) -> None:
         rank = self._rank
         self._is_on = self._measures = rank.parallelism == "ddp" and rank.size > 1
+        rank.exchanges |= self._is_on
         rank.noise_scale = rank.brief["noise_scale"]
 
     def open(self) -> Choice:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rigd.runtime.ddp import internals
+from rigd.runtime.ddp import collectives, internals
 from rigd.runtime.unedited import failures
 from rigd.runtime.unedited.state import RankState
 
@@ -105,15 +105,9 @@ class OwedSyncs:
             self._forestalled.add(model)
 
     def _meet(self, number: int, patience_s: float) -> bool:
-        """Returns True once every rank wants this sync. The store has no order that a wait could upset."""
+        """Returns True once every rank wants this sync."""
         self._settled[number] += 1
-        store, key = internals.default_store(), f"rigd-sync-{number}"
-        everyone, deadline = self._settled[number] * self._rank.size, time.monotonic() + patience_s
-        arrived = store.add(key, 1)
-        while arrived < everyone and time.monotonic() < deadline:
-            time.sleep(0.001)
-            arrived = store.add(key, 0)
-        return bool(arrived >= everyone)
+        return collectives.meet(f"rigd-sync-{number}", self._settled[number] * self._rank.size, patience_s)
 
 
 def _nothing_for(parameter: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from rigd.costmodel.fast import Syncing
 from rigd.costmodel.steptime import Plan, Sizing, Timing
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp import job
+from rigd.runtime.ddp import collectives, job
 from rigd.runtime.ddp.collectives import World
 from rigd.runtime.ddp.rates import Rates
 from rigd.runtime.unedited import failures
@@ -28,6 +28,7 @@ WAY_FORWARD = "Run it with --accum off, or accumulate in the script and pass it 
 # One step is too few to count passes by. A loop that steps when `i % n == 0` has only one pass in its first,
 # and a resumed run may begin with a short step.
 COUNTED_STEPS = 2
+GIVING_UP_PATIENCE_S = 10
 
 
 @dataclass
@@ -69,6 +70,7 @@ class RankState:
         self.stays_at_one = False
         self.reads_gradients_unguarded = False
         self.drops_syncs = False
+        self.exchanges = False  # rigd runs collectives of its own, for which the other ranks would wait.
         self.counted_passes = 1  # the passes in a usual step of the script's own
         self.steps = 0
         self.backwards = 0  # backward calls so far in the current step
@@ -163,7 +165,13 @@ class RankState:
 
     def give_up(self, why: str) -> None:
         self.given_up = True
-        failures.give_up(self.brief, why, self.drops_syncs)
+        is_needed = self.drops_syncs or (self.exchanges and not self._all_give_up())
+        failures.give_up(self.brief, why, is_needed)
+
+    def _all_give_up(self) -> bool:
+        with suppress(Exception):
+            return collectives.meet("rigd-given-up", self.size, GIVING_UP_PATIENCE_S)
+        return False
 
     def attempt(self, work: Callable[..., T], *args: Any) -> T | None:
         """Runs a part of a patch. If that fails, the patches stand down, and the script sees no error."""
