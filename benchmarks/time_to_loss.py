@@ -49,7 +49,7 @@ class Workload:
 
     def slow_the_link(self, steps: float) -> None:
         shaped.shape(None)
-        pace = self.under_torchrun(0, f"--steps {self.steps // 4} --validations 1")
+        pace = self.under_torchrun(0, f"--steps {max(4, self.steps // 4)} --validations 1")
         shaped.shape(2 * (RANKS - 1) * pace["bytes"] / (steps * pace["step_s"]))
         say(self, f"a step takes {pace['step_s'] * 1000:.0f} ms, and an all-reduce {steps} steps")
 
@@ -57,7 +57,7 @@ class Workload:
 WORKLOADS = (
     Workload("transformer", 240, 6e-3, 12),
     Workload("images", 240, 0.2, 12),
-    Workload("finetune", 12, 2e-4, 4),
+    Workload("finetune", 9, 2e-4, 9),
 )
 
 
@@ -122,15 +122,15 @@ def fast(workload: Workload, seeds: Sequence[int]) -> None:
     compare(workload, seeds, ways)
 
 
-def long(workload: Workload, seeds: Sequence[int]) -> None:
+def loss_alone(workload: Workload, seeds: Sequence[int], length: int) -> None:
     """A loss does not depend on the link, so this case leaves it fast and names the method."""
     shaped.shape(None)
-    longer = f"--steps {10 * workload.steps}"
+    longer = f"--steps {length * workload.steps}"
     ways: dict[str, Callable[[int], Run]] = {
         "torchrun": lambda seed: workload.under_torchrun(seed, longer),
         "--compress int4": lambda seed: workload.under_rigd(seed, "--compress int4", longer),
     }
-    compare(workload, seeds[:1], ways)
+    compare(workload, seeds, ways)
 
 
 def fast_link(workload: Workload, seeds: Sequence[int]) -> None:
@@ -171,7 +171,8 @@ def predict(workload: Workload, _seeds: Sequence[int]) -> None:
 CASES: dict[str, Callable[[Workload, Sequence[int]], None]] = {
     "tune": tune,
     "fast": fast,
-    "long": long,
+    "loss": lambda workload, seeds: loss_alone(workload, seeds, 1),
+    "long": lambda workload, seeds: loss_alone(workload, seeds[:1], 10),
     "fast-link": fast_link,
     "accum-3": lambda workload, seeds: accum(workload, seeds, 3),
     "accum-16": lambda workload, seeds: accum(workload, seeds, 16),

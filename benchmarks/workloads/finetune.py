@@ -13,7 +13,7 @@ import torch.distributed as dist
 import transformers
 
 MODEL = "distilbert/distilgpt2"
-STEPS, BATCH, CONTEXT, VALIDATION_BATCH = 12, 4, 64, 8
+STEPS, BATCH, CONTEXT, VALIDATION_BATCH = 9, 4, 64, 4
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
 net = transformers.AutoModelForCausalLM.from_pretrained(MODEL)

@@ -56,7 +56,7 @@ def test_mistakes_in_run(rig):
         "train.py --global-batch 64": ["--micro-batch"],
         "train.py --gpus 4 --global-batch 100 --micro-batch 8": ["96 or 128"],
         "train.py --wrap no-such-tool": ["nsys"],
-        "train.py --compress int8": ["bf16"],
+        "train.py --compress int2": ["bf16", "int4"],
         "train.py --gpus 4 --lr 3e-4 -- -v": ["--lr", "rigctl run train.py --gpus 4 -- --lr 3e-4 -v"],
         "--epochs 4 train.py --gpus 4": ["rigctl run train.py --gpus 4 -- --epochs 4"],
         "train.py --gpu all": ["rigctl run train.py --gpus all"],

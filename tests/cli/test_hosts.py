@@ -135,10 +135,23 @@ def test_a_card_that_fails_stops_the_job_everywhere(rigs):
 
 @pytest.mark.slow
 def test_rigd_train_sizes_k_over_all_the_rigs(rigs):
-    done = rigs[0].ctl("run", EXAMPLE, "--hosts", "a,b", "--gpus", "all", "--json", "--", "--steps", 2)
+    done = rigs[0].ctl(
+        "run",
+        EXAMPLE,
+        "--hosts",
+        "a,b",
+        "--gpus",
+        "all",
+        "--json",
+        "--",
+        "--steps",
+        2,
+        env={"RIGD_FAST": "1"},
+    )
     assert done.returncode == 0, done.stderr
     plan = json.loads(done.stdout)["plan"]
     assert plan["global_batch"] == 3 * plan["accum"] * 32
+    assert "with int4." in done.stderr  # Every rig has timed the codecs with the others.
     assert "On b: Cards: 1 x RTX 3090, limited to 280 W" in done.stderr and "Network: lo" in done.stderr
 
 

@@ -75,6 +75,12 @@ def test_k_is_the_least_of_three_bounds_and_never_slows_the_progress():
         )
 
 
+def test_the_noisiest_gradient_leaves_k_at_1_on_a_fast_link_and_in_the_first_steps():
+    late, early = (Growth().after(steps, Noise(0, steps)) for steps in (48, 40))
+    assert late.review(Sizing(), 2, timing(0.1)) is early.review(Sizing(), 2, timing(3)) is None
+    assert late.review(Sizing(), 2, timing(3))[0].accum == 2
+
+
 def test_a_wavering_noise_changes_k_rarely_in_a_long_run():
     draw, growth, changes = random.Random(0), Growth(), 0
     for _ in range(5000):

@@ -134,3 +134,31 @@ STAGED = """
 def test_under_accelerate_every_way_to_call_backward_is_divided_once(rig):
     job = ("run", rig.write("train.py", STAGED), "--gpus", 2, "--accum", 3, "--")
     assert result(rig.ctl(*job, "varied")) == result(rig.ctl(*job, "plain"))
+
+
+NOISY = """
+    import torch
+    from accelerate import Accelerator
+    accelerator = Accelerator(cpu=True)
+    net = torch.nn.Linear(2**16, 1, bias=False)
+    model, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), lr=0.1))
+    torch.manual_seed(accelerator.process_index)
+    for _ in range(6):
+        with accelerator.accumulate(model):
+            accelerator.backward(model(1 + 30 * torch.randn(2**16)).sum())
+            before, size = net.weight.detach().clone(), net.weight.grad.norm()
+            optimizer.step()
+            optimizer.zero_grad()
+    accelerator.print(f"result {(net.weight - before).norm() / size:.3f} {optimizer.param_groups[0]['lr']}")
+    accelerator.wait_for_everyone()
+"""
+
+
+def test_a_frameworks_rate_follows_the_k_that_its_noise_permits_also_in_a_retry(start):
+    rig = start(pair_toml("gen3 x1"))
+    done = rig.ctl("run", rig.write("train.py", NOISY), "--gpus", 2, "--accum", "auto", "--max-accum", 2)
+    plan = rig.job(1)["plan"]
+    assert plan["accum"] == 2 and 1.6 < plan["rate_gain"] < 2, done.stdout
+    assert result(done) == f"result {0.1 * plan['rate_gain']:.3f} 0.1" and "x for SGD" in done.stdout
+    rig.json("retry", 1)
+    assert rig.ended(1)["plan"]["rate_gain"] == plan["rate_gain"] and result(done) in rig.output(1)

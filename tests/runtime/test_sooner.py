@@ -121,7 +121,6 @@ def test_a_resumed_script_goes_on_with_its_k_and_its_rate(case):
 
 def test_where_it_does_not_pay_k_stays_at_1_and_no_bit_changes(case):
     assert_identical(case("quiet").ranks, case("quiet", "by hand").ranks)
-    assert {count for count, *_ in case("noisy on a fast link").ranks[0]["updates"]} == {1}
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,16 @@ def test_tensorboard_and_mlflow_get_the_plan_and_the_jobs_own_cards(rig):
     uri = f"sqlite:///{rig.folder}/mlflow.db"
     client = mlflow.MlflowClient(uri)
     done = rig.ctl(
-        *JOB, "--tensorboard", "runs", "--mlflow", "--", "--steps", 15, env={"MLFLOW_TRACKING_URI": uri}
+        *JOB,
+        "--tensorboard",
+        "runs",
+        "--mlflow",
+        "--accum",
+        4,
+        "--",
+        "--steps",
+        15,
+        env={"MLFLOW_TRACKING_URI": uri},
     )
     assert done.returncode == 0 and "not recording" not in done.stdout, done.stdout
     job = rig.job(1)

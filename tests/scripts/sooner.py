@@ -104,9 +104,9 @@ def odd(how):
     return {}
 
 
-def noisy(link=2e4, noise=30, kind="SGD", steps=NOISY_STEPS, pass_s=0, resume_at=None, habit=None):
+def noisy(noise=30, kind="SGD", steps=NOISY_STEPS, resume_at=None, habit=None):
     """Returns for each update its steps, its gradient's error, the script's rate and the rate used."""
-    slow_down(link)
+    slow_down(2e4)
     torch.manual_seed(0)
     net = nn.Linear(256, 1, bias=False)
     model, rank = DistributedDataParallel(net), dist.get_rank()
@@ -130,7 +130,6 @@ def noisy(link=2e4, noise=30, kind="SGD", steps=NOISY_STEPS, pass_s=0, resume_at
     optimizer.register_step_post_hook(torch._dynamo.disable(note) if habit is None else lambda *_: None)
     for step in range(steps):
         own = optimizer.param_groups[0]["lr"]
-        time.sleep(pass_s)
         model(batches[step, rank]).sum().backward()
         if habit == "unguarded" or (habit == "guarded" and net.weight.grad is not None):
             net.weight.grad.norm()
@@ -198,7 +197,6 @@ CASES = {
     "noisy adam": ({**AUTO, "sizing": {"max_accum": 2}}, noisy, {"kind": "Adam"}, False),
     "resumed": (AUTO, noisy, {"resume_at": "noisy", "steps": 8}, False),
     "quiet": (AUTO, noisy, {"noise": 0.3, "steps": 58}, True),
-    "noisy on a fast link": (AUTO, noisy, {"link": None, "pass_s": 0.06, "steps": 54}, False),
     **{
         habit: (AUTO, noisy, {"habit": habit, "steps": 54}, False)
         for habit in ("unguarded", "guarded", "decays")

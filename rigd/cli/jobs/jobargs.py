@@ -98,10 +98,11 @@ def launch_parser(verb: str, description: str, examples: str) -> Parser:
     add("--python", metavar="PATH", help="the interpreter (default: python on your PATH)")
     add(
         "--fast",
-        action=argparse.BooleanOptionalAction,
-        help="the same batch and steps, sooner: whichever of --fix-sync and --compress auto is safe "
-        "(default: RIGD_FAST)",
+        action="store_true",
+        default=None,
+        help="the same batch and steps, sooner: whichever of --fix-sync and --compress auto is safe",
     )
+    add("--no-fast", dest="fast", action="store_false", help="overrule RIGD_FAST=1, which stands for --fast")
     add(
         "--accum",
         metavar="auto|off|K",
@@ -178,13 +179,14 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
         "observe": not options.no_observe,
         "fix_sync": options.fix_sync,
         "compress": options.compress,
-        "fast": options.fast,
         "profile": options.profile,
         "wrap": options.wrap,
         "sizing": sizing,
         "params": options.params,
         "micro_ms": options.step_ms,
     }
+    if options.fast:
+        request["fast"] = True
     if "detach" in options:
         request |= _for_daemon(options)
     return JobArguments(

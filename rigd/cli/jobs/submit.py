@@ -107,7 +107,7 @@ def _check_pythonpath(asked: jobargs.JobArguments) -> str | None:
     mend = "Keep what is on it, as in PYTHONPATH=.:$PYTHONPATH."
     if request["accumulate"] or request["fix_sync"] or request["compress"]:
         raise BadInput(f"{cause}, so --accum, --fix-sync and --compress cannot apply.", mend)
-    if request["fast"]:
+    if request.get("fast"):
         return f"{cause}, so --fast can do nothing. {mend}"
     return f"{cause}, so they are not observed. {mend}" if request["observe"] else None
 
