@@ -39,6 +39,7 @@ class Compressor:
     def __init__(self, asked: Compress, say: Callable[[str], None]) -> None:
         self.asked = asked
         self.method: Method | None = None if asked == methods.AUTO else asked
+        self.syncs_in_a_step = 1
         self._say = say
         self._too_coarse: set[Method | None] = set()
         self._watch = ErrorWatch()
@@ -94,8 +95,11 @@ class Compressor:
         hooks.find(self.method)(lane, gradients, shapes)
         if exact is not None:
             self._watch.compare(exact, gradients)
-        if watched and is_last and (error := self._watch.end_sync(lane)) > MOST_ERROR:
-            self._step_back(error)
+        if watched and is_last:
+            # Each sync of a step rounds the growing sum once more.
+            error = self._watch.end_sync(lane) * (1 + self.syncs_in_a_step) / 2
+            if error > MOST_ERROR:
+                self._step_back(error)
 
     def _step_back(self, error: float) -> None:
         place = methods.LADDER.index(self.method)

@@ -27,9 +27,8 @@ class Compressing:
         self._observer = observer
         self._flag = "--compress" if rank.brief["compress"] else "--fast"
         self._compressor = compress.Compressor(asked, self._say)
-        self._models: weakref.WeakKeyDictionary[Any, bool] = (
-            weakref.WeakKeyDictionary()
-        )  # True if it is taken.
+        # Each model that has been met is here, with False if it is left alone.
+        self._models: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._among: list[str | None] = []
         self._began: Mark = None
         self._syncs = 0
@@ -122,6 +121,7 @@ class Compressing:
 
     def _settle(self, model: Any, timing: Timing, accum: int, syncs: int) -> None:
         rank, self._settled = self._rank, True
+        self._compressor.syncs_in_a_step = syncs
         method = fast.choose(timing, self._compressor.candidates(model, timing.value_bytes), accum)
         self._use(method)
         self._say(fast.explain(timing, self._compressor.asked, method, accum))

@@ -81,12 +81,8 @@ class Gradients:
     def end_scripts_step(self) -> None:
         """Lets --fast take up the syncs once a step has made several. Until then it watches nothing."""
         rank = self._rank
-        if (
-            rank.brief["fast"]
-            and rank.parallelism == "ddp"
-            and rank.asked_syncs > 1 < rank.size
-            and not self._fixer
-        ):
+        syncs_too_often = rank.parallelism == "ddp" and rank.size > 1 and rank.asked_syncs > 1
+        if rank.brief["fast"] and syncs_too_often and not self._fixer:
             self._fixer = SyncFixer(rank, self._owed)
             self._watch()
 
