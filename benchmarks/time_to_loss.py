@@ -57,7 +57,7 @@ class Workload:
 WORKLOADS = (
     Workload("transformer", 240, 6e-3, 12),
     Workload("images", 240, 0.2, 12),
-    Workload("finetune", 9, 2e-4, 9),
+    Workload("finetune", 9, 1e-4, 9),
 )
 
 
