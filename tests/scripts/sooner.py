@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from rigd.sim import slowlinks
 
 NOISY_STEPS = 121
+FOR_K_OF_4 = 6e3  # A link of so many bytes a second needs k = 4, even where a busy host slows each pass.
 
 
 def slow_down(link):
@@ -104,9 +105,9 @@ def odd(how):
     return {}
 
 
-def noisy(noise=30, kind="SGD", steps=NOISY_STEPS, resume_at=None, habit=None):
+def noisy(link=2e4, noise=30, kind="SGD", steps=NOISY_STEPS, resume_at=None, habit=None):
     """Returns for each update its steps, its gradient's error, the script's rate and the rate used."""
-    slow_down(2e4)
+    slow_down(link)
     torch.manual_seed(0)
     net = nn.Linear(256, 1, bias=False)
     model, rank = DistributedDataParallel(net), dist.get_rank()
@@ -150,7 +151,7 @@ def noisy(noise=30, kind="SGD", steps=NOISY_STEPS, resume_at=None, habit=None):
 def looped(resume=None, steps=80, **options):
     from rigd.train import Loop
 
-    slow_down(2e4)
+    slow_down(2e4 if resume else FOR_K_OF_4)
     torch.manual_seed(0)
     net = nn.Linear(256, 1, bias=False)
     data = torch.utils.data.DataLoader(1 + 30 * torch.randn(320, 256), shuffle=True)
@@ -193,7 +194,7 @@ CASES = {
     "apart": (FAST, wide, {"link": SLOW, "apart": True, "steps": 6}, False),
     "fast join": (FAST, wide, {"join": True, "steps": 4}, True),
     **{how: (FAST, odd, {"how": how}, False) for how in ("alone", "all fail", "one fails")},
-    "noisy": (AUTO, noisy, {}, False),
+    "noisy": (AUTO, noisy, {"link": FOR_K_OF_4}, False),
     "noisy adam": ({**AUTO, "sizing": {"max_accum": 2}}, noisy, {"kind": "Adam"}, False),
     "resumed": (AUTO, noisy, {"resume_at": "noisy", "steps": 8}, False),
     "quiet": (AUTO, noisy, {"noise": 0.3, "steps": 58}, True),
