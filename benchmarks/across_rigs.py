@@ -10,7 +10,7 @@ from pathlib import Path
 from support.tworigs import Lab, lab
 
 WORKLOAD = Path(__file__).absolute().parent.parent / "tests" / "scripts" / "workload.py"
-JOB = ("--hosts", "a,b", "--gpus", "all", "--json", "--max-accum", 64)
+JOB = ("--hosts", "a,b", "--gpus", "all", "--json", "--max-accum", 64, "--efficiency", 0.9)
 
 
 def step_s(rigs: Lab, *options: object) -> tuple[int, float, float]:
