@@ -87,7 +87,8 @@ def bucket_shares(sizes_bytes: Sequence[int]) -> tuple[float, ...]:
         if filled_bytes[-1] >= (BUCKET_BYTES if len(filled_bytes) > 1 else FIRST_BUCKET_BYTES):
             filled_bytes.append(0)
         filled_bytes[-1] += size_bytes
-    return tuple(each / sum(sizes_bytes) for each in filled_bytes if each)
+    total_bytes = sum(filled_bytes)
+    return tuple(each / total_bytes for each in filled_bytes if each)
 
 
 def _tails(gradient_bytes: int, buckets: Sequence[float]) -> list[tuple[float, float]]:

@@ -50,9 +50,8 @@ def _time(lane: Lane, method: Method | None, shapes: tuple[Shape, ...], dtype: t
         return max(world.gather([world.seconds(start, world.mark())])[0])
 
     run((WARM_UP_SHAPE,))  # This connects the ranks and loads the kernels.
-    rounds_s = [
-        run(shapes) for _ in range(1 + world.on_cuda)
-    ]  # On a card, the first waits for the allocator.
+    # On a card, the first round waits for the allocator.
+    rounds_s = [run(shapes) for _ in range(1 + world.on_cuda)]
     while sum(rounds_s) < TIME_FOR_S and len(rounds_s) < MOST_ROUNDS:
         rounds_s.append(run(shapes))
     return min(rounds_s)  # Whatever disturbs a round makes it longer.

@@ -18,7 +18,6 @@ from rigd.runtime.unedited.observer import Observer
 from rigd.runtime.unedited.state import RankState
 
 PLAINLY_FASTER = 1.5
-TIMED_STEPS = 4
 
 
 class Compressing:
@@ -110,9 +109,7 @@ class Compressing:
         is_due = self._syncs % 8 == 0 and (self._syncs < 64 or self._syncs.bit_count() == 1)
         if self._settled or not (is_due and self._among) or collectives.is_capturing():
             return
-        if not any(map(internals.is_under_join, taken)) and (
-            pace := self._observer.agree_on_pace(TIMED_STEPS)
-        ):
+        if not any(map(internals.is_under_join, taken)) and (pace := self._observer.agree_on_pace()):
             self._settle(taken[0], pace.timing(pace.merged * pace.syncs), pace.merged, pace.syncs)
 
     def stand_down(self) -> None:

@@ -16,7 +16,6 @@ from rigd.runtime.unedited.state import RankState
 
 # The run's Growth is kept under this key of its optimizers' first groups, and so goes into its checkpoints.
 STATE_KEY = "rigd_accum"
-TIMED_STEPS = 4
 
 
 class Growing:
@@ -83,7 +82,7 @@ class Growing:
         if any(rank.world().gather([bool(rank.stays_at_one or rank.reads_gradients_unguarded)])[0]):
             rank.stay_at_one("the script uses .grad without allowing for None")
             self._is_on = self._measures = False
-        elif paced := self._observer.agree_on_pace(TIMED_STEPS):
+        elif paced := self._observer.agree_on_pace():
             timing = paced.timing(paced.merged)
             # Where the links are fast enough, the noise decides nothing.
             needed = steptime.least_needed(rank.sizing, rank.size, timing).accum

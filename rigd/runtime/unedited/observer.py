@@ -24,7 +24,7 @@ from rigd.runtime.unedited.state import RankState
 
 WARM_UP_STEPS = 2  # The first compiles and tunes kernels, and DDP regroups its buckets in the second.
 STEPS_KEPT = 200
-RECENT_STEPS = 32
+FEWEST_STEPS, RECENT_STEPS = 4, 32  # A pace rests on at least the first, and at most the second.
 WRITE_EVERY_S = 2
 STACK_FRAMES = 30
 STARTING_PATIENCE = 5  # Before its first step, a rank may be idle for this many times stall_s.
@@ -90,12 +90,12 @@ class Observer:
         if self._step:
             self._step.is_mixed = True
 
-    def agree_on_pace(self, fewest_steps: int) -> Pace | None:
-        """Returns the job's pace, if every rank has timed so many steps. All ranks call it together."""
+    def agree_on_pace(self) -> Pace | None:
+        """Returns the job's pace, if every rank has timed enough steps. All ranks call it together."""
         rank, world = self._rank, self._rank.world()
         world.wait_for(world.mark())
         self._take_finished()
-        times = [] if self._outdated or len(self._times) < fewest_steps else list(self._times)[-RECENT_STEPS:]
+        times = [] if self._outdated or len(self._times) < FEWEST_STEPS else list(self._times)[-RECENT_STEPS:]
         syncing = rank.syncing or compress.describe(rank.synced_parameters())
         return pace.agree(world, pace.typical(times), syncing, rank.method)
 
