@@ -37,6 +37,9 @@ class _AfterImport:
             try:
                 load(module)
             finally:
+                if not gc.get_freeze_count():  # This makes the new objects old without a pass over them.
+                    gc.freeze()
+                    gc.unfreeze()
                 if collecting:
                     gc.enable()
             _attach(name)
