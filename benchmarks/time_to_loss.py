@@ -11,6 +11,7 @@ import os
 import statistics
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -48,6 +49,7 @@ class Workload:
         return f"--steps {min(self.steps, 40)} --validations 1"
 
     def slow_the_link(self, steps: float) -> None:
+        """Sets the link by the step's time just now, since the host's speed drifts."""
         shaped.shape(None)
         pace = self.under_torchrun(0, f"--steps {max(4, self.steps // 4)} --validations 1")
         shaped.shape(2 * (RANKS - 1) * pace["bytes"] / (steps * pace["step_s"]))
@@ -81,10 +83,21 @@ def seconds_to(run: Run, loss: float) -> float | None:
     return None
 
 
-def compare(workload: Workload, seeds: Sequence[int], ways: dict[str, Callable[[int], Run]]) -> None:
-    """Takes turns between the ways for each seed. The first way is the reference."""
-    runs = [{name: way(seed) for name, way in ways.items()} for seed in seeds]
-    references = [next(iter(each.values())) for each in runs]
+def compare(
+    workload: Workload,
+    seeds: Sequence[int],
+    ways: dict[str, Callable[[int], Run]],
+    allreduce_steps: float | None = None,
+) -> None:
+    """Takes turns between the ways for each seed. Those that wait least for the link should come first."""
+    runs = []
+    for seed in seeds:
+        if allreduce_steps:
+            workload.slow_the_link(allreduce_steps)
+        else:
+            shaped.shape(None)
+        runs.append({name: way(seed) for name, way in ways.items()})
+    references = [each["torchrun"] for each in runs]
     for name in ways:
         pairs = [(each[name], reference) for each, reference in zip(runs, references, strict=True)]
         speedups = (reference["seconds"] / run["seconds"] for run, reference in pairs)
@@ -92,6 +105,7 @@ def compare(workload: Workload, seeds: Sequence[int], ways: dict[str, Callable[[
         change = statistics.mean(final_loss(run) / final_loss(reference) - 1 for run, reference in pairs)
         figures = {
             "seconds": [f"{run['seconds']:.1f}" for run, _ in pairs],
+            "later steps in ms": [f"{run['step_s'] * 1000:.1f}" for run, _ in pairs],
             "speed": [f"{speedup:.2f}" for speedup in speedups],
             "to the target": ["never" if each_s is None else f"{each_s:.1f}" for each_s in reached_s],
             "final loss": [*(f"{final_loss(run):.4f}" for run, _ in pairs), f"({change:+.2%})"],
@@ -112,19 +126,17 @@ def tune(workload: Workload, _seeds: Sequence[int]) -> None:
 
 
 def fast(workload: Workload, seeds: Sequence[int]) -> None:
-    workload.slow_the_link(4)
     ways: dict[str, Callable[[int], Run]] = {
-        "torchrun": workload.under_torchrun,
         "--fast": lambda seed: workload.under_rigd(seed, "--fast"),
-        "torch's fp16 hook": lambda seed: workload.under_torchrun(seed, "--hook fp16"),
         "torch's PowerSGD hook": lambda seed: workload.under_torchrun(seed, "--hook powersgd"),
+        "torch's fp16 hook": lambda seed: workload.under_torchrun(seed, "--hook fp16"),
+        "torchrun": workload.under_torchrun,
     }
-    compare(workload, seeds, ways)
+    compare(workload, seeds, ways, 4)
 
 
 def loss_alone(workload: Workload, seeds: Sequence[int], length: int) -> None:
     """A loss does not depend on the link, so this case leaves it fast and names the method."""
-    shaped.shape(None)
     longer = f"--steps {length * workload.steps}"
     ways: dict[str, Callable[[int], Run]] = {
         "torchrun": lambda seed: workload.under_torchrun(seed, longer),
@@ -134,7 +146,6 @@ def loss_alone(workload: Workload, seeds: Sequence[int], length: int) -> None:
 
 
 def fast_link(workload: Workload, seeds: Sequence[int]) -> None:
-    shaped.shape(None)
     compare(
         workload,
         seeds,
@@ -143,29 +154,32 @@ def fast_link(workload: Workload, seeds: Sequence[int]) -> None:
 
 
 def accum(workload: Workload, seeds: Sequence[int], steps: float) -> None:
-    workload.slow_the_link(steps)
     ways: dict[str, Callable[[int], Run]] = {
-        "torchrun": workload.under_torchrun,
-        "--accum auto": lambda seed: workload.under_rigd(seed, "--accum auto"),
         "--fast": lambda seed: workload.under_rigd(seed, "--fast"),
         "--fast --accum auto": lambda seed: workload.under_rigd(seed, "--fast --accum auto"),
+        "--accum auto": lambda seed: workload.under_rigd(seed, "--accum auto"),
+        "torchrun": workload.under_torchrun,
     }
-    compare(workload, seeds, ways)
+    compare(workload, seeds, ways, steps)
 
 
-def predict(workload: Workload, _seeds: Sequence[int]) -> None:
+def predict(workload: Workload, seeds: Sequence[int]) -> None:
     """Compares the step with what the job predicts, and with what `plan` says after one --fast run."""
-    workload.slow_the_link(4)
-    workload.under_rigd(0, "--fast", workload.briefly())
-    arguments = workload.arguments(0, workload.briefly())
-    plans = {
-        method: shaped.plan(workload.script, RANKS, arguments, f"--accum off --compress {method}")
-        for method in ("bf16", "fp16", "int8", "int4")
-    }
-    for method, plan in plans.items():
-        run = workload.under_rigd(0, f"--compress {method}", workload.briefly())
-        by_job, by_plan = (each["step_s"] / run["step_s"] - 1 for each in (run["plan"], plan))
-        say(workload, f"{method}: {run['step_s'] * 1000:.0f} ms; the job {by_job:+.1%}, plan {by_plan:+.1%}")
+    errors: dict[str, list[str]] = defaultdict(list)
+    for seed in seeds:
+        workload.slow_the_link(4)
+        workload.under_rigd(seed, "--fast", workload.briefly())
+        arguments = workload.arguments(seed, workload.briefly())
+        plans = {
+            method: shaped.plan(workload.script, RANKS, arguments, f"--accum off --compress {method}")
+            for method in ("int4", "int8", "bf16", "fp16")
+        }
+        for method, plan in plans.items():
+            run = workload.under_rigd(seed, f"--compress {method}", workload.briefly())
+            for source, predicted in (("the job", run["plan"]), ("plan", plan)):
+                errors[f"{method} by {source}"].append(f"{predicted['step_s'] / run['step_s'] - 1:+.1%}")
+    for name, each in errors.items():
+        say(workload, f"{name}: {' '.join(each)}")
 
 
 CASES: dict[str, Callable[[Workload, Sequence[int]], None]] = {

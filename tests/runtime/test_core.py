@@ -1,10 +1,12 @@
 """The table of sync methods, compression in rigd.train, and the patches that a job gets."""
 
 import json
+from contextlib import suppress
 
 import torch
 
 from rigd.costmodel import methods
+from rigd.runtime.ddp.rates import Rates
 from support.harness import environment, run
 
 LOOP = """
@@ -82,3 +84,28 @@ def test_no_function_of_torchs_is_patched_twice(tmp_path):
     counts = json.loads(done.stdout)
     assert {"torch.distributed.init_process_group", "GradScaler.step", "SGD.step"} <= counts.keys()
     assert set(counts.values()) == {1}, counts
+
+
+def test_a_step_that_raises_leaves_no_raised_rate_behind():
+    rates, used = Rates(), []
+    rates.gain = 4
+
+    class Parent(torch.optim.SGD):
+        def step(self, fails):
+            used.append(self.param_groups[0]["lr"])
+            if fails:
+                raise MemoryError
+
+    class Child(Parent):
+        def step(self, fails):
+            super().step(fails)
+
+    Parent([torch.zeros(1)])  # Now torch calls the hooks for both classes.
+    optimizer = Child([torch.zeros(1)], lr=0.25)
+    optimizer.register_step_pre_hook(lambda stepping, *_: rates.before_step(stepping))
+    optimizer.register_step_post_hook(lambda stepping, *_: rates.after_step(stepping))
+    for fails in (True, False, True, True, False):
+        with suppress(MemoryError):
+            optimizer.step(fails)
+    assert used == [1] * 5
+    assert optimizer.param_groups[0]["lr"] == 0.25

@@ -3,6 +3,7 @@
 So the script's schedule reads, sets and saves its own rates, and never sees rigd's.
 """
 
+import traceback
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,13 +26,16 @@ class Rates:
     def __init__(self) -> None:
         self.gain = 1.0
         self._stepping: Optimizer | None = None
-        self._depth = 0
+        self._depth = self._began_at_frames = 0
         self._raised: list[tuple[dict[str, Any], Any, Any]] = []  # Each has a group, its own rate and rigd's.
 
     def before_step(self, optimizer: Optimizer) -> None:
+        frames = sum(1 for _ in traceback.walk_stack(None))
+        if frames <= self._began_at_frames:  # This step is not inside the last, so that one has raised.
+            self.restore()
         self._depth += optimizer is self._stepping  # A subclass's step may call its parent's.
         if self._stepping is None and self.gain != 1:  # An optimizer inside another gets its rate from that.
-            self._stepping, self._depth = optimizer, 1
+            self._stepping, self._depth, self._began_at_frames = optimizer, 1, frames
             for group in optimizer.param_groups:
                 if (own := group.get("lr")) is not None:
                     group["lr"] = own * factor(optimizer, self.gain)
@@ -43,7 +47,7 @@ class Rates:
             self.restore()
 
     def restore(self) -> None:
-        """Puts the script's rates back. It also runs before each step, in case the last one has raised."""
+        """Puts the script's rates back. No hook follows a step that raises, so others call this too."""
         for group, own, raised in self._raised:
             if group["lr"] is raised:  # Otherwise the optimizer has set a rate of its own.
                 group["lr"] = own
