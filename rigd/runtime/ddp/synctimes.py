@@ -36,6 +36,9 @@ def time_methods(lane: Lane, parameters: Sequence[Tensor], among: Sequence[Metho
     codecs_s = {
         method: max(0, each_s - plain_s * shares[method]) for method, each_s in times_s.items() if method
     }
+    # The codecs do the same work, so a disturbed timing of one must not decide between them.
+    coded = list(filter(methods.has_codec, codecs_s))
+    codecs_s |= dict.fromkeys(coded, min((codecs_s[method] for method in coded), default=0))
     return replace(syncing, plain_s=plain_s, codecs_s=codecs_s)
 
 
