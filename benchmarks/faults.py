@@ -37,8 +37,18 @@ OF_CARD = (
     ("bar", None, "bar"),
     ("thermal", None, "thermal"),
     ("brake", None, "power_brake"),
+    ("given-up", None, "given_up"),
+    ("dpc", None, "given_up"),
+    ("iommu", None, "iommu"),
+    ("open-module", None, "driver"),
+    ("stuck", None, "clock"),
 )
-OF_HOST = (("mismatch", None, "driver"), ("shm", None, "shm"))
+OF_HOST = (
+    ("mismatch", None, "driver"),
+    ("shm", None, "shm"),
+    ("reboot", None, "reboot"),
+    ("stall", None, "driver"),
+)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ VERBS = {
     "health": "findings, with advice",
     "topo": "the PCIe tree: expected, trained and measured links",
     "bench": "measure the links and all-reduce",
-    "gpu": "drain, undrain, accept or identify a card",
+    "gpu": "drain, undrain, accept or identify a card, or show its history",
     "run": "run a job",
     "plan": "show what run would choose and why, starting nothing",
     "jobs": "list the queue and the latest jobs",

@@ -26,6 +26,7 @@ class CardProcess(TypedDict):
     user: str | None
     memory_bytes: int | None
     graphics: bool
+    compute: bool
 
 
 class Hop(TypedDict):
@@ -61,6 +62,8 @@ class Exclusion(TypedDict):
     evidence: list[str]
     rebooted: bool
     xid: int | None
+    suspect: str | None
+    repeats: bool
 
 
 class Cap(TypedDict):
@@ -126,6 +129,7 @@ class Card(TypedDict):
     job_ids: list[int]
     reserved_bytes: int | None
     hold: Exclusion | None
+    failure: str | None
     probe: Literal["reserved", "running"] | None
     slot: str | None
     age_s: float | None
@@ -203,6 +207,7 @@ class Segment(TypedDict):
     best_gen: int | None
     best_width: int | None
     gb_per_s: float | None
+    port_kind: str
 
 
 class LinkResult(TypedDict):
@@ -626,6 +631,32 @@ class Messages(Answer):
     messages: list[str]
 
 
+class LogbookEntry(TypedDict):
+    at_unix_s: float
+    kind: str
+    text: str
+    uuid: str | None
+    model: str | None
+    place: str | None
+    slot: str
+    boot_id: str
+    fault: str | None
+    severity: str | None
+    gb_per_s: float | None
+
+
+class CardPast(TypedDict):
+    bus_id: str
+    uuid: str | None
+    title: str
+    entries: list[LogbookEntry]
+    conclusions: list[str]
+
+
+class CardPasts(Answer):
+    gpus: list[CardPast]
+
+
 class Identified(Messages):
     probe: Probe | None
 
@@ -634,8 +665,17 @@ class Capture(Answer):
     rig_file: str
 
 
+class EnergyCheck(TypedDict):
+    index: int
+    counted_j: float
+    from_power_j: float
+
+
 class NvmlSurvey(Answer):
     calls: dict[str, dict[str, int]]
+    median_s: dict[str, float]
+    longest_s: dict[str, float]
+    energy: list[EnergyCheck]
 
 
 class Reloaded(Answer):

@@ -48,6 +48,12 @@ def card_row(card: "records.Card") -> tuple[str, ...]:
     )
 
 
+def whose_entry(past: "records.CardPast", entry: "records.LogbookEntry") -> str:
+    if entry["uuid"] == past["uuid"]:
+        return "this card"
+    return f"{text.model(entry['model'])} {entry['uuid'][:12]}" if entry["uuid"] else "an unknown card"
+
+
 def cap_missed(card: "records.Card") -> bool:
     if card["uuid"] is None:  # rigd has never reached it
         return card["state"] != "unmanaged"

@@ -89,6 +89,8 @@ class Tree:
     ) -> Iterator[str]:
         if _below_expected(link):
             yield "BELOW EXPECTED"
+        if link["port_kind"] != "slot":
+            yield f"{link['port_kind']} port"
         if uplink := self._uplinks.get(link["bus_id"]):
             ratio = f" at {uplink['oversubscription']:g}:1" if uplink["oversubscription"] else ""
             yield f"shared by {len(uplink['gpus'])} cards{ratio}"

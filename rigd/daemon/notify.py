@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 
 import msgspec
 
@@ -58,13 +57,9 @@ class Notifier:
         user = child.account(notify.user) if os.geteuid() == 0 else None
         env = {"PATH": PATH, "HOME": user.pw_dir if user else os.path.expanduser("~"), "LANG": "C.UTF-8"}
         record = {"simulated": self._simulated, "host": os.uname().nodename, **msgspec.structs.asdict(event)}
-        async with child.running(notify.command, env, user) as process:
-            assert process.stdin and process.stdout
-            with suppress(ConnectionError):  # it need not read
-                process.stdin.write(msgspec.json.encode(record) + b"\n")
-                process.stdin.close()
+        async with child.running(notify.command, env, user, msgspec.json.encode(record) + b"\n") as running:
             said = b""
-            while more := await process.stdout.read(4096):
+            while more := await running.output.read(4096):
                 said = (said + more)[-200:]
-            code = await process.wait()
+            code = await running.process.wait()
         return f"it exited with code {code}: {said.decode(errors='replace').strip()}" if code else None

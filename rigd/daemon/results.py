@@ -79,8 +79,8 @@ class ProbeResults:
     def note_allreduce_failure(self, trouble: Trouble) -> None:
         self.record.allreduce_failure = trouble
 
-    def note_nccl_check(self, why_broken: str | None) -> None:
-        self.record.nccl_broken = why_broken
+    def note_nccl_broken(self, why: str) -> None:
+        self.record.nccl_broken = why
 
     def note_losses_checked(self, bus_ids: Iterable[str]) -> None:
         self.record.losses_checked.update(bus_ids)

@@ -1,7 +1,7 @@
 """The daemon's parts, wired together."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,7 +41,7 @@ from rigd.host.sysfs import Sysfs
 from rigd.model.cards import Card, name_cards
 from rigd.model.config import Config
 from rigd.model.health import GRAVITY, Finding
-from rigd.model.jobs import Caller
+from rigd.model.jobs import Caller, Order
 from rigd.model.power import Preview
 from rigd.model.readings import Sighting
 from rigd.model.values import PowerLimit
@@ -104,7 +104,7 @@ class Rig:
         )
         self.history = History()
         self.fans = Fans(self.inventory, self.registry, store)
-        runner = Runner(self.config.bench, (package_dir, *machine.job_python_path), machine.probe_env)
+        runner = Runner(lambda: self.config, (package_dir, *machine.job_python_path), machine.probe_env)
         self.prober: Prober = Prober(self, runner, self.config.probes_unasked)
         self.outages = Outages(store, events, self.jobs, self.power)
         self.outages.notice(self.meter.before_boot, self.monitor)
@@ -125,7 +125,7 @@ class Rig:
         """Call it with the turn."""
         await self.power.configure(config)
         self._base.notifier.configure(config.notify)
-        self.prober.runner.settings, self.prober.auto = config.bench, config.probes_unasked
+        self.prober.auto = config.probes_unasked
         self.pruner.due_at = 0
 
     @property
@@ -134,6 +134,8 @@ class Rig:
             return "rigd cannot use its state; `rigctl health` says why"
         if self.config_file.config is None:
             return "the configuration has a mistake; `rigctl health` names it"
+        if self.health.reboot_signs:
+            return "reboot needed, since NVIDIA's driver has had a fatal error"
         if trouble := self._base.power_file.trouble:
             return f"its start cannot be recorded: {trouble}"
         return None
@@ -158,6 +160,9 @@ class Rig:
 
     def _busbw(self, cards: Sequence[Card]) -> float | None:
         return busbw_gb_per_s(cards, self.links.benches(self.cards()))
+
+    def queued_orders(self) -> Iterable[Order]:
+        return (entry.order for entry in self.jobs.entries("queued"))
 
     def wake(self) -> None:
         self.woken.set()
@@ -206,6 +211,7 @@ class Rig:
             (known.quarantine or known.drain) if known else None,
             seen.slot.name if seen.slot else known.slot if known else None,
             self.prober.claims.get(seen.bus_id),
+            self.health.failing.get(seen.bus_id),
         )
 
     async def change_limit(self, caller: Caller, gpus: str, limit: PowerLimit | None) -> None:

@@ -28,19 +28,24 @@ def report(rig: Rig) -> Status:
         warnings=[
             *(f"{fault.message} {fault.advice} {fault.cost}" for fault in rig.own_faults()),
             *warnings_on_cards(rig, cards),
-            *_other_warnings(rig),
+            *_other_warnings(rig, cards),
         ],
     )
 
 
 def warnings_on_cards(rig: Rig, cards: Sequence[Card]) -> list[str]:
     warnings = [*rig.inventory.warnings, *rig.power.warnings(cards)]
+    if rig.health.reboot_signs:
+        warnings.append("Reboot needed: NVIDIA's driver has had a fatal error, and no job starts until then.")
     if absent := rig.cabling.resolved.absent:
         warnings.append(f"The configuration names cards that are not here: {', '.join(absent)}.")
     return warnings
 
 
-def _other_warnings(rig: Rig) -> Iterator[str]:
+def _other_warnings(rig: Rig, cards: Sequence[Card]) -> Iterator[str]:
+    yield from (
+        f"Only jobs that name it get {card.label}, since {card.failure}." for card in cards if card.failure
+    )
     for job in rig.jobs.open_jobs("running"):
         if job.stall:
             idle = text.duration(max(0, time.time() - job.stall.since_unix_s))

@@ -7,8 +7,10 @@ import pwd
 import secrets
 import signal
 import stat
+import tempfile
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
 from typing import Any
@@ -19,6 +21,7 @@ from rigd.host import systemd
 
 CARD_GROUPS = ("video", "render")  # some distributions keep /dev/nvidia* for these
 EXIT_WAIT_S = 5
+CHILDREN_FOLDER = "/run/rigd-children"  # It is the RuntimeDirectory of rigd.service.
 
 
 def account(name: str) -> pwd.struct_passwd:
@@ -42,13 +45,25 @@ def can_reach(uid: int, paths: Iterable[str]) -> bool:
     return True
 
 
+@dataclass(frozen=True)
+class Child:
+    process: asyncio.subprocess.Process
+    output: asyncio.StreamReader  # It has both standard output and standard error.
+
+
 @asynccontextmanager
 async def running(
-    command: Sequence[str], env: Mapping[str, str], user: pwd.struct_passwd | None, with_cards: bool = False
-) -> AsyncIterator[asyncio.subprocess.Process]:
-    """Runs a child until the block ends.
+    command: Sequence[str],
+    env: Mapping[str, str],
+    user: pwd.struct_passwd | None,
+    given: bytes,
+    with_cards: bool = False,
+    minors: Sequence[int] | None = None,
+) -> AsyncIterator[Child]:
+    """Runs a child with `given` on its standard input, until the block ends.
 
-    Under root, a child without a user stays uid 0 and loses every capability.
+    Under root, a child without a user stays uid 0 and loses every capability. Under systemd, `minors` are the
+    only cards that it can open.
     """
     card_gids = []
     if with_cards:
@@ -56,23 +71,76 @@ async def running(
             with suppress(KeyError):
                 card_gids.append(grp.getgrnam(name).gr_gid)
     unit = f"rigd-child-{secrets.token_hex(4)}.service" if systemd.is_manager() else None
+    with ExitStack() as stack:
+        if unit:
+            properties = [*_properties(user, card_gids), *systemd.confinement(minors)]
+            child = await _start_service(unit, properties, command, env, user, given, stack)
+        else:
+            child = await _start_process(command, env, user, card_gids, given)
+        try:
+            yield child
+        finally:
+            if child.process.returncode is None:
+                # One that is stuck in the driver may not die; it is abandoned.
+                with suppress(asyncio.TimeoutError, OSError):
+                    await asyncio.wait_for(_kill(child.process, unit), EXIT_WAIT_S)
+
+
+async def _start_process(
+    command: Sequence[str],
+    env: Mapping[str, str],
+    user: pwd.struct_passwd | None,
+    gids: Sequence[int],
+    given: bytes,
+) -> Child:
     options: dict[str, Any] = {"env": env, "preexec_fn": _prepare}
-    if unit:
-        command = systemd.run(unit, _properties(user, card_gids), env, command, "--pipe", "--wait")
-        options = {"env": systemd.ENV}
-    elif user and os.geteuid() == 0:
-        groups = [*os.getgrouplist(user.pw_name, user.pw_gid), *card_gids]
+    if user and os.geteuid() == 0:
+        groups = [*os.getgrouplist(user.pw_name, user.pw_gid), *gids]
         options |= {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": groups}
     process = await asyncio.create_subprocess_exec(
         *command, cwd="/", stdin=PIPE, stdout=PIPE, stderr=STDOUT, start_new_session=True, **options
     )
-    try:
-        yield process
-    finally:
-        if process.returncode is None:
-            # One that is stuck in the driver may not die; it is abandoned.
-            with suppress(asyncio.TimeoutError, OSError):
-                await asyncio.wait_for(_kill(process, unit), EXIT_WAIT_S)
+    assert process.stdin and process.stdout
+    process.stdin.write(given)
+    process.stdin.close()
+    return Child(process, process.stdout)
+
+
+async def _start_service(
+    unit: str,
+    properties: Sequence[str],
+    command: Sequence[str],
+    env: Mapping[str, str],
+    user: pwd.struct_passwd | None,
+    given: bytes,
+    stack: ExitStack,
+) -> Child:
+    """The service opens its input and output by name, since SELinux may deny a pipe on the system bus."""
+    folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=CHILDREN_FOLDER)))
+    (folder / "in").touch(0o600)
+    (folder / "in").write_bytes(given)
+    os.mkfifo(folder / "out", 0o600)
+    output = asyncio.StreamReader()
+    transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(output),
+        os.fdopen(os.open(folder / "out", os.O_RDONLY | os.O_NONBLOCK), "rb", 0),
+    )
+    stack.callback(transport.close)
+    # systemd-run holds the FIFO open too, so the output ends when it does, and has its errors.
+    with open(folder / "out", "wb") as writing:
+        for name in ("in", "out"):
+            os.chown(folder / name, user.pw_uid if user else 0, -1)
+        folder.chmod(0o711)
+        redirected = ["/bin/sh", "-c", 'exec "$@" <"$0/in" >"$0/out" 2>&1', str(folder), *command]
+        process = await asyncio.create_subprocess_exec(
+            *systemd.run(unit, properties, env, redirected, "--wait"),
+            env=systemd.ENV,
+            stdin=DEVNULL,
+            stdout=writing,
+            stderr=writing,
+            start_new_session=True,
+        )
+    return Child(process, output)
 
 
 def _prepare() -> None:

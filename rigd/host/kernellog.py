@@ -28,7 +28,7 @@ class KernelLog:
         self._boot_id = boot_id
         self._parser = LogParser()
         self._file: int | None = None
-        self._origin = ""
+        self.origin = ""
         self._plain = True
         self._live = False
         self._offset = 0
@@ -48,7 +48,7 @@ class KernelLog:
             self.close()
             self.problem, self.caught_up, lines = f"{self._path}: {error.strerror}", True, []
         found = [
-            Logged(entry, LogCursor(self._origin, position), self._live)
+            Logged(entry, LogCursor(self.origin, position), self._live)
             for position, line in lines
             if (entry := self._parser.parse(line[:LONGEST_LINE_BYTES].decode(errors="replace")))
         ]
@@ -65,7 +65,7 @@ class KernelLog:
             self._file = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
             status = os.fstat(self._file)
             self._plain = not stat.S_ISCHR(status.st_mode)
-            self._origin = "" if self._plain else self._boot_id
+            self.origin = "" if self._plain else self._boot_id
         return self._file
 
     def _lines(self, file: int) -> Iterator[tuple[int, bytes]]:
@@ -78,8 +78,8 @@ class KernelLog:
         self._offset += len(piece)
         *lines, rest = (self._partial + piece).split(b"\n")
         self._partial = rest[:LONGEST_LINE_BYTES]
-        if lines and not self._origin:  # a file is known by its first line, which outlasts a copy
-            self._origin = lines[0][:200].decode(errors="replace")
+        if lines and not self.origin:  # a file is known by its first line, which outlasts a copy
+            self.origin = lines[0][:200].decode(errors="replace")
         for line in lines:
             position += len(line) + 1
             if WORTH_PARSING.search(line):

@@ -24,15 +24,6 @@ from rigd.runtime import jobfiles
 SYSTEM_PYTHON = "/usr/bin/python3"
 START_DEADLINE_S = 90
 STOP_MARGIN_S = 45  # systemd waits this much longer than the job's grace before it kills the supervisor too.
-# What CUDA and NCCL need besides the cards. nvidia-uvm goes by its driver, as its nodes may come later.
-SHARED_DEVICES = (
-    "/dev/nvidiactl",
-    "char-nvidia-uvm",
-    "/dev/nvidia-modeset",
-    "char-infiniband_verbs",
-    "/dev/infiniband/rdma_cm",
-    "/dev/fuse",
-)
 
 
 @dataclass(frozen=True)
@@ -159,9 +150,7 @@ def systemd_run(spawn: Spawn) -> list[str]:
     ]
     if spawn.memory_bytes:
         properties += [f"MemoryMax={spawn.memory_bytes}", "MemorySwapMax=0"]
-    if spawn.minors is not None:
-        devices = (*(f"/dev/nvidia{minor}" for minor in spawn.minors), *SHARED_DEVICES)
-        properties += [*(f"DeviceAllow={device} rwm" for device in devices), "DevicePolicy=closed"]
+    properties += systemd.confinement(spawn.minors)
     properties.append(f"Description=rigd job {spawn.folder.path.name}")
     return systemd.run(spawn.unit or "", properties, spawn.env, spawn.command)
 

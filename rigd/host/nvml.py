@@ -7,14 +7,16 @@ from typing import Any
 
 import psutil
 import pynvml
+from msgspec.structs import replace
 
 from rigd.base import text
 from rigd.model.readings import (
+    MAX_CARDS,
     CardProcess,
     Change,
     Driver,
+    EndPersistence,
     Fault,
-    FaultKind,
     Identity,
     Reading,
     Sensors,
@@ -25,23 +27,25 @@ from rigd.model.values import parse_bus_id
 
 TRAFFIC_EVERY_S = 5
 RESTING_TRAFFIC_EVERY_S = 60
-_FAULTS: dict[int, tuple[FaultKind, str]] = {
-    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: (
-        "no_driver",
-        "NVIDIA's driver is not installed (no libnvidia-ml.so.1)",
+RECOVERY_ACTION_EVERY_S = 5
+PROCESSES_EVERY_S = MAX_CARDS  # With this, no two cards have their turn in the same second.
+_RECOVERY_ACTION_FIELD = 230  # Drivers have it from 565 on, and older bindings lack its name.
+_FAULTS = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: Fault(
+        "no_driver", "NVIDIA's driver is not installed (no libnvidia-ml.so.1)"
     ),
-    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: ("no_driver", "NVIDIA's driver is not loaded"),
-    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
-        "mismatch",
-        "NVIDIA's library and the loaded driver differ in version, as after an upgrade; reboot",
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: Fault("no_driver", "NVIDIA's driver is not loaded"),
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: Fault(
+        "mismatch", "NVIDIA's library and the loaded driver differ in version, as after an upgrade; reboot"
     ),
-    pynvml.NVML_ERROR_UNINITIALIZED: ("driver", "NVML has lost its connection to the driver"),
-    pynvml.NVML_ERROR_GPU_IS_LOST: ("lost", "it has fallen off the bus"),
-    pynvml.NVML_ERROR_RESET_REQUIRED: ("lost", "the driver says that it needs a reset"),
-    pynvml.NVML_ERROR_INSUFFICIENT_POWER: ("lost", "a power cable is not connected"),
-    pynvml.NVML_ERROR_NO_PERMISSION: ("denied", "the driver denies permission; run rigd as root"),
-    pynvml.NVML_ERROR_NOT_SUPPORTED: ("unsupported", "the card does not support that"),
-    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND: ("unsupported", "the driver is too old for that"),
+    pynvml.NVML_ERROR_UNINITIALIZED: Fault("driver", "NVML has lost its connection to the driver"),
+    pynvml.NVML_ERROR_TIMEOUT: Fault("hung", "NVML's calls for it time out"),
+    pynvml.NVML_ERROR_GPU_IS_LOST: Fault("lost", "it has fallen off the bus", "bus"),
+    pynvml.NVML_ERROR_RESET_REQUIRED: Fault("lost", "the driver says that it needs a reset", "driver"),
+    pynvml.NVML_ERROR_INSUFFICIENT_POWER: Fault("lost", "a power cable is not connected", "power"),
+    pynvml.NVML_ERROR_NO_PERMISSION: Fault("denied", "the driver denies permission; run rigd as root"),
+    pynvml.NVML_ERROR_NOT_SUPPORTED: Fault("unsupported", "the card does not support that"),
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND: Fault("unsupported", "the driver is too old for that"),
 }
 
 
@@ -49,13 +53,15 @@ Traffic = tuple[float | None, float | None]  # GB/s to the card, and from it
 
 
 def fault_of(error: Any) -> Fault:
-    return Fault(*_FAULTS.get(error.value, ("failed", f"NVML answers with error {error.value} ({error})")))
+    return _FAULTS.get(error.value) or Fault("failed", f"NVML answers with error {error.value} ({error})")
 
 
 def _optional(call: Callable[..., Any], *args: object) -> Any:
     """Returns a reading, or None if this card or driver lacks it. Trouble with the whole card is raised."""
     try:
         return call(*args)
+    except UnicodeDecodeError:  # Some drivers return garbage for a name.
+        return None
     except pynvml.NVMLError as error:
         if fault_of(error).kind in ("lost", "driver", "mismatch", "no_driver"):
             raise
@@ -78,11 +84,14 @@ class Gpu:
         self._index = index
         self._handle: Any = None
         self._identity: Identity | None = None
-        # GeForce cards do not report it, and asking each second would cost time.
+        # GeForce cards have the sensor, but NVML does not show it, and asking each second would cost time.
         self._has_memory_temperature = False
         self._traffic: Traffic = None, None
-        self._traffic_round: tuple[int, int] | None = None
         self._rests = False
+        self._rounds: dict[str, tuple[int, int]] = {}  # The round in which each rare reading was last made.
+        self._recovery_action: int | None = None
+        self._processes: tuple[CardProcess, ...] | None = None
+        self._used_bytes: tuple[int | None, ...] = ()  # The memory in use at the last two readings.
 
     def read(self) -> Reading:
         try:
@@ -90,12 +99,35 @@ class Gpu:
                 self._handle = pynvml.nvmlDeviceGetHandleByIndex(self._index)
                 self._identity = _identity(self._index, self._handle)
                 self._has_memory_temperature = _memory_temperature_c(self._handle) is not None
+                self._rounds = {}
             sensors = _sensors(self._handle, self._has_memory_temperature, self._traffic)
+            if self._has_turn("recovery", RECOVERY_ACTION_EVERY_S):
+                self._recovery_action = _field(self._handle, _RECOVERY_ACTION_FIELD)
+            self._list_processes_if_due(sensors.memory_used_bytes)
+            sensors = replace(sensors, processes=self._processes, recovery_action=self._recovery_action)
             self._rests = sensors.processes == () and not sensors.utilization_percent
             return Reading(self._identity, sensors)
         except pynvml.NVMLError:
             self._identity = None  # a card that comes back may need a new handle
             raise
+
+    def _has_turn(self, reading: str, every_s: int) -> bool:
+        """Returns True once in each period, at a moment that differs from card to card."""
+        before = self._rounds.get(reading)
+        self._rounds[reading] = every_s, int(time.monotonic() + self._index) // every_s
+        return self._rounds[reading] != before
+
+    def _list_processes_if_due(self, used_bytes: int | None) -> None:
+        """Listing takes the driver's global lock, which holds up every card's work.
+
+        A change of the memory in use counts for two readings, since the list can lag behind it.
+        """
+        has_changed = any(before != used_bytes for before in self._used_bytes)
+        self._used_bytes = (*self._used_bytes[-1:], used_bytes)
+        has_turn = self._has_turn("processes", TRAFFIC_EVERY_S if used_bytes is None else PROCESSES_EVERY_S)
+        one_has_ended = any(each.name and not psutil.pid_exists(each.pid) for each in self._processes or ())
+        if has_changed or has_turn or one_has_ended:
+            self._processes = _processes(self._handle)
 
     def sample_traffic(self) -> None:
         """Samples PCIe traffic for the next reading.
@@ -103,9 +135,8 @@ class Gpu:
         Each direction takes the driver 20 ms, so the cards take turns.
         """
         every_s = RESTING_TRAFFIC_EVERY_S if self._rests else TRAFFIC_EVERY_S
-        this_round = every_s, int(time.monotonic() + self._index) // every_s
-        if self._identity and this_round != self._traffic_round:
-            self._traffic_round, self._traffic = this_round, (None, None)
+        if self._identity and self._has_turn("traffic", every_s):
+            self._traffic = None, None
             with suppress(pynvml.NVMLError):  # the next reading shows any trouble
                 rx_kb_per_s = pynvml.nvmlDeviceGetPcieThroughput(self._handle, pynvml.NVML_PCIE_UTIL_RX_BYTES)
                 tx_kb_per_s = pynvml.nvmlDeviceGetPcieThroughput(self._handle, pynvml.NVML_PCIE_UTIL_TX_BYTES)
@@ -119,6 +150,9 @@ class Gpu:
         if isinstance(change, SetFans):
             _set_fans(self._handle, change.percent)
             return self.read()
+        if isinstance(change, EndPersistence):
+            pynvml.nvmlDeviceSetPersistenceMode(self._handle, pynvml.NVML_FEATURE_DISABLED)
+            return before
         if not before.sensors.persistence:
             # Without it the driver forgets the setting when its last client exits. The change is worth
             # making even where this fails, and the reading shows how it went.
@@ -151,12 +185,13 @@ def _unsigned(value: int) -> int:
 
 def _identity(index: int, handle: Any) -> Identity:
     pci = pynvml.nvmlDeviceGetPciInfo(handle)
+    model, address = _optional(pynvml.nvmlDeviceGetName, handle), _optional(getattr, pci, "busId")
     low_mw, high_mw = _optional(pynvml.nvmlDeviceGetPowerManagementLimitConstraints, handle) or (None, None)
     return Identity(
         index=index,
         uuid=pynvml.nvmlDeviceGetUUID(handle),
-        bus_id=parse_bus_id(pci.busId) or f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0",
-        model=_optional(pynvml.nvmlDeviceGetName, handle),
+        bus_id=parse_bus_id(address or "") or f"{pci.domain:04x}:{pci.bus:02x}:{pci.device:02x}.0",
+        model=model if model and model.isprintable() else None,
         minor=_optional(pynvml.nvmlDeviceGetMinorNumber, handle),
         min_limit_w=_watts(low_mw),
         max_limit_w=_watts(high_mw),
@@ -174,14 +209,18 @@ def _nvlink_peers(handle: Any) -> tuple[str, ...]:
         if (active := _optional(pynvml.nvmlDeviceGetNvLinkState, handle, link)) is None:
             break
         if active and (remote := _optional(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)):
-            peers.append(parse_bus_id(remote.busId))
+            peers.append(parse_bus_id(_optional(getattr, remote, "busId") or ""))
     return tuple(filter(None, peers))
 
 
-def _memory_temperature_c(handle: Any) -> int | None:
-    fields = _optional(pynvml.nvmlDeviceGetFieldValues, handle, [pynvml.NVML_FI_DEV_MEMORY_TEMP])
+def _field(handle: Any, field_id: int) -> int | None:
+    fields = _optional(pynvml.nvmlDeviceGetFieldValues, handle, [field_id])
     # The call succeeds even where its one field fails.
-    return fields[0].value.uiVal or None if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS else None
+    return int(fields[0].value.uiVal) if fields and fields[0].nvmlReturn == pynvml.NVML_SUCCESS else None
+
+
+def _memory_temperature_c(handle: Any) -> int | None:
+    return _field(handle, pynvml.NVML_FI_DEV_MEMORY_TEMP) or None
 
 
 def _slowdown_reasons(handle: Any) -> int | None:
@@ -217,7 +256,6 @@ def _sensors(handle: Any, with_memory_temperature: bool, traffic: Traffic) -> Se
         link_width=_optional(pynvml.nvmlDeviceGetCurrPcieLinkWidth, handle) or None,
         pcie_rx_gb_per_s=traffic[0],
         pcie_tx_gb_per_s=traffic[1],
-        processes=_processes(handle),
     )
 
 
@@ -251,12 +289,12 @@ def _processes(handle: Any) -> tuple[CardProcess, ...] | None:
     graphics = _optional(pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3, handle)
     if compute is None and graphics is None:
         return None
-    drawing = {entry.pid for entry in graphics or ()}
+    drawing, computing = ({entry.pid for entry in each or ()} for each in (graphics, compute))
     found = []
     for pid, entry in {entry.pid: entry for entry in (*(graphics or ()), *(compute or ()))}.items():
         name = user = None
         with suppress(psutil.Error):  # gone already, or outside this container
             process = psutil.Process(pid)
             name, user = text.unicode(process.name()), text.unicode(process.username())
-        found.append(CardProcess(pid, name, user, entry.usedGpuMemory, graphics=pid in drawing))
+        found.append(CardProcess(pid, name, user, entry.usedGpuMemory, pid in drawing, pid in computing))
     return tuple(found)

@@ -50,7 +50,7 @@ class Nvml:
         self.watched: tuple[int, ...] | None = None
         self.peers: tuple[tuple[int, int], ...] | None = None
         self._library: str | None = None
-        self._restarting = False
+        self._restart_after_s: float | None = None  # It is set while the worker is ended on purpose.
         self._command = worker_command
         self._worker: asyncio.subprocess.Process | None = None
         self._greeted = asyncio.Event()
@@ -93,13 +93,13 @@ class Nvml:
             return msgspec.json.decode(await self._run_once("--check", 1, deadline_s), type=Hello)
         return Hello()
 
-    async def restart(self, deadline_s: float) -> None:
-        """Replaces the worker at once, since NVML counts the cards only when it starts."""
-        self._restarting = True
+    async def restart(self, deadline_s: float, pause_s: float = 0) -> None:
+        """Replaces the worker, since NVML counts the cards only when it starts."""
+        self._restart_after_s = pause_s
         self._greeted.clear()
         self._kill()
         with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._greeted.wait(), deadline_s)
+            await asyncio.wait_for(self._greeted.wait(), pause_s + deadline_s)
 
     @property
     def is_answering(self) -> bool:
@@ -184,13 +184,13 @@ class Nvml:
                 if channel.pending and not channel.pending.done():
                     channel.pending.set_result(Answer(index, fault=self.fault))
             self.channels = []
-            on_purpose, self._restarting = self._restarting, False
-            if not on_purpose:
+            pause_s, self._restart_after_s = self._restart_after_s, None
+            if pause_s is None:
                 self._greeted.set()
             if self._worker:
                 self._kill()
                 await self._worker.wait()
-            await asyncio.sleep(0 if on_purpose else RESTART_AFTER_S)
+            await asyncio.sleep(RESTART_AFTER_S if pause_s is None else pause_s)
 
     async def _listen(self, worker: asyncio.subprocess.Process) -> Fault:
         """Takes answers until this worker is of no more use, and says why."""

@@ -46,7 +46,18 @@ class Peers(Struct, frozen=True, tag=True):
 Notice = Watching | Xid | Peers  # The worker sends these unasked.
 
 
+class EnergyCheck(Struct, frozen=True):
+    """What a card's energy counter has added in a short time, and what its power readings come to."""
+
+    index: int
+    counted_j: float
+    from_power_j: float
+
+
 class Survey(Struct, frozen=True):
     """The second and last line of a worker that was started with --survey."""
 
     calls: dict[str, dict[str, int]]  # How often each function ended in each way.
+    median_s: dict[str, float]
+    longest_s: dict[str, float]
+    energy: list[EnergyCheck]

@@ -15,11 +15,15 @@ from rigd.base import text
 from rigd.errors import RigError
 from rigd.host import child, systemd
 from rigd.host.package import loader_variables
-from rigd.model.config import BenchSettings
+from rigd.model.cards import Card
+from rigd.model.config import Config
+from rigd.model.jobs import Order
 from rigd.runtime.probes.report import Task
 
 IMPORT_S = 120  # How long importing torch may take, from a cold disk.
 CARDS_A_TIMEOUT = 8  # Each so many cards get one timeout, since NCCL takes longer to connect many.
+# A probe gets only these of a job's variables, since every user can read those of a service.
+_FINDS_TORCH = ("HOME", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONUSERBASE")
 
 
 class Doing(Struct, tag=True):
@@ -65,32 +69,40 @@ async def _next_line(output: asyncio.StreamReader) -> bytes:
 
 
 class Runner:
-    def __init__(self, settings: BenchSettings, python_path: Sequence[str], env: Mapping[str, str]) -> None:
+    def __init__(
+        self, config: Callable[[], Config], python_path: Sequence[str], env: Mapping[str, str]
+    ) -> None:
         self.note: str | None = None
-        self.settings = settings
+        self._config = config
         self._python_path = python_path
-        self._env = {
-            "PATH": os.defpath,
-            "PYTHONPATH": os.pathsep.join(python_path),
-            **loader_variables(),
-            **env,
-        }
+        self._env = {"PATH": os.defpath, **loader_variables(), **env}
 
     @property
     def _python(self) -> str:
-        return self.settings.python or sys.executable
+        return self._config().bench.python or sys.executable
 
     async def run(
-        self, task: Task, uuids: Sequence[str], env: Mapping[str, str], take: Callable[[Line], None]
+        self,
+        task: Task,
+        cards: Sequence[Card],
+        env: Mapping[str, str],
+        take: Callable[[Line], None],
+        like: Order | None = None,
     ) -> Failed | None:
-        """Runs a probe, and returns its failure or None.
+        """Runs a probe, and returns its failure or None. With `like`, it has that job's user and Python.
 
         Its answers, and one card's failure, go to `take`.
         """
+        config, python = self._config(), (like and like.request.python) or self._python
+        own = {
+            name: value for name, value in (like.request.env if like else {}).items() if name in _FINDS_TORCH
+        }
         variables = {
             **self._env,
+            **own,
+            "PYTHONPATH": os.pathsep.join(filter(None, (*self._python_path, own.get("PYTHONPATH")))),
             "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-            "CUDA_VISIBLE_DEVICES": ",".join(uuids),
+            "CUDA_VISIBLE_DEVICES": ",".join(card.uuid or "" for card in cards),
             "CUDA_CACHE_DISABLE": "1",  # its user may have no home
             "CUDA_MPS_PIPE_DIRECTORY": "/nonexistent",  # it would wait for another user's MPS jobs
             "NCCL_RAS_ENABLE": "0",
@@ -98,23 +110,27 @@ class Runner:
             "OMP_NUM_THREADS": "1",
             **env,
         }
+        # NCCL asks after every card that it can open, so a probe has to be confined just as a job is.
+        minors = [card.minor for card in cards if card.minor is not None]
+        is_confined = config.jobs.confine and len(minors) == len(cards)
         try:
             async with child.running(
-                [self._python, "-m", "rigd.runtime.probes"], variables, self._user(), True
-            ) as process:
-                assert process.stdin
-                process.stdin.write(json.dumps(task).encode())
-                process.stdin.close()
-                return await self._listen(
-                    process, take, self.settings.timeout_s * max(1, len(uuids) / CARDS_A_TIMEOUT)
-                )
-        except (OSError, RigError) as error:
-            return Failed(None, f"{self._python} cannot be started: {error}", False)
+                [python, "-m", "rigd.runtime.probes"],
+                variables,
+                pwd.getpwuid(like.caller.uid) if like and os.geteuid() == 0 else self._user(),
+                json.dumps(task).encode(),
+                with_cards=True,
+                minors=minors if is_confined else None,
+            ) as running:
+                timeout_s = config.bench.timeout_s * max(1, len(cards) / CARDS_A_TIMEOUT)
+                return await self._listen(running, take, timeout_s)
+        except (OSError, KeyError, ValueError, RigError) as error:
+            return Failed(None, f"{python} cannot be started: {error}", False)
 
     def _user(self) -> pwd.struct_passwd | None:
         if os.geteuid() != 0:
             return None
-        user = child.account(self.settings.user)
+        user = child.account(self._config().bench.user)
         # The service cannot look into homes, and its own files are open to all.
         if systemd.is_manager() or child.can_reach(user.pw_uid, [self._python, *self._python_path]):
             return user
@@ -124,15 +140,14 @@ class Runner:
         return None
 
     async def _listen(
-        self, process: asyncio.subprocess.Process, take: Callable[[Line], None], timeout_s: float
+        self, running: child.Child, take: Callable[[Line], None], timeout_s: float
     ) -> Failed | None:
-        assert process.stdout
         loop, decoder = asyncio.get_running_loop(), msgspec.json.Decoder(Line)
         doing: Doing | None = None
         failure: Failed | None = None
         last_words, deadline = "", loop.time() + max(IMPORT_S, timeout_s)
         try:
-            while raw := await asyncio.wait_for(_next_line(process.stdout), deadline - loop.time()):
+            while raw := await asyncio.wait_for(_next_line(running.output), deadline - loop.time()):
                 try:
                     line = decoder.decode(raw)
                 except (msgspec.DecodeError, UnicodeError):  # torch or NCCL has printed this line.
@@ -144,7 +159,7 @@ class Runner:
                 doing = line if isinstance(line, Doing) else doing
                 deadline = loop.time() + timeout_s
                 take(line)
-            code = await asyncio.wait_for(process.wait(), timeout_s)
+            code = await asyncio.wait_for(running.process.wait(), timeout_s)
             how = f"it was killed by signal {-code}" if code < 0 else f"it exited with code {code}"
         except asyncio.TimeoutError:
             code, how = 1, f"it made no progress for {text.duration(timeout_s if doing else IMPORT_S)}"

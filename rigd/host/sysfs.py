@@ -3,18 +3,25 @@
 import os
 import re
 import time
+from collections import Counter
 from contextlib import suppress
 
 from msgspec.structs import replace
 
 from rigd.base import pcifiles, text
 from rigd.base.pcifiles import parse_gen, parse_width
-from rigd.model.readings import Hop, Slot
+from rigd.model.readings import Hop, PortKind, Slot
 
 NVIDIA_VENDOR = "0x10de"
 DISPLAY_CLASSES = ("0x0300", "0x0302")  # the same vendor also makes the audio function and bridges
 RESCAN_S = 10
 
+# The ports of QEMU, virtio, VMware, Hyper-V, Xen, VirtualBox, Parallels and bhyve have these makers.
+_HYPERVISORS = ("0x1b36", "0x1af4", "0x15ad", "0x1414", "0x5853", "0x80ee", "0x1ab8", "0x1275", "0xfb5d")
+_EMULATED_CHIPS = ("0x8086 0x3420", "0x104c 0x8232", "0x104c 0x8233")  # QEMU also imitates these.
+_NO_REAL_WIDTH = 32
+# These are the bridges of Thunderbolt and USB4 enclosures, for kernels and firmware without `removable`.
+_TUNNEL_CHIPS = re.compile(r"0x8086 0x(15(76|78|c0|d3|da|e7|ea|ef)|0b26|1136|578[06])|0x1b21 0x246[134]")
 _ACS_CAPABILITY, _ACS_REDIRECTS = 0x0D, 0x4 | 0x8
 _DEVICE = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
@@ -50,6 +57,16 @@ def parse_acs(config: bytes) -> bool | None:
     return False
 
 
+def _mark_shared(slots: list[Slot]) -> list[Slot]:
+    ports = Counter(slot.path[-2].bus_id for slot in slots if len(slot.path) > 1)
+    return [
+        replace(slot, port_kind="shared")
+        if slot.port_kind == "slot" and ports[slot.path[-2].bus_id if len(slot.path) > 1 else ""] > 1
+        else slot
+        for slot in slots
+    ]
+
+
 class Sysfs:
     """Reads the drivers and the trained links on every call, and what changes rarely only now and then."""
 
@@ -70,7 +87,9 @@ class Sysfs:
             self._acs = self._acs if names == self._names else {}  # reading it wakes a sleeping port
             self._names, self._scanned_at = names, time.monotonic()
             slot_names = self._slot_names()
-            self._slots = [self._slot(name, slot_names) for name in names if self._is_card(name)]
+            self._slots = _mark_shared(
+                [self._slot(name, slot_names) for name in names if self._is_card(name)]
+            )
         hops = {hop.bus_id: hop for slot in self._slots for hop in slot.path}
         trained = {bus_id: self._trained(hop) for bus_id, hop in hops.items()}
         return [
@@ -136,7 +155,23 @@ class Sysfs:
             next((slot_names[address] for address in addresses if address in slot_names), None),
             parse_bar1_bytes(self._read(bus_id, "resource")),
             tuple(port for port, does in redirects.items() if does) if known else None,
+            self._port_kind(path),
+            self._read(bus_id, "device"),
         )
+
+    def _port_kind(self, path: list[Hop]) -> PortKind:
+        chips = [
+            f"{self._read(hop.bus_id, 'vendor')} {self._read(hop.bus_id, 'device')}" for hop in path[:-1]
+        ]
+        makers = (self._read(hop.bus_id, "subsystem_vendor") for hop in path[:-1])
+        if (
+            any(hop.bus_id[-4:-2] != "00" for hop in path[-1:])  # Below a real port, a card is device 0.
+            or any(name.startswith(_HYPERVISORS + _EMULATED_CHIPS) for name in (*chips, *makers))
+            or any(hop.max_width == _NO_REAL_WIDTH for hop in path[:-1])
+        ):
+            return "emulated"
+        is_outside = any(self._read(hop.bus_id, "removable") == "removable" for hop in path)
+        return "tunnelled" if is_outside or any(map(_TUNNEL_CHIPS.fullmatch, chips)) else "slot"
 
     def _trained(self, hop: Hop) -> Hop:
         gen, width = pcifiles.trained_link(self.root, hop.bus_id)

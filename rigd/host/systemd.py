@@ -5,6 +5,15 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 
 ENV = {"PATH": "/usr/bin:/bin:/usr/local/bin"}  # for systemd's own commands
+# What CUDA and NCCL need besides the cards. nvidia-uvm goes by its driver, as its nodes may come later.
+SHARED_DEVICES = (
+    "/dev/nvidiactl",
+    "char-nvidia-uvm",
+    "/dev/nvidia-modeset",
+    "char-infiniband_verbs",
+    "/dev/infiniband/rdma_cm",
+    "/dev/fuse",
+)
 
 
 @functools.cache
@@ -12,6 +21,14 @@ def is_manager() -> bool:
     """Only of a system service: a daemon that is started by hand leaves the machine's systemd alone."""
     as_service = os.geteuid() == 0 and os.getppid() == 1 and "INVOCATION_ID" in os.environ
     return as_service and os.path.isdir("/run/systemd/system")
+
+
+def confinement(minors: Sequence[int] | None) -> list[str]:
+    """Returns the properties that let a service open these cards and no others. None allows all."""
+    if minors is None:
+        return []
+    devices = (*(f"/dev/nvidia{minor}" for minor in minors), *SHARED_DEVICES)
+    return [*(f"DeviceAllow={device} rwm" for device in devices), "DevicePolicy=closed"]
 
 
 def run(

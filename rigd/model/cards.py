@@ -11,7 +11,7 @@ from rigd.model.energy import Outage
 from rigd.model.health import Exclusion, Verdict
 from rigd.model.jobs import Job
 from rigd.model.power import Budget, Cap
-from rigd.model.readings import CardProcess, Hop
+from rigd.model.readings import LARGE_BYTES, CardProcess, Hop
 
 CardState = Literal[
     "idle", "busy", "foreign", "drained", "quarantined", "unresponsive", "lost", "missing", "unmanaged"
@@ -40,6 +40,7 @@ class Card(Struct, frozen=True):
     job_ids: tuple[int, ...]
     reserved_bytes: int | None  # The card memory that jobs have reserved with --share.
     hold: Exclusion | None  # Why the card is drained or quarantined, if it is.
+    failure: str | None  # A standing failure, for which only jobs that name the card get it.
     probe: ProbeUse | None
     slot: str | None
     age_s: float | None  # How old the readings are.
@@ -68,6 +69,13 @@ class Card(Struct, frozen=True):
     link: Link
     path: tuple[Hop, ...]
     wires: tuple[Wire, ...]  # The links of `path` as they run under load; empty if any is unknown.
+
+    @property
+    def desktop_bytes(self) -> int:
+        """Returns the memory that stays taken beside a job, if that is enough to matter."""
+        drawing = (each.memory_bytes or 0 for each in self.processes or () if each.graphics)
+        held_bytes = (self.memory_used_bytes or 0) if self.state == "idle" else sum(drawing)
+        return held_bytes if held_bytes >= LARGE_BYTES else 0
 
     @property
     def label(self) -> str:

@@ -111,6 +111,8 @@ class GpuSettings(Table, frozen=True):
     limit: PowerLimit | None = None
     expect: LinkSpec | None = None
     schedulable: bool = True
+    # The card is foreign while programs that do not compute hold more of its memory than this.
+    foreign_above_gib: Annotated[float, Meta(ge=0.05, le=4096)] | None = None
 
     def __post_init__(self) -> None:
         if self.name and not is_name(self.name):

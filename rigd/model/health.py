@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from rigd.model.links import SlotMemory
-from rigd.model.readings import Identity
+from rigd.model.readings import Identity, Suspect
 
 Severity = Literal["info", "warn", "fail"]
 Verdict = Literal["ok", "warn", "fail"]
@@ -22,6 +22,11 @@ class Finding(Struct, frozen=True):
     advice: str
     cost: str | None = None
     evidence: tuple[str, ...] = ()
+
+    def said_of(self, subject: str) -> str:
+        """Returns the message without the subject that it begins with, for where that is known."""
+        rest = self.message.removeprefix(subject).removesuffix(".")
+        return f"it{rest}" if rest.startswith(" ") else rest.removeprefix(": ")
 
 
 def verdict(findings: Sequence[Finding]) -> Verdict:
@@ -39,6 +44,12 @@ class Exclusion(Struct, frozen=True):
     evidence: tuple[str, ...] = ()
     rebooted: bool = False  # True once the machine has rebooted since, after which a clean check may lift it.
     xid: int | None = None  # The code of the Xid that caused a quarantine. Version 0.1.0 did not store it.
+    suspect: Suspect | None = None
+    repeats: bool = False  # The fault has repeated so often that no clean check lifts the quarantine.
+
+    @property
+    def awaits_check(self) -> bool:
+        return self.rebooted and not self.repeats
 
 
 class XidCount(Struct):
@@ -75,9 +86,11 @@ class Ledger(Struct):
     announced: dict[str, Severity] = {}  # The findings that have had their event, by check and bus address.
     cursor: LogCursor = LogCursor()  # How far the kernel log has been acted on.
     fans: set[str] = set()  # The cards whose fans `gpu identify` may have taken over.
+    reboot_lines: dict[str, str] = {}  # The log's lines that ask for a reboot, by the address that they name.
+    dismissed: set[str] = set()  # The owner wants no driver for these cards, named by place and PCI id.
 
     def start_boot(self, boot_id: str) -> None:
-        self.boot_id, self.fans = boot_id, set()
+        self.boot_id, self.fans, self.reboot_lines = boot_id, set(), {}
         for slot in self.slots.values():
             slot.loaded_gen = None
         for card in self.cards.values():
@@ -86,7 +99,25 @@ class Ledger(Struct):
                 card.quarantine = replace(card.quarantine, rebooted=True)
 
 
-LogKind = Literal["xid", "fell_off", "correctable", "nonfatal", "fatal", "bar", "init_failed", "mismatch"]
+LogKind = Literal[
+    "xid",
+    "fell_off",
+    "correctable",
+    "nonfatal",
+    "fatal",
+    "contained",  # A port has cut its link off.
+    "recovered",
+    "unrecovered",  # The kernel's recovery from an error has failed, and the link is still up.
+    "given_up",
+    "iommu",
+    "bar",
+    "init_failed",
+    "mismatch",
+    "reboot",
+]
+StartFailure = Literal[
+    "needs_proprietary", "needs_open", "needs_legacy", "needs_other_version", "firmware", "power"
+]
 
 
 class LogEntry(Struct, frozen=True):
@@ -96,6 +127,8 @@ class LogEntry(Struct, frozen=True):
     bus_id: str | None
     text: str
     code: int = 0  # The Xid's code; 0 for other kinds.
+    recovery_action: int | None = None  # Xid 154 names it.
+    cause: StartFailure | None = None
 
 
 class HostFacts(Struct, frozen=True):

@@ -72,7 +72,7 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     memory_bytes: Bytes | None = None  # The host memory that --mem reserves.
     card_ids: Literal["uuid", "index"] = "uuid"  # How CUDA_VISIBLE_DEVICES names the cards.
     sweep: dict[str, tuple[str, ...]] = {}  # Values by name. Each combination of them becomes a job.
-    python: str | None = None  # The job's own Python, in which its trackers and its rendezvous run.
+    python: str | None = None  # The job's own Python, for its trackers, its rendezvous and the check of NCCL.
     trackers: Trackers | None = None
     # If set, this is one part of a job that spans these rigs.
     hosts: Annotated[tuple[Word, ...], Meta(max_length=256)] = ()

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from rigd.costmodel.steptime import LANE_GB_PER_S
+from rigd.model.readings import PortKind
 
 ExpectedFrom = Literal["configuration", "accepted", "capability"]
 
@@ -29,10 +30,11 @@ class Segment(Struct, frozen=True):
     best_gen: int | None  # The fastest that this slot has ever run, up to what today's card can do.
     best_width: int | None
     gb_per_s: float | None  # Its theoretical rate under load.
+    port_kind: PortKind = "slot"
 
     @property
     def ends(self) -> tuple[str, ...]:
-        return (self.port, self.bus_id) if self.port else (self.bus_id,)
+        return (self.port, self.bus_id) if self.port and self.port_kind == "slot" else (self.bus_id,)
 
 
 class SlotMemory(Struct):

@@ -5,13 +5,20 @@ from typing import Literal
 from msgspec import Struct
 
 MAX_CARDS = 32  # This is the limit of NVIDIA's driver and of NCCL.
+LARGE_BYTES = 2**30  # Less of a card's memory than this is no loss to a job.
 
 FaultKind = Literal["no_driver", "mismatch", "driver", "lost", "hung", "denied", "unsupported", "failed"]
+# What a fault points to: the card's link to the bus, its power cables, or its driver and firmware.
+Suspect = Literal["bus", "power", "driver"]
+# Only the first tells what a card's slot can do. The others are a hypervisor's, a Thunderbolt or USB4
+# tunnel's, and a bridge with several cards on it.
+PortKind = Literal["slot", "emulated", "tunnelled", "shared"]
 
 
 class Fault(Struct, frozen=True):
     kind: FaultKind
     message: str
+    suspect: Suspect | None = None
 
     @property
     def lasting(self) -> bool:
@@ -47,14 +54,17 @@ class CardProcess(Struct, frozen=True):
     user: str | None
     memory_bytes: int | None
     graphics: bool
+    compute: bool = True  # It has a CUDA context, as browsers and screen recorders have too.
 
     @property
     def computes(self) -> bool:
-        """Returns True unless the process draws graphics or is the MPS server.
+        """Returns True unless the process is part of a desktop, or is the MPS server.
 
         That server stays on every card that it has served. The kernel cuts its name short.
         """
-        return not (self.graphics or (self.name or "").startswith("nvidia-cuda-mps"))
+        if self.graphics:
+            return self.compute and (self.memory_bytes or 0) >= LARGE_BYTES
+        return not (self.name or "").startswith("nvidia-cuda-mps")
 
 
 class Sensors(Struct, frozen=True):
@@ -78,6 +88,10 @@ class Sensors(Struct, frozen=True):
     pcie_rx_gb_per_s: float | None = None  # rx is the traffic to the card, and tx the traffic from it.
     pcie_tx_gb_per_s: float | None = None
     processes: tuple[CardProcess, ...] | None = None
+    recovery_action: int | None = None
+    # The daemon adds these two, since they take several samples.
+    is_power_doubted: bool = False
+    is_drawing_hard: bool = False
 
 
 class Reading(Struct, frozen=True):
@@ -97,7 +111,11 @@ class SetFans(Struct, frozen=True, tag=True):
     percent: int | None  # None returns the fans to the card's own control.
 
 
-Change = SetLimit | LockClocks | SetFans
+class EndPersistence(Struct, frozen=True, tag=True):
+    pass
+
+
+Change = SetLimit | LockClocks | SetFans | EndPersistence
 
 
 class Hop(Struct, frozen=True):
@@ -121,6 +139,8 @@ class Slot(Struct, frozen=True):
     name: str | None = None  # The firmware's name for the physical slot.
     bar1_bytes: int | None = None  # 0 if the card was given no address space.
     acs_ports: tuple[str, ...] | None = None  # The ports on its path that send peer traffic up to the root.
+    port_kind: PortKind = "slot"
+    device_id: str = ""
 
 
 class Sighting(Struct, frozen=True):
@@ -134,6 +154,7 @@ class Sighting(Struct, frozen=True):
     asked_at: float | None = None  # When `sensors` was asked for, on the monotonic clock.
     fault: Fault | None = None
     slot: Slot | None = None
+    doubts: tuple[str, ...] = ()  # These readings cannot be true, and have been taken out of `sensors`.
 
     @property
     def uuid(self) -> str | None:

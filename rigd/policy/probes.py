@@ -45,7 +45,7 @@ def choose(
     taken, notes = [], []
     for card in cards:
         why = unfit(card)
-        if card.state == "foreign" or (card.hold and not card.hold.rebooted):
+        if card.state == "foreign" or (card.hold and not card.hold.awaits_check):
             why = why or f"{card.label} is {card.hold.kind if card.hold else card.state}"
         elif card.uuid in results.barred:
             why = why or f"{card.label} failed under an earlier probe; name it with --gpus to try again"
@@ -97,7 +97,7 @@ def unmeasured(
     """Returns the quiet cards that have no result or await a clean check, with their neighbours."""
 
     def allowed(card: Card) -> bool:
-        free = card.schedulable and not unfit(card) and (card.hold is None or card.hold.rebooted)
+        free = card.schedulable and not unfit(card) and (card.hold is None or card.hold.awaits_check)
         return free and card.uuid not in results.barred and card.uuid not in results.failed
 
     due = (card for card in cards if allowed(card) and (card.hold or card.uuid not in results.links))

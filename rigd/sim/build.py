@@ -122,6 +122,7 @@ def _board(index: int, minor: int, card: CardSpec, place: _Place) -> Board:
         bus_id=card.bus_id,
         model=f"NVIDIA GeForce {card.model}",
         slot_gen=card.link.gen,
+        slot_width=card.link.width,
         idle_gen=(place.wires[-1].gen or 1) if card.desktop_mib else 1,
         desktop_mib=card.desktop_mib,
         curve=card.curve,

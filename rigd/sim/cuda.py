@@ -84,7 +84,7 @@ class _Host:
     def check(self, board: Board) -> None:
         opened = self.boards.index(board) in self._opened
         while (state := self.hardware.state(board)).fault == "hung" or (
-            opened and state.fragile and not state.fault
+            opened and state.falls_under_load and not state.fault
         ):
             time.sleep(0.1)
         if state.fault in ("lost", "unknown") or state.absent:

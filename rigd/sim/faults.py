@@ -19,7 +19,7 @@ from rigd.model.health import HostFacts
 from rigd.model.readings import MAX_CARDS
 from rigd.model.values import LinkSpec
 from rigd.sim import build, moves, sysfs
-from rigd.sim.hardware import Board, CardState, Hardware, HostState
+from rigd.sim.hardware import REBOOT_ACTION, Board, CardState, Hardware, HostState
 from rigd.sim.rigfile import MODELS, Rig
 
 TICK_S = 0.2
@@ -31,6 +31,11 @@ _FIRMWARE = (
     "  section_type: PCIe error",
     "  device_id: {}",
 )
+_IOMMU = {
+    "amd": "nvidia {}: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x000a address=0xb0139070 flags=0x0020]",
+    "intel": "DMAR: [DMA Write NO_PASID] Request device [{}] fault addr 0xb0139000 [fault reason 0x05]",
+}
+IOMMU_FAULTS = 300
 _SETTINGS = ("limit_w", "persistence", "clock_mhz", "fan_percent")
 
 
@@ -111,12 +116,28 @@ class Injector:
         match name:
             case "lost" | "unknown" | "hung" | "denied" | "deaf":
                 change(board, fault=name)
-            case "missing" | "bar":
+            case "missing" | "bar" | "open-module" | "legacy":
                 change(board, absent=name)
-                hardware.log_bar_failure(board)
+                hardware.log_start_failure(board)
             case "vfio":
-                change(board, absent=name)
-                hardware.reset(board)
+                change(board, unbinding=True)
+                self._finish_unbinding(board)
+            case "emulated" | "tunnel":
+                change(board, port_kind=name)
+            case "bad-slot":
+                hardware.change_host(bad_ports=[*hardware.host.bad_ports, board.port])
+            case "sensor":
+                change(board, sensor_w=_number(name, value), slowdown_reasons=0x20)
+            case "desktop":
+                change(board, desktop_mib=round(_number(name, value)))
+            case "reset":
+                hardware.ask_for_recovery(board, 1)
+            case "iommu":
+                if value not in _IOMMU:
+                    raise BadInput(f"iommu takes amd or intel, not {value!r}.", "No fault was injected.")
+                hardware.log(*[_IOMMU[value].format(board.bus_id)] * IOMMU_FAULTS)
+            case "dpc":
+                hardware.log(f"pcieport {board.port}: DPC: containment event, status:0x1f01 source:0x0000")
             case "link":
                 try:
                     link = LinkSpec.parse(value)
@@ -125,13 +146,15 @@ class Injector:
                 change(board, link=[link.gen, link.width])
             case "slow":
                 change(board, copy_gb_per_s=_number(name, value))
-            case "corrupt" | "fragile":
+            case "corrupt" | "fragile" | "garbled" | "stuck" | "counter":
                 change(board, **{name: True})
             case "aer" | "aer-log":
                 change(board, **{f"{name.replace('-', '_')}_per_s": _number(name, value)})
-            case "aer-fatal":
+            case "aer-fatal" | "given-up":
                 sysfs.add_errors(self._root, board.port, "fatal", 1)
                 hardware.log(_BUS_ERROR.format(board.port, "Uncorrectable (Fatal)"))
+                if name == "given-up":
+                    hardware.log(f"pcieport {board.port}: AER: device recovery failed")
             case "replays":
                 change(board, replays_per_s=_number(name, value), replays_since_unix_s=time.time())
             case "xid":
@@ -151,6 +174,16 @@ class Injector:
                 hardware.log(
                     f"NVRM: API mismatch: the client has another version than {hardware.driver_version}"
                 )
+            case "reboot":
+                hardware.raise_xid(hardware.boards[0], 31)
+                hardware.log(
+                    "NVRM: nvGpuOpsReportFatalError: uvm encountered global fatal error 0x60, "
+                    "requiring os reboot to recover."
+                )
+                for board in hardware.boards:
+                    hardware.ask_for_recovery(board, REBOOT_ACTION)
+            case "stall":
+                (hardware.folder / "stall").touch()
             case "shm":
                 hardware.change_host(shm_mib=round(_number(name, value)))
             case "remove-ipc":
@@ -165,14 +198,26 @@ class Injector:
         for board in boards or hardware.boards:
             state = hardware.state(board)
             hardware.change(board, **vars(CardState(**{key: getattr(state, key) for key in _SETTINGS})))
+        hardware.change_host(bad_ports=sorted({*hardware.host.bad_ports} - {board.port for board in boards}))
         if not boards:
             hardware.change_host(**vars(HostState()))
-            (hardware.folder / "mismatch").unlink(missing_ok=True)
+            for name in ("mismatch", "stall"):
+                (hardware.folder / name).unlink(missing_ok=True)
             shutil.rmtree(hardware.folder / "run", ignore_errors=True)
+
+    def _finish_unbinding(self, board: Board) -> None:
+        if not self._hardware.is_open(board):
+            self._hardware.change(board, unbinding=False, absent="vfio")
+            self._hardware.reset(board)
+            self._show(board)
 
     def _show(self, board: Board) -> None:
         state = self._hardware.state(board)
-        driver = {None: "nvidia", "vfio": "vfio-pci"}.get(state.absent)
+        if state.in_bad_slot != (board.port in self._hardware.host.bad_ports):
+            self._hardware.change(board, in_bad_slot=not state.in_bad_slot)
+        drivers = {None: None if state.unbinding else "nvidia", "open-module": "nvidia", "vfio": "vfio-pci"}
+        driver = drivers.get(state.absent)
+        sysfs.set_port(Path(board.folder), state.port_kind, (board.slot_gen, board.slot_width))
         sysfs.set_presence(self._root, Path(board.folder), state.absent != "missing", driver)
         sysfs.set_link(Path(board.folder), width=self._hardware.wires(board)[-1].width)
 
@@ -200,6 +245,9 @@ class Injector:
 
             return emit
 
+        def unbound(board: Board) -> Callable[[int], None]:
+            return lambda _: self._finish_unbinding(board)
+
         def logged(*lines: str) -> Callable[[int], None]:
             return lambda count: hardware.log(*lines * count)
 
@@ -209,6 +257,8 @@ class Injector:
         for board in hardware.boards:
             state = hardware.state(board)
             report = (f"{{1}}[Hardware Error]: {line.format(board.port)}" for line in _FIRMWARE)
+            if state.unbinding:
+                sources[board.bus_id, "vfio"] = 1 / TICK_S, unbound(board)
             sources[board.bus_id, "aer"] = state.aer_per_s, counted(board.port)
             sources[board.bus_id, "aer-log"] = state.aer_log_per_s, logged(*report)
         return {key: source for key, source in sources.items() if source[0]}

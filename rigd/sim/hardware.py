@@ -4,13 +4,14 @@ The NVML worker, the ranks of jobs and other tools all read it, some from a Pyth
 dependencies, so this uses the standard library only.
 """
 
+import fcntl
 import json
 import os
 import threading
 import time
 import uuid
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,10 @@ FOLDER_VARIABLE = "RIGD_SIM_DIR"
 
 BUSY_CLOCK_MHZ = 1900  # The clock of a busy card at its default limit.
 BUSY_PERCENT = 97
+RESTING_CLOCK_MHZ = 210
+TUNNEL_GB_PER_S = 3
+REBOOT_ACTION = 2
+_ACTIONS = {1: "GPU Reset Required", REBOOT_ACTION: "Node Reboot Required"}
 
 
 def replace_file(path: Path, content: str) -> None:
@@ -67,9 +72,12 @@ class Board:
     folder: str  # The card's folder in sysfs.
     port: str
     nvlink: str | None
+    slot_width: int = 16
 
     def speed(self, state: "CardState") -> float:
         """Returns the card's speed as a share of its speed at the default limit."""
+        if state.is_stuck:
+            return RESTING_CLOCK_MHZ / BUSY_CLOCK_MHZ
         by_limit = curves.speed(self.curve, state.limit_w / self.default_w) / (
             2 if state.slowdown_reasons else 1
         )
@@ -78,7 +86,7 @@ class Board:
     def draw_w(self, state: "CardState", busy: bool) -> float:
         if not busy:
             return self.idle_w * (2 if state.clock_mhz else 1)
-        draw_w = state.limit_w * 0.985
+        draw_w = self.idle_w * 2 if state.is_stuck else state.limit_w * 0.985
         if state.clock_mhz:  # This shape is plausible, and was not measured.
             draw_w = min(draw_w, self.default_w * (0.2 + 0.8 * (state.clock_mhz / BUSY_CLOCK_MHZ) ** 3))
         return draw_w
@@ -94,7 +102,7 @@ class CardState:
     extra_heat_c: int = 0
     # lost, unknown (every call gives error 999), hung, denied (writes need root) or deaf (writes do nothing)
     fault: str | None = None
-    absent: str | None = None  # missing, bar or vfio
+    absent: str | None = None  # missing, bar, open-module, legacy or vfio
     link: list[int] | None = None
     copy_gb_per_s: float | None = None
     corrupt: bool = False
@@ -104,6 +112,23 @@ class CardState:
     replays_per_s: float = 0
     replays_since_unix_s: float = 0
     slowdown_reasons: int = 0
+    in_bad_slot: bool = False
+    unbinding: bool = False  # The driver is giving it up, and waits until no process has it open.
+    port_kind: str | None = None  # emulated or tunnel
+    garbled: bool = False
+    stuck: bool = False
+    sensor_w: float | None = None
+    counter: bool = False
+    desktop_mib: int = 0
+    recovery_action: int = 0
+
+    @property
+    def is_stuck(self) -> bool:
+        return self.stuck or self.sensor_w is not None
+
+    @property
+    def falls_under_load(self) -> bool:
+        return self.fragile or self.in_bad_slot
 
 
 @dataclass(frozen=True)
@@ -111,6 +136,7 @@ class HostState:
     shm_mib: int = 32768
     nccl: str | None = None  # hang, cumem or broken
     flood_per_s: float = 0
+    bad_ports: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -158,6 +184,9 @@ class Hardware:
         hardware = cls(folder)
         for board in boards:
             hardware.change(board)
+        for name in ("lock", "opened"):
+            with suppress(FileExistsError):
+                (folder / name).touch(exist_ok=False)
         if not (folder / "boot").exists():
             hardware.power_cycle()
         return hardware
@@ -180,14 +209,16 @@ class Hardware:
         """Reboots the rig. Lost and hung cards come back, and faults of cables stay."""
         self.reload_driver()
         replace_file(self.folder / "boot", str(uuid.uuid4()))
-        (self.folder / "mismatch").unlink(missing_ok=True)
+        for name in ("mismatch", "stall"):
+            (self.folder / name).unlink(missing_ok=True)
         self.start_log()
         if self.host.nccl == "broken":
             self.change_host(nccl=None)
         for board in self.boards:
             if self.state(board).fault in ("lost", "unknown", "hung"):
                 self.change(board, fault=None)
-            self.log_bar_failure(board)
+            self.change(board, recovery_action=0)
+            self.log_start_failure(board)
 
     def reload_driver(self) -> None:
         """Resets the cards' settings and energy counters, as a reload of the driver does."""
@@ -206,20 +237,59 @@ class Hardware:
         with open(self.folder / "kmsg", "a") as file:
             file.write("".join(f"[{time.monotonic():12.6f}] {message}\n" for message in messages))
 
-    def log_bar_failure(self, board: Board) -> None:
-        if self.state(board).absent == "bar":
+    def log_start_failure(self, board: Board) -> None:
+        absent = self.state(board).absent
+        if absent == "open-module":
+            self.log(
+                f"NVRM: The NVIDIA GPU {board.bus_id} (PCI ID: 10de:{board.device_id:04x})\n"
+                "NVRM: installed in this system is not supported by open\n"
+                "NVRM: nvidia.ko because it does not include the required GPU\n"
+                "NVRM: System Processor (GSP).",
+                f"NVRM: GPU {board.bus_id}: RmInitAdapter failed! (0x62:0x56:1993)",
+            )
+        elif absent == "legacy":
+            self.log(
+                f"NVRM: The {board.model} GPU installed in this system is\n"
+                "NVRM:  supported through the NVIDIA 470.xx Legacy drivers."
+            )
+        elif absent == "bar":
             self.log(
                 f"pci {board.bus_id}: BAR 1 [mem size 0x800000000 64bit pref]: can't assign; no space",
                 f"NVRM: BAR1 is 0M @ 0x0 (PCI:{board.bus_id})",
             )
 
-    def raise_xid(self, board: Board, code: int) -> None:
-        words = "GPU has fallen off the bus." if code == 79 else "a simulated error"
+    def ask_for_recovery(self, board: Board, action: int) -> None:
+        self.change(board, recovery_action=action)
+        self.raise_xid(
+            board, 154, f"GPU recovery action changed from 0x0 (None) to {action:#x} ({_ACTIONS[action]})"
+        )
+
+    def raise_xid(self, board: Board, code: int, words: str = "a simulated error") -> None:
+        words = "GPU has fallen off the bus." if code == 79 else words
         self.log(f"NVRM: Xid (PCI:{board.bus_id[:-2]}): {code}, pid='<unknown>', name=<unknown>, {words}")
         with open(self.folder / "xids", "a") as file:
             file.write(f"{board.index} {code}\n")
         if code == 79:
             self.change(board, fault="lost")
+
+    @contextmanager
+    def driver_lock(self, exclusive: bool) -> Iterator[None]:
+        """Holds the driver's one lock, which readings share and a listing of processes takes alone."""
+        with open(self.folder / "lock", "rb", 0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+            while (self.folder / "stall").exists():
+                time.sleep(0.1)
+            yield
+
+    def open_cards(self) -> None:
+        """Keeps every card open until this process ends, as NVML does."""
+        fcntl.flock(os.open(self.folder / "opened", os.O_RDONLY), fcntl.LOCK_SH)
+
+    def is_open(self, board: Board) -> bool:
+        with open(self.folder / "opened", "rb", 0) as file, suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return bool(self.clients(board))
+        return True
 
     @property
     def host(self) -> HostState:
@@ -236,7 +306,11 @@ class Hardware:
         state, (*above, own) = self.state(board), board.wires
         if state.link and own.gen and own.width:
             own = Wire(own.bus_id, min(own.gen, state.link[0]), min(own.width, state.link[1]))
-        return [*above, replace(own, measured_gb_per_s=state.copy_gb_per_s or own.measured_gb_per_s)]
+        tunnel_gb_per_s = TUNNEL_GB_PER_S if state.port_kind == "tunnel" else None
+        return [
+            *above,
+            replace(own, measured_gb_per_s=state.copy_gb_per_s or tunnel_gb_per_s or own.measured_gb_per_s),
+        ]
 
     def state(self, board: Board) -> CardState:
         try:
@@ -255,15 +329,18 @@ class Hardware:
         return self._files[path][1]
 
     def change(self, board: Board, **changes: Any) -> None:
-        replace_file(Path(self._state_file(board)), json.dumps(asdict(replace(self.state(board), **changes))))
+        state, sound = asdict(replace(self.state(board), **changes)), asdict(CardState(0))
+        # A job that has outlasted an upgrade reads this too, and does not know the newer faults.
+        own = {key: value for key, value in state.items() if value != sound[key]}
+        replace_file(Path(self._state_file(board)), json.dumps(own))
 
-    def record_write(self, board: Board, limit_w: float) -> None:
-        """Appends a limit to the file `writes`, if a test has created that to see the order of writes."""
+    def record(self, name: str, board: Board, value: float) -> None:
+        """Appends to the file `writes` or `listings`, if a test has created that to see those calls."""
         with (
             suppress(FileNotFoundError),
-            open(os.open(self.folder / "writes", os.O_WRONLY | os.O_APPEND), "w") as file,
+            open(os.open(self.folder / name, os.O_WRONLY | os.O_APPEND), "w") as file,
         ):
-            file.write(f"{board.index} {limit_w}\n")
+            file.write(f"{board.index} {value}\n")
 
     def energy_j(self, board: Board, draw_w: float) -> float:
         """Returns the card's energy counter.

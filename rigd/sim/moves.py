@@ -50,6 +50,10 @@ def apply(rig: Rig, moves: Iterable[Move]) -> Rig:
         match move.kind, chosen:
             case "swap", [first, second]:
                 rig = replace(rig, cards=(*others, _in_slot_of(first, second), _in_slot_of(second, first)))
+            case "bridge", [first, second]:
+                beside = BusId(f"{first.bus_id[:-4]}{int(first.bus_id[-4:-2], 16) + 1:02x}.0")
+                joined = replace(second, bus_id=beside, port=first.port, behind=first.behind)
+                rig = replace(rig, cards=(*others, first, joined))
             case "move", [card]:
                 rig = replace(rig, cards=(*others, _in_slot_of(card, _in_new_slot(rig, card.model))))
             case "add", []:

@@ -16,11 +16,14 @@ import pynvml
 
 from rigd.model.values import parse_bus_id
 from rigd.sim import sysfs
-from rigd.sim.hardware import BUSY_CLOCK_MHZ, BUSY_PERCENT, Board, Client, Hardware
+from rigd.sim.hardware import BUSY_CLOCK_MHZ, BUSY_PERCENT, RESTING_CLOCK_MHZ, Board, Client, Hardware
 
 MIB = 2**20
 RESERVED_MIB = 354
 SAME_READING_S = 0.02
+LISTING_S = 0.0045
+DESKTOP_PID = 2**22  # No real process has it.
+RECOVERY_ACTION_FIELD = 230
 OK = pynvml.NVML_SUCCESS
 _FAULT_CODES = {"lost": pynvml.NVML_ERROR_GPU_IS_LOST, "unknown": pynvml.NVML_ERROR_UNKNOWN}
 
@@ -50,6 +53,18 @@ class Card:
         return round(draw_w)
 
     @property
+    def read_w(self) -> float:
+        return self.state.sensor_w or self.power_w
+
+    @property
+    def desktop_mib(self) -> int:
+        return self.state.desktop_mib or self.board.desktop_mib
+
+    @property
+    def is_awake(self) -> bool:
+        return bool(self.clients) and not self.state.stuck
+
+    @property
     def temperature_c(self) -> int:
         by_draw_c = round(26 + self.power_w * 45 / self.board.default_w)
         return by_draw_c + self.board.index % 4 + self.state.extra_heat_c
@@ -57,11 +72,11 @@ class Card:
     @property
     def link_gen(self) -> int:
         trained = self.hardware.wires(self.board)[-1].gen or 1
-        return trained if self.clients else min(trained, self.board.idle_gen)
+        return trained if self.is_awake else min(trained, self.board.idle_gen)
 
     @property
     def used_bytes(self) -> int:
-        return (2 + self.board.desktop_mib + sum(client.memory_mib for client in self.clients)) * MIB
+        return (2 + self.desktop_mib + sum(client.memory_mib for client in self.clients)) * MIB
 
 
 # Functions that fill in numbers: the sensor that a rig file can take away, and the values.
@@ -69,10 +84,12 @@ _NUMBERS: dict[str, tuple[str, Callable[[Card], float | tuple[float, ...]]]] = {
     "GetIndex": ("", lambda card: card.index),
     "GetMinorNumber": ("", lambda card: card.board.minor),
     "GetPersistenceMode": ("", lambda card: card.state.persistence),
-    "GetPowerUsage": ("power", lambda card: card.power_w * 1000),
+    "GetPowerUsage": ("power", lambda card: card.read_w * 1000),
     "GetTotalEnergyConsumption": (
         "energy",
-        lambda card: card.hardware.energy_j(card.board, card.power_w) * 1000,
+        lambda card: (
+            card.hardware.energy_j(card.board, card.read_w / (2 if card.state.counter else 1)) * 1000
+        ),
     ),
     "GetPowerManagementLimit": ("limit", lambda card: card.state.limit_w * 1000),
     "GetEnforcedPowerLimit": ("limit", lambda card: card.state.limit_w * 1000),
@@ -86,8 +103,11 @@ _NUMBERS: dict[str, tuple[str, Callable[[Card], float | tuple[float, ...]]]] = {
         "fan",
         lambda card: card.state.fan_percent or (card.temperature_c if card.clients else 0),
     ),
-    "GetPerformanceState": ("", lambda card: 2 if card.clients else 8),
-    "GetClockInfo": ("", lambda card: BUSY_CLOCK_MHZ * card.board.speed(card.state) if card.clients else 210),
+    "GetPerformanceState": ("", lambda card: 2 if card.is_awake else 8),
+    "GetClockInfo": (
+        "",
+        lambda card: BUSY_CLOCK_MHZ * card.board.speed(card.state) if card.clients else RESTING_CLOCK_MHZ,
+    ),
     "GetMaxClockInfo": ("", lambda card: card.board.max_clock_mhz),
     "GetEncoderUtilization": ("utilization", lambda card: (0, 200_000)),
     "GetDecoderUtilization": ("utilization", lambda card: (0, 200_000)),
@@ -101,7 +121,12 @@ _NUMBERS: dict[str, tuple[str, Callable[[Card], float | tuple[float, ...]]]] = {
     "GetCurrentClocksEventReasons": ("", lambda card: card.state.slowdown_reasons | 0x4 | (not card.clients)),
     "GetNumFans": ("fan", lambda card: 2),
     "GetGpuMaxPcieLinkGeneration": ("", lambda card: card.board.max_gen),
-    "GetMaxPcieLinkGeneration": ("", lambda card: min(card.board.max_gen, card.board.slot_gen)),
+    "GetMaxPcieLinkGeneration": (
+        "",
+        lambda card: min(
+            card.board.max_gen, 4 if card.state.port_kind == "emulated" else card.board.slot_gen
+        ),
+    ),
     # Real cards also report their own maximum, whatever the slot.
     "GetMaxPcieLinkWidth": ("", lambda card: card.board.max_width),
 }
@@ -117,7 +142,7 @@ def _get_uuid(card: Card, buffer: Any, _size: Any) -> None:
 
 
 def _get_name(card: Card, buffer: Any, _size: Any) -> None:
-    buffer.value = card.board.model.encode()
+    buffer.value = b"\xf8\x95\xa0\x81" if card.state.garbled else card.board.model.encode()
 
 
 def _get_nvlink_state(card: Card, link: int, active: Any) -> int | None:
@@ -155,8 +180,23 @@ def _get_memory_v2(card: Card, memory: Any) -> None:
     _fill(memory, reserved=RESERVED_MIB * MIB, used=memory._obj.used - RESERVED_MIB * MIB)
 
 
-def _get_compute_processes(card: Card, count: Any, entries: Any) -> int | None:
-    clients, room = card.clients, count._obj.value
+def _get_fields(card: Card, _count: Any, fields: Any) -> None:
+    for field in fields._obj:
+        is_known = field.fieldId == RECOVERY_ACTION_FIELD
+        field.nvmlReturn = OK if is_known else pynvml.NVML_ERROR_NOT_SUPPORTED
+        field.value.uiVal = card.state.recovery_action if is_known else 0
+
+
+def _get_graphics_processes(card: Card, count: Any, entries: Any) -> int | None:
+    desktop = [Client(DESKTOP_PID, card.desktop_mib, 0)] if card.desktop_mib else []
+    return _get_processes(card, count, entries, desktop)
+
+
+def _get_processes(card: Card, count: Any, entries: Any, clients: list[Client] | None = None) -> int | None:
+    with card.hardware.driver_lock(exclusive=True):
+        card.hardware.record("listings", card.board, time.monotonic())
+        time.sleep(LISTING_S)
+    clients, room = card.clients if clients is None else clients, count._obj.value
     _fill(count, value=len(clients))
     if len(clients) > room:
         return int(pynvml.NVML_ERROR_INSUFFICIENT_SIZE)
@@ -185,7 +225,7 @@ def _set_limit(card: Card, limit_mw: Any) -> int | None:
     if not card.board.min_w <= limit_mw.value / 1000 <= card.board.max_w:
         return int(pynvml.NVML_ERROR_INVALID_ARGUMENT)
     error = _write(card, limit_w=limit_mw.value / 1000)
-    card.hardware.record_write(card.board, card.hardware.state(card.board).limit_w)
+    card.hardware.record("writes", card.board, card.hardware.state(card.board).limit_w)
     return error
 
 
@@ -205,8 +245,9 @@ _CALLS: dict[str, tuple[str, Callable[..., int | None]]] = {
     "GetTemperatureV": ("temperature", lambda card, out: _fill(out, temperature=card.temperature_c)),
     "GetUtilizationRates": ("utilization", lambda card, out: _fill(out, gpu=card.load_percent)),
     "GetPcieThroughput": ("traffic", _get_traffic),
-    "GetComputeRunningProcesses_v3": ("processes", _get_compute_processes),
-    "GetGraphicsRunningProcesses_v3": ("processes", lambda card, count, _: _fill(count, value=0)),
+    "GetComputeRunningProcesses_v3": ("processes", _get_processes),
+    "GetGraphicsRunningProcesses_v3": ("processes", _get_graphics_processes),
+    "GetFieldValues": ("", _get_fields),
     "SetPersistenceMode": ("", lambda card, mode: _write(card, persistence=bool(mode.value))),
     "SetPowerManagementLimit": ("limit", _set_limit),
     "GetNvLinkState": ("", _get_nvlink_state),
@@ -258,7 +299,10 @@ class Library:
         return int(OK)
 
     def nvmlInitWithFlags(self, _flags: int) -> int:
-        return int(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH if self._hardware.driver_mismatched else OK)
+        if self._hardware.driver_mismatched:
+            return int(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
+        self._hardware.open_cards()
+        return int(OK)
 
     def nvmlShutdown(self) -> int:
         return int(OK)
@@ -307,7 +351,7 @@ class Library:
                 return int(pynvml.NVML_ERROR_GPU_IS_LOST)
             if card.state.absent:  # It goes with a new start of the driver.
                 return int(pynvml.NVML_ERROR_UNINITIALIZED)
-            if card.state.fragile and not card.state.fault and card.clients:
+            if card.state.falls_under_load and not card.state.fault and card.clients:
                 card.hardware.raise_xid(card.board, 79)
                 self._latest.pop(index, None)
             if card.state.fault in _FAULT_CODES:
@@ -327,6 +371,8 @@ class Library:
         return int(_FAULT_CODES.get(self._reach(board).state.fault or "", OK))
 
     def _reach(self, board: Board) -> Card:
+        with self._hardware.driver_lock(exclusive=False):
+            pass  # A reading is quick, once it has the lock.
         while (card := Card(self._hardware, board, self._indices[board.index])).state.fault == "hung":
             time.sleep(0.1)
         return card

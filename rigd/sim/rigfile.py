@@ -141,9 +141,13 @@ class Rig(Table, frozen=True):
 
     def __post_init__(self) -> None:
         _check_faults(self.faults, False)
-        require_unique(
-            "bus_id", (name for device in self.devices for name in (device.bus_id, device.port) if name)
+        card_ports = {card.port for card in self.cards}  # Cards may share one, as in a virtual machine.
+        names = (
+            *(device.bus_id for device in self.devices),
+            *(each.port for each in self.switches),
+            *card_ports,
         )
+        require_unique("bus_id", filter(None, names))
         require_unique("card.uuid", (card.uuid for card in self.cards if card.uuid))
         for card in (card for circuit in self.circuits for card in circuit.gpus):
             CardId.parse(card)  # The names of cards are in the configuration.

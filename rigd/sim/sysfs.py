@@ -53,6 +53,15 @@ def set_link(device: Path, gen: int | None = None, width: int | None = None) -> 
             _replace(folder / "current_link_width", str(width))
 
 
+def set_port(device: Path, kind: str | None, slot: tuple[int, int]) -> None:
+    """Makes a card's port QEMU's, a tunnel's, or else a real one with the slot's speed and width."""
+    gen, width = {"emulated": (4, 32), "tunnel": (1, 1)}.get(kind or "", slot)
+    _replace(device.parent / "vendor", "0x1b36" if kind == "emulated" else "0x1022")
+    _replace(device.parent / "max_link_speed", speed_text(gen))
+    _replace(device.parent / "max_link_width", str(width))
+    _replace(device / "removable", "removable" if kind == "tunnel" else "fixed")
+
+
 def set_presence(root: Path, device: Path, on_bus: bool, driver: str | None) -> None:
     _link(root / "bus/pci/devices" / device.name, device, on_bus)
     _bind(root, device, driver)

@@ -98,6 +98,7 @@ def answers(rig):
     yield records.Topology, call("GET", "topo")
     yield records.Bench, call("GET", "bench")
     yield records.Identified, call("POST", "gpus/identify", {"gpus": "0", "seconds": 0})
+    yield records.CardPasts, call("GET", "gpus/history", gpus="0")
     yield records.Capture, call("GET", "capture")
     yield records.NvmlSurvey, call("POST", "selftest/nvml")
     yield records.Reloaded, call("POST", "reload")

@@ -96,7 +96,7 @@ def test_a_slow_card_is_found_by_its_siblings_and_by_its_own_past(start):
         ([FIRST], True),
         ([THIRD], True),
     ]
-    rig.json("gpu", "accept", "all")
+    rig.json("gpu", "accept", "all", "--yes")
     assert rig.findings() == []
 
 

@@ -95,7 +95,8 @@ def test_gpustat_reads_the_same_cards(start, stranger):
     ours = [
         (
             *(card[key] for key in (*keys, "memory_used_bytes", "memory_total_bytes")),
-            [(process["pid"], process["name"], process["user"]) for process in card["processes"]],
+            # gpustat leaves out a process that it cannot find, as the simulated desktop's is.
+            [(each["pid"], each["name"], each["user"]) for each in card["processes"] if not each["graphics"]],
         )
         for card in rig.json("status")["gpus"]
     ]

@@ -12,7 +12,7 @@ import subprocess
 import sysconfig
 import time
 import urllib.request
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 VENV = Path("/home/alice/venv")
@@ -189,6 +189,19 @@ def test_a_job_can_open_its_own_cards_and_no_others():
     assert allowed == {f"/dev/nvidia{minors[3]}", f"/dev/nvidia{minors[1]}", "/dev/nvidiactl"}
 
 
+def test_a_probe_is_confined_as_a_job_is_and_gets_no_pipe_of_the_daemons():
+    Path("/usr/local/bin/slow-python").write_text(
+        "#!/bin/sh\n(readlink /proc/$$/fd/0; cat /dev/nvidia[0-9]) > /tmp/opened 2>&1\n"
+        "echo no torch; exit 3\n"
+    )
+    result = sh("rigctl bench --gpus 1,", check=False)
+    assert "exited with code 3: no torch" in result.stdout + result.stderr
+    given, *errors = Path("/tmp/opened").read_text().splitlines()
+    minor = json.loads(sh("rigctl status --json"))["gpus"][1]["minor"]
+    assert [line.split(": ")[1] for line in errors if "not permitted" not in line] == [f"/dev/nvidia{minor}"]
+    assert (given.startswith("/run/rigd-children/"), os.listdir("/run/rigd-children")) == (True, [])
+
+
 def test_jobs_run_on_through_a_restart_a_kill_and_an_upgrade():
     ending, lasting = (
         submit(f"echo $$; {until('two')}; exit 42"),
@@ -276,6 +289,18 @@ def test_metrics_reach_a_tcp_address_although_the_service_has_no_network():
     assert install().returncode == 0
     assert b"rigd_gpu_power_watts" in urllib.request.urlopen("http://127.0.0.1:9835/metrics").read()
     assert "[metrics]" not in sh("rigctl status")
+
+
+def test_a_scrape_does_not_start_a_daemon_that_was_stopped():
+    def scrape():
+        with suppress(OSError):
+            return urllib.request.urlopen("http://127.0.0.1:9835/metrics").read()
+
+    sh("systemctl stop rigd")
+    assert (scrape(), unit("rigd", "ActiveState")) == (None, "inactive")
+    for command in ("start rigd", "restart rigd", "kill -s KILL rigd"):
+        sh(f"systemctl {command}")
+        eventually(scrape)
 
 
 def limits_w():

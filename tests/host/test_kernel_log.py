@@ -16,6 +16,7 @@ from rigd.model.readings import Hop, Sensors, Sighting, Slot
 from rigd.policy.health.errors import Tally
 from rigd.policy.links import pcie
 from rigd.policy.links.linkwatch import LinkWatch, is_loaded
+from rigd.sim.sysfs import add_device
 from support.harness import SHARED
 
 needs_captures = pytest.mark.skipif(not SHARED.exists(), reason="needs the captures from real rigs")
@@ -92,6 +93,91 @@ def test_what_the_kernel_and_the_driver_say(lines, expected):
     assert parse(*lines) == expected
 
 
+@pytest.mark.parametrize(
+    ("kind", "line"),
+    [
+        ("given_up", f"pcieport {CARD}: AER: device recovery failed"),
+        ("given_up", f"pcieport {CARD}: AER: Device recovery failed"),
+        ("given_up", f"pcieport {CARD}: AER: subordinate device reset failed"),
+        ("given_up", f"nvidia {CARD}: AER: can't recover (no error_detected callback)"),
+        ("given_up", f"nvidia {CARD}: not ready 65535ms after DPC; giving up"),
+        ("given_up", f"nvidia {CARD}: Unable to change power state from D3cold to D0, device inaccessible"),
+        (
+            "contained",
+            f"pcieport {CARD}: DPC: containment event, status:0x1f11: unmasked uncorrectable error",
+        ),
+        ("contained", f"dpc {CARD}:pcie010: DPC containment event, status:0x1f00 source:0x0000"),
+        ("recovered", f"pcieport {CARD}: AER: device recovery successful"),
+        ("iommu", f"nvidia {CARD}: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x000a address=0xb0139070]"),
+        ("iommu", "AMD-Vi: Event logged [IO_PAGE_FAULT device=c1:00.0 domain=0x000a address=0xb0139070]"),
+        ("iommu", f"pci 0000:00:00.2: AMD-Vi: Event logged [INVALID_DEVICE_REQUEST device={CARD} pasid=0x0]"),
+        ("iommu", "DMAR: [DMA Read] Request device [c1:00.0] PASID ffffffff fault addr 9c000000"),
+        ("iommu", "DMAR: [DMA Write NO_PASID] Request device [0xc1:0x00.0] fault addr 0x70ad5000"),
+        (
+            "iommu",
+            f"arm-smmu-v3 arm-smmu-v3.0.auto: event: F_TRANSLATION client: {CARD} sid: 0x100 ssid: 0x0",
+        ),
+        (
+            "init_failed",
+            f"nvidia {CARD}: Direct firmware load for nvidia/580.1/gsp_ga10x.bin failed with error -2",
+        ),
+        (None, f"pcieport {CARD}: DPC: error containment capabilities: Int Msg #0, RPExt+"),
+        (None, f"pcieport {CARD}: AER: Root Port link has been reset (0)"),
+        (None, f"pci {CARD}: Adding to iommu group 14"),
+        (None, "DMAR: DRHD: handling fault status reg 2"),
+    ],
+)
+def test_the_many_words_of_aer_dpc_and_the_iommus(tmp_path, kind, line):
+    assert read_all(tmp_path, f"[ 7.1] {line}", lambda entry: (entry.kind, entry.bus_id)) == (
+        [(kind, CARD)] if kind else []
+    )
+
+
+def read_all(folder, content, pick):
+    (folder / "log").write_text(content + "\n")
+    log = KernelLog(str(folder / "log"), "boot")
+    found = [pick(logged.entry) for logged in log.read()]
+    log.close()
+    return found
+
+
+@pytest.mark.parametrize(
+    "between",
+    ["\\x0a", "#012", "\n               ", "\n[ 7.1] ", "\n4,2,9,-;", "\r\nSep 19 16:18:02 rig kernel: "],
+)
+@pytest.mark.parametrize(
+    ("cause", "lines"),
+    [
+        (
+            "needs_proprietary",
+            ["installed in this system is not supported by open", "nvidia.ko, having no (GSP)."],
+        ),
+        ("needs_open", ["installed in this system requires use of the NVIDIA", "open kernel modules."]),
+        (
+            "needs_other_version",
+            ["installed in this system is not supported by the", "NVIDIA 520.56.06 release."],
+        ),
+        (None, ["installed in this system has a trouble", "that is new."]),
+    ],
+)
+def test_a_record_of_several_lines_is_one_record(tmp_path, between, cause, lines):
+    lines = [f"The NVIDIA GPU {CARD} (PCI ID: 10de:1b38)", *lines]
+    content = between.join(f"NVRM: {line}" for line in (*lines, "Please see the README.", "And more."))
+    found = read_all(tmp_path, content, lambda entry: (entry.bus_id, entry.cause, entry.text))
+    assert found[-1] == (CARD, cause, " ".join(lines)[:-1])
+    assert all(found[-1][2].startswith(words) for _, _, words in found)
+
+
+@pytest.mark.parametrize(
+    ("to", "action"), [("0x2 (Node Reboot Required)", 2), ("0x2 (OS Reboot)", 2), ("0x0 (None)", 0)]
+)
+def test_the_recovery_action_is_the_one_that_it_has_changed_to(to, action):
+    line = (
+        f"NVRM: Xid (PCI:0000:c1:00): 154, GPU recovery action changed from 0x1 (GPU Reset Required) to {to}"
+    )
+    assert LogParser().parse(line).recovery_action == action
+
+
 def test_no_line_makes_the_parser_raise():
     generator, parser = random.Random(6), LogParser()
     seeds = [
@@ -120,6 +206,8 @@ def test_real_logs():
     assert found("dmesg-with-xid-119.log") == {("xid", "0000:9b:00.0", 119): 5}
     assert found("qemu-aer.log") == {
         ("nonfatal", "0000:06:00.0", 0): 1,
+        ("unrecovered", "0000:06:00.0", 0): 1,
+        ("unrecovered", "0000:04:01.0", 0): 1,
         ("correctable", "0000:02:00.0", 0): 5,
         ("correctable", "0000:05:00.0", 0): 2,
         ("correctable", "0000:04:00.0", 0): 3,
@@ -156,6 +244,26 @@ def test_counters_slots_and_acs_in_real_files(tmp_path):
     (devices / "0000:05:00.0/class").write_text("0x030000")
     (slot,) = Sysfs(root).slots()
     assert (slot.name, slot.bar1_bytes, slot.acs_ports) == ("1", 4096, ())
+
+
+@pytest.mark.parametrize(
+    ("kind", "ports"),
+    [
+        ("slot", [{"vendor": "0x8086", "device": "0x1901"}]),
+        ("emulated", [{"vendor": "0x15ad"}]),
+        ("emulated", [{"vendor": "0x8086", "device": "0x3420"}, {}, {}]),
+        ("emulated", [{"subsystem_vendor": "0x1af4"}]),
+        ("tunnelled", [{}, {"removable": "removable"}, {"removable": "removable"}]),
+        ("tunnelled", [{}, {"vendor": "0x8086", "device": "0x15ef"}, {}]),
+        ("slot", [{}, {"removable": "fixed"}, {}]),
+    ],
+)
+def test_ports_that_say_nothing_about_the_slot(tmp_path, kind, ports):
+    folder = tmp_path / "devices/pci0000:00"
+    for bus, attributes in enumerate([*ports, {"vendor": "0x10de", "class": "0x030000"}]):
+        folder /= f"0000:{bus:02x}:00.0"
+        add_device(tmp_path, folder, "", attributes)
+    assert [slot.port_kind for slot in Sysfs(str(tmp_path)).slots()] == [kind]
 
 
 def test_odd_values():

@@ -11,7 +11,7 @@ from rigd.model.probes import Results
 from rigd.model.readings import Hop, Identity, Sighting, Slot
 from rigd.model.values import CardId, LinkSpec
 from rigd.policy.cards.states import Standing, describe
-from rigd.policy.health import card_rules, link_rules, xids
+from rigd.policy.health import incidents, link_rules
 from rigd.policy.health.facts import Facts
 from rigd.policy.health.slowdown import SlowdownWatch
 from rigd.policy.links import pcie
@@ -50,7 +50,7 @@ def advice_after_a_reboot(quarantine):
     hold = ledger.cards[IDENTITY.uuid].quarantine
     assert hold.rebooted
     facts = facts_of(hold=hold)
-    return card_rules.incident(facts, facts.cards[0]).advice
+    return incidents.incident(facts, facts.cards[0]).advice
 
 
 def test_a_quarantine_has_the_advice_of_its_xid_however_its_reason_is_worded():
@@ -58,9 +58,9 @@ def test_a_quarantine_has_the_advice_of_its_xid_however_its_reason_is_worded():
     assert advice_after_a_reboot(quarantine).startswith("Reboot, or reset the card")
 
 
-def test_a_quarantine_that_was_stored_without_its_xid_gets_the_general_advice():
+def test_a_quarantine_that_was_stored_without_its_xid_blames_no_riser():
     stored = b'{"kind": "quarantined", "reason": "Xid 62", "since_unix_s": 0, "check": "fatal_xid"}'
-    assert advice_after_a_reboot(msgspec.json.decode(stored, type=Exclusion)).startswith(xids.POWER_AND_RISER)
+    assert advice_after_a_reboot(msgspec.json.decode(stored, type=Exclusion)).startswith("Read `dmesg`")
 
 
 def test_a_narrow_link_costs_the_share_that_it_loses():

@@ -17,7 +17,8 @@ from rigd.model.jobs import Request, Want
 from rigd.model.power import Cap
 from rigd.model.readings import CardProcess, Fault, Identity, Sensors, Sighting
 from rigd.policy.cards import cardlist
-from rigd.policy.cards.states import Standing, describe, foreign_use
+from rigd.policy.cards.foreign import foreign_use
+from rigd.policy.cards.states import Standing, describe
 from rigd.policy.jobs import queue
 from rigd.policy.jobs.placement import bus_ids, explain, place
 from rigd.policy.power.admission import Watts

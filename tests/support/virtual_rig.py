@@ -195,7 +195,7 @@ class World:
 
         stand_ins: dict[str, object] = {
             "asyncio.create_subprocess_exec": spawn,
-            "rigd.host.probe.Runner.run": lambda _, __, uuids, *rest: self._probe(uuids),
+            "rigd.host.probe.Runner.run": lambda _, __, cards, *rest: self._probe([c.uuid for c in cards]),
             "rigd.base.pcifiles.aer_errors": lambda *_: None,
             "rigd.host.sysfs.Sysfs.slots": lambda _: [
                 card.slot for card in sorted(self.cards, key=lambda c: c.bus)

@@ -186,6 +186,18 @@ async def test_a_finding_leads_to_its_card_and_a_refusal_shows_the_reason(rig):
 
 
 @piloted
+async def test_the_card_page_has_the_history_of_the_card_and_its_slot(rig):
+    rig.sim("xid", 0, 79)
+    eventually(rig.findings)
+    rig.sim("swap", "0,1")
+    rig.stop()
+    rig.start().sim("xid", 0, 79)
+    async with dashboard(rig.client, (200, 70)) as viewer:
+        await viewer.press("2")
+        await viewer.sees("Card and slot so far", "stayed with the slot", "moved here")
+
+
+@piloted
 async def test_a_bench_shows_its_progress_and_then_its_figures(start):
     rig = start("mixed7")
     async with dashboard(rig.client) as viewer:

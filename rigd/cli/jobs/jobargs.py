@@ -189,9 +189,10 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
         request["fast"] = True
     if "detach" in options:
         request |= _for_daemon(options)
-    return JobArguments(
-        options, request, python if python in command else commands.interpreter(command), scan
-    )
+    interpreter = python if python in command else commands.interpreter(command)
+    if interpreter and "detach" in options:
+        request.setdefault("python", interpreter)
+    return JobArguments(options, request, interpreter, scan)
 
 
 def _sizing(options: argparse.Namespace) -> "records.Sizing":

@@ -26,6 +26,7 @@ START_S = 60
 JOB_LIMIT = "10m"
 LOWER_BY_W = 10
 CLOCK_MHZ = 1200
+ENERGY_TOLERANCE = 0.3  # The comparison takes two seconds, and both figures lag by up to one.
 
 Result = tuple[Literal["ok", "failed", "skipped"], list[str]]
 
@@ -69,11 +70,21 @@ class Checks:
     def nvml(self) -> Result:
         survey: records.NvmlSurvey = self.client.call("POST", "selftest/nvml")
         calls = survey["calls"]
-        odd = {name: seen for name, seen in calls.items() if set(seen) != {"ok"}}
         lines = [
-            f"{name}: {', '.join(f'{n} x {how}' for how, n in seen.items())}" for name, seen in odd.items()
+            f"{name}: {text.duration(survey['median_s'][name])}, "
+            f"at most {text.duration(survey['longest_s'][name])}"
+            + "".join(f"; {count} x {how}" for how, count in seen.items() if set(seen) != {"ok"})
+            for name, seen in calls.items()
         ]
-        broken = any(set(seen) - {"ok", "unsupported"} for seen in odd.values())
+        broken = any(set(seen) - {"ok", "unsupported"} for seen in calls.values())
+        for each in survey["energy"]:
+            counted_j, from_power_j = each["counted_j"], each["from_power_j"]
+            agree = abs(counted_j - from_power_j) <= ENERGY_TOLERANCE * from_power_j
+            broken |= not agree
+            lines.append(
+                f"Card {each['index']}: its energy counter added {counted_j:.0f} J, "
+                f"{'and' if agree else 'BUT'} its power readings come to {from_power_j:.0f} J."
+            )
         return "failed" if broken or not calls else "ok", [f"{len(calls)} functions were called.", *lines]
 
     def cap(self) -> Result:

@@ -3,34 +3,64 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
+from rigd.base import text
 from rigd.base.options import Parser
 from rigd.cli.common import print_json, say, verb_parser, whole_number
 from rigd.client import Client
+from rigd.errors import BadInput
 
 if TYPE_CHECKING:
     from rigd.client import records
 
 DESCRIPTION = """drain     takes cards out of use; a running job goes on
 undrain   returns drained or quarantined cards, and forgets their past errors
-accept    accepts the current link as normal, forgets a card that you removed, or confirms that the
-          configuration has the right circuit and supply for a card that you moved
+accept    accepts the current link as normal, forgets a card that you removed, dismisses one that needs
+          no driver, or confirms the circuit and supply of a card that you moved
+history   shows the faults, links and bandwidth of a card and of its slot, across reboots and moves
 identify  makes one card findable on the frame: by its fans, or else by a pulsed load"""
 EXAMPLES = """examples:
   sudo rigctl gpu drain 3 --reason 'new riser on order'
-  sudo rigctl gpu accept all
+  sudo rigctl gpu accept 3
+  rigctl gpu history 3
   sudo rigctl gpu identify shelf1-left"""
 
 
 def build_parser() -> Parser:
     parser = verb_parser("gpu", DESCRIPTION, EXAMPLES)
-    parser.add_argument("action", choices=("drain", "undrain", "accept", "identify"))
+    parser.add_argument("action", choices=("drain", "undrain", "accept", "history", "identify"))
     parser.add_argument(
         "cards", metavar="CARDS", nargs="*", help="all, or indices, ranges, names, addresses or UUIDs"
     )
     parser.add_argument("--gpus", metavar="CARDS", help="the same")
     parser.add_argument("--reason", help="for drain")
     parser.add_argument("--seconds", type=whole_number, help="for identify (default: 30)")
+    parser.add_argument("-y", "--yes", action="store_true", default=None, help="for accept: do not ask")
     return parser
+
+
+def _confirm(client: Client, gpus: str) -> None:
+    """Asks before faults are accepted wholesale. To name a card is to have looked at it."""
+    is_list = "," in gpus.strip(", ") or gpus.replace("-", "", 1).isdecimal() != gpus.isdecimal()
+    if gpus.strip().lower() != "all" and not (is_list and sys.stdin.isatty()):
+        return
+    preview: records.Messages = client.call("POST", "gpus/accept", {"gpus": gpus, "preview": True})
+    if not preview["messages"]:
+        return
+    lines = (f"  {text.printable(line)}" for line in preview["messages"])
+    print(
+        "This would count as normal from now on:",
+        *lines,
+        "Accept it? [y/N] ",
+        sep="\n",
+        end="",
+        file=sys.stderr,
+        flush=True,
+    )
+    answer = sys.stdin.readline()
+    if not (answer and sys.stdin.isatty()):
+        print(file=sys.stderr)
+    if answer.strip().lower() not in ("y", "yes"):
+        raise BadInput("nothing was accepted.", "Name the cards that are right as they are, or add --yes.")
 
 
 def main(arguments: list[str]) -> int:
@@ -38,12 +68,19 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     if not (gpus := ",".join(filter(None, (*options.cards, options.gpus)))):
         parser.error(f"name the cards, as in `rigctl gpu {options.action} 3`")
-    for option, action in (("reason", "drain"), ("seconds", "identify")):
+    for option, action in (("reason", "drain"), ("seconds", "identify"), ("yes", "accept")):
         if getattr(options, option) is not None and options.action != action:
             parser.error(f"--{option} goes with {action}")
     seconds = 30 if options.seconds is None else options.seconds
     extra = {"drain": {"reason": options.reason}, "identify": {"seconds": seconds}}.get(options.action, {})
     client = Client(options.socket)
+    if options.action == "history":
+        from rigd.cli.verbs._pasts import print_pasts
+
+        (print_json if options.json else print_pasts)(client.call("GET", "gpus/history", gpus=gpus))
+        return 0
+    if options.action == "accept" and not options.yes:
+        _confirm(client, gpus)
     answer: records.Identified = client.call("POST", f"gpus/{options.action}", {"gpus": gpus, **extra})
     if options.json:
         print_json(answer)

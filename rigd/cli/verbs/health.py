@@ -38,7 +38,9 @@ def main(arguments: list[str]) -> int:
 
         return _nodecheck.report(options.node_check, client, options.strict)
     answer: records.Health = client.call("GET", "health")
-    if options.load and not any(f["check"] == "driver" and not f["gpus"] for f in answer["findings"]):
+    if options.load and not any(
+        f["check"] in ("driver", "reboot") and not f["gpus"] for f in answer["findings"]
+    ):
         from rigd.cli.probing import follow_probe  # rich is slow to import
 
         follow_probe(client, client.call("POST", "probes", {"kind": "links"}))

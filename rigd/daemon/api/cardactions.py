@@ -7,16 +7,25 @@ from typing import Literal
 from rigd.base import text
 from rigd.daemon.rig import Rig
 from rigd.errors import BadInput, Forbidden, RigError
-from rigd.model.cards import Card
+from rigd.model.cards import Card, name_cards
 from rigd.model.health import Exclusion
 from rigd.model.jobs import Caller
+from rigd.model.logbook import CardPast
 from rigd.model.probes import Probe
+from rigd.model.readings import Sighting
 from rigd.policy import probes
 from rigd.policy.cards import cardlist
+from rigd.policy.jobs.placement import bus_ids
+
+_ENDED_BY_ACCEPTING = ("link", "bandwidth", "missing", "cabling", "driver")
 
 
-def _known(rig: Rig, gpus: str) -> list[tuple[Card, str]]:
-    chosen = cardlist.select(gpus, rig.cards())
+def _seen(rig: Rig, card: Card) -> Sighting:
+    return next(seen for seen in rig.inventory.sightings if seen.bus_id == card.bus_id)
+
+
+def _known(rig: Rig, gpus: str, but: Sequence[Card] = ()) -> list[tuple[Card, str]]:
+    chosen = [card for card in cardlist.select(gpus, rig.cards()) if card.bus_id not in bus_ids(but)]
     known = [(card, card.uuid) for card in chosen if card.uuid and card.uuid in rig.registry.ledger.cards]
     if len(known) < len(chosen) and not cardlist.is_all(gpus):
         card = next(card for card in chosen if card.uuid not in rig.registry.ledger.cards)
@@ -49,13 +58,17 @@ def drain(rig: Rig, caller: Caller, gpus: str, reason: str | None) -> list[str]:
 
 
 def undrain(rig: Rig, caller: Caller, gpus: str) -> list[str]:
-    chosen, said = _known(rig, gpus), []
+    named = [] if cardlist.is_all(gpus) else cardlist.select(gpus, rig.cards())
+    dismissed = [card for card in named if rig.registry.is_dismissed(_seen(rig, card))]
+    chosen, said = _known(rig, gpus, dismissed), [(card, "no longer dismissed") for card in dismissed]
     if (gone := [card for card, _ in chosen if card.state in ("lost", "missing")]) and not cardlist.is_all(
         gpus
     ):
         raise RigError(
             f"{gone[0].label} is {gone[0].state}: {gone[0].reason}.", "It has to answer first; reboot."
         )
+    for card in dismissed:
+        rig.registry.undo_dismissal(_seen(rig, card))
     for card, uuid in chosen:
         if card not in gone:
             rig.registry.ledger.cards[uuid].drain = None
@@ -67,9 +80,34 @@ def undrain(rig: Rig, caller: Caller, gpus: str) -> list[str]:
     return _done(rig, caller, said)
 
 
+def preview_accept(rig: Rig, gpus: str) -> list[str]:
+    """Returns what accepting these cards would make normal, although it is wrong or has not been seen."""
+    chosen = cardlist.select(gpus, rig.cards())
+    lines = [
+        finding.message
+        for finding in rig.findings()
+        if finding.check in _ENDED_BY_ACCEPTING and set(finding.gpus) & set(bus_ids(chosen))
+    ]
+    answering = (card for card in chosen if _seen(rig, card).answers)
+    if unseen := [
+        c for c in answering if not all(segment.loaded_gen for segment in rig.links.paths[c.bus_id])
+    ]:
+        lines.append(f"{name_cards(unseen)}: whatever speed the link next shows under load, however low.")
+    return lines
+
+
 def accept(rig: Rig, caller: Caller, gpus: str) -> list[str]:
-    said = []
-    for card, uuid in _known(rig, gpus):
+    unstarted = {bus_id for finding in rig.findings() if finding.check == "driver" for bus_id in finding.gpus}
+    unwanted = [
+        card
+        for card in cardlist.select(gpus, rig.cards())
+        if card.bus_id in unstarted or rig.registry.is_dismissed(_seen(rig, card))
+    ]
+    known, said = _known(rig, gpus, unwanted), []
+    for card in unwanted:
+        rig.registry.dismiss(_seen(rig, card))
+        said.append((card, "accepted as a card without a driver, and no longer reported"))
+    for card, uuid in known:
         path = rig.links.paths[card.bus_id]
         if card.state == "missing":
             rig.registry.forget(uuid)
@@ -97,13 +135,17 @@ def accept(rig: Rig, caller: Caller, gpus: str) -> list[str]:
     return _done(rig, caller, said)
 
 
+def history(rig: Rig, gpus: str) -> list[CardPast]:
+    return [rig.registry.logbook.past(_seen(rig, card), card) for card in cardlist.select(gpus, rig.cards())]
+
+
 async def identify(rig: Rig, caller: Caller, gpus: str, seconds: float) -> tuple[Card, Probe | None]:
     """Spins a card's fans up, or pulses a load where they cannot be set. Zero seconds ends it."""
     chosen = cardlist.select(gpus, rig.cards())
     if len(chosen) != 1:
         raise BadInput(f"that names {text.counted(len(chosen), 'card')}.", "Identify one at a time.")
     card = chosen[0]
-    seen = next(seen for seen in rig.inventory.sightings if seen.bus_id == card.bus_id)
+    seen = _seen(rig, card)
     if not seen.answers:
         raise RigError(
             f"{card.where} is {card.state}, so it cannot be told to do anything.",
@@ -130,6 +172,8 @@ def probe(rig: Rig, caller: Caller, admin: bool, kind: Literal["bench", "links"]
     cards, results = rig.cards(), rig.results.record
     if fault := rig.inventory.nvml.fault or rig.health.mismatch:
         raise RigError(f"no probe can run: {fault.message}.", "`rigctl health` has advice.")
+    if rig.health.reboot_signs:
+        raise RigError("no probe can run, since NVIDIA's driver has had a fatal error.", "Reboot the host.")
     named = None if cardlist.is_all(gpus) else cardlist.select(gpus, cards)
     chosen, notes = probes.choose(cards, named, kind == "links", results)
     if not admin and (

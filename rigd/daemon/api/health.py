@@ -23,6 +23,10 @@ class _Drain(_Cards):
     reason: Annotated[str, Meta(max_length=200)] | None = None
 
 
+class _Accept(_Cards):
+    preview: bool = False
+
+
 class _Identify(_Cards):
     seconds: Annotated[float, Meta(ge=0, le=600)] = 30
 
@@ -95,7 +99,14 @@ async def undrain(call: Call) -> object:
 
 
 async def accept(call: Call) -> object:
-    return _said(call, cardactions.accept(call.rig, call.caller, (await call.body(_Cards)).gpus))
+    asked = await call.body(_Accept)
+    if asked.preview:
+        return _said(call, cardactions.preview_accept(call.rig, asked.gpus))
+    return _said(call, cardactions.accept(call.rig, call.caller, asked.gpus))
+
+
+async def history(call: Call) -> object:
+    return {"simulated": call.rig.simulated, "gpus": cardactions.history(call.rig, call.query(_Cards).gpus)}
 
 
 async def identify(call: Call) -> object:
@@ -134,5 +145,6 @@ async def inject(call: Call) -> object:
         )
     bus_ids = [] if asked.gpus is None else [card.bus_id for card in cardlist.select(asked.gpus, rig.cards())]
     lines = rig.machine.inject(asked.fault, bus_ids, asked.value)
+    rig.inventory.sysfs.rescan()
     rig.wake()
     return _said(call, lines)

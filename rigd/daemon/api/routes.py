@@ -94,6 +94,7 @@ ROUTES: tuple[tuple[str, str, Access, Handler], ...] = (
     ("POST", "/v1/probes", "user", health.start_probe),
     ("GET", _PROBE, "user", health.probe),
     ("POST", _PROBE + "/cancel", "user", health.cancel_probe),
+    ("GET", "/v1/gpus/history", "user", health.history),
     ("POST", "/v1/gpus/drain", "admin", health.drain),
     ("POST", "/v1/gpus/undrain", "admin", health.undrain),
     ("POST", "/v1/gpus/accept", "admin", health.accept),

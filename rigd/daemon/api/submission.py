@@ -53,6 +53,8 @@ def plan(rig: Rig, caller: Caller, request: Request, seat: Seat | None = None) -
     else:
         result = forecast(request, cards, rig.store.profiles(caller.uid), rig.links.benches(rig.cards()))
     notes = (*why, *job_power.notes(replace(request, clock_mhz=None), cards))
+    if rig.why_no_jobs:
+        notes = (f"No job can start now: {rig.why_no_jobs}.", *notes)
     return replace(result, reasons=(*notes, *result.reasons, *launch.advice_on_accum(request, result)))
 
 

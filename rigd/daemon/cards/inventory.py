@@ -1,15 +1,22 @@
 """Joins what NVML and sysfs see into one sighting for each card."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+
+from msgspec.structs import replace
 
 from rigd.daemon.cards.newcards import NewCards
 from rigd.host.nvml_client import Channel, Nvml
 from rigd.host.sysfs import Sysfs
 from rigd.model.readings import MAX_CARDS, Driver, Fault, Identity, Sensors, Sighting, Slot
+from rigd.policy.cards.foreign import DrawingWatch
+from rigd.policy.health.doubts import Doubts
 from rigd.policy.links.pcie import place_of
 
 UNRESPONSIVE_AFTER_S = 3
+AT_ONCE_S = 5
+_STALLED = Fault("hung", "NVIDIA's driver has stalled for all cards")
 _SILENT = Fault("hung", "NVML does not answer for it")
 _ARRIVING = Fault("hung", "NVIDIA's driver has just taken it, and NVML does not list it yet")
 
@@ -23,6 +30,7 @@ class Inventory:
         self.nvml = nvml
         self.sightings: list[Sighting] = []
         self.warnings: list[str] = []
+        self.stalled: list[str] = []  # These cards have all fallen silent at once, and no other answers.
         self.sysfs = sysfs
         self._on_resume = on_resume  # It is called with the seconds that the machine slept.
         self._asked_at = 0.0
@@ -33,6 +41,9 @@ class Inventory:
         self._new_cards = NewCards(nvml)
         self._at: dict[str, Identity] = {}
         self._driver: Driver | None = None
+        self._silent_since: dict[str, float] = {}
+        self._doubts: dict[str, Doubts] = defaultdict(Doubts)
+        self._drawing: dict[str, DrawingWatch] = defaultdict(DrawingWatch)
 
     @property
     def driver_version(self) -> str | None:
@@ -84,7 +95,27 @@ class Inventory:
             for bus_id in {*self._at, *self._slots}
         ]
         self.sightings.sort(key=lambda seen: (seen.index is None, seen.index, seen.bus_id))
+        self._notice_stall()
         self.warnings = self._warnings(nameless)
+
+    def _notice_stall(self) -> None:
+        """Takes cards that hang or fail together for one stall of the driver, whose lock they all share."""
+        listed = [seen for seen in self.sightings if seen.asked_at is not None]
+        silent = [
+            seen
+            for seen in listed
+            if (seen.fault.kind != "lost" if seen.fault else (seen.asked_at or 0) < self._asked_at)
+        ]
+        self._silent_since = {s.bus_id: self._silent_since.get(s.bus_id, self._asked_at) for s in silent}
+        latest = max(self._silent_since.values(), default=0)
+        together = {bus_id for bus_id, since in self._silent_since.items() if latest - since <= AT_ONCE_S}
+        if len(together) < 2 or any(seen.answers and seen.bus_id not in together for seen in listed):
+            together = set()
+        failed = {seen.bus_id for seen in silent if seen.fault} & together
+        self.stalled = sorted(together) if failed else []
+        self.sightings = [
+            replace(seen, fault=_STALLED) if seen.bus_id in failed else seen for seen in self.sightings
+        ]
 
     def _locate(self, listed: Sequence[Identity]) -> dict[str, Identity]:
         """Returns the cards by address. One that NVML does not list is looked for in the slot that it had."""
@@ -122,15 +153,20 @@ class Inventory:
         # Against the last sample and not the clock: time spent waiting for one card is not the others' fault.
         if self._asked_at - channel.asked_at > UNRESPONSIVE_AFTER_S or not (fault or channel.sensors):
             fault = _SILENT
+        sensors, doubts = channel.sensors or Sensors(), tuple[str, ...]()
+        if channel.identity and channel.sensors:
+            sensors, doubts = self._doubts[bus_id].sift(channel.identity, sensors, channel.asked_at)
+            sensors = self._drawing[bus_id].mark(sensors, channel.asked_at)
         return Sighting(
             bus_id=bus_id,
             index=index,
             identity=self._at.get(bus_id),
-            sensors=channel.sensors or Sensors(),
+            sensors=sensors,
             age_s=round(time.monotonic() - channel.asked_at, 1) if channel.sensors else None,
             asked_at=channel.asked_at,
             fault=fault,
             slot=self._slots.get(bus_id),
+            doubts=doubts,
         )
 
     def _unlisted(self, bus_id: str, doubt: Fault | None) -> Sighting:

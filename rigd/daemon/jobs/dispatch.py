@@ -144,6 +144,9 @@ class Dispatcher:
                     self._drop(entry, Ending("cancelled", EXIT_CANCELLED, why))
             if entry.order.request.hosts and time.monotonic() >= entry.leased_until:
                 self._stand_aside(entry)
+            elif self._rig.prober.nccl_checks.has_failed(entry.order) and not entry.job.ended:
+                why = "waiting: reboot needed, since its torch's NCCL no longer starts after a card was lost"
+                self._set_decision(entry, queue.Wait(why))
             elif not entry.waits_for:
                 free.append(entry)
             elif not entry.job.ended:

@@ -15,7 +15,7 @@ from rigd.model.config import Circuit, Config, Group
 from rigd.model.power import Budget, Cap, Preview
 from rigd.model.readings import Fault, LockClocks, SetLimit, Sighting
 from rigd.model.values import PowerLimit
-from rigd.policy.cards.states import foreign_use
+from rigd.policy.cards.foreign import foreign_use
 from rigd.policy.power import budgets, clocks, outage, report
 from rigd.policy.power.admission import Watts
 from rigd.policy.power.asks import JobUse
@@ -223,7 +223,9 @@ class Power:
         inputs = []
         for bus_id, seen in self._seen.items():
             use = uses.get(bus_id)
-            activity: budgets.Activity = "other" if self._stopping or foreign_use(seen.sensors) else "idle"
+            settings = self._cabling.config.settings_for(bus_id, seen.uuid)
+            is_foreign = foreign_use(seen.sensors, settings.foreign_above_gib)
+            activity: budgets.Activity = "other" if self._stopping or is_foreign else "idle"
             if use and (use.started or activity == "idle"):  # a start would count another program as idle
                 activity = "job" if use.started else "starting"
             listed = seen.identity if seen.index is not None or seen.fault else None

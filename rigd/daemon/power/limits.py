@@ -11,7 +11,7 @@ from rigd.model.config import Config
 from rigd.model.power import Cap, Loan, Loans
 from rigd.model.readings import Identity, Sighting
 from rigd.model.values import PowerLimit
-from rigd.policy.cards.states import foreign_use
+from rigd.policy.cards.foreign import foreign_use
 from rigd.policy.power import asks, heat
 from rigd.policy.power.asks import JobUse, LimitRequest
 from rigd.policy.power.governor import read_limit_w

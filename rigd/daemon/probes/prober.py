@@ -5,7 +5,7 @@ import logging
 import sqlite3
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Protocol
@@ -16,11 +16,13 @@ from rigd.daemon.cards.registry import Registry
 from rigd.daemon.events import Events
 from rigd.daemon.links import Links
 from rigd.daemon.power.control import Power
+from rigd.daemon.probes.ncclcheck import NcclChecks
 from rigd.daemon.probes.proberun import ProbeRun
 from rigd.daemon.results import ProbeResults
 from rigd.errors import NotFound, RigError
 from rigd.host.probe import Runner
 from rigd.model.cards import Card, ProbeUse, name_cards
+from rigd.model.jobs import Order
 from rigd.model.probes import Probe, ProbeKind
 from rigd.policy import probes
 from rigd.policy.cards.states import obstacle
@@ -45,6 +47,7 @@ class Surroundings(Protocol):
     power: Power
 
     def cards(self) -> list[Card]: ...
+    def queued_orders(self) -> Iterable[Order]: ...
     def wake(self) -> None: ...
 
 
@@ -66,14 +69,20 @@ class Prober:
         self._changed = Broadcast()
         self._idle_since: dict[str, float] = {}
         self._unasked: Counter[str] = Counter()
+        self.nccl_checks = NcclChecks()
 
     def uses(self) -> dict[str, JobUse]:
         return {bus_id: _USE for bus_id, claim in self.claims.items() if claim == "running"}
 
     @property
     def nccl_in_doubt(self) -> bool:
-        results = self._rig.results.record
-        return not results.nccl_broken and bool(self._rig.registry.lost - results.losses_checked)
+        results, lost = self._rig.results.record, self._rig.registry.lost
+        self.nccl_checks.follow(lost)
+        is_new_loss = not results.nccl_broken and bool(lost - results.losses_checked)
+        return is_new_loss or self._untried_job() is not None
+
+    def _untried_job(self) -> Order | None:
+        return self.nccl_checks.first_untried(self._rig.queued_orders())
 
     def ask(
         self,
@@ -214,11 +223,24 @@ class Prober:
         return [by_bus_id[bus_id] for bus_id in left]
 
     async def _check_nccl(self, work: ProbeRun) -> None:
-        """Tries NCCL on two sound cards. It asks after every card, so a dead one can stop it on all."""
+        like, why_broken = self._untried_job(), None
+        try:
+            why_broken = await self._try_nccl(work, like)
+        finally:  # A check that could not be made holds no job up.
+            self.nccl_checks.note(like, why_broken)
+        if why_broken and not self.nccl_checks.has_passed:
+            self._rig.results.note_nccl_broken(why_broken)
+
+    async def _try_nccl(self, work: ProbeRun, like: Order | None) -> str | None:
+        """Tries NCCL on two sound cards, and returns why it fails. A dead card can stop it on all."""
         results, watts = self._rig.results.record, self._rig.power.watts
 
         def pair(cards: Sequence[Card]) -> list[Card] | None:
-            usable = [card for card in cards if not obstacle(card) and card.uuid not in results.barred]
+            usable = [
+                card
+                for card in cards
+                if not (obstacle(card) or card.failure) and card.uuid not in results.barred
+            ]
             free = probes.within_watts([card for card in usable if card.job_id is None], watts().now)[:2]
             if len(probes.within_watts(usable, watts().later)) < 2:
                 return []
@@ -230,14 +252,18 @@ class Prober:
             async with self._claiming(work, lambda cards: pair(cards) or [], alone=False) as batch:
                 if batch:
                     known = results.workaround.env if results.workaround else {}
-                    failure = await work.allreduce(batch, probes.short_ladder(known))
-                    # CUDA itself may be down now. But a probe that has never worked here proves nothing.
-                    telling = failure and (failure.started or results.best_gb_per_s)
-                    self._rig.results.note_nccl_check(failure.message if failure and telling else None)
+                    failure = await work.allreduce(batch, probes.short_ladder(known), like)
+                    whose = f" with the torch of a job of {like.caller.name}" if like else ""
                     outcome = f"failed: {failure.message}" if failure else "passed"
-                    self._rig.events.record("probe", f"the check of NCCL on {name_cards(batch)} {outcome}")
-                if batch or pair(self._rig.cards()) == []:
-                    return
+                    self._rig.events.record(
+                        "probe", f"the check of NCCL on {name_cards(batch)}{whose} {outcome}"
+                    )
+                    self.nccl_checks.has_passed |= failure is None
+                    # CUDA itself may be down now. But a probe that has never worked here proves nothing.
+                    is_telling = failure and (failure.started or (results.best_gb_per_s and not like))
+                    return failure.message if failure and is_telling else None
+                if pair(self._rig.cards()) == []:
+                    return None
 
     @asynccontextmanager
     async def _claiming(

@@ -13,6 +13,7 @@ from rigd.daemon.links import Links
 from rigd.daemon.results import ProbeResults
 from rigd.host.probe import Copied, Doing, Failed, Line, Reduced, Runner, Together
 from rigd.model.cards import Card, name_cards
+from rigd.model.jobs import Order
 from rigd.model.links import Allreduce, LinkResult, Sharing
 from rigd.model.probes import Probe, Trouble
 from rigd.model.readings import Sighting
@@ -70,14 +71,16 @@ class ProbeRun:
             self._fail(culprits or cards, failure.message)
             cards = [card for card in rest if card not in culprits]
 
-    async def allreduce(self, cards: Sequence[Card], ladder: Sequence[Env]) -> Failed | None:
+    async def allreduce(
+        self, cards: Sequence[Card], ladder: Sequence[Env], like: Order | None = None
+    ) -> Failed | None:
         """Returns the first failure if nothing worked."""
         first: Failed | None = None
         for env in ladder:
             how = f" with {text.variables(env)}" if env else ""
             self.update(doing=f"all-reduce on {name_cards(cards)}{how}")
             lines: list[Line] = []
-            failure = await self._runner.run(self._task("allreduce", cards), _uuids(cards), env, lines.append)
+            failure = await self._runner.run(self._task("allreduce", cards), cards, env, lines.append, like)
             if not failure and (found := next((line for line in lines if isinstance(line, Reduced)), None)):
                 self._take_allreduce(cards, found, env)
                 return None
@@ -97,7 +100,7 @@ class ProbeRun:
     async def pulse(self, card: Card, seconds: float) -> None:
         self.update(doing=f"pulsing the load on {card.label}")
         if failure := await self._runner.run(
-            self._task("pulse", [card], seconds), _uuids([card]), {}, lambda _: None
+            self._task("pulse", [card], seconds), [card], {}, lambda _: None
         ):
             self.error(f"The load on {card.label} failed: {failure.message}.")
 
@@ -124,7 +127,7 @@ class ProbeRun:
                     self._fail([card], line.message)
                 self.update(steps_done=self.probe.steps_done + 1)
 
-        return await self._runner.run(self._task("copies", cards), _uuids(cards), {}, take)
+        return await self._runner.run(self._task("copies", cards), cards, {}, take)
 
     def _fail(self, cards: Sequence[Card], message: str) -> None:
         self._results.note_failure(_uuids(cards), f"the link probe failed: {text.printable(message)}")
@@ -158,11 +161,11 @@ class ProbeRun:
         self.update(links=(*self.probe.links, self._results.add_link(result, path[-1].place)))
         if copied.bad_bytes:
             what = f"{text.counted(copied.bad_bytes, 'byte')} came back changed from a copy to the card"
-            self._registry.quarantine(seen, "corruption", f"it corrupts data: {what}")
+            self._registry.quarantine(seen, "corruption", f"it corrupts data: {what}", "bus")
             self.error(f"{card.label} corrupts data: {what}.")
-        elif card.hold and card.hold.rebooted and (copied.aer_errors or 0) >= WARN_PER_MINUTE:
+        elif card.hold and card.hold.awaits_check and (copied.aer_errors or 0) >= WARN_PER_MINUTE:
             self._fail([card], f"{copied.aer_errors:,} AER errors during the copies, so it stays quarantined")
-        elif card.hold and card.hold.rebooted:
+        elif card.hold and card.hold.awaits_check:
             self._registry.release(uuid)
             self._events.record(
                 "card", f"{card.label} passed a check after the reboot, and is back", [card.bus_id]

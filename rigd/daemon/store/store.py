@@ -17,6 +17,7 @@ from rigd.model.energy import Caution, Outage, Vitals
 from rigd.model.events import Event
 from rigd.model.health import Ledger
 from rigd.model.jobs import Caller, Job, Order, Profile, Request
+from rigd.model.logbook import Logbook
 from rigd.model.power import Loans
 from rigd.model.powermemory import PowerMemory
 from rigd.model.probes import Results
@@ -33,6 +34,7 @@ _RECORD_NAMES: dict[type, str] = {
     Caution: "caution",
     Ledger: "ledger",
     Loans: "loans",
+    Logbook: "logbook",
     Outage: "outage",
     PowerMemory: "power",
     Results: "results",
@@ -207,7 +209,7 @@ class Store:
         row = self._db.execute("SELECT record FROM records WHERE name = ?", (_RECORD_NAMES[kind],)).fetchone()
         return _load(row[0], kind) if row else None
 
-    def save_record(self, record: Caution | Ledger | Outage | PowerMemory | Results) -> None:
+    def save_record(self, record: Caution | Ledger | Logbook | Outage | PowerMemory | Results) -> None:
         """Stores a record if it has changed."""
         if (content := msgspec.msgpack.encode(record, enc_hook=str)) != self._saved.get(type(record)):
             with self._db:

@@ -185,6 +185,7 @@ def _settings(config: Config, meanings: Meanings, spots: Sequence[Spot]) -> tupl
                 first.limit or gpu.limit,
                 first.expect or gpu.expect,
                 first.schedulable and gpu.schedulable,
+                first.foreign_above_gib or gpu.foreign_above_gib,
             )
     return tuple(found.values())
 

@@ -12,7 +12,7 @@ from rigd.model.cards import Card
 from rigd.model.jobs import Request, Want
 from rigd.model.values import fold_name, parse_card_id
 from rigd.policy.cards import vram
-from rigd.policy.cards.states import obstacle
+from rigd.policy.cards.states import failing, obstacle
 
 _SPAN = re.compile(r"([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?")
 
@@ -56,27 +56,19 @@ def want(request: Request, cards: Sequence[Card]) -> Want:
     asked = Want(
         None, (), request.min_vram_bytes, request.share_bytes, request.memory_bytes, request.time_limit_s
     )
-    most = len(possible(asked, cards))
     if not any(map(may_serve, cards)):
         raise BadInput("no card of this rig can take a job.", "`rigctl status` says why.")
-    if not most:
+    if not (fitting := [card for card in cards if may_serve(card) and not vram.too_small(asked, card)]):
         largest = max(filter(may_serve, cards), key=vram.size_bytes)
         raise BadInput(f"no card is large enough: {vram.too_small(asked, largest)}.", "Ask for less.")
     if is_all(spec):
+        _require(1, fitting, len(cards))
         return asked
     if re.fullmatch(r"[0-9]{1,9}", spec.strip()):
-        count = int(spec)
-        if count == 0:
+        if not int(spec):
             raise BadInput("--gpus 0 asks for no cards.", "For card 0, write --gpus 0, with the comma.")
-        if count > most:
-            have = str(len(cards))
-            if most < len(cards):
-                have += f", of which {most} can take this job"
-            raise BadInput(
-                f"{count} cards were asked for, and this rig has {have}.",
-                f"Use --gpus all, or a count up to {most}.",
-            )
-        return replace(asked, count=count)
+        _require(int(spec), fitting, len(cards))
+        return replace(asked, count=int(spec))
     chosen = select(spec, cards)
     for card in chosen:
         if why := vram.too_small(asked, card) if may_serve(card) else obstacle(card):
@@ -84,10 +76,27 @@ def want(request: Request, cards: Sequence[Card]) -> Want:
     return replace(asked, uuids=tuple(card.uuid for card in chosen if card.uuid))
 
 
+def _require(count: int, fitting: Sequence[Card], in_rig: int) -> None:
+    if count > len(fitting):
+        have = (
+            f"{in_rig}, of which {len(fitting)} can take this job" if len(fitting) < in_rig else str(in_rig)
+        )
+        raise BadInput(
+            f"{count} cards were asked for, and this rig has {have}.",
+            f"Use --gpus all, or a count up to {len(fitting)}.",
+        )
+    if count > len(fitting) - len(failures := list(filter(None, map(failing, fitting)))):
+        named = text.ranges(card.index or 0 for card in fitting[:count])
+        raise BadInput(
+            f"too few cards are sound, since {failures[0]}.",
+            f"`rigctl health` has advice. To use such a card all the same, name the cards: --gpus {named},",
+        )
+
+
 def possible(want: Want, cards: Sequence[Card]) -> list[Card]:
     """Returns the cards that could serve the job, now or after a wait."""
-    named = (card for card in cards if not want.uuids or card.uuid in want.uuids)
-    return [card for card in named if may_serve(card) and not vram.too_small(want, card)]
+    allowed = (card for card in cards if (card.uuid in want.uuids if want.uuids else not card.failure))
+    return [card for card in allowed if may_serve(card) and not vram.too_small(want, card)]
 
 
 def may_serve(card: Card) -> bool:

@@ -3,18 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rigd.base import text
 from rigd.costmodel.steptime import Wire
 from rigd.model.cards import Card, CardState, ProbeUse
 from rigd.model.config import GpuSettings
 from rigd.model.health import Exclusion
 from rigd.model.links import Segment
 from rigd.model.power import Cap
-from rigd.model.readings import Sensors, Sighting
+from rigd.model.readings import Sighting
+from rigd.policy.cards.foreign import foreign_use
 from rigd.policy.links import pcie
-
-# A desktop holds a few hundred MB and leaves the card usable; a model server holds far more.
-FOREIGN_MEMORY_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -26,6 +23,7 @@ class Standing:
     hold: Exclusion | None = None
     slot: str | None = None
     probe: ProbeUse | None = None
+    failure: str | None = None
 
 
 # The ids of the jobs on a card, each with its --share in bytes, if it has one.
@@ -33,7 +31,7 @@ Tenants = Mapping[int, int | None]
 
 
 def describe(seen: Sighting, settings: GpuSettings, cap: Cap, tenants: Tenants, standing: Standing) -> Card:
-    state, reason = _state(seen, bool(tenants) or standing.probe == "running", standing.hold)
+    state, reason = _state(seen, settings, bool(tenants) or standing.probe == "running", standing.hold)
     link = pcie.card_link(seen, standing.path or pcie.segments(seen, settings.expect, {}))
     identity, sensors, slot = seen.identity, seen.sensors, seen.slot
     return Card(
@@ -50,6 +48,7 @@ def describe(seen: Sighting, settings: GpuSettings, cap: Cap, tenants: Tenants, 
         job_ids=tuple(sorted(tenants)),
         reserved_bytes=sum(filter(None, tenants.values())) or None,
         hold=standing.hold,
+        failure=standing.failure,
         probe=standing.probe,
         slot=standing.slot,
         age_s=seen.age_s,
@@ -81,7 +80,9 @@ def describe(seen: Sighting, settings: GpuSettings, cap: Cap, tenants: Tenants, 
     )
 
 
-def _state(seen: Sighting, busy: bool, hold: Exclusion | None) -> tuple[CardState, str | None]:
+def _state(
+    seen: Sighting, settings: GpuSettings, busy: bool, hold: Exclusion | None
+) -> tuple[CardState, str | None]:
     if seen.fault:
         return "lost" if seen.fault.kind in ("lost", "failed") else "unresponsive", seen.fault.message
     if seen.index is None:
@@ -94,23 +95,9 @@ def _state(seen: Sighting, busy: bool, hold: Exclusion | None) -> tuple[CardStat
         return hold.kind, hold.reason
     if busy:
         return "busy", None
-    if use := foreign_use(seen.sensors):
+    if use := foreign_use(seen.sensors, settings.foreign_above_gib):
         return "foreign", use
     return "idle", None
-
-
-def foreign_use(sensors: Sensors) -> str | None:
-    processes = sensors.processes or ()
-    used_bytes = sensors.memory_used_bytes or 0
-    if used_bytes < FOREIGN_MEMORY_BYTES:
-        processes = tuple(process for process in processes if process.computes)
-        if not processes:
-            return None
-    if not processes:
-        return f"a program that rigd cannot see holds {text.size(used_bytes)}"
-    largest = max(processes, key=lambda process: process.memory_bytes or 0)
-    owner = f", user {largest.user}" if largest.user else ""
-    return f"{largest.name or 'another program'} (pid {largest.pid}{owner}) is using it"
 
 
 def obstacle(card: Card) -> str | None:
@@ -124,3 +111,8 @@ def obstacle(card: Card) -> str | None:
     if card.cap.state == "failed":
         return f"{card.label} is not capped: {card.cap.reason}"
     return None
+
+
+def failing(card: Card) -> str | None:
+    """Returns why only a job that names the card gets it, or None if any job may."""
+    return f"{card.label} has a standing failure: {card.failure}" if card.failure else None

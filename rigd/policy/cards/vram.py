@@ -19,7 +19,8 @@ def size_bytes(card: Card) -> int:
 
 
 def _shareable_bytes(card: Card) -> int:
-    return size_bytes(card) - sum(p.memory_bytes or 0 for p in card.processes or () if p.graphics)
+    drawing_bytes = sum(p.memory_bytes or 0 for p in card.processes or () if p.graphics)
+    return size_bytes(card) - max(drawing_bytes, card.desktop_bytes)
 
 
 def room_bytes(card: Card) -> int:
@@ -34,11 +35,13 @@ def room_bytes(card: Card) -> int:
 
 
 def too_small(want: Want, card: Card) -> str | None:
-    if size_bytes(card) < (want.min_vram_bytes or 0):
-        has_bytes, option, needed_bytes = size_bytes(card), "--min-vram", want.min_vram_bytes
+    if (free_bytes := size_bytes(card) - card.desktop_bytes) < (want.min_vram_bytes or 0):
+        has_bytes, option, needed_bytes = free_bytes, "--min-vram", want.min_vram_bytes
     elif want.share_bytes and _shareable_bytes(card) < want.share_bytes:
         has_bytes, option, needed_bytes = _shareable_bytes(card), "--share", want.share_bytes
     else:
         return None
     has = text.gib(has_bytes) if card.memory_total_bytes else "an unknown amount of memory"
+    if card.desktop_bytes:
+        has += " beside its desktop"
     return f"{card.label} has {has}, and {option} asks for {text.gib(needed_bytes or 0)}"

@@ -17,6 +17,8 @@ from rigd.policy.health.link_rules import tallies_on
 from rigd.policy.links import pcie
 
 Table = dict[str, object]
+_QUARANTINES = {"corruption": "corrupt", "given_up": "given-up", "reset": "reset"}
+_PORTS = {"emulated": "emulated", "tunnelled": "tunnel"}
 _SLOWDOWNS = {"power_brake": "brake", "thermal": "thermal", "slowdown": "thermal"}
 
 
@@ -85,8 +87,14 @@ def _lines(table: Table) -> Iterator[str]:
 def _device(
     facts: Facts, seen: Sighting, segment: Segment, hops: Mapping[str, Hop], behind: str | None, switch: bool
 ) -> Table:
-    port, slot = hops.get(segment.port or ""), seen.slot
-    gen = (port.max_gen if port and not switch else None) or segment.expected_gen or segment.gen or 1
+    port, slot = hops.get(segment.port or "") if segment.port_kind == "slot" else None, seen.slot
+    gen = (
+        (port.max_gen if port and not switch else None)
+        or segment.expected_gen
+        or segment.loaded_gen
+        or segment.gen
+        or 1
+    )
     width = (port.max_width if port and not switch else None) or segment.expected_width or segment.width or 1
     trained = f"gen{segment.loaded_gen or gen} x{segment.working_width or width}"
     return {
@@ -106,8 +114,8 @@ def _card(facts: Facts, card: Card, seen: Sighting, path: Sequence[Segment]) -> 
     own, narrowest = card.path[-1] if card.path else None, pcie.narrowest(path)
     readings = {
         "fan": sensors.fan_percent,
-        "power": sensors.power_w,
-        "energy": sensors.energy_j,
+        "power": sensors.is_power_doubted or sensors.power_w,
+        "energy": sensors.is_power_doubted or sensors.energy_j,
         "limit": card.min_limit_w and card.default_limit_w,
         "temperature": sensors.temperature_c,
         "utilization": sensors.utilization_percent,
@@ -147,8 +155,16 @@ def _card_faults(facts: Facts, card: Card, seen: Sighting, own: Segment) -> Iter
         and any(e.kind == "bar" for e in facts.start_up_errors.get(card.bus_id, ()))
     ):
         yield "bar"
-    if card.hold and card.hold.check == "corruption":
-        yield "corrupt"
+    if card.hold and card.hold.check in _QUARANTINES:
+        yield _QUARANTINES[card.hold.check]
+    if any(entry.cause == "needs_proprietary" for entry in facts.start_up_errors.get(card.bus_id, ())):
+        yield "open-module"
+    if own.port_kind in _PORTS:
+        yield _PORTS[own.port_kind]
+    if card.bus_id in facts.blocked:
+        yield "iommu"
+    if seen.sensors.is_power_doubted or card.bus_id in facts.stuck:
+        yield "sensor 9999" if seen.sensors.is_power_doubted else "stuck"
     yield from (f"xid {entry.code}" for entry in facts.xids.get(card.bus_id, ()))
     if (slowdown := facts.slowdowns.active.get(card.bus_id)) and slowdown.lasted:
         yield _SLOWDOWNS[slowdown.cause]
@@ -165,6 +181,8 @@ def _card_faults(facts: Facts, card: Card, seen: Sighting, own: Segment) -> Iter
 def _host_faults(facts: Facts) -> Iterator[str]:
     if facts.driver_fault and facts.driver_fault.kind == "mismatch":
         yield "mismatch"
+    if facts.reboot_signs:
+        yield "reboot"
     if facts.host.shm_free_bytes is not None and facts.host.shm_free_bytes < SHM_WANTED_BYTES:
         yield f"shm {facts.host.shm_free_bytes // 2**20}"
     if facts.host.removes_ipc:

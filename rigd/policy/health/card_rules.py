@@ -1,111 +1,49 @@
-"""Findings on single cards: gone, hung, faulting, slowed, or not at their caps."""
+"""Findings on cards that are still in use: hung, faulting, slowed, or not at their caps."""
 
-import time
 from collections.abc import Iterator
 
 from rigd.base import text
 from rigd.model.cards import Card, name_cards
 from rigd.model.health import Finding, Severity
+from rigd.model.readings import Sensors
 from rigd.policy.health import xids
 from rigd.policy.health.facts import Facts
-from rigd.policy.health.link_rules import error_lines, tallies_on
 from rigd.policy.health.slowdown import Slowdown
 
 COOL_CORE_C = 80
+COLD_CORE_C = 60  # Beside a core that is cooler than this, no working memory overheats.
 PROGRAM_XIDS_WARN = 3
 DRIFTS_WARN = 3
-_OUT = "It takes no jobs."
-_BACK = "It returns after a reboot and a clean check, or with `sudo rigctl gpu undrain {}`."
-
-
-def evidence(facts: Facts, bus_id: str) -> tuple[str, ...]:
-    """Returns the errors that led up to a card's failure."""
-    seen = facts.sightings.get(bus_id)
-    devices = [hop.bus_id for hop in seen.slot.path] if seen and seen.slot else [bus_id]
-    return (
-        *error_lines(tallies_on(facts, devices), facts.now),
-        *map(xids.describe, facts.xids.get(bus_id, ())),
-        *(entry.text for entry in facts.start_up_errors.get(bus_id, ())),
-    )
-
-
-def incident(facts: Facts, card: Card) -> Finding | None:
-    """Returns the finding that has put a card out of use, which stands for all else that is wrong with it."""
-    hold = card.hold if card.hold and card.hold.kind == "quarantined" else None
-    gpus = (card.bus_id,)
-    if card.state == "missing":
-        advice = f"{xids.POWER_AND_RISER} If you took it out, run `sudo rigctl gpu accept {card.uuid}`."
-        message = f"{card.where} is missing: this {text.model(card.model)} is no longer on the PCI bus."
-        return Finding("missing", "fail", gpus, message, advice, _OUT, hold.evidence if hold else ())
-    if (
-        card.state in ("lost", "unmanaged")
-        and not facts.driver_fault
-        and (failed := _not_started(facts, card))
-    ):
-        return failed
-    if hold is None:
-        if card.state != "lost":
-            return None
-        message = f"{card.where} is lost: {card.reason}."
-        return Finding(
-            "lost", "fail", gpus, message, xids.POWER_AND_RISER, _OUT, evidence(facts, card.bus_id)
-        )
-    advice = xids.POWER_AND_RISER if hold.xid is None else xids.meaning(hold.xid).advice
-    cost = _OUT
-    if hold.check == "corruption":
-        advice = (
-            "Power off, and reseat or swap its riser. If other cards fail this too, test the host's memory."
-        )
-        cost += " What it has computed lately may be wrong."
-    when = time.strftime("%F %T", time.localtime(hold.since_unix_s))
-    return Finding(
-        hold.check,
-        "fail",
-        gpus,
-        f"{card.where} is quarantined since {when}: {hold.reason}.",
-        f"{advice} {_BACK.format(card.bus_id)}",
-        cost,
-        hold.evidence,
-    )
-
-
-def _not_started(facts: Facts, card: Card) -> Finding | None:
-    slot = facts.sightings[card.bus_id].slot
-    if slot is None or slot.driver not in (None, "nvidia"):
-        return None
-    lines = evidence(facts, card.bus_id)
-    # The kernel also logs failures that it mends on a second try, so sysfs has the last word over it.
-    logged = [entry.text for entry in facts.start_up_errors.get(card.bus_id, ()) if entry.kind == "bar"]
-    if slot.bar1_bytes == 0 or any(line.startswith("NVRM") or slot.bar1_bytes is None for line in logged):
-        return Finding(
-            "bar",
-            "fail",
-            (card.bus_id,),
-            f"{card.where} is on the bus, but got no address space (BAR), so the driver cannot start it.",
-            "In the firmware, turn Above 4G Decoding on and CSM off, and raise the "
-            "MMIO size or turn Resizable BAR "
-            "off. The kernel option pci=realloc may help too.",
-            _OUT,
-            lines,
-        )
-    if slot.driver is None:
-        advice = (
-            "Read `dmesg` for NVRM lines, check its power cables, and check that the driver knows this model."
-        )
-        return Finding(
-            "driver",
-            "fail" if lines else "warn",
-            (card.bus_id,),
-            f"{card.where} has no driver.",
-            advice,
-            _OUT,
-            lines,
-        )
-    return None
+_COLD_START = "Power the host off and on, since a reboot may not reset the card."
 
 
 def troubles(facts: Facts, card: Card) -> Iterator[Finding]:
-    if seen := facts.xids.get(card.bus_id):
+    yield from _xids(facts, card)
+    yield from _slowdowns(facts, card)
+    if doubts := facts.sightings[card.bus_id].doubts:
+        message = f"{card.where} has a sensor that cannot be right: {'; '.join(doubts)}."
+        advice = f"{_COLD_START} If it stays, try another driver version, and then have the card repaired."
+        cost = "rigd shows that reading as unknown, and adds it to no total. The card may slow itself by it."
+        yield Finding("sensor", "warn", (card.bus_id,), message, advice, cost)
+    if card.bus_id in facts.paths and card.bus_id in facts.blocked:
+        count, first = facts.blocked[card.bus_id]
+        yield Finding(
+            "iommu",
+            "warn",
+            (card.bus_id,),
+            f"{card.where}: the IOMMU has blocked its access to memory {text.counted(count, 'time')}.",
+            "Boot with iommu=pt, or turn the IOMMU (AMD-Vi, VT-d) off in the firmware. Until then, run jobs "
+            "with NCCL_P2P_DISABLE=1.",
+            "Copies to and from it may arrive as zeros, with no error.",
+            (first,),
+        )
+
+
+def _xids(facts: Facts, card: Card) -> Iterator[Finding]:
+    seen = facts.xids.get(card.bus_id, ())
+    if facts.reboot_signs:  # That finding stands for the Xids which only echo it.
+        seen = [entry for entry in seen if xids.meaning(entry.code).kind != "companion"]
+    if seen:
         worst = max(
             seen,
             key=lambda entry: (
@@ -128,9 +66,35 @@ def troubles(facts: Facts, card: Card) -> Iterator[Finding]:
             cost,
             tuple(map(xids.describe, seen)),
         )
-    active = facts.slowdowns.active.get(card.bus_id)
-    if slowdown := active if active and active.lasted else facts.slowdowns.past.get(card.bus_id):
+
+
+def _slowdowns(facts: Facts, card: Card) -> Iterator[Finding]:
+    active, stuck = facts.slowdowns.active.get(card.bus_id), facts.stuck.get(card.bus_id)
+    slowdown = active if active and active.lasted else facts.slowdowns.past.get(card.bus_id)
+    is_warm = bool(slowdown and (slowdown.temperature_c or 0) >= COLD_CORE_C)
+    is_suspect = bool(stuck or facts.sightings[card.bus_id].sensors.is_power_doubted)
+    if slowdown and (slowdown.cause == "power_brake" or is_warm or not is_suspect):
         yield _slowdown(card, slowdown, None if slowdown is active else facts.now - slowdown.last)
+    elif stuck:
+        yield _stuck(card, stuck)
+
+
+def _stuck(card: Card, loaded: Sensors) -> Finding:
+    clock = text.figure(loaded.sm_clock_mhz, " MHz")
+    state = "" if loaded.pstate is None else f" in P{loaded.pstate}"
+    readings = (
+        f"load {loaded.utilization_percent}%, core {text.figure(loaded.temperature_c, ' C')}, "
+        f"draw {text.figure(loaded.power_w, ' W')}, clock event reasons {loaded.slowdown_reasons or 0:#x}"
+    )
+    return Finding(
+        "clock",
+        "warn",
+        (card.bus_id,),
+        f"{card.where}: its clock stays at {clock}{state} under full load.",
+        f"Lift any lock of another tool with `sudo nvidia-smi -rgc`. {_COLD_START} Check its power cables.",
+        "It works at a fraction of its speed, and a DDP job waits for it.",
+        (readings,),
+    )
 
 
 def _slowdown(card: Card, slowdown: Slowdown, ago_s: float | None) -> Finding:
@@ -146,9 +110,14 @@ def _slowdown(card: Card, slowdown: Slowdown, ago_s: float | None) -> Finding:
     elif (slowdown.temperature_c or COOL_CORE_C) < COOL_CORE_C:
         why = f"by heat while its core reads only {core}, so its memory or hot spot is probably too hot"
         advice = "Give its back plate air, lower its cap, or renew its thermal pads."
+        if (slowdown.temperature_c or 0) < COLD_CORE_C:
+            why = f"by heat while its core reads only {core}, so its memory or hot spot is hot, or misread"
+            advice = f"Give its back plate air. If a cold card does it too, a sensor errs. {_COLD_START}"
     else:
         why, advice = f"by heat, at {core}", "Give it more air, lower its cap, or set max_temperature_c."
-    memory = "not available" if card.memory_temperature_c is None else f"{card.memory_temperature_c} C"
+    memory = "not available (the card has the sensor, but NVML does not show it)"
+    if card.memory_temperature_c is not None:
+        memory = f"{card.memory_temperature_c} C"
     return Finding(
         slowdown.cause,
         severity if ago_s is None else "info",
@@ -173,7 +142,8 @@ def groups(facts: Facts, cards: list[Card]) -> Iterator[Finding]:
         gpus = tuple(card.bus_id for card in some)
         return Finding(check, severity, gpus, f"{facts.named(gpus)}: {message}.", advice, cost)
 
-    if not facts.driver_fault and (hung := [card for card in cards if card.state == "unresponsive"]):
+    hung = [card for card in cards if card.state == "unresponsive" and card.bus_id not in facts.stalled]
+    if hung and not facts.driver_fault:
         age_s = max(card.age_s or 0 for card in hung)
         silent = "NVML does not answer"
         if age_s:

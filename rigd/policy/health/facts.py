@@ -1,15 +1,17 @@
 """All that the rules look at."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from rigd.model.cards import Card, name_cards
 from rigd.model.health import HostFacts, LogEntry, XidCount
 from rigd.model.links import Segment
 from rigd.model.probes import Results
-from rigd.model.readings import Fault, Sighting
+from rigd.model.readings import Fault, Sensors, Sighting
 from rigd.policy.health.errors import Tallies
 from rigd.policy.health.slowdown import SlowdownWatch
+
+WHOLE_HOST = ""  # This stands in for the address of a log entry that names no card.
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Facts:
     log_problem: str | None
     without_xid_events: Sequence[str]
     probe_note: str | None
+    reboot_signs: Sequence[str] = ()
+    stalled: Collection[str] = ()  # These cards have all fallen silent at once.
+    blocked: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # IOMMU faults, and the first line.
+    stuck: Mapping[str, Sensors] = field(default_factory=dict)  # The readings under load of each such card.
+    dismissed: Collection[str] = ()
 
     def named(self, bus_ids: Sequence[str]) -> str:
         cards = [card for card in self.cards if card.bus_id in bus_ids]

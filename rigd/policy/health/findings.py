@@ -2,20 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 
+from rigd.model.cards import Card
 from rigd.model.health import GRAVITY, Finding, Severity
-from rigd.policy.health import card_rules, host_rules, link_rules
+from rigd.policy.health import card_rules, host_rules, incidents, link_rules
 from rigd.policy.health.facts import Facts
 
 SETTLE_S = 2  # errors come in a rush before a card fails, and all of it is one incident
 CLEAR_AFTER_S = 20  # A finding has to be gone this long, so that one which flickers makes one event.
 INCIDENT = "incident"
-_INCIDENT_CHECKS = ("lost", "missing", "bar", "corruption", "fatal_xid")
+_INCIDENT_CHECKS = ("lost", "missing", "bar", "corruption", "fatal_xid", "given_up", "reset", "repeated")
+_KEEP_OUT_CHECKS = ("aer", "replays", "link", "power_brake")
 
 
 def find(facts: Facts, more: Sequence[Finding]) -> list[Finding]:
     """Returns what the rules find together with `more`, the gravest first."""
-    incidents = [found for card in facts.cards if (found := card_rules.incident(facts, card))]
-    out = {bus_id for finding in incidents for bus_id in finding.gpus}
+    gravest = [found for card in facts.cards if (found := incidents.incident(facts, card))]
+    out = {bus_id for finding in gravest for bus_id in finding.gpus}
     rest = [card for card in facts.cards if card.bus_id not in out]
     others = (
         *more,
@@ -27,7 +29,18 @@ def find(facts: Facts, more: Sequence[Finding]) -> list[Finding]:
         *host_rules.blind_spots(facts),
     )
     kept = (f for f in others if not f.gpus or not out.issuperset(f.gpus) or f.check == "probe")
-    return sorted((*incidents, *kept), key=lambda finding: -GRAVITY[finding.severity])
+    return sorted((*gravest, *kept), key=lambda finding: -GRAVITY[finding.severity])
+
+
+def standing_failures(findings: Sequence[Finding], cards: Sequence[Card]) -> dict[str, str]:
+    """Returns words for each card's failure that keeps it from the jobs which do not name it."""
+    failures = [each for each in findings if each.severity == "fail" and each.check in _KEEP_OUT_CHECKS]
+    return {
+        card.bus_id: failure.said_of(card.where)
+        for failure in reversed(failures)
+        for card in cards
+        if card.bus_id in failure.gpus
+    }
 
 
 def _keys(finding: Finding) -> list[str]:

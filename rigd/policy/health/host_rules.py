@@ -7,6 +7,7 @@ from rigd.model.health import Finding, HostFacts
 from rigd.policy.health.facts import Facts
 
 SHM_WANTED_BYTES = 10**9  # This is NVIDIA's advice for NCCL.
+REBOOT_SIGNS_SHOWN = 4
 
 
 def shared_memory(host: HostFacts) -> Iterator[Finding]:
@@ -33,6 +34,30 @@ def shared_memory(host: HostFacts) -> Iterator[Finding]:
 
 
 def host(facts: Facts) -> Iterator[Finding]:
+    if signs := facts.reboot_signs:
+        more = len(signs) - REBOOT_SIGNS_SHOWN
+        yield Finding(
+            "reboot",
+            "fail",
+            (),
+            "Reboot needed: NVIDIA's driver has had a fatal error, after which CUDA starts on no card.",
+            "Reboot the host. If it happens again, look for the first Xid before it in `dmesg`.",
+            "No job starts until then. Running jobs are left alone, and will probably fail.",
+            (
+                *signs[:REBOOT_SIGNS_SHOWN],
+                *([f"the same on {text.counted(more, 'more card')}"] if more > 0 else []),
+            ),
+        )
+    if facts.stalled and not facts.driver_fault:
+        yield Finding(
+            "driver",
+            "warn",
+            (),
+            f"NVIDIA's driver has stalled: {len(facts.stalled)} cards have fallen silent at once.",
+            "One card's firmware can hold the driver's lock for 45 s, and `dmesg` then names it with Xid "
+            "119. If the stall lasts, reboot.",
+            "No job starts until it answers again. Running jobs go on, and no card counts as lost.",
+        )
     if fault := facts.driver_fault:
         advice = (
             "Reboot once the running jobs have ended. To keep it from recurring, hold the driver's "
@@ -48,7 +73,7 @@ def host(facts: Facts) -> Iterator[Finding]:
 
 def probes(facts: Facts) -> Iterator[Finding]:
     results = facts.results
-    if results.nccl_broken:
+    if results.nccl_broken and not facts.reboot_signs:
         advice = "Reboot. `rigctl bench` tries again, and lifts this if NCCL starts."
         message = "Reboot needed: NCCL no longer starts since a card was lost."
         yield Finding(
@@ -109,6 +134,7 @@ def blind_spots(facts: Facts) -> Iterator[Finding]:
             yield Finding(check, "info", tuple(bus_ids), f"{facts.named(bus_ids)}: {what}.", advice)
 
     paths = facts.paths
+    hidden = {bus_id: path[-1].port_kind for bus_id, path in paths.items() if path[-1].port_kind != "slot"}
     yield from unseen(
         "link_unverified",
         [bus_id for bus_id, path in paths.items() if not all(segment.loaded_gen for segment in path)],
@@ -117,10 +143,17 @@ def blind_spots(facts: Facts) -> Iterator[Finding]:
     )
     yield from unseen(
         "link_unknown",
-        [bus_id for bus_id, path in paths.items() if not path[-1].expected_width],
+        [bus_id for bus_id, path in paths.items() if not (path[-1].expected_width or bus_id in hidden)],
         "rigd cannot see how wide the slot is",
         "Set `expect` under [[gpu]].",
     )
+    for kind in dict.fromkeys(hidden.values()):
+        yield from unseen(
+            "link_unknown",
+            [bus_id for bus_id in hidden if hidden[bus_id] == kind and not paths[bus_id][-1].expected_width],
+            f"the port is {kind}, and so says nothing about the slot",
+            "`rigctl bench` measures the link, and `expect` under [[gpu]] says what it should be.",
+        )
     yield from unseen(
         "aer_unavailable",
         [

@@ -39,7 +39,10 @@ def links(facts: Facts) -> Iterator[Finding]:
 def _subject(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> tuple[str, str]:
     """Returns words for the link, and for the part to reseat."""
     if segment.bus_id in bus_ids:
-        return f"{facts.named(bus_ids)}: its link", "its riser"
+        return (
+            f"{facts.named(bus_ids)}: its link",
+            "its cable" if segment.port_kind == "tunnelled" else "its riser",
+        )
     return (
         f"{facts.named(bus_ids)}: the uplink from port {segment.port} to switch {segment.bus_id}",
         "that uplink's cable",
@@ -47,7 +50,8 @@ def _subject(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> tuple[st
 
 
 def _training(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> Finding | None:
-    gen, width = segment.loaded_gen, segment.working_width
+    # A card that is stuck in its resting state keeps its link at rest too.
+    gen, width = None if segment.bus_id in facts.stuck else segment.loaded_gen, segment.working_width
     standards: list[tuple[int | None, int | None, Severity, str]] = []
     if segment.expected_from in _STANDARDS:
         standards.append(
@@ -155,24 +159,32 @@ def _errors(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> Finding |
 
 
 def _bandwidth(facts: Facts) -> Iterator[Finding]:
-    results = [result for result in facts.results.links.values() if result.bus_id in facts.paths]
+    results = [
+        result
+        for result in facts.results.links.values()
+        if result.bus_id in facts.paths.keys() - facts.stuck.keys()
+    ]
     for result in results:
         like = (other for other in results if other.theoretical_gb_per_s == result.theoretical_gb_per_s)
-        siblings = [other.gb_per_s for other in like if other is not result]
+        siblings = [other.gb_per_s for other in like if other is not result and result.theoretical_gb_per_s]
         if result.gb_per_s < BELOW_PAST * result.best_gb_per_s:
             usual, whose = result.best_gb_per_s, "it has moved"
         elif siblings and result.gb_per_s < BELOW_SIBLINGS * statistics.median(siblings):
             usual, whose = statistics.median(siblings), "cards on like links move"
         else:
             continue
+        advice = (
+            "Swap its riser with a sound card's, and run `rigctl bench` again. If the slot stays slow, it "
+            "may hang on the chipset, whose uplink sysfs does not always show."
+        )
+        if facts.paths[result.bus_id][-1].port_kind != "slot":
+            advice = "Other traffic may share its way to the host. Run `rigctl bench` again while that rests."
         yield Finding(
             "bandwidth",
             "warn",
             (result.bus_id,),
             f"{facts.named([result.bus_id])} moves {result.gb_per_s:.1f} GB/s, and {whose} {usual:.1f}.",
-            "Swap its riser with a sound card's, and run `rigctl bench` again. If "
-            "the slot stays slow, it may hang "
-            "on the chipset, whose uplink sysfs does not always show.",
+            advice,
             f"{result.gb_per_s / usual:.0%} of the bandwidth. rigd gives jobs the faster cards first.",
             (
                 f"{result.h2d_gb_per_s:.1f} GB/s to the card and {result.d2h_gb_per_s:.1f} from it, "

@@ -6,6 +6,7 @@ from rigd.model.health import XidCount
 
 SAME_WITHIN_S = 3  # NVML and the kernel log both report an Xid, so reports this close count as one.
 MOST_KEPT = 16
+FELL_OFF = 79
 
 # program: most often the program's own bug. companion: it follows another error. suspect: the card may be at
 # fault. fatal: the card is quarantined, and its job is stopped. stall: like fatal, but a running job goes on,
@@ -22,7 +23,7 @@ class Meaning(NamedTuple):
 _PROGRAM = (
     "Most often a bug in the program. If it follows this card from one program to another, suspect the card."
 )
-_RESET = (
+RESET = (
     "Reboot, or reset the card with rigd.socket and rigd.service stopped. If it returns, try another driver "
     "version, and take back any overclock."
 )
@@ -40,22 +41,22 @@ _MEANINGS = {
     45: Meaning(
         "companion", "clean-up after an earlier error or a killed program", "Look for the error before it."
     ),
-    48: Meaning("fatal", "an uncorrectable memory error", _RESET),
+    48: Meaning("fatal", "an uncorrectable memory error", RESET),
     54: Meaning("fatal", "auxiliary power is not connected", "Power off, and check its power cables."),
-    62: Meaning("fatal", "a microcontroller halted", _RESET),
+    62: Meaning("fatal", "a microcontroller halted", RESET),
     63: Meaning(
         "suspect", "memory was remapped", "Reboot when it is free, or reset it while rigd is stopped."
     ),
-    64: Meaning("fatal", "remapping memory failed", _RESET),
+    64: Meaning("fatal", "remapping memory failed", RESET),
     74: Meaning("suspect", "an NVLink error", "Power off, and reseat the NVLink bridge."),
     79: Meaning("fatal", "it fell off the bus", POWER_AND_RISER),
     94: Meaning("suspect", "a contained memory error", "Restart the job."),
-    95: Meaning("fatal", "an uncontained memory error", _RESET),
-    109: Meaning("fatal", "a context switch timed out", _RESET),
-    119: Meaning("stall", "its firmware (GSP) timed out", _RESET),
-    120: Meaning("fatal", "its firmware (GSP) failed", _RESET),
+    95: Meaning("fatal", "an uncontained memory error", RESET),
+    109: Meaning("fatal", "a context switch timed out", RESET),
+    119: Meaning("stall", "its firmware (GSP) timed out", RESET),
+    120: Meaning("fatal", "its firmware (GSP) failed", RESET),
     154: Meaning("companion", "the driver recommends a recovery", "Look for the error before it."),
-    158: Meaning("fatal", "a fatal timeout", _RESET),
+    158: Meaning("fatal", "a fatal timeout", RESET),
 }
 
 

@@ -46,13 +46,17 @@ def describe_rig(cards: Sequence[Card]) -> list[str]:
         return lines
     slowest = steptime.bottleneck([card.wires for card in cards])
     if slowest is None:
-        return [*lines, "Slowest link: unknown, since not every link can be read."]
+        return [
+            *lines,
+            "Slowest link: unknown, since not every link can be read. `rigctl bench` measures it.",
+        ]
     wire = slowest.wire
     behind = name_cards([card for card in cards if wire in card.wires])
     if wire.gen is None:
+        whose = "the path of" if wire.bus_id in (card.bus_id for card in cards) else "a path shared by"
         return [
             *lines,
-            f"Slowest link: a path shared by {behind}, measured at {wire.measured_gb_per_s:.1f} GB/s.",
+            f"Slowest link: {whose} {behind}, measured at {wire.measured_gb_per_s:.1f} GB/s.",
         ]
     rate = (
         f"{wire.measured_gb_per_s:.1f} GB/s measured"

@@ -92,10 +92,10 @@ def advice_on_accum(request: Request, forecast: Forecast) -> list[str]:
         flag = f"--accum {forecast.accum or 'auto'}"
         return [f"Without {flag}, the script keeps its own batch, and rigd measures what the links cost it."]
     if forecast.accum is None:
-        missing = "--micro-batch" if request.sizing.global_batch else "--params and --step-ms"
-        return [
-            f"Accumulation: not known yet. The job measures it as it starts; to see it now, add {missing}."
-        ]
+        step = "add --micro-batch" if request.sizing.global_batch else "add --params and --step-ms"
+        if request.params and request.micro_ms and not request.sizing.global_batch:
+            step = "run `rigctl bench`"
+        return [f"Accumulation: not known yet. The job measures it as it starts; to see it now, {step}."]
     if forecast.awaits_noise and not (request.fills_accum and request.micro_ms):
         return [
             "That k is what the links need. The job takes less where the gradient's noise permits no more."

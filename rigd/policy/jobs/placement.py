@@ -15,7 +15,7 @@ def link_busbw_gb_per_s(cards: Sequence[Card], measured: bool = False) -> float 
     """Returns the all-reduce bandwidth that the links promise, by their rates or by measured copies."""
     paths = [card.wires for card in cards]
     if not measured:
-        paths = [tuple(Wire(w.bus_id, w.gen, w.width) for w in path if w.gen) for path in paths]
+        paths = [tuple(Wire(w.bus_id, w.gen, w.width) for w in path if w.gen) or path for path in paths]
     slowest = bottleneck(paths)
     return slowest.busbw_gb_per_s if slowest else None
 
@@ -69,6 +69,8 @@ def explain(chosen: Sequence[Card], free: Sequence[Card], headroom: Headroom) ->
 
 
 def _drawback(card: Card, chosen: Sequence[Card], headroom: Headroom) -> str | None:
+    if card.desktop_bytes and not any(other.desktop_bytes for other in chosen):
+        return "the memory that a desktop holds"
     if len(chosen) > 1 and _one_model(chosen) and card.model != chosen[0].model:
         return "being of another model"
     if _pace([card]) < AS_FAST * (pace := _pace(chosen)):

@@ -15,11 +15,12 @@ from rigd.model.cards import Card, name_cards
 from rigd.model.jobs import Want
 from rigd.policy.cards import vram
 from rigd.policy.cards.cardlist import possible
-from rigd.policy.cards.states import obstacle
+from rigd.policy.cards.states import failing, obstacle
 from rigd.policy.jobs.placement import bus_ids, explain, place
 from rigd.policy.power.admission import Headroom, Shortfall, Watts
 
 _PROBE = 0  # A probe takes cards as a job does, under this id.
+_NAME_IT = "name it in --gpus to use it all the same"
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class _Cards:
     def __init__(self, cards: Sequence[Card]) -> None:
         self.all = cards
         self.obstacles = {card.bus_id: why for card in cards if (why := obstacle(card))}
+        self.failures = {card.bus_id: f"{why}; {_NAME_IT}" for card in cards if (why := failing(card))}
         self.tenants = {
             card.bus_id: [*card.job_ids, _PROBE] if card.probe else list(card.job_ids) for card in cards
         }
@@ -72,7 +74,8 @@ class _Cards:
 
     def left_out(self, want: Want) -> dict[str, str]:
         reasons = ((card, self.obstacles.get(card.bus_id) or vram.too_small(want, card)) for card in self.all)
-        return {card.bus_id: why for card, why in reasons if why}
+        found = {card.bus_id: why for card, why in reasons if why}
+        return found if want.uuids else self.failures | found
 
     def candidates(self, want: Want) -> list[Card] | Wait:
         """Returns the cards that could serve once rigd's own jobs have ended."""
@@ -100,10 +103,14 @@ class _Cards:
         shared = [card for card in cards if self.tenants[card.bus_id] and self.has_room(want, card)]
         joined = sorted(shared, key=lambda card: self.room_bytes[card.bus_id])[: want.count]
         rest = [card for card in cards if card not in joined]
-        return [
-            *joined,
-            *(place(want.count - len(joined), rest, headroom) if len(joined) < want.count else ()),
-        ]
+        if not (needed := want.count - len(joined)):
+            return joined
+        whole = [card for card in rest if not card.desktop_bytes]
+        if needed <= len(whole) < len(rest):
+            chosen = place(needed, whole, headroom)
+            if not headroom.shortfall(bus_ids(chosen)):
+                return [*joined, *chosen]
+        return [*joined, *place(needed, rest, headroom)]
 
     def lack(self, want: Want, cards: Sequence[Card], headroom: Headroom) -> Shortfall | None:
         # Placing is slow, and needless where all the cards together would fit.
@@ -117,6 +124,13 @@ class _Cards:
             notes.append(f"Not capped: {name_cards(uncapped)}: {uncapped[0].cap.reason}.")
         if want.count:
             notes += (f"Avoided: {obstacle(card)}." for card in self.all if card.state == "foreign")
+            notes += (f"Avoided: {why}." for why in self.failures.values())
+        notes += (f"Used as named, although {failing(card)}." for card in chosen if card.failure)
+        notes += (
+            f"A desktop holds {text.gib(card.desktop_bytes)} of {card.label}, so the job has that much less."
+            for card in chosen
+            if card.desktop_bytes
+        )
         if beside := [job_id for card in chosen if want.share_bytes for job_id in self.tenants[card.bus_id]]:
             notes.append(f"Placement: {name_cards(chosen)}, shared with {text.numbered('job', beside)}.")
         elif len(chosen) < len(among):

@@ -12,7 +12,7 @@ from rigd.model.cards import Card
 from rigd.model.jobs import Job, Order, Request
 from rigd.model.multirig import Batch
 from rigd.policy.cards.cardlist import may_serve, possible
-from rigd.policy.cards.states import obstacle
+from rigd.policy.cards.states import failing, obstacle
 
 
 def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
@@ -27,14 +27,16 @@ def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
     want = replace(want, uuids=())
     sound = len(possible(want, cards))
     count = most_cards(order.request, kept, min(sound, kept.cards))
-    sick = [card for card in cards if card.bus_id in job.gpus and not may_serve(card)]
+    sick = [card for card in cards if card.bus_id in job.gpus and (card.failure or not may_serve(card))]
     if not count:
-        why = obstacle(sick[0]) if sick else f"only {text.counted(sound, 'card')} can serve"
+        why = (
+            obstacle(sick[0]) or failing(sick[0]) if sick else f"only {text.counted(sound, 'card')} can serve"
+        )
         raise RigError(
             f"it cannot keep its global batch without {text.counted(kept.cards, 'card')}, and {why}.",
             f"`rigctl retry {job.id} --gpus all` accepts another batch.",
         )
-    notes = [f"Avoided: {obstacle(card)}." for card in sick]
+    notes = [f"Avoided: {obstacle(card) or failing(card)}." for card in sick]
     if count < kept.cards:
         notes.append(f"It keeps its global batch on {count} of its {kept.cards} cards, by accumulating more.")
     return replace(

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from msgspec.structs import replace
+
 from rigd.costmodel.steptime import LANE_GB_PER_S, Wire
 from rigd.model.cards import Link
 from rigd.model.links import ExpectedFrom, LinkResult, Segment, Sharing, SlotMemory, rate_gb_per_s
-from rigd.model.readings import Hop, Sighting
+from rigd.model.readings import Hop, Sighting, Slot
 from rigd.model.values import LinkSpec
 
 SATURATED = 0.9  # cards that get less than this of their sum together have found a bottleneck
@@ -29,6 +31,8 @@ def segments(
         own.max_width,
     )
     port = path[-2] if len(path) > 1 else None
+    if seen.slot and seen.slot.port_kind != "slot":
+        return (_without_slot(seen, seen.slot, own, declared, slots),)
     if port is None or not port.max_gen:
         # NVML's maximum speed allows for the slot, and its maximum width does not.
         own = Hop(own.bus_id, own.gen, own.width, identity.slot_max_gen if identity else None, None)
@@ -39,9 +43,24 @@ def segments(
     return tuple(found)
 
 
+def _without_slot(
+    seen: Sighting, slot: Slot, own: Hop, declared: LinkSpec | None, slots: Mapping[str, SlotMemory]
+) -> Segment:
+    """Returns the link of a card whose port says nothing. Only the card's own past is held against it."""
+    place = f"{place_of(seen.bus_id, slot.path)} {seen.uuid}"
+    segment = _segment(None, Hop(own.bus_id, own.gen, own.width, None, None), place, declared, slots)
+    if slot.port_kind == "tunnelled":  # The card's link ends in its enclosure, and the tunnel is narrower.
+        segment = replace(segment, best_gen=None, best_width=None, gb_per_s=None)
+    port = slot.path[-2].bus_id if len(slot.path) > 1 else None
+    return replace(segment, port=port, port_kind=slot.port_kind)
+
+
 def place_of(bus_id: str, path: Sequence[Hop]) -> str:
     """Returns a name for a card's slot, which is the card's address where no port is in sight."""
-    return _place(path[:-1]) or bus_id
+    if len(path) < 2:
+        return bus_id
+    # On a bridge with several cards, their own numbers tell them apart.
+    return _place(path[:-1] if bus_id.endswith(":00.0") else path)
 
 
 def _place(above: Sequence[Hop]) -> str:
@@ -99,7 +118,10 @@ def narrowest(path: Sequence[Segment]) -> Segment | None:
 def wires(
     path: Sequence[Segment], result: LinkResult | None = None, shared: Sequence[Sharing] = ()
 ) -> tuple[Wire, ...]:
-    """Returns each link as it will run under load, with what it measured, or nothing if any is unknown."""
+    """Returns each link as it will run under load, with what it measured.
+
+    Where a link's rate is unknown, only a measurement can stand for the path.
+    """
     own = path[-1]
     tight = [group for group in shared if own.bus_id in group.gpus and is_saturated(group)]
     measured = {group.uplink: group.gb_per_s for group in tight} | (
@@ -111,8 +133,11 @@ def wires(
             segment.loaded_gen or segment.expected_gen,
             segment.working_width or segment.expected_width,
         )
-        if gen not in LANE_GB_PER_S or not width:
-            return ()
+        if gen not in LANE_GB_PER_S or not width or not segment.gb_per_s:
+            if result is None:
+                return ()
+            found = [Wire(own.bus_id, None, None, result.gb_per_s)]
+            break
         found.append(Wire(segment.bus_id, gen, width, measured.get(segment.bus_id)))
     unseen = [
         Wire("+".join(group.gpus), None, None, group.gb_per_s) for group in tight if group.uplink is None

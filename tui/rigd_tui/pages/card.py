@@ -9,6 +9,7 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from rigd.base import text
+from rigd.client import rows
 from rigd_tui import cells, ink, plots
 from rigd_tui.feed import Query
 from rigd_tui.ink import Line, Tone
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from rigd_tui.rig import CardView
 
 LATEST_EVENTS = 6
+LATEST_OF_HISTORY = 12
+HISTORY_EVERY_S = 3
 _REASONS: tuple[tuple[int, str, Tone], ...] = (  # The numbers are NVML's bits.
     (0x80, "power brake", "fail"),
     (0x40, "hardware thermal slowdown", "fail"),
@@ -57,7 +60,12 @@ class Card(CardsPage):
             self.shared.bus_id = self.rig.cards[0]["bus_id"]
 
     def queries(self) -> Sequence[Query]:
-        return [self.history(self._card["bus_id"])] if self._card else []
+        if not (card := self._card):
+            return []
+        return [
+            self.history(card["bus_id"]),
+            Query("gpus/history", HISTORY_EVERY_S, {"gpus": card["uuid"] or card["bus_id"]}),
+        ]
 
     def action_step(self, by: int) -> None:
         if self._card:
@@ -121,6 +129,7 @@ class Card(CardsPage):
             ("Readings", _readings(card, width)),
             ("Processes", _processes(card["processes"], width)),
             ("Path", _path(card, width)),
+            ("Card and slot so far", _past(self.feed.get("gpus/history"), width)),
             ("Events", [line for event in reversed(events) for line in _event(event, width)]),
         )
         return [
@@ -194,6 +203,17 @@ def _path(card: CardView, width: int) -> list[Line]:
         ("NUMA", cells.figure(card["numa_node"])),
     )
     return lines + ink.fields(pairs, width)
+
+
+def _past(answer: records.CardPasts | None, width: int) -> list[Line]:
+    lines = []
+    for past in answer["gpus"] if answer else ():
+        lines += [line for words in past["conclusions"] for line in ink.wrap(ink.span(words, "warn"), width)]
+        for entry in reversed(past["entries"][-LATEST_OF_HISTORY:]):
+            whose = ink.span(f"{rows.whose_entry(past, entry)}, {entry['slot']}: ", "dim")
+            what = ink.span(entry["text"], "warn" if entry["fault"] else "plain")
+            lines += ink.wrap([*whose, *what], width, [*cells.clock(entry["at_unix_s"]), (" ", "plain")])
+    return lines
 
 
 def _event(event: records.Event, width: int) -> list[Line]:

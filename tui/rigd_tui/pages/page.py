@@ -159,9 +159,12 @@ class CardsPage(Page):
         )
 
     def action_accept(self) -> None:
-        self._act_on_cards(
-            "accept", "Accept {} as it is?", "Its present link counts as right; a missing card, as removed."
+        cards = filter(None, map(self.rig.card, self.chosen_ids()))
+        links = (each["message"] for card in cards for each in card["findings"] if each["check"] == "link")
+        detail = " ".join(
+            (*dict.fromkeys(links), "Its present link counts as right; a missing card, as removed.")
         )
+        self._act_on_cards("accept", "Accept {} as it is?", detail)
 
     def action_identify(self) -> None:
         self._act_on_cards(
