@@ -69,8 +69,7 @@ def rack(more_config: str = "", state_dir: Path | None = None) -> Iterator[Rack]
             finally:
                 with suppress(NoDaemon):
                     jobs = client.call("GET", "jobs", ended=0)["jobs"]
-                    for job in sorted(jobs, key=lambda job: job["state"] == "running"):
-                        client.call("POST", f"jobs/{job['id']}/cancel")
+                    client.call("POST", "jobs/cancel", {"ids": [job["id"] for job in jobs]})
                     for job in jobs:
                         client.call("GET", f"jobs/{job['id']}/wait")
                 daemon.terminate()

@@ -36,9 +36,7 @@ def fill(state_dir: Path, queued: int, finished: int) -> None:
             replace(job, state="succeeded", exit_code=0, ended_unix_s=time.time())
             for job, _ in jobs[:finished]
         ]
-        with store._db:  # This is one transaction, since one for each job would take minutes.
-            for job in ended:
-                store._update_job(job)
+        store.save_jobs((job, None) for job in ended)
 
 
 def times_ms(call: Callable[[], object], count: int) -> list[float]:

@@ -89,6 +89,11 @@ def note_advice(job: "records.JobAnswer") -> None:
         note(f"(simulated) {line}" if job["simulated"] else line)
 
 
+def note_missing_output(job: "records.Job") -> None:
+    if job["unlogged_bytes"]:
+        note(f"{text.size(job['unlogged_bytes'])} of the job's output could not be written, and is missing.")
+
+
 def print_json(record: object) -> None:
     print(json.dumps(record, indent=2))
 

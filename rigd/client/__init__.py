@@ -7,10 +7,14 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from rigd.base import paths
-from rigd.errors import BadInput, Forbidden, HungUp, NoDaemon, NotFound, RigError
+from rigd.errors import BadInput, Forbidden, HungUp, NoDaemon, NotFound, RigError, TooMany
 
 TIMEOUT_S = 60
-_ERRORS = {400: BadInput, 403: Forbidden, 404: NotFound, 413: BadInput}
+_ERRORS = {400: BadInput, 403: Forbidden, 404: NotFound, 413: BadInput, 429: TooMany}
+
+
+def error_for(status: int, cause: str, advice: str) -> RigError:
+    return _ERRORS.get(status, RigError)(cause, advice)
 
 
 class Client:
@@ -53,7 +57,7 @@ class Client:
                 cause = f"the daemon on {self.socket_path} stopped answering."
                 raise HungUp(cause, "Check that rigd is running, and read its log.") from None
         cause = refusal.get("error", "the daemon failed on this request.")
-        raise _ERRORS.get(code, RigError)(cause, refusal.get("advice", "Its log has the details."))
+        raise error_for(code, cause, refusal.get("advice", "Its log has the details."))
 
     def _connect(self) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)

@@ -435,6 +435,10 @@ class Job(TypedDict):
     energy_j: float | None
     energy_complete: bool
     metered_unix_s: float | None
+    unlogged_bytes: int
+    run_s: float | None
+    started_monotonic_s: float | None
+    metered_monotonic_s: float | None
     cost: float | None
     currency: str
     submitted_unix_s: float
@@ -501,6 +505,7 @@ class Request(TypedDict, total=False):
     python: str | None
     trackers: Trackers | None
     hosts: list[str]
+    attached: bool
     token: str | None
 
 
@@ -571,6 +576,17 @@ class ProbeAnswer(Probe, Answer):
 
 class JobList(Answer):
     jobs: list[Job]
+
+
+class Refusal(TypedDict):
+    id: int
+    status: int
+    error: str
+    advice: str
+
+
+class Changed(JobList):
+    refused: list[Refusal]
 
 
 class LogFrame(TypedDict):

@@ -107,6 +107,8 @@ def job_state(job: "records.Job") -> str:
 
 
 def job_time_s(job: "records.Job") -> float | None:
+    if job["run_s"] is not None:
+        return job["run_s"]
     started_unix_s = job["started_unix_s"]
     return started_unix_s and max(0, (job["ended_unix_s"] or time.time()) - started_unix_s)
 

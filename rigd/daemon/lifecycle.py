@@ -54,7 +54,7 @@ class Daemon:
     def _open(self) -> Rig:
         try:
             with ExitStack() as on_failure:
-                store = Store(self._database)
+                store = Store(self._database, self._base.machine.boot_id)
                 on_failure.callback(store.close)
                 self._base.power_file.merge(store.power_memory())
                 rig = Rig(self._base, store)

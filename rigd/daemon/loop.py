@@ -53,6 +53,7 @@ class Loop:
             rig.registry.save()
             await rig.power.even_out()
             self._save_vitals(rig.cards(), stopped=True)
+            self._look_after_files()
 
     async def make_pass(self, writes_deadline_s: float) -> None:
         rig = self._rig
@@ -103,7 +104,7 @@ class Loop:
     def _finish_ended_jobs(self, cards: list[Card]) -> None:
         rig = self._rig
         rig.machine.launcher.reap()
-        rig.monitor.observe(cards, rig.meter.take(rig.inventory.sightings), rig.config.energy)
+        rig.monitor.observe(cards, rig.meter.take(rig.inventory.sightings), rig.config)
         rig.monitor.finish(cards, rig.inventory.read_since)
 
     async def _start_ready_jobs(self, deadline_s: float) -> None:
@@ -115,6 +116,7 @@ class Loop:
 
     def _keep_records(self, cards: list[Card]) -> None:
         rig = self._rig
+        self._look_after_files()
         rig.events.flush()
         rig.outages.save()
         if rig.config_file.config:  # Without it, how long jobs are to be kept may not be known.
@@ -126,6 +128,13 @@ class Loop:
             if line not in self._logged:
                 log.warning("%s", line)
         self._logged = set(lines)
+
+    def _look_after_files(self) -> None:
+        rig = self._rig
+        if rig.store.look_after_file():
+            rig.events.record("recovered", "the database had been deleted or replaced, and is written again")
+        with suppress(OSError):  # A job that is to start meets this too, and says so.
+            rig.mend_folders(thoroughly=False)
 
     def _save_vitals(self, cards: list[Card], stopped: bool = False) -> None:
         rig = self._rig

@@ -1,6 +1,7 @@
 """The daemon's parts, wired together."""
 
 import asyncio
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,9 +88,12 @@ class Rig:
         self.inventory = Inventory(base.nvml, Sysfs(machine.sysfs_root), self._resumed)
         self.meter = Meter(lambda: self.config, store, machine.boot_id)
         self.jobs = Jobs(store, events, base.state_dir / "jobs", self.wake)
-        package_dir = "" if state_error else self._prepare_folders()
+        self._package_dir = package_dir = "" if state_error else self._prepare_folders()
+        self._package_modules = package.modules_in(package_dir)
         self.dispatcher = Dispatcher(self, package_dir)
-        self.monitor = JobMonitor(self.jobs, store, Reports(self.jobs, store, events, self._busbw), self.wake)
+        self.monitor = JobMonitor(
+            self.jobs, store, Reports(self.jobs, store, events, self._busbw), self.wake, self.dispatcher.pause
+        )
         self.pruner = Pruner(self.jobs, store)
         limits = Limits(self.cabling, base.power_file, store, events, machine.boot_id, not state_error)
         self.power = Power(
@@ -115,6 +119,13 @@ class Rig:
         self.jobs.make_folder()
         alone = not self.jobs.entries("running")
         return package.publish(self._base.state_dir / "lib", self.machine.boot_id, alone)
+
+    def mend_folders(self, thoroughly: bool = True) -> None:
+        """Makes the folders that jobs need again, if someone has deleted them."""
+        if self._package_dir:
+            self.jobs.make_folder()
+            if not all(map(os.path.exists, self._package_modules[: None if thoroughly else 1])):
+                package.copy_to(Path(self._package_dir))
 
     @property
     def config(self) -> Config:
@@ -151,6 +162,8 @@ class Rig:
             faults.append(daemon_rules.unusable_state(self.state_error, caps_known))
         elif troubles:
             faults.append(daemon_rules.failed_writes(troubles))
+        if self.store.unreadable:
+            faults.append(daemon_rules.unreadable_rows(self.store.unreadable))
         return [replace(fault, message=text.unicode(fault.message)) for fault in faults]
 
     def findings(self) -> list[Finding]:

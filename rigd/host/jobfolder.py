@@ -9,6 +9,7 @@ import json
 import os
 import re
 import stat
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
@@ -28,6 +29,11 @@ _RECORD_LIMIT_BYTES = 2**16
 _MOST_FILES = 1000  # A job of 32 ranks makes about 170.
 _MOST_RANKS = 64
 _OBSERVATION = re.compile(r"observed([0-9]{1,6})\.json")
+READER_COMES_WITHIN_S = 30
+
+
+def _reader_line(offset: int, patience_s: float) -> bytes:
+    return b"%20d %20.1f\n" % (offset, time.monotonic() + patience_s)  # Each one covers the last.
 
 
 class JobFolder:
@@ -35,7 +41,7 @@ class JobFolder:
         self.path = jobs_dir / (str(job_id) if attempt == 1 else f"{job_id}.{attempt}")
         self._uid = uid
 
-    def prepare(self, launch: jobfiles.Launch, ticket: str, caller: Caller) -> None:
+    def prepare(self, launch: jobfiles.Launch, ticket: str, caller: Caller, is_attached: bool) -> None:
         """Lays out all that a supervisor needs, in place of a launch that came to nothing."""
         if self.was_started():
             raise RigError(f"{self.path} shows that it has run, which the database does not know.")
@@ -44,6 +50,8 @@ class JobFolder:
         (self.path / jobfiles.ticket_file(ticket)).write_text(json.dumps(launch))
         (self.path / jobfiles.OUTCOME_DRAFT).write_text(" " * jobfiles.OUTCOME_BYTES)
         (self.path / jobfiles.SUPERVISOR_LOG).touch()
+        if is_attached:
+            (self.path / jobfiles.READER).write_bytes(_reader_line(0, READER_COMES_WITHIN_S))
         os.mkfifo(self.path / jobfiles.CONTROL, 0o600)
         if caller.uid != os.geteuid():
             # The folder comes last: from then on its user can change what is in it.
@@ -62,6 +70,13 @@ class JobFolder:
         finally:
             for descriptor in filter(None, (control, log)):
                 os.close(descriptor)
+
+    def note_reader(self, offset: int, patience_s: float) -> None:
+        """Has the job's log keep what follows this offset, for so long."""
+        with suppress(OSError):
+            if (descriptor := self._open(jobfiles.READER, os.O_WRONLY, stat.S_ISREG)) is not None:
+                with open(descriptor, "wb", 0) as file:
+                    file.write(_reader_line(offset, patience_s))
 
     def withdraw(self) -> None:
         """Deletes the ticket, so that a supervisor which has not started the job never will."""

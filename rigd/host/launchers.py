@@ -4,6 +4,7 @@ import asyncio
 import grp
 import os
 import pwd
+import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -22,6 +23,7 @@ from rigd.model.jobs import Caller
 from rigd.runtime import jobfiles
 
 SYSTEM_PYTHON = "/usr/bin/python3"
+SUPERVISOR_MODULE = "rigd.runtime.supervisor"
 START_DEADLINE_S = 90
 STOP_MARGIN_S = 45  # systemd waits this much longer than the job's grace before it kills the supervisor too.
 
@@ -48,7 +50,7 @@ class Spawn:
 
     @property
     def command(self) -> list[str]:
-        return [self._python, "-S", "-m", "rigd.runtime.supervisor", str(self.folder.path), self.ticket]
+        return [self._python, "-S", "-m", SUPERVISOR_MODULE, str(self.folder.path), self.ticket]
 
     @property
     def env(self) -> dict[str, str]:
@@ -153,6 +155,25 @@ def systemd_run(spawn: Spawn) -> list[str]:
     properties += systemd.confinement(spawn.minors)
     properties.append(f"Description=rigd job {spawn.folder.path.name}")
     return systemd.run(spawn.unit or "", properties, spawn.env, spawn.command)
+
+
+async def signal_supervisor(folder: Path, uid: int, unit: str | None, number: signal.Signals) -> None:
+    """Under systemd the signal goes to the whole job, and through systemd, as the daemon may send none."""
+    with suppress(OSError):
+        if unit:
+            words = "systemctl", "kill", f"--signal={number.name}", unit
+            await (
+                await asyncio.create_subprocess_exec(*words, env=systemd.ENV, stderr=subprocess.DEVNULL)
+            ).wait()
+        else:
+            await asyncio.to_thread(_signal_supervisor, folder, uid, number)
+
+
+def _signal_supervisor(folder: Path, uid: int, number: signal.Signals) -> None:
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.uids().real == uid and process.cmdline()[-3:-1] == [SUPERVISOR_MODULE, str(folder)]:
+                process.send_signal(number)
 
 
 async def kill_strays(folder: Path, uid: int, unit: str | None) -> int:

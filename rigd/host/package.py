@@ -19,22 +19,36 @@ def publish(folder: Path, boot_id: str, alone: bool) -> str:
     files = sorted(os.path.join(place, name) for place, _, names in os.walk(source) for name in names)
     versions = [(file, os.stat(file).st_mtime_ns) for file in files if "__pycache__" not in file]
     target = folder / hashlib.sha256(repr((boot_id, versions)).encode()).hexdigest()[:16]
-    folder.mkdir(exist_ok=True)
-    folder.chmod(0o755)
-    for other in folder.iterdir():
+    for other in folder.iterdir() if folder.exists() else ():
         if other != target and (alone or other.suffix == ".new"):
             if other.is_symlink():
                 other.unlink()
             else:
                 shutil.rmtree(other)
     if not target.exists():
-        draft = target.with_suffix(".new")
-        try:
-            filecopy.tree(source, draft / "rigd")
-            draft.rename(target)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)  # It would take the last of a disk that is nearly full.
+        copy_to(target)
     return str(target)
+
+
+def modules_in(folder: str) -> list[str]:
+    return [
+        os.path.join(place, name)
+        for place, _, names in os.walk(folder)
+        for name in names
+        if name.endswith(".py")
+    ]
+
+
+def copy_to(target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.parent.chmod(0o755)
+    draft = target.with_suffix(".new")
+    try:
+        filecopy.tree(Path(rigd.__file__).parent, draft / "rigd")
+        shutil.rmtree(target, ignore_errors=True)
+        draft.rename(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)  # It would take the last of a disk that is nearly full.
 
 
 def loader_variables() -> dict[str, str]:

@@ -4,6 +4,7 @@ import grp
 import os
 import pwd
 import random
+import select
 import socket
 import struct
 from collections.abc import Iterable
@@ -107,6 +108,12 @@ def caller_on(connection: Any) -> Caller:
     return Caller(uid, gid, name, tuple(memoryview(groups).cast("I")))
 
 
+def has_hung_up(connection: Any) -> bool:
+    watch = select.poll()
+    watch.register(connection.fileno(), select.POLLHUP)
+    return bool(watch.poll(0))
+
+
 def is_member(caller: Caller, group: str) -> bool:
     try:
         return grp.getgrnam(group).gr_gid in (caller.gid, *caller.groups)
@@ -124,5 +131,5 @@ def free_ports(count: int, taken: Iterable[int]) -> list[int]:
         with suppress(OSError), open(f"/proc/{1 if systemd.is_manager() else 'self'}/net/{table}") as file:
             used.update(int(line.split()[1].rpartition(":")[2], 16) for line in islice(file, 1, None))
     if len(free := [port for port in JOB_PORTS if port not in used]) < count:
-        raise RigError(f"no free TCP port was found from {JOB_PORTS.start} to {JOB_PORTS.stop}.")
+        raise OSError(f"no TCP port is free from {JOB_PORTS.start} to {JOB_PORTS.stop}")
     return random.sample(free, count)

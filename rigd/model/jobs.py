@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from rigd.base import placeholders
 from rigd.costmodel.methods import AUTO, Compress
 from rigd.costmodel.steptime import Measured, Plan, Sizing, Timing
 from rigd.model.multirig import Batch, Seat, Word
@@ -61,7 +62,7 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     power: str | float | None = None  # A power limit, or "auto" for the tuned one.
     clock_mhz: ClockMhz | None = None
     tune: TuneSettings | None = None  # If set, rigd steps the cap while the job runs, and then stops it.
-    name: Annotated[str, Meta(min_length=1, max_length=200)] | None = None
+    name: Annotated[str, Meta(max_length=200)] | None = None
     priority: Priority = 0
     after: Annotated[tuple[JobId, ...], Meta(max_length=1000)] = ()
     hold: bool = False  # True to submit the job in the state "held".
@@ -76,6 +77,7 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     trackers: Trackers | None = None
     # If set, this is one part of a job that spans these rigs.
     hosts: Annotated[tuple[Word, ...], Meta(max_length=256)] = ()
+    attached: bool = False  # True if rigctl follows the output, so that the log must not drop what is unread.
     token: Token | None = None  # A request that repeats an earlier token makes no new job.
 
     def __post_init__(self) -> None:
@@ -109,7 +111,7 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def fills_accum(self) -> bool:
-        return any("{accum}" in word for word in self.command)
+        return "accum" in placeholders.names(self.command)
 
 
 class Want(Struct, frozen=True):
@@ -231,11 +233,20 @@ class Job(Struct, frozen=True, kw_only=True):
     energy_j: float | None = None
     energy_complete: bool = True  # False if some of the energy went unmeasured.
     metered_unix_s: float | None = None  # The time up to which `energy_j` counts.
+    unlogged_bytes: int = 0  # So much of its output could not be written.
     cost: float | None = None
     currency: str = ""
     submitted_unix_s: float
     started_unix_s: float | None = None
     ended_unix_s: float | None = None
+    # These three go by the monotonic clock, which setting the date does not move. Version 0.1.0 had none.
+    run_s: float | None = None
+    started_monotonic_s: float | None = None
+    metered_monotonic_s: float | None = None
+
+    @property
+    def has_run(self) -> bool:
+        return self.started_unix_s is not None or bool(self.earlier)
 
     @property
     def ended(self) -> bool:

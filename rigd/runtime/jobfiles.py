@@ -22,6 +22,9 @@ SAVED = "saved"  # A folder with copies of the files that a measuring run has ov
 # A job that is being tuned writes lines of its optimizer steps so far and the monotonic time.
 STEPS = "steps"
 JOB_LOG = "job.log"
+# The daemon writes here how far an attached rigctl has read the job's log, and until when on the monotonic
+# clock the log is to wait for it.
+READER = "reader"
 SUPERVISOR_LOG = "supervisor.log"
 
 # The daemon writes these two into CONTROL. A supervisor takes any byte that it does not know for CANCEL.
@@ -121,6 +124,8 @@ Stop = Literal["cancelled", "timed_out", "interrupted"]
 class _OutcomeDetails(TypedDict, total=False):
     halt: Halt
     ctrl_c: bool
+    ended_monotonic_s: float
+    unlogged_bytes: int
     peer_stopped: bool  # True in a verdict if the job's part on another machine was stopped in good order.
 
 

@@ -1,6 +1,7 @@
 """Several rigs, with a stand-in for ssh. test_rigs.py has the real one, and a cable to cut."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -14,7 +15,7 @@ while [ "$1" != -- ]; do shift; done
 [ -e "{0}/$2.env" ] || {{ echo "ssh: Could not resolve hostname $2" >&2; exit 255; }}
 echo "Welcome to $2" >&2
 . "{0}/$2.env"
-exec sh -c "$3"
+exec "${{LOGIN_SHELL:-sh}}" -c "$3"
 """
 
 
@@ -38,6 +39,31 @@ def test_any_verb_runs_on_the_other_rig_with_its_words_intact(rigs):
     gone = a.ctl("-H", "c", "status")
     assert gone.returncode == 3 and "c cannot be reached" in gone.stderr
     assert_refused(a.ctl("-H", "-oProxyCommand=x", "status"), 2, "is no host")
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash", "fish", "tcsh"])
+def test_arguments_arrive_byte_for_byte_whatever_the_login_shell(rigs, shell):
+    if not shutil.which(shell):
+        pytest.skip(f"needs {shell}")
+    a, b = rigs
+    words = [b"s/\\\\/x/", b"a!b !!", b"two\nlines\n", b"\\'\"$x `y` %s \\101", b"", b"\xff\xc3\xa9"]
+    script = 'printf "%s\\0" "$@" > arrived'
+    done = a.ctl(
+        "-H",
+        "b",
+        "run",
+        "--launcher",
+        "none",
+        "--",
+        "sh",
+        "-c",
+        script,
+        "-",
+        *words,
+        env={"LOGIN_SHELL": shell},
+    )
+    assert (done.returncode, b.states()) == (0, ["succeeded"]), done.stderr
+    assert (a.folder / "arrived").read_bytes().split(b"\0")[:-1] == words
 
 
 def test_a_job_spans_unlike_rigs_and_starts_again_on_all_when_one_rank_fails(rigs):

@@ -2,6 +2,7 @@
 
 import math
 import random
+import time
 from itertools import pairwise
 
 import pytest
@@ -89,3 +90,37 @@ def test_output_without_any_newline_is_bounded_too(start):
     assert output.startswith("h\u00e9\nxxx") and output.endswith("xxend\n")
     eventually(lambda: rig.job(job)["exit_code"] == 0)
     assert len(rig.output(job)) <= 8 * 2**20
+
+
+def log_bytes(rig):
+    return sum(file.stat().st_size for file in (rig.state / "jobs/1").glob("*.log*"))
+
+
+def test_an_attached_reader_gets_everything_however_slow_it_is_and_the_limit_holds(start):
+    rig = start(config="[jobs]\nlog_limit_mib = 2")
+    with rig.spawn("run", "--launcher", "none", "--", "seq", 2_000_000) as attached:
+        time.sleep(2)
+        lines = [attached.stdout.readline() for _ in range(500_000)]
+        rig.stop()
+        rig.start()
+        lines += attached.stdout.readlines()
+    assert [int(line) for line in lines if not line.startswith("rigctl: ")] == list(range(1, 2_000_001))
+    assert (attached.returncode, log_bytes(rig) <= 2 * 2**20) == (0, True)
+
+
+def test_a_job_goes_on_when_its_attached_reader_has_gone(start):
+    rig = start(config="[jobs]\nlog_limit_mib = 1")
+    with rig.spawn("run", "--launcher", "none", "--", "seq", 2_000_000) as attached:
+        while attached.stdout.readline() != "9\n":
+            assert attached.poll() is None
+        attached.kill()
+    assert eventually(lambda: rig.job(1)["state"] == "succeeded")
+
+
+def test_long_lines_from_many_ranks_stay_within_the_limit(start):
+    rig = start(config="[jobs]\nlog_limit_mib = 2")
+    script = (
+        "for _ in 1 2 3 4 5; do head -c 900000 /dev/zero | tr '\\0' x; echo; done; head -c 900000 /dev/zero"
+    )
+    rig.ended(rig.submit(script, 4, launcher="ddp"))
+    assert 2**20 < log_bytes(rig) <= 2 * 2**20

@@ -86,6 +86,7 @@ def answers(rig):
     part_id = call("POST", "jobs", part)["id"]
     yield records.Reserved, call("POST", f"jobs/{part_id}/reserve", {"seconds": 10})
     yield records.JobAnswer, call("POST", f"jobs/{part_id}/cancel")
+    yield records.Changed, call("POST", "jobs/cancel", {"ids": [part_id, 99]})
     yield records.Status, call("GET", "status")
     yield records.Forecast, call("POST", "plan", request)
     yield records.Power, call("GET", "power")

@@ -171,6 +171,15 @@ def test_a_full_disk_refuses_new_jobs_and_costs_no_old_one(cramped):
     assert_refused(result, 125, "disk", "full")
     rig.write("go", "")
     assert rig.ctl("wait", ending).returncode == 7
+    assert "of its output could not be written" in rig.ctl("show", ending).stdout
+    assert rig.output(ending).endswith("could not be written]\n")
+    drained = rig.ctl("gpu", "drain", 1)
+    assert (drained.returncode, "is not stored yet" in drained.stdout, bool(rig.column("hold")[1])) == (
+        0,
+        True,
+        True,
+    )
+    rig.json("gpu", "undrain", 1)
     assert rig.json("cancel", endless)["state"] == "cancelled"
     eventually(lambda: "its start cannot be recorded" in rig.job(waiting)["reason"])
     eventually(lambda: "disk is full" in rig.ctl("status").stdout)
@@ -209,7 +218,11 @@ def test_an_older_database_is_migrated_whole(folder):
         database.executescript("".join(schema.MIGRATIONS[:2]) + "PRAGMA user_version = 2")
         database.execute("INSERT INTO jobs VALUES (7, 1, ?, '')", (json.dumps(job),))
     with closing(Store(folder / "rigd.db")) as store:
-        assert (store.job(7).state, store.last_job_id, list(store.expired_jobs(9, 3))) == ("failed", 7, [7])
+        assert (store.job(7).state, store.last_job_id, list(store.expired_jobs(9, 86_400))) == (
+            "failed",
+            7,
+            [7],
+        )
 
 
 def test_old_jobs_are_pruned_with_their_logs_and_nothing_else(rig):

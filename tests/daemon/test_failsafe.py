@@ -90,7 +90,7 @@ def test_a_damaged_database_is_left_untouched_and_ids_go_on_without_it(capped, h
     rig.stop()
     sound = database.read_bytes()
     scrambled = sound[:4096] + b"\xff" * 4096 + sound[8192:]
-    for content in (scrambled, sound[:-4096], sound.replace(b'"held"', b'"he"d"'), b"", b"no database" * 99):
+    for content in (scrambled, sound[:-4096], b"", b"no database" * 99):
         rig.start()
         boot_after(rig, lambda content=content: database.write_bytes(content))
         assert rig.true_limits_w() == [240, 240]

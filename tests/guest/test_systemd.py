@@ -249,6 +249,13 @@ def test_nothing_outlives_a_cancel_or_a_supervisor():
     eventually(lambda: sh("systemctl list-units --all --no-legend 'rigd-job-*'") == "")
 
 
+def test_a_supervisor_that_was_stopped_does_not_hold_up_a_cancel():
+    job = submit("echo up; sleep 1000")
+    output(job)
+    os.kill(int(unit(show(job)["unit"], "MainPID")), signal.SIGSTOP)
+    assert sh(f"rigctl cancel {job}", "alice") == f"job {job} was cancelled"
+
+
 def test_ctrl_c_reaches_a_script_behind_a_shell_and_a_rank_can_end_its_job():
     script = "import time\ntry: print('up'); time.sleep(1000)\nexcept KeyboardInterrupt: print('saved')\n"
     Path("/tmp/saves.py").write_text(script)

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from rigd.daemon.api import cardactions, submission
+from rigd.daemon.api import cardactions, changes, submission
 from rigd.errors import RigError
 from rigd.model.config import Config
 from rigd.model.jobs import Request
@@ -146,10 +146,10 @@ class Trial(World, logging.Handler):
         await self.start_daemon()
         for job in self.rig.jobs.open_jobs("held"):
             with suppress(sqlite3.Error):
-                try:
-                    await submission.retry(self.rig, job.id, {})
-                except RigError:  # one of its cards has failed
-                    self.rig.jobs.cancel(job.id)
+                if changes.retry(self.rig, [job], {}):  # One of its cards has failed.
+                    changes.cancel(self.rig, [job])
+                else:
+                    await submission.settled(self.rig, job.id)
 
     async def break_state(self, how: str) -> None:
         """Starts the daemon with a bad configuration, a damaged or locked database, or a full disk."""
@@ -281,7 +281,7 @@ class Trial(World, logging.Handler):
         self.check_settled()
         await self.check_drift()
         for job in (*self.rig.jobs.open_jobs("queued"), *self.rig.jobs.open_jobs("held")):
-            self.rig.jobs.cancel(job.id)
+            changes.cancel(self.rig, [job])
         for job_id in self.running:
             self.end_job(job_id)
         await asyncio.sleep(1.5)

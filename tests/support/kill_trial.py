@@ -6,6 +6,7 @@ own start and end into a ledger and locks its cards, and rigd's account is compa
 
 import os
 import random
+import shutil
 import sqlite3
 import threading
 import time
@@ -23,6 +24,7 @@ from support import forked
 
 SUBMITTERS = 3
 MOST_OPEN = 24
+FAULT_SHARE = 0.2
 JOB = """
     echo "$1 start" >> ledger
     fd=3
@@ -99,8 +101,9 @@ class Stream:
                 if each.name.startswith(f"{seed}-") and not each.cancel_answer
             ]
             if own and pick.random() < 0.1:
-                victim = pick.choice(own)
-                victim.cancel_answer = self.call("POST", f"jobs/{victim.job_id}/cancel")["state"]
+                victims = {each.job_id: each for each in pick.choices(own, k=pick.choice((1, 1, 3)))}
+                for job in self.call("POST", "jobs/cancel", {"ids": list(victims)})["jobs"]:
+                    victims[job["id"]].cancel_answer = job["state"]
             elif len(waiting) < MOST_OPEN:
                 name, code = f"{seed}-{(number := number + 1)}", pick.choice((0, 0, pick.randint(1, 120)))
                 request = {
@@ -130,6 +133,10 @@ def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]
                     # Otherwise the kill most often comes while it starts and adopts jobs.
                     if pick.random() < 0.8:
                         stream.call("GET", "status")
+                        if pick.random() < FAULT_SHARE:
+                            stream.counts[
+                                pick.choice((_delete_database, _delete_package))(folder / "state")
+                            ] += 1
                     time.sleep(pick.uniform(0, 0.6))
                     daemon.kill()
                     if daemon.wait(30) != -9:
@@ -155,6 +162,21 @@ def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]
     if "Traceback" in log:
         faults.append("the daemon logged a traceback")
     return stream.counts, faults
+
+
+def _delete_database(state: Path) -> str:
+    """Waits until it is back, since a kill before rigd has noticed would leave no copy at all."""
+    (state / "rigd.db").unlink()
+    deadline = time.monotonic() + 30
+    while not (state / "rigd.db").exists():
+        assert time.monotonic() < deadline, "the database was not written again"
+        time.sleep(0.02)
+    return "databases deleted"
+
+
+def _delete_package(state: Path) -> str:
+    shutil.rmtree(state / "lib", ignore_errors=True)
+    return "copies of the package deleted"
 
 
 def _running(folder: Path) -> int:

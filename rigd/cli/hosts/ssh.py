@@ -61,8 +61,16 @@ def command(host: str, remote_script: str, terminal: bool = False) -> list[str]:
     if not shutil.which(own[0]):
         raise BadInput(f"there is no command {own[0]}.", "Install OpenSSH's client, or name one in RIGD_SSH.")
     mode = ("-t", "-o", "LogLevel=ERROR") if terminal else ("-T",)
-    # It goes through sh, since the user's login shell may be fish or csh.
-    return [*own, *_OPTIONS, *mode, "--", check_name(host), f"sh -c {shlex.quote(remote_script)}"]
+    return [*own, *_OPTIONS, *mode, "--", check_name(host), _for_any_shell(remote_script)]
+
+
+def _for_any_shell(remote_script: str) -> str:
+    """Returns a command that has sh run the script, whatever the login shell is that reads it first.
+
+    fish and csh each take some characters in single quotes for their own, so all but plain ones go in octal.
+    """
+    plain = re.sub(rb"[^\w ./:=,;-]", lambda found: b"\\%03o" % found[0][0], os.fsencode(remote_script))
+    return f"""sh -c 'eval "$(printf "{plain.decode()}")"'"""
 
 
 def failure(host: str, code: int | None, said: str = "") -> NoDaemon:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TextIO, TypeVar
 from rigd.base import text
 from rigd.cli.common import note
 from rigd.client import Client
-from rigd.errors import EXIT_NOT_RUN, HungUp, NoDaemon
+from rigd.errors import EXIT_NOT_RUN, HungUp, NoDaemon, TooMany
 
 if TYPE_CHECKING:
     from rigd.client import records
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 RECONNECT_S = 120
+POLL_S = 0.5  # Where the daemon has no room for one more request that waits, rigctl asks this often.
 # Colours and what progress bars need pass. Other control codes could retitle the window, write to the
 # clipboard or make the terminal type an answer, so they are spelt out.
 _CONTROL = re.compile(r"\x1b\[[0-9;]*[mKA]|\x1b\[\?25[hl]|([\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f])")
@@ -57,10 +58,16 @@ def retry_if_cut_off(request: Callable[[], T]) -> T:
 
 
 def wait_for(client: Client, job_id: int, until: str, timeout_s: float = 30) -> "records.JobAnswer":
-    job: records.JobAnswer = retry_until_back(
-        lambda: client.call("GET", f"jobs/{job_id}/wait", until=until, timeout_s=timeout_s)
-    )
-    return job
+    def ask() -> "records.JobAnswer":
+        job: records.JobAnswer
+        try:
+            job = client.call("GET", f"jobs/{job_id}/wait", until=until, timeout_s=timeout_s)
+        except TooMany:
+            time.sleep(POLL_S)
+            job = client.call("GET", f"jobs/{job_id}")
+        return job
+
+    return retry_until_back(ask)
 
 
 def until_ended(client: Client, job: "records.JobAnswer") -> "records.JobAnswer":
@@ -99,7 +106,13 @@ class Relay(Screen):
     """Copies a job's log to a terminal or a pipe, and knows how far it has got."""
 
     def __init__(
-        self, client: Client, job_id: int, out: TextIO, attempt: int, rank: int | None = None
+        self,
+        client: Client,
+        job_id: int,
+        out: TextIO,
+        attempt: int,
+        rank: int | None = None,
+        is_attached: bool = False,
     ) -> None:
         super().__init__(out)
         self._client = client
@@ -107,10 +120,13 @@ class Relay(Screen):
         self._attempt = attempt
         self._rank = rank
         self._offset = 0
+        self._is_attached = is_attached
 
     def copy(self, follow: bool = False) -> None:
         query = {"rank": self._rank, "attempt": self._attempt, "offset": self._offset, "follow": int(follow)}
-        frames: Iterator[records.LogFrame] = self._client.frames(self._job_id, **query)
+        frames: Iterator[records.LogFrame] = self._client.frames(
+            self._job_id, **query, attached=1 if self._is_attached else None
+        )
         for frame in frames:
             self._offset = frame["offset"]
             self.show(frame["lines"], frame["open_line"])
@@ -119,7 +135,10 @@ class Relay(Screen):
         """Returns the job once it has ended or is held, and all of its output is out."""
         while True:
             job = wait_for(self._client, self._job_id, "ended", timeout_s=0)
-            retry_until_back(lambda: self.copy(follow=True))
+            try:
+                retry_until_back(lambda: self.copy(follow=True))
+            except TooMany:
+                retry_until_back(self.copy)
             if job["attempt"] > self._attempt:
                 self.finish(more_follows=True)
                 why = job["earlier"][self._attempt - 1]["reason"]

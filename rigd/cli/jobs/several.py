@@ -1,13 +1,13 @@
 """Acts on one job or several, for the verbs that take a list of ids."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from rigd.base.options import Parser
 from rigd.cli import amounts
 from rigd.cli.common import ending, note, print_json, say, verb_parser
 from rigd.cli.jobs import attach
-from rigd.client import Client
+from rigd.client import Client, error_for
 from rigd.errors import NoDaemon, RigError
 
 if TYPE_CHECKING:
@@ -43,15 +43,26 @@ def each(
 
 
 def post(
-    client: Client, job_ids: Sequence[int], action: str, body: object = None
+    client: Client,
+    job_ids: Sequence[int],
+    action: str,
+    body: Mapping[str, object],
+    is_repeatable: bool = True,
 ) -> "tuple[list[records.JobAnswer], int]":
-    def act(job_id: int) -> "records.JobAnswer":
-        job: records.JobAnswer = attach.retry_if_cut_off(
-            lambda: client.call("POST", f"jobs/{job_id}/{action}", body)
-        )
-        return job
+    """Acts on all the jobs in one request, and returns the records and an exit code."""
 
-    return each(job_ids, act)
+    def send() -> "records.Changed":
+        changed: records.Changed = client.call("POST", f"jobs/{action}", {**body, "ids": list(job_ids)})
+        return changed
+
+    answer = attach.retry_if_cut_off(send) if is_repeatable else send()
+    errors = [error_for(each["status"], each["error"], each["advice"]) for each in answer["refused"]]
+    if errors and len(job_ids) == 1:
+        raise errors[0]
+    for error in errors:
+        note(str(error))
+    jobs: list[records.JobAnswer] = [{**job, "simulated": answer["simulated"]} for job in answer["jobs"]]
+    return jobs, errors[0].exit_code if errors else 0
 
 
 def report(
@@ -67,7 +78,9 @@ def report(
         print_json(jobs[0] if asked == 1 else {"jobs": jobs})
 
 
-def change(client: Client, job_ids: Sequence[int], action: str, body: object, as_json: bool) -> int:
+def change(
+    client: Client, job_ids: Sequence[int], action: str, body: Mapping[str, object], as_json: bool
+) -> int:
     jobs, code = post(client, job_ids, action, body)
     report(jobs, len(job_ids), as_json)
     return code

@@ -11,7 +11,7 @@ from rigd.base import text
 from rigd.cli.common import current_folder, ending, not_run, note, print_json
 from rigd.cli.jobs import attach, commands, jobargs
 from rigd.client import Client
-from rigd.errors import EXIT_NOT_RUN, BadInput, HungUp, RigError
+from rigd.errors import EXIT_NOT_RUN, BadInput, RigError
 
 if TYPE_CHECKING:
     from rigd.cli.jobs import preflight
@@ -25,12 +25,11 @@ def submit(
 ) -> "records.Submitted":
     """Checks and queues a job.
 
-    The signals become KeyboardInterrupt, and are blocked until `until_started` has an id to cancel.
+    The signals become KeyboardInterrupt, and are blocked from the answer until `until_started` can cancel.
     """
     warnings = check(asked, lambda: hardware_of(client.call("GET", "status")))
     for number in interrupts:
         signal.signal(number, signal.default_int_handler)
-    signal.pthread_sigmask(signal.SIG_BLOCK, interrupts)
     job = _send(client, in_context(asked), interrupts)
     for warning in warnings:
         note(f"warning: {warning}")
@@ -129,16 +128,19 @@ def in_context(asked: jobargs.JobArguments) -> "records.Request":
 
 
 def _send(client: Client, request: "records.Request", interrupts: set[signal.Signals]) -> "records.Submitted":
-    body = {**request, "token": os.urandom(16).hex()}
+    token = os.urandom(16).hex()
     try:
-        try:
-            job: records.Submitted = client.call("POST", "jobs", body)
-        except HungUp:  # by its token, the next daemon knows whether the job was taken
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, interrupts)
-            note("the job may have been taken. If you interrupt this, look in `rigctl jobs`.")
-            job = attach.retry_until_back(lambda: client.call("POST", "jobs", body))
+        job: records.Submitted = attach.retry_if_cut_off(  # By its token, a daemon knows the job again.
+            lambda: client.call("POST", "jobs", {**request, "token": token})
+        )
+        signal.pthread_sigmask(signal.SIG_BLOCK, interrupts)
     except RigError as error:
         raise not_run(error) from None
+    except KeyboardInterrupt:
+        from rigd.cli.jobs.withdrawal import withdraw
+
+        withdraw(client, token)
+        raise
     return job
 
 

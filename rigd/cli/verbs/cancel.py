@@ -26,8 +26,7 @@ def main(arguments: list[str]) -> int:
 
 
 def cancel(client: Client, job_ids: list[int], as_json: bool, ctrl_c: bool = False) -> int:
-    # The last go first, or they would start.
-    jobs, code = several.post(client, job_ids[::-1], "cancel", {"ctrl_c": ctrl_c})
+    jobs, code = several.post(client, job_ids, "cancel", {"ctrl_c": ctrl_c})
     stopping = [job["id"] for job in jobs if not has_ended(job)]
     if stopping and not has_ended(wait_for(client, stopping[0], "ended", timeout_s=2)):
         note(f"stopping {text.numbered('job', stopping)}. Ctrl-C ends the wait, not the cancelling.")

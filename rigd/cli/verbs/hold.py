@@ -13,4 +13,4 @@ def build_parser() -> Parser:
 
 def main(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments)
-    return several.change(Client(options.socket), several.ids(options.ids)[::-1], "hold", None, options.json)
+    return several.change(Client(options.socket), several.ids(options.ids), "hold", {}, options.json)

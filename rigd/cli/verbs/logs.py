@@ -3,7 +3,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from rigd.base.options import Parser
-from rigd.cli.common import job_parser, note, print_json, whole_number
+from rigd.cli.common import job_parser, note, note_missing_output, print_json, whole_number
 from rigd.cli.jobs.attach import Relay
 from rigd.client import Client
 
@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> int:
     attempt = job["attempt"] if options.attempt is None else options.attempt
     relay = Relay(client, options.id, collected if options.json else sys.stdout, attempt, options.rank)
     if options.follow and attempt == job["attempt"]:
-        relay.follow()
+        note_missing_output(relay.follow())
     else:
         relay.copy()
         relay.finish()

@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> int:
         "memory_bytes": options.mem,
     }
     client, job_ids = Client(options.socket), several.ids(options.ids)
-    jobs, code = several.each(job_ids, lambda job_id: client.call("POST", f"jobs/{job_id}/retry", changes))
+    jobs, code = several.post(client, job_ids, "retry", changes, is_repeatable=False)
     if len(job_ids) == 1:
         return submit.detach(jobs[0], job_ids, options.json)
     several.report(jobs, len(job_ids), options.json)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from rigd.base import text
 from rigd.base.options import Parser
-from rigd.cli.common import ending, note, note_advice, print_json
+from rigd.cli.common import ending, note, note_advice, note_missing_output, print_json
 from rigd.cli.jobs import attach, jobargs, submit
 from rigd.client import Client
 from rigd.errors import EXIT_CANCELLED
@@ -41,6 +41,8 @@ def main(arguments: list[str], ctrl_c_reaches_job: bool = True) -> int:
             return leader.run(group, options.detach, options.json)
     asked = jobargs.parse(parser, arguments)
     client = Client(asked.options.socket)
+    if not (asked.options.detach or asked.request["sweep"]):
+        asked.request["attached"] = True
     job = submit.submit(client, asked, {signal.SIGINT})
     if asked.options.detach:
         return submit.detach(job, job["ids"], asked.options.json)
@@ -63,21 +65,22 @@ def _follow_sweep(client: Client, job_ids: list[int], as_json: bool) -> int:
 
 def _follow(client: Client, job: "records.JobAnswer", as_json: bool, ctrl_c_reaches_job: bool) -> int:
     job_id = job["id"]
-    relay = attach.Relay(client, job_id, sys.stderr if as_json else sys.stdout, attempt=1)
+    relay = attach.Relay(client, job_id, sys.stderr if as_json else sys.stdout, attempt=1, is_attached=True)
     try:
         submit.until_started(client, job, {signal.SIGINT})
         job = relay.follow()
     except KeyboardInterrupt:
         try:
+            note(f"cancelling job {job_id}, which may save a checkpoint first. Ctrl-C again stops watching.")
             attach.retry_if_cut_off(
                 lambda: client.call("POST", f"jobs/{job_id}/cancel", {"ctrl_c": ctrl_c_reaches_job})
             )
-            note(f"cancelling job {job_id}, which may save a checkpoint first. Ctrl-C again stops watching.")
             job = relay.follow()
         except KeyboardInterrupt:
             note(f"no longer watching; `rigctl show {job_id}` says how the job stands.")
             return EXIT_CANCELLED
     note_advice(job)
+    note_missing_output(job)
     if job["state"] != "succeeded" or job["reason"]:
         note(ending(job))
     if job["state"] == "failed" and (job["ranks"] or 0) > 1:

@@ -3,20 +3,36 @@
 import json
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, TypeVar
 
 import msgspec
 from aiohttp import web
 from msgspec import Meta, Struct
 
+from rigd.base import text
 from rigd.daemon.lifecycle import Daemon
 from rigd.daemon.rig import Rig
+from rigd.errors import BadInput, Forbidden, NotFound, RigError, TooMany
 from rigd.host import sockets
 from rigd.model.jobs import Caller, Job
 
 T = TypeVar("T")
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Count = Annotated[int, Meta(ge=0, le=2**62)]
+_STATUSES = ((NotFound, 404), (BadInput, 400), (Forbidden, 403), (TooMany, 429), (RigError, 409))
+
+
+def status_of(error: RigError) -> int:
+    return next(status for kind, status in _STATUSES if isinstance(error, kind))
+
+
+def refusal_of(error: RigError) -> dict[str, object]:
+    return {
+        "status": status_of(error),
+        "error": text.printable(error.cause),
+        "advice": text.printable(error.advice),
+    }
 
 
 @dataclass(frozen=True)
@@ -38,9 +54,18 @@ class Call:
     def root(self) -> bool:
         return self.caller.uid in (0, os.geteuid())
 
-    @property
+    @cached_property
     def admin(self) -> bool:
         return self.root or sockets.is_member(self.caller, self.rig.config.access.admin_group)
+
+    @property
+    def has_hung_up(self) -> bool:
+        transport = self.http.transport
+        return transport is None or sockets.has_hung_up(transport.get_extra_info("socket"))
+
+    def require_owner(self, job: Job) -> None:
+        if not (self.may_read(job) or self.admin):
+            raise Forbidden(f"job {job.id} belongs to {job.user}.", "Ask them, or use sudo.")
 
     def may_read(self, job: Job) -> bool:
         return job.uid == self.caller.uid or self.root

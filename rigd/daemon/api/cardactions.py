@@ -1,5 +1,6 @@
 """What the owner does to single cards, and the probes that they ask for."""
 
+import sqlite3
 import time
 from collections.abc import Sequence
 from typing import Literal
@@ -36,12 +37,18 @@ def _known(rig: Rig, gpus: str, but: Sequence[Card] = ()) -> list[tuple[Card, st
 
 
 def _done(rig: Rig, caller: Caller, said: Sequence[tuple[Card, str]]) -> list[str]:
-    rig.store.save_record(rig.registry.ledger)
+    unsaved = []
+    try:
+        rig.store.save_record(rig.registry.ledger)
+    except sqlite3.Error as error:
+        unsaved.append(
+            f"That holds now, but is not stored yet: {error}. A restart before then would undo it."
+        )
     for card, words in said:
         rig.events.record("card", f"{card.label}: {words} (by {caller.name})", [card.bus_id])
     rig.review()
     rig.wake()
-    return [f"{card.label}: {words}." for card, words in said]
+    return [f"{card.label}: {words}." for card, words in said] + unsaved
 
 
 def drain(rig: Rig, caller: Caller, gpus: str, reason: str | None) -> list[str]:

@@ -2,7 +2,8 @@
 
 import asyncio
 import codecs
-from typing import Annotated, Any, cast
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 from aiohttp import web
@@ -10,16 +11,21 @@ from msgspec import Meta
 
 from rigd.base import text
 from rigd.client import rows
-from rigd.daemon.api import parts, submission
-from rigd.daemon.api.call import Call, Count, Fields, Seconds
+from rigd.daemon.api import changes, parts, submission
+from rigd.daemon.api.call import Call, Count, Fields, Seconds, refusal_of
 from rigd.daemon.jobs.book import Until
 from rigd.errors import BadInput
 from rigd.host.joblog import LogReader
-from rigd.model.jobs import Bytes, ClockMhz, Job, Priority, Request, TimeLimit
+from rigd.model.jobs import Bytes, ClockMhz, Job, JobId, Priority, Request, TimeLimit, Token
 from rigd.model.multirig import Seat
 from rigd.runtime import jobfiles
 
+T = TypeVar("T")
+
 FOLLOW_POLL_S = 0.05
+MOST_IDS = 100_000
+STUCK_READER_S = 300  # A job's output waits so long for an attached reader that takes nothing.
+READER_RETURNS_WITHIN_S = 3
 
 
 class _History(Fields):
@@ -37,14 +43,19 @@ class _Log(Fields):
     tail_bytes: Count | None = None
     follow: bool = False
     frames: bool = False
+    attached: bool = False
     attempt: Annotated[int, Meta(ge=1, le=2**62)] | None = None
 
 
-class _Cancel(Fields):
+class _Jobs(Fields, kw_only=True):
+    ids: Annotated[tuple[JobId, ...], Meta(max_length=MOST_IDS)] = ()  # Without these, the path names a job.
+
+
+class _Cancel(_Jobs):
     ctrl_c: bool = False
 
 
-class _Retry(Fields):
+class _Retry(_Jobs):
     gpus: str | None = None
     power: str | float | None = None
     clock_mhz: ClockMhz | None = None
@@ -52,8 +63,12 @@ class _Retry(Fields):
     memory_bytes: Bytes | None = None
 
 
-class _Priority(Fields):
+class _Priority(_Jobs):
     priority: Priority
+
+
+class _Withdrawal(Fields):
+    token: Token
 
 
 class _Lease(Fields):
@@ -92,17 +107,20 @@ async def start(call: Call) -> object:
 
 
 async def submit(call: Call) -> object:
-    first, job_ids = await submission.submit(call.rig, call.caller, await call.body(Request))
+    request = await call.body(Request)
+    if call.has_hung_up:  # The user has given up on a daemon that was slow to answer.
+        raise BadInput("the caller has gone, so no job was made.")
+    first, job_ids = await submission.submit(call.rig, call.caller, request)
     return {**_shown(call, first), "ids": job_ids}
 
 
 async def jobs(call: Call) -> object:
-    found = call.rig.jobs.listing(call.query(_History).ended)
+    found = await call.rig.jobs.listing(call.query(_History).ended)
     return {"simulated": call.rig.simulated, "jobs": list(map(call.view, found))}
 
 
 async def table(call: Call) -> object:
-    found = call.rig.jobs.listing(call.query(_History).ended)
+    found = await call.rig.jobs.listing(call.query(_History).ended)
     cells = [_row(call, job) for job in found]
     lines = rows.job_table(cells, [job.priority for job in found], call.rig.simulated)
     return web.Response(text="\n".join(lines) + "\n")
@@ -130,30 +148,61 @@ async def wait(call: Call) -> object:
     return _shown(call, await call.rig.jobs.wait(call.job_id, asked.until, asked.timeout_s))
 
 
+async def _change(
+    call: Call, asked: _Jobs, act: Callable[[list[Job]], changes.Refusals], may_start: bool
+) -> object:
+    """Acts on the job in the path, or on the body's `ids`. Of those, one's refusal does not stop the rest."""
+    rig, is_single = call.rig, "id" in call.http.match_info
+    found, refusals = await changes.look_up(
+        rig, [call.job_id] if is_single else asked.ids, call.require_owner
+    )
+    refusals |= act(found)
+    if is_single and refusals:
+        raise refusals[call.job_id]
+    done = [job.id for job in found if job.id not in refusals]
+    if may_start and done:
+        await submission.settled(rig, done[0])
+    if is_single:
+        return _shown(call, call.job)
+    changed, _ = await changes.look_up(rig, done, lambda _: None)
+    refused = [{"id": job_id, **refusal_of(error)} for job_id, error in sorted(refusals.items())]
+    return {"simulated": rig.simulated, "jobs": list(map(call.view, changed)), "refused": refused}
+
+
+async def _optional_body(call: Call, record: type[T]) -> T:
+    return await call.body(record) if call.http.body_exists else record()
+
+
 async def cancel(call: Call) -> object:
-    asked = await call.body(_Cancel) if call.http.body_exists else _Cancel()
-    call.rig.jobs.cancel(call.job_id, asked.ctrl_c)
-    return _shown(call, call.job)
+    asked = await _optional_body(call, _Cancel)
+    return await _change(call, asked, lambda found: changes.cancel(call.rig, found, asked.ctrl_c), False)
 
 
 async def hold(call: Call) -> object:
-    call.rig.jobs.hold(call.job_id, call.caller)
-    return _shown(call, call.job)
+    asked = await _optional_body(call, _Jobs)
+    return await _change(call, asked, lambda found: changes.hold(call.rig, found, call.caller), False)
 
 
 async def release(call: Call) -> object:
-    return _shown(call, await submission.release(call.rig, call.job_id))
+    asked = await _optional_body(call, _Jobs)
+    return await _change(call, asked, lambda found: changes.release(call.rig, found), True)
 
 
 async def priority(call: Call) -> object:
-    call.rig.jobs.prioritise(call.job_id, (await call.body(_Priority)).priority)
-    return _shown(call, await submission.settled(call.rig, call.job_id))
+    asked = await call.body(_Priority)
+    return await _change(call, asked, lambda found: changes.prioritise(call.rig, found, asked.priority), True)
 
 
 async def retry(call: Call) -> object:
-    asked = await call.body(_Retry) if call.http.body_exists else _Retry()
-    changes = {key: value for key, value in msgspec.structs.asdict(asked).items() if value is not None}
-    return _shown(call, await submission.retry(call.rig, call.job_id, changes))
+    asked = await _optional_body(call, _Retry)
+    fields = {k: v for k, v in msgspec.structs.asdict(asked).items() if v is not None and k != "ids"}
+    return await _change(call, asked, lambda found: changes.retry(call.rig, found, fields), True)
+
+
+async def withdraw(call: Call) -> object:
+    job_ids = call.rig.store.submitted(call.caller.uid, (await call.body(_Withdrawal)).token)
+    changes.cancel(call.rig, list(map(call.rig.jobs.get, job_ids)))
+    return {"simulated": call.rig.simulated, "jobs": [call.view(call.rig.jobs.get(each)) for each in job_ids]}
 
 
 async def log(call: Call) -> object:
@@ -168,24 +217,50 @@ async def log(call: Call) -> object:
             f"job {job.id} has no rank {asked.rank}{here}.", f"Its ranks are {text.ranges(ranks)}."
         )
     name = jobfiles.JOB_LOG if asked.rank is None else jobfiles.rank_log(asked.rank)
-    reader = LogReader(call.rig.jobs.folder(job, attempt), name, asked.offset)
+    folder = call.rig.jobs.folder(job, attempt)
+    reader = LogReader(folder, name, asked.offset)
     if asked.tail_bytes is not None:
         reader.skip_to_tail(asked.tail_bytes)
     kind = "application/x-ndjson" if asked.frames else "application/octet-stream"
     response = web.StreamResponse(headers={"Content-Type": kind})
     await response.prepare(call.http)
-    drawn = b""
+    if not asked.attached:
+        await _send_log(call, asked, attempt, reader, response, lambda: None)
+        return response
+    try:
+        await _send_log(
+            call, asked, attempt, reader, response, lambda: folder.note_reader(reader.offset, STUCK_READER_S)
+        )
+    finally:
+        if not call.rig.jobs.stopping:  # The next daemon finds the reader where it was.
+            folder.note_reader(reader.offset, READER_RETURNS_WITHIN_S)
+    return response
+
+
+async def _send_log(
+    call: Call,
+    asked: _Log,
+    attempt: int,
+    reader: LogReader,
+    response: web.StreamResponse,
+    note_progress: Callable[[], None],
+) -> None:
+    job, drawn = call.job, b""
     while True:
         over = job.ended or job.state == "held" or job.attempt > attempt
+        note_progress()
         lines, open_line = reader.read()
         last = not lines and (over or not asked.follow)
+        if last and job.unlogged_bytes and job.attempt == attempt and not asked.follow:
+            notice = f"[rigd: {text.size(job.unlogged_bytes)} of this job's output could not be written]\n"
+            lines, open_line = (open_line and open_line + b"\n") + notice.encode(), b""
         if not asked.frames:
             await response.write(lines + open_line if last else lines)
         elif lines or (open_line and (open_line != drawn or last)):
             await response.write(_frame(reader.offset, lines, open_line, last))
             drawn = open_line
         if last:
-            return response
+            return
         if lines:
             await asyncio.sleep(0)  # a fast reader of a long log must not starve the loop
         else:

@@ -47,8 +47,9 @@ class RequestLimits:
         await request.read()
 
     @contextmanager
-    def serving(self, caller: Caller, transport: object) -> Iterator[None]:
-        with self._counted(caller, "requests", MOST_REQUESTS):
+    def serving(self, caller: Caller, transport: object, may_wait: bool) -> Iterator[None]:
+        """Requests that wait are counted apart, so that they never lock out those that control the rig."""
+        with self._counted(caller, "waiting requests" if may_wait else "requests", MOST_REQUESTS):
             self._idle[caller.uid].pop(transport, None)
             try:
                 yield

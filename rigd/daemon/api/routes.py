@@ -14,12 +14,12 @@ from aiohttp import web
 
 from rigd.base import text
 from rigd.daemon.api import health, jobs, power
-from rigd.daemon.api.call import Call, Count, Fields, Seconds
+from rigd.daemon.api.call import Call, Count, Fields, Seconds, status_of
 from rigd.daemon.api.requestlimits import RequestLimits
 from rigd.daemon.lifecycle import Daemon
 from rigd.daemon.rig import Rig
 from rigd.daemon.status import report
-from rigd.errors import BadInput, Forbidden, NotFound, RigError, TooMany
+from rigd.errors import Forbidden, RigError
 from rigd.host import sockets
 
 log = logging.getLogger("rigd")
@@ -71,7 +71,8 @@ def _scrape(rig: Rig) -> web.Response:
 
 
 # user: anyone who can open the socket. admin: root, the daemon's own user, or the admin group.
-# owner: the job's user, or an admin. private: the job's user, or root, who could read its files anyway.
+# owner: the job's user, or an admin, which the handler checks for each job. private: the job's user, or root,
+# who could read its files anyway.
 Access = Literal["user", "admin", "owner", "private"]
 Handler = Callable[[Call], Awaitable[object]]
 _JOB = "/v1/jobs/{id:[0-9]{1,18}}"
@@ -112,11 +113,12 @@ ROUTES: tuple[tuple[str, str, Access, Handler], ...] = (
     ("GET", _JOB, "user", jobs.show),
     ("GET", _JOB + "/wait", "user", jobs.wait),
     ("GET", _JOB + "/log", "private", jobs.log),
-    ("POST", _JOB + "/cancel", "owner", jobs.cancel),
-    ("POST", _JOB + "/hold", "owner", jobs.hold),
-    ("POST", _JOB + "/release", "owner", jobs.release),
-    ("POST", _JOB + "/priority", "owner", jobs.priority),
-    ("POST", _JOB + "/retry", "owner", jobs.retry),
+    *(
+        ("POST", f"{path}/{handler.__name__}", "owner", handler)
+        for path in (_JOB, "/v1/jobs")
+        for handler in (jobs.cancel, jobs.hold, jobs.release, jobs.priority, jobs.retry)
+    ),
+    ("POST", "/v1/jobs/withdraw", "user", jobs.withdraw),
     ("POST", _JOB + "/reserve", "private", jobs.reserve),
     ("POST", _JOB + "/start", "private", jobs.start),
 )
@@ -126,9 +128,7 @@ def _authorize(call: Call, access: Access) -> None:
     if access == "admin" and not call.admin:
         group = call.rig.config.access.admin_group
         raise Forbidden(f"only root and the group {group} may change the rig.", "Run the command with sudo.")
-    if access in ("owner", "private") and not (
-        call.may_read(job := call.job) or (access == "owner" and call.admin)
-    ):
+    if access == "private" and not call.may_read(job := call.job):
         raise Forbidden(f"job {job.id} belongs to {job.user}.", "Ask them, or use sudo.")
 
 
@@ -140,6 +140,11 @@ async def _await_database(call: Call) -> None:
     writes = call.http.method != "GET" and not call.http.path.startswith("/v1/plan")
     while writes and call.rig.store.is_locked and time.monotonic() < deadline:
         await asyncio.sleep(0.05)
+
+
+def _may_wait(request: web.Request) -> bool:
+    query = request.query
+    return request.path.endswith("/wait") or "timeout_s" in query or query.get("follow", "0") != "0"
 
 
 def _json(value: object, code: int = 200) -> web.Response:
@@ -157,10 +162,7 @@ async def _explain_errors(
     try:
         return await handler(request)
     except RigError as error:
-        codes = ((NotFound, 404), (BadInput, 400), (Forbidden, 403), (TooMany, 429), (RigError, 409))
-        return _refusal(
-            next(code for kind, code in codes if isinstance(error, kind)), error.cause, error.advice
-        )
+        return _refusal(status_of(error), error.cause, error.advice)
     except (msgspec.ValidationError, UnicodeError) as error:
         return _refusal(400, f"bad request: {error}.", "Correct that value.")
     except web.HTTPException as error:
@@ -187,7 +189,7 @@ async def serving(daemon: Daemon, listener: socket.socket) -> AsyncIterator[None
                 raise web.HTTPBadRequest()  # the caller has hung up already
             caller = sockets.caller_on(transport.get_extra_info("socket"))
             await limits.receive(caller, request)
-            with limits.serving(caller, transport):
+            with limits.serving(caller, transport, _may_wait(request)):
                 call = Call(daemon, await daemon.current_rig(), caller, request)
                 if request.path.startswith(_NEED_THE_DATABASE):
                     await _await_database(call)

@@ -9,12 +9,11 @@ from rigd.base import text
 from rigd.daemon.rig import Rig
 from rigd.errors import BadInput, Forbidden, RigError, TooMany
 from rigd.model.cards import Card
-from rigd.model.jobs import Caller, Forecast, Job, Order, Request
+from rigd.model.jobs import Caller, Forecast, Job, Order, Request, Want
 from rigd.model.multirig import Offer, Seat
 from rigd.model.power import Cap
 from rigd.policy.cards import cardlist, vram
-from rigd.policy.jobs import launch, multirig, queue, records, sweep
-from rigd.policy.jobs import retry as retrying
+from rigd.policy.jobs import launch, multirig, queue, sweep
 from rigd.policy.jobs.forecast import busbw_gb_per_s, describe_rig, forecast
 from rigd.policy.power import jobs as job_power
 from rigd.policy.power.asks import JobUse
@@ -38,7 +37,7 @@ def offer_of(rig: Rig, order: Order, cards: Sequence[Card]) -> Offer:
 
 def _cards_for(rig: Rig, caller: Caller, request: Request) -> tuple[Order, list[Card], Sequence[str]]:
     """Returns the order, its cards with the caps that they would have, and why they were chosen."""
-    order = _build_order(rig, caller, request)
+    order = build_order(rig, caller, request)
     choice = queue.preview(order.want, rig.cards(), rig.power.watts())
     if isinstance(choice, queue.Wait):
         raise RigError(f"the job would be {choice.reason}.", "`rigctl status` shows the cards.")
@@ -62,10 +61,12 @@ async def submit(rig: Rig, caller: Caller, request: Request) -> tuple[Job, list[
     """Queues the request, and returns its first job and the ids of all that a sweep makes."""
     if os.geteuid() not in (0, caller.uid):
         raise Forbidden("this rigd is not root, so it runs jobs for its own user only.", "Start your own.")
-    if job_ids := rig.store.submitted(caller, request):
+    if job_ids := rig.store.submitted(caller.uid, request.token):
         return rig.jobs.get(job_ids[0]), job_ids
     if not request.command:
         raise BadInput("the job has no command.", "Give a script, or a command after --.")
+    if request.name == "":
+        raise BadInput("the job's name is empty.", "Give it one, or leave it out.")
     if (scheduler := rig.config.jobs.scheduler) != "rigd":
         raise RigError(
             f"this rig leaves scheduling to {scheduler}.",
@@ -74,46 +75,14 @@ async def submit(rig: Rig, caller: Caller, request: Request) -> tuple[Job, list[
     if request.hosts:
         multirig.check(request)
     requests = sweep.expand(request)
-    _require_allowance(rig, caller, requests)
-    _check_dependencies(rig, request.after)
-    order = _build_order(rig, caller, requests[0])
+    require_allowance(rig, caller.uid, requests)
+    for job_id in request.after:
+        check_dependency(rig, job_id)
+    order = build_order(rig, caller, requests[0])
     _check_batch(rig, order)
     power = order.request.power
     job_ids = rig.jobs.add([replace(order, request=replace(each, power=power)) for each in requests])
     return await settled(rig, job_ids[0]), job_ids
-
-
-async def retry(rig: Rig, job_id: int, changes: dict[str, object]) -> Job:
-    """Queues a job again with these fields of its request changed. With `gpus`, it is sized afresh."""
-    job, order = rig.jobs.get(job_id), rig.jobs.order(job_id)
-    if job.hosts:
-        raise RigError(f"job {job_id} is only a part of a job on several rigs.", "Run it anew with --hosts.")
-    if not (job.ended or job.state == "held"):
-        raise RigError(f"job {job_id} is {job.state} already.", "`rigctl jobs` shows the queue.")
-    request = replace(order.request, after=() if job.gpus else order.request.after, **changes)
-    _check_dependencies(rig, request.after)
-    if job.ended:
-        _require_allowance(rig, order.caller, [request])
-    if "gpus" in changes:
-        order = _build_order(rig, order.caller, request)
-    else:
-        want = replace(order.want, time_limit_s=request.time_limit_s, memory_bytes=request.memory_bytes)
-        order = replace(order, request=request, want=want)
-        order = retrying.again(job, _with_power(rig, order) if "power" in changes else order, rig.cards())
-        _require_room(rig, order, rig.cards())
-    order = replace(order, behind=rig.store.last_job_id if job.ended else order.behind)
-    again = records.again(job, order, request.retries)
-    rig.jobs.requeue(again, order, f"queued again, as attempt {again.attempt}")
-    rig.outages.let_through(job_id)
-    return await settled(rig, job_id)
-
-
-async def release(rig: Rig, job_id: int) -> Job:
-    if (job := rig.jobs.get(job_id)).state == "held" and job.gpus:
-        return await retry(rig, job_id, {})
-    rig.jobs.release(job_id)
-    rig.outages.let_through(job_id)
-    return await settled(rig, job_id)
 
 
 async def settled(rig: Rig, job_id: int) -> Job:
@@ -125,9 +94,9 @@ async def settled(rig: Rig, job_id: int) -> Job:
     return rig.jobs.get(job_id)
 
 
-def _require_allowance(rig: Rig, caller: Caller, requests: Sequence[Request]) -> None:
+def require_allowance(rig: Rig, uid: int, requests: Sequence[Request]) -> None:
     waiting = (*rig.jobs.entries("queued"), *rig.jobs.entries("held"))
-    sizes = [entry.size_bytes for entry in waiting if entry.job.uid == caller.uid]
+    sizes = [entry.size_bytes for entry in waiting if entry.job.uid == uid]
     sizes += (request.size_bytes for request in requests)
     if len(sizes) > MOST_OPEN_JOBS or sum(sizes) > MOST_OPEN_BYTES:
         raise TooMany(
@@ -137,21 +106,20 @@ def _require_allowance(rig: Rig, caller: Caller, requests: Sequence[Request]) ->
         )
 
 
-def _check_dependencies(rig: Rig, after: Sequence[int]) -> None:
-    for job in map(rig.jobs.get, after):
-        if job.ended and job.state != "succeeded":
-            raise BadInput(
-                f"--after: job {job.id} did not succeed, so this one would never start.",
-                f"`rigctl retry {job.id}` first.",
-            )
+def check_dependency(rig: Rig, job_id: int) -> None:
+    if (job := rig.jobs.get(job_id)).ended and job.state != "succeeded":
+        raise BadInput(
+            f"--after: job {job.id} did not succeed, so this one would never start.",
+            f"`rigctl retry {job.id}` first.",
+        )
 
 
-def _build_order(rig: Rig, caller: Caller, request: Request) -> Order:
+def build_order(rig: Rig, caller: Caller, request: Request) -> Order:
     cards, fault = rig.cards(), rig.inventory.nvml.fault
     if fault and not any(card.uuid for card in cards):
         raise RigError(f"no card can be seen: {fault.message}.", "Try again when `rigctl status` lists them.")
-    order = _with_power(rig, Order(caller, request, cardlist.want(request, cards)))
-    _require_room(rig, order, cards)
+    order = with_power(rig, Order(caller, request, cardlist.want(request, cards)))
+    require_room(rig, order.want, cards)
     return order
 
 
@@ -164,17 +132,17 @@ def _check_batch(rig: Rig, order: Order) -> None:
             rig.dispatcher.plan(order, choice.cards)
 
 
-def _require_room(rig: Rig, order: Order, cards: Sequence[Card]) -> None:
+def require_room(rig: Rig, want: Want, cards: Sequence[Card]) -> None:
     for option, asked_bytes, least_bytes in (
-        ("--share", order.want.share_bytes, vram.LEAST_SHARE_BYTES),
-        ("--mem", order.want.memory_bytes, LEAST_MEMORY_BYTES),
+        ("--share", want.share_bytes, vram.LEAST_SHARE_BYTES),
+        ("--mem", want.memory_bytes, LEAST_MEMORY_BYTES),
     ):
         if asked_bytes and asked_bytes < least_bytes:
             raise BadInput(f"{option} is too small for any job.", f"Give {text.gib(least_bytes)} or more.")
-    queue.require_room(order.want, cards, rig.power.watts(), rig.dispatcher.memory_bytes)
+    queue.require_room(want, cards, rig.power.watts(), rig.dispatcher.memory_bytes)
 
 
-def _with_power(rig: Rig, order: Order) -> Order:
+def with_power(rig: Rig, order: Order) -> Order:
     tuned = rig.store.setpoint(order.caller.uid, order.request.subject) if order.request.power else None
     return job_power.with_power(order, tuned)
 

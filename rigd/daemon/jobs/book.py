@@ -1,25 +1,35 @@
 """The book of jobs. What is promised to a user, or cannot be found out again, is on disk before it counts."""
 
+import asyncio
 import time
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
 from rigd.base import text
 from rigd.daemon.events import Events
+from rigd.daemon.jobs.gates import Gates
 from rigd.daemon.jobs.openjob import OpenJob
 from rigd.daemon.store.store import Store
-from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, NotFound, RigError
+from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, NotFound
 from rigd.host.jobfolder import JobFolder
-from rigd.model.jobs import Caller, Job, JobState, Order
+from rigd.model.jobs import Job, JobState, Order
 from rigd.policy.cards.states import Tenants
 from rigd.policy.jobs import records
 from rigd.policy.jobs.ending import Ending
 from rigd.policy.power.asks import JobUse
 
 Until = Literal["started", "ended"]
+AT_ONCE = 500  # A request handles so many jobs before it lets the loop go on.
+MOST_CHARACTERS = 1000
+
+
+class Change(NamedTuple):
+    entry: OpenJob
+    job: Job
+    order: Order | None = None
 
 
 class Jobs:
@@ -34,10 +44,21 @@ class Jobs:
         self._unsaved: dict[int, OpenJob] = {}
         for job, order in store.open_jobs():
             self._by_state[job.state][job.id] = OpenJob(job, order)
+        self.gates = Gates(self._state_of)
+        for entries in self._by_state.values():
+            for entry in entries.values():
+                entry.gate = self.gates.gate_for(entry.order.request.after)
+
+    def _state_of(self, job_id: int) -> JobState:
+        try:
+            return self.get(job_id).state
+        except NotFound:
+            return "lost"
 
     def make_folder(self) -> None:
-        self._jobs_dir.mkdir(exist_ok=True)
-        self._jobs_dir.chmod(0o711)
+        if not self._jobs_dir.is_dir() or self._jobs_dir.stat().st_mode & 0o777 != 0o711:
+            self._jobs_dir.mkdir(parents=True, exist_ok=True)
+            self._jobs_dir.chmod(0o711)
 
     def folder(self, job: Job, attempt: int | None = None) -> JobFolder:
         return JobFolder(self._jobs_dir, job.id, attempt or job.attempt, job.uid)
@@ -57,15 +78,22 @@ class Jobs:
             raise NotFound(f"job {job_id} has been pruned.", "[jobs] keep_ended and keep_days say when.")
         raise NotFound(f"there is no job {job_id}.", "`rigctl jobs` lists them.")
 
+    def current(self, job: Job) -> Job:
+        """Returns a job as it stands now, without reading one again that had ended and has not returned."""
+        return job if job.ended and not self.entry(job.id) else self.get(job.id)
+
     def order(self, job_id: int) -> Order:
         return entry.order if (entry := self.entry(job_id)) else self._store.order(job_id)
 
     def open_jobs(self, state: JobState | None = None) -> list[Job]:
         return [entry.job for each in self._by_state if state in (None, each) for entry in self.entries(each)]
 
-    def listing(self, most_ended: int | None) -> list[Job]:
-        unsaved = (entry.job for entry in self._unsaved.values())
-        by_id = {job.id: job for job in (*self._store.ended_jobs(most_ended), *unsaved, *self.open_jobs())}
+    async def listing(self, most_ended: int | None) -> list[Job]:
+        by_id = {job.id: job for job in (*(each.job for each in self._unsaved.values()), *self.open_jobs())}
+        for number, job in enumerate(self._store.ended_jobs(most_ended), 1):
+            by_id.setdefault(job.id, job)
+            if not number % AT_ONCE:
+                await asyncio.sleep(0)
         return [by_id[job_id] for job_id in sorted(by_id)]
 
     def tenants(self) -> dict[str, Tenants]:
@@ -94,18 +122,24 @@ class Jobs:
         now, first_id = time.time(), self._store.last_job_id + 1
         new = [(records.new(job_id, order, now), order) for job_id, order in enumerate(orders, first_id)]
         if orders[0].request.hold:
-            new = [(_held(job, _by(order.caller)), order) for job, order in new]
+            new = [(records.held_by(job, order.caller), order) for job, order in new]
         self._store.add_jobs(new)
         for job, order in new:
-            self._by_state[job.state][job.id] = OpenJob(job, order)
+            self._by_state[job.state][job.id] = entry = OpenJob(job, order)
+            entry.gate = self.gates.gate_for(order.request.after)
         return [job.id for job, _ in new]
 
     def commit(self, entry: OpenJob, job: Job, order: Order | None = None) -> None:
-        """Stores the record and then takes it. Where the disk refuses, nothing has changed."""
-        self._store.save_job(job, order)
-        self._unsaved.pop(job.id, None)
-        entry.order = order or entry.order
-        self._reindex(entry, job)
+        self.commit_all([Change(entry, job, order)])
+
+    def commit_all(self, changes: Sequence[Change]) -> None:
+        """Stores the records and then takes them. Where the disk refuses, nothing has changed."""
+        self._store.save_jobs((job, order) for _, job, order in changes)
+        for entry, job, order in changes:
+            self._unsaved.pop(job.id, None)
+            self._reindex(entry, job)
+            if order:
+                entry.order, entry.gate = order, self.gates.gate_for(order.request.after)
 
     def note(self, entry: OpenJob, job: Job) -> None:
         """Takes a change that a later daemon could find out again, and stores it when the disk allows."""
@@ -121,7 +155,7 @@ class Jobs:
     def flush(self) -> None:
         with self._store.attempting("jobs"):
             for job_id, entry in list(self._unsaved.items()):
-                self._store.save_job(entry.job)
+                self._store.save_jobs([(entry.job, None)])
                 del self._unsaved[job_id]
 
     def _reindex(self, entry: OpenJob, job: Job) -> None:
@@ -129,48 +163,15 @@ class Jobs:
             self._by_state.get(entry.job.state, {}).pop(job.id, None)
             self._by_state.get(job.state, {})[job.id] = entry
             entry.starting, entry.in_line, entry.run = None, False, None
+            entry.gate = None if job.ended else entry.gate
+            self.gates.follow(job.id, job.state)
         entry._job = job
         entry.changed.notify_all()
 
-    def cancel(self, job_id: int, ctrl_c: bool = False) -> None:
-        if not (entry := self.entry(job_id)):
-            return
-        if entry.run:
-            self.note(entry, replace(entry.job, cancelling=True))  # a full disk must not prevent this
-            entry.run.stop(ctrl_c)
-        else:
-            when = "while it was held" if entry.job.state == "held" else "before it started"
-            self.end(entry, Ending("cancelled", EXIT_CANCELLED, f"cancelled {when}"))
-
-    def hold(self, job_id: int, caller: Caller) -> None:
-        entry = self._waiting(job_id)
-        if entry.job.hosts:
-            raise RigError(f"job {job_id} is a part of a job on several rigs.", "It can only be cancelled.")
-        if entry.job.state == "queued":
-            self.commit(entry, _held(entry.job, _by(caller)))
-
-    def hold_all(self, entries: Sequence[OpenJob], why: str) -> None:
-        """Holds all of these queued jobs, or none where the disk refuses."""
-        held = [_held(entry.job, why) for entry in entries]
-        self._store.save_jobs(held)
-        for entry, job in zip(entries, held, strict=True):
-            self._reindex(entry, job)
-
-    def release(self, job_id: int) -> None:
-        entry = self._waiting(job_id)
-        self.commit(entry, replace(entry.job, state="queued", reason=None))
-
-    def prioritise(self, job_id: int, priority: int) -> None:
-        entry = self._waiting(job_id)
-        self.commit(entry, replace(entry.job, priority=priority))
-
-    def _waiting(self, job_id: int) -> OpenJob:
-        if (entry := self.entry(job_id)) and entry.job.state != "running":
-            return entry
-        advice = (
-            f"`rigctl {'cancel' if entry else 'retry'} {job_id}` {'stops it' if entry else 'runs it again'}."
-        )
-        raise RigError(f"job {job_id} is not waiting; its state is {self.get(job_id).state}.", advice)
+    def stop(self, entry: OpenJob, ctrl_c: bool) -> None:
+        assert entry.run
+        self.note(entry, replace(entry.job, cancelling=True))  # A full disk must not prevent this.
+        entry.run.stop(ctrl_c)
 
     def set_aside(self, entry: OpenJob, why: str) -> None:
         """Holds a job that was cut short, so that it runs again only if its user says so."""
@@ -183,26 +184,34 @@ class Jobs:
             reason = f"{why}; `rigctl retry {job.id}` runs it again"
             self.commit(entry, replace(job, state="held", reason=reason))
 
-    def requeue(self, job: Job, order: Order, why: str) -> None:
-        entry = self.entry(job.id) or OpenJob(self.get(job.id), order)
+    def requeue(self, entry: OpenJob, job: Job, order: Order, why: str) -> None:
         self.commit(entry, job, order)
-        entry.waits_for = set(order.request.after)
         entry.leased_until, entry.heard_at = 0, time.monotonic()
-        self._events.record("job", f"job {job.id}: {why}", job_id=job.id)
+        self.announce([(job, why)])
 
     def end(self, entry: OpenJob, end: Ending) -> None:
-        job = records.ended(entry.job, end, time.time())
-        # Others can wait for the next pass, or cancelling thousands would take a pass each.
-        if entry.starting:
+        """Ends a job that was running. A later daemon could find that out again, so it waits for no disk."""
+        self.note(entry, job := records.ended(entry.job, end, time.time()))
+        self.announce([(job, _how_it_ended(job))])
+
+    def end_waiting(self, endings: Sequence[tuple[OpenJob, Ending]]) -> None:
+        # Others can wait for the next pass, or thousands of single cancels would take a pass each.
+        if len(endings) > 1 or any(entry.starting for entry, _ in endings):
             self._wake()
-        (self.note if entry.run else self.commit)(entry, job)
-        why = f": {job.reason}" if job.reason and job.reason != job.state else ""
-        self._events.record("job", f"job {job.id}: {job.state}{why}", job.gpus, job.id)
+        changes = [Change(entry, records.ended(entry.job, end, time.time())) for entry, end in endings]
+        self.commit_all(changes)
+        self.announce([(job, _how_it_ended(job)) for _, job, _ in changes])
+
+    def announce(self, news: Sequence[tuple[Job, str]]) -> None:
+        """Records one event, however many jobs it concerns."""
+        if len(news) == 1:
+            ((job, words),) = news
+            self._events.record("job", f"job {job.id}: {words}", job.gpus, job.id)
+        elif news:
+            (first, words), alike = news[0], len({words for _, words in news}) == 1
+            jobs = text.numbered("job", (job.id for job, _ in news))[:MOST_CHARACTERS]
+            self._events.record("job", f"{jobs}: {words if alike else first.state}", job_id=first.id)
 
 
-def _by(caller: Caller) -> str:
-    return f"held by {text.printable(caller.name)}"
-
-
-def _held(job: Job, why: str) -> Job:
-    return replace(job, state="held", reason=f"{why}; `rigctl release {job.id}` queues it")
+def _how_it_ended(job: Job) -> str:
+    return f"{job.state}: {job.reason}" if job.reason and job.reason != job.state else job.state

@@ -1,6 +1,5 @@
 """Asks the queue's policy which jobs start, and launches them."""
 
-import errno
 import secrets
 import sqlite3
 import time
@@ -38,11 +37,9 @@ from rigd.policy.jobs.forecast import describe_rig, forecast, is_measured, tunin
 from rigd.policy.power import jobs as job_power
 
 MEMORY_SHARE = 0.95  # Jobs may reserve this share of the host's memory by default.
-DISK_PAUSE_S = 3
-# No fault of the job's.
-_PASSING = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EIO, errno.EMFILE, errno.ENFILE)
+HOST_PAUSE_S = 3  # No job starts for this long after the host has failed to start one.
 LEADER_GONE_S = 900  # longer than a leader waits for a rig that has dropped out
-MOST_DROPPED = 100  # It bounds one pass, since each is a write and a chain of --after can be long.
+MOST_DROPPED = 2000  # This bounds one pass, so that the caps never wait long.
 
 
 class Surroundings(Protocol):
@@ -66,6 +63,7 @@ class Surroundings(Protocol):
     @property
     def why_no_jobs(self) -> str | None: ...
     def cards(self) -> list[Card]: ...
+    def mend_folders(self) -> None: ...
     def wake(self) -> None: ...
 
 
@@ -131,29 +129,41 @@ class Dispatcher:
         return True
 
     def _free_to_start(self) -> list[OpenJob]:
-        jobs, free, dropped = self._rig.jobs, [], 0
-        for entry in sorted(jobs.entries("queued"), key=lambda entry: entry.place):
-            if entry.waits_for:
-                others = [jobs.get(job_id) for job_id in sorted(entry.waits_for)]
-                entry.waits_for -= {job.id for job in others if job.state == "succeeded"}
-                if (
-                    failed := next((job for job in others if job.ended and job.exit_code), None)
-                ) and dropped < MOST_DROPPED:
-                    dropped += 1
-                    why = f"job {failed.id}, which it was to follow, did not succeed"
-                    self._drop(entry, Ending("cancelled", EXIT_CANCELLED, why))
-            if entry.order.request.hosts and time.monotonic() >= entry.leased_until:
+        self._cancel_orphans()
+        free, now = [], time.monotonic()
+        for entry in sorted(self._rig.jobs.entries("queued"), key=lambda entry: entry.place):
+            if entry.order.request.hosts and now >= entry.leased_until:
                 self._stand_aside(entry)
-            elif self._rig.prober.nccl_checks.has_failed(entry.order) and not entry.job.ended:
-                why = "waiting: reboot needed, since its torch's NCCL no longer starts after a card was lost"
+            elif why := self._own_reason_to_wait(entry, now):
                 self._set_decision(entry, queue.Wait(why))
-            elif not entry.waits_for:
+            else:
                 free.append(entry)
-            elif not entry.job.ended:
-                self._set_decision(
-                    entry, queue.Wait(f"waiting for {text.numbered('job', entry.waits_for)} to succeed")
-                )
         return free
+
+    def _own_reason_to_wait(self, entry: OpenJob, now: float) -> str | None:
+        if entry.gate and entry.gate.pending:
+            return entry.gate.reason
+        if entry.failed_launch and now < entry.failed_launch[0]:
+            return f"waiting to try again, since it could not start: {entry.failed_launch[1]}"
+        if self._rig.prober.nccl_checks.has_failed(entry.order):
+            return "waiting: reboot needed, since its torch's NCCL no longer starts after a card was lost"
+        return None
+
+    def _cancel_orphans(self) -> None:
+        """Cancels the jobs that were to follow one that did not succeed, and those that follow them."""
+        jobs = self._rig.jobs
+        endings: dict[int, tuple[OpenJob, Ending]] = {}
+        for entry in jobs.entries("queued"):
+            gate = entry.gate
+            # A job follows only earlier ones, so a chain is usually found from its first job to its last.
+            if gate and (failed := gate.failed or (endings and gate.pending & endings.keys())):
+                why = f"job {min(failed)}, which it was to follow, did not succeed"
+                endings[entry.job.id] = entry, Ending("cancelled", EXIT_CANCELLED, why)
+                if len(endings) == MOST_DROPPED:
+                    break
+        if endings:
+            with self._rig.store.attempting("the end of a waiting job"):
+                jobs.end_waiting(list(endings.values()))
 
     def _stand_aside(self, part: OpenJob) -> None:
         if part.order.seat:
@@ -172,7 +182,7 @@ class Dispatcher:
         rig.jobs.starting = [entry for entry in waiting if entry.starting]
 
     def _host(self) -> queue.Host:
-        rig, settings, now = self._rig, self._rig.config.jobs, time.time()
+        rig, settings = self._rig, self._rig.config.jobs
         running = rig.jobs.open_jobs("running")
         paused = self._pause[1] if self._pause and time.monotonic() < self._pause[0] else None
         if settings.scheduler != "rigd":
@@ -187,7 +197,7 @@ class Dispatcher:
             else None,
         )
         ends_in_s = {
-            job.id: max(0, (job.started_unix_s or now) + job.time_limit_s + settings.cancel_grace_s - now)
+            job.id: max(0, job.time_limit_s + settings.cancel_grace_s - (job.run_s or 0))
             for job in running
             if job.time_limit_s
         }
@@ -204,21 +214,23 @@ class Dispatcher:
                 raise RigError(why)
             if self._rig.power.ready(own) and not any(map(obstacle, own)):
                 self._start(entry, own, entry.starting.notes)
-        except (RigError, OSError, sqlite3.Error) as error:
-            if isinstance(error, sqlite3.Error) or getattr(error, "errno", None) in _PASSING:
-                why = f"its start cannot be recorded: {getattr(error, 'strerror', error)}"
-                self._pause = time.monotonic() + DISK_PAUSE_S, why
-                self._set_decision(entry, queue.Wait(f"waiting: {why}"))
-            else:
-                self._drop(entry, Ending("failed", EXIT_NOT_RUN, f"could not start: {error}"))
+        except (OSError, sqlite3.Error) as error:  # These are faults of the host, and none of the job's.
+            self.pause(why := f"its start cannot be recorded: {getattr(error, 'strerror', None) or error}")
+            self._set_decision(entry, queue.Wait(f"waiting: {why}"))
+        except RigError as error:
+            self._drop(entry, Ending("failed", EXIT_NOT_RUN, f"could not start: {error}"))
+
+    def pause(self, why: str) -> None:
+        self._pause = time.monotonic() + HOST_PAUSE_S, why
 
     def _drop(self, entry: OpenJob, end: Ending) -> None:
         entry.starting = None
         with self._rig.store.attempting("the end of a waiting job"):
-            self._rig.jobs.end(entry, end)
+            self._rig.jobs.end_waiting([(entry, end)])
 
     def _start(self, entry: OpenJob, cards: Sequence[Card], notes: Sequence[str]) -> None:
         rig, order, launcher = self._rig, entry.order, self._rig.machine.launcher
+        rig.mend_folders()
         folder, ticket = rig.jobs.folder(entry.job), secrets.token_hex(4)
         plan, foreseen = self.plan(order, cards)
         confined = launcher.confines and rig.config.jobs.confine and all(c.minor is not None for c in cards)
@@ -238,6 +250,8 @@ class Dispatcher:
             ports=setting.ports,
             unit=launcher.unit(entry.job.id, ticket),
             started_unix_s=time.time(),
+            started_monotonic_s=time.monotonic(),
+            run_s=0,
         )
         machine, settings = rig.machine, rig.config.jobs
         site = launch.Site(
@@ -248,7 +262,7 @@ class Dispatcher:
             settings,
             rig.inventory.driver_version,
         )
-        folder.prepare(launch.launch(job, order, setting, site), ticket, order.caller)
+        folder.prepare(launch.launch(job, order, setting, site), ticket, order.caller, order.request.attached)
         rig.jobs.commit(entry, job, order if seat else None)
         minors = tuple(card.minor or 0 for card in cards) if confined else None
         spawn = Spawn(

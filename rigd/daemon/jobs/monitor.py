@@ -8,31 +8,38 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from rigd.base import text
 from rigd.daemon.jobs.book import Jobs
 from rigd.daemon.jobs.openjob import OpenJob
 from rigd.daemon.jobs.reports import Reports
 from rigd.daemon.jobs.run import Run
 from rigd.daemon.store.store import Store
-from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, RigError
+from rigd.errors import EXIT_CANCELLED, RigError
 from rigd.model.cards import Card
-from rigd.model.config import EnergySettings
+from rigd.model.config import Config, EnergySettings
 from rigd.model.jobs import Job, Order
 from rigd.policy.jobs import multirig, records, retry
-from rigd.policy.jobs.ending import STARTS_ONCE, Ending, after_measuring, ending, overruled
+from rigd.policy.jobs.ending import STARTS_ONCE, Ending, after_measuring, ending, overruled, unanswered
 from rigd.policy.power.energy import Span
 from rigd.runtime import jobfiles
 
-
-def _monotonic(unix_s: float) -> float:
-    return unix_s - time.time() + time.monotonic()
+TRY_AGAIN_AFTER_S = 10  # Other jobs get their turn meanwhile, in case the fault concerns only this one.
 
 
 class JobMonitor:
-    def __init__(self, jobs: Jobs, store: Store, reports: Reports, wake: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        jobs: Jobs,
+        store: Store,
+        reports: Reports,
+        wake: Callable[[], None],
+        pause_queue: Callable[[str], None],
+    ) -> None:
         self._jobs = jobs
         self._store = store
         self._reports = reports
         self._wake = wake
+        self._pause_queue = pause_queue
 
     def interrupted(self) -> list[OpenJob]:
         """Returns the running jobs that have left no outcome. Call it after a reboot, before `adopt`."""
@@ -68,12 +75,13 @@ class JobMonitor:
             self._jobs.note(entry, replace(entry.job, fault=fault))
             entry.run.stop()
 
-    def observe(self, cards: Sequence[Card], spans: Mapping[str, Span], prices: EnergySettings) -> None:
+    def observe(self, cards: Sequence[Card], spans: Mapping[str, Span], config: Config) -> None:
         shares: Counter[str] = Counter()
         for entry, _, _ in (running := self._running(cards)):
             shares.update(dict.fromkeys(entry.job.gpus, entry.job.share_bytes or 1))
         for entry, run, own in running:
-            self._jobs.update(entry, _metered(entry.job, run, own, spans, shares, prices))
+            self._jobs.update(entry, _metered(entry.job, run, own, spans, shares, config.energy))
+            run.enforce(config.jobs.cancel_grace_s)
         for entry, run, own in running:
             self._reports.take(entry, run, own)
             self._tune(entry, run, own, spans)
@@ -101,9 +109,14 @@ class JobMonitor:
             return
         job, tuning = entry.job, run.tuner.conclude() if run.tuner else None
         end = ending(run.outcome, None if run.outcome else run.folder.last_words(), tuning, job.fault)
+        if run.outcome is None and not job.fault:
+            end = unanswered(job.cancelling, run.has_timed_out) or end
         if run.tuner and tuning and end.state == "succeeded" and (best := run.tuner.setpoint(tuning.auto_w)):
             self._store.save_setpoint(job.uid, entry.order.request.subject, best)
         job = replace(job, tuning=tuning, stall=None if run.succeeded else job.stall)
+        if run.outcome and (unlogged_bytes := run.outcome.get("unlogged_bytes", 0)) > 0:
+            note = f"{text.size(unlogged_bytes)} of its output could not be written to its log."
+            job = replace(job, unlogged_bytes=unlogged_bytes, notes=(*job.notes, note))
         self._jobs.update(entry, job)
         final: Ending | None = end
         objections = (run.folder.read(name, str) for name in (jobfiles.REFUSAL, jobfiles.NEVER_UPDATED))
@@ -147,19 +160,24 @@ class JobMonitor:
 
     def _again(self, entry: OpenJob, end: Ending, order: Order, retries_left: int) -> None:
         job = records.again(records.ended(entry.job, end, time.time()), order, retries_left)
-        self._jobs.requeue(job, order, f"{end.reason}; queued again, as attempt {job.attempt}")
+        self._jobs.requeue(entry, job, order, f"{end.reason}; queued again, as attempt {job.attempt}")
 
     def _never_started(self, entry: OpenJob, run: Run) -> None:
         job = entry.job
         if job.cancelling:
             self._jobs.end(entry, Ending("cancelled", EXIT_CANCELLED, "cancelled before it started"))
-        elif run.adopted or job.fault:
-            order = replace(entry.order, seat=None)
-            again = records.again(replace(job, started_unix_s=None), order, job.retries_left)
-            self._jobs.requeue(again, order, "its launch was cut short before it ran; queued again")
-        else:
-            why = run.failure or run.folder.last_words() or "its supervisor ended at once"
-            self._jobs.end(entry, Ending("failed", EXIT_NOT_RUN, f"could not start: {why}"))
+            return
+        why = "its launch was cut short before it ran"
+        if not (run.adopted or job.fault):  # Nothing of the job itself has run, so the fault is the host's.
+            cause = text.printable(run.failure or run.folder.last_words() or "its supervisor ended at once")
+            why, entry.failed_launch = (
+                f"could not start: {cause}",
+                (time.monotonic() + TRY_AGAIN_AFTER_S, cause),
+            )
+            self._pause_queue(f"job {job.id} {why}")
+        order = replace(entry.order, seat=None)
+        again = records.again(replace(job, started_unix_s=None), order, job.retries_left)
+        self._jobs.requeue(entry, again, order, f"{why}; queued again")
 
     def _tune(self, entry: OpenJob, run: Run, cards: Sequence[Card], spans: Mapping[str, Span]) -> None:
         if not (run.tuner and cards) or entry.job.cancelling:
@@ -180,10 +198,8 @@ def _metered(
     prices: EnergySettings,
 ) -> Job:
     """Adds the latest energy. Jobs that share a card pay by the memory that they reserve."""
-    since, until = (
-        _monotonic(run.metered_from_unix_s),
-        _monotonic(run.outcome["ended_unix_s"]) if run.outcome else math.inf,
-    )
+    since, until = run.metered_from, run.ended_at or math.inf
+    job = replace(job, run_s=round(max(0, min(until, time.monotonic()) - run.started_at), 3))
     parts_j = {bus_id: spans[bus_id].within_j(since, until) for bus_id in job.gpus if bus_id in spans}
     gone = run.exited_at is not None and any(card.state != "busy" for card in cards)
     job = replace(job, energy_complete=job.energy_complete and None not in parts_j.values() and not gone)
@@ -195,6 +211,7 @@ def _metered(
             job,
             energy_j=energy_j,
             metered_unix_s=time.time(),
+            metered_monotonic_s=time.monotonic(),
             cost=prices.cost(energy_j),
             currency=prices.currency,
         )

@@ -3,6 +3,7 @@
 import time
 
 from rigd.daemon.broadcast import Broadcast
+from rigd.daemon.jobs.gates import Gate
 from rigd.daemon.jobs.run import Run
 from rigd.model.jobs import Job, Order
 from rigd.model.values import PowerLimit
@@ -16,7 +17,8 @@ class OpenJob:
         self.order = order
         self.size_bytes = order.request.size_bytes
         self.changed = Broadcast()
-        self.waits_for = set(order.request.after)  # These are not yet known to have succeeded.
+        self.gate: Gate | None = None
+        self.failed_launch: tuple[float, str] | None = None  # When to try again, and why it failed.
         self.starting: queue.Start | None = None  # it has these cards as soon as their caps are read back
         self.in_line = False
         self.run: Run | None = None

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 
 from rigd.base import text
 from rigd.daemon.events import Events
-from rigd.daemon.jobs.book import Jobs
+from rigd.daemon.jobs.book import Change, Jobs
 from rigd.daemon.jobs.monitor import JobMonitor
 from rigd.daemon.jobs.openjob import OpenJob
 from rigd.daemon.power.control import Power
 from rigd.daemon.store.store import Store
 from rigd.model.energy import Caution, Outage, Vitals
+from rigd.policy.jobs import records
 from rigd.policy.power import energy
 from rigd.policy.power import outage as policy
 
@@ -87,7 +88,7 @@ class Outages:
             and (entry.order.want, entry.order.limit) == (first.order.want, first.order.limit)
         ]
         why = f"would load {where} much as it was loaded when the machine went down"
-        self._jobs.hold_all(alike, f"it {why}")
+        self._jobs.commit_all([Change(entry, records.held(entry.job, f"it {why}")) for entry in alike])
         job_ids = [entry.job.id for entry in alike]
         message = f"{text.numbered('job', job_ids)}: held, as each {why}; `rigctl release` says go"
         self._events.record("job", message, job_id=first.job.id)

@@ -22,10 +22,10 @@ class Pruner:
         if time.monotonic() < self.due_at:
             return
         self.due_at = time.monotonic() + EVERY_S
-        awaited = {job_id for job in self._jobs.open_jobs() for job_id in job.after}
-        before_unix_s = time.time() - settings.keep_days * 86_400 if settings.keep_days else 0
+        awaited, keep_s = self._jobs.gates.awaited(), (settings.keep_days or math.inf) * 86_400
         with self._store.attempting("the pruning of jobs"):
-            expired = self._store.expired_jobs(settings.keep_ended, before_unix_s)
+            self._store.save_record(self._store.clock.mark())
+            expired = self._store.expired_jobs(settings.keep_ended, keep_s)
             job_ids = list(islice((job_id for job_id in expired if job_id not in awaited), AT_ONCE))
             # The folders go first, so that none is left without a record.
             for job in map(self._jobs.get, job_ids):

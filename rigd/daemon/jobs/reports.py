@@ -21,6 +21,8 @@ from rigd.policy.jobs.reports import Reported, fold
 from rigd.runtime import jobfiles
 from rigd.runtime.reports import Report
 
+AFTER_DATE_CHANGE_S = 30
+
 
 class Reports:
     def __init__(
@@ -34,6 +36,7 @@ class Reports:
         self._store = store
         self._events = events
         self._busbw_gb_per_s = busbw_gb_per_s
+        self._date_offset_s, self._date_set_at = time.time() - time.monotonic(), -float("inf")
 
     def take(self, entry: OpenJob, run: Run, cards: Sequence[Card]) -> None:
         with suppress(ValueError, ArithmeticError):  # the files are the user's, and may hold any figures
@@ -110,6 +113,11 @@ class Reports:
             run.remembered = steps, job.plan
 
     def _notice_stall(self, entry: OpenJob, ranks: observation.Observations) -> None:
+        # The ranks give their deadlines as dates, which mean nothing until they have written them anew.
+        if abs((offset_s := time.time() - time.monotonic()) - self._date_offset_s) > 1:
+            self._date_offset_s, self._date_set_at = offset_s, time.monotonic()
+        if time.monotonic() - self._date_set_at < AFTER_DATE_CHANGE_S:
+            return
         job, stall = entry.job, observation.stall(ranks, time.time())
         self._jobs.update(entry, replace(job, stall=stall))
         if stall and not job.stall:

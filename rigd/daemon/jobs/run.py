@@ -1,7 +1,9 @@
 """One attempt of a job, from its launch until its last process is gone."""
 
 import asyncio
+import math
 import os
+import signal
 import subprocess
 import time
 from collections.abc import Callable, Coroutine
@@ -19,6 +21,13 @@ from rigd.runtime import jobfiles
 T = TypeVar("T")
 
 STRAYS_DEADLINE_S = 30
+RESUME_AFTER_S = 2  # A supervisor that has not ended its job by then may have been stopped.
+KILL_AFTER_S = 40  # This counts from the end of the grace period, and exceeds the supervisor's own patience.
+
+
+def _monotonic(monotonic_s: float | None, unix_s: float | None) -> float:
+    """Returns a moment on the monotonic clock. Records of version 0.1.0 have only its date."""
+    return (unix_s or 0) - time.time() + time.monotonic() if monotonic_s is None else monotonic_s
 
 
 class Run:
@@ -39,8 +48,14 @@ class Run:
         self.tuner = Tuner(job.id, job.tuning, folder) if job.tuning else None
         self.remembered: tuple[int, Plan] | None = None  # the steps and the plan of its last stored profile
         self.timing: Timing | None = None
-        self.metered_from_unix_s = job.metered_unix_s or job.started_unix_s or 0
-        self._stop_asked = job.cancelling or bool(job.fault)
+        self.started_at = self.metered_from = _monotonic(job.started_monotonic_s, job.started_unix_s)
+        if job.metered_unix_s:
+            self.metered_from = _monotonic(job.metered_monotonic_s, job.metered_unix_s)
+        self.has_timed_out = False
+        self._job = job
+        self._resumed_at = math.inf
+        self._stop_asked_at = time.monotonic() if job.cancelling or job.fault else math.inf
+        self._signals: dict[signal.Signals, asyncio.Task[None]] = {}  # These have been sent, once each.
         self._control: int | None = None  # open while its supervisor is known to live
         self._task = asyncio.create_task(self._follow(job, launch, on_change))
 
@@ -52,8 +67,25 @@ class Run:
     def halt(self) -> jobfiles.Halt | None:
         return self.outcome.get("halt") if self.outcome else None
 
+    @property
+    def ended_at(self) -> float | None:
+        outcome = self.outcome
+        return _monotonic(outcome.get("ended_monotonic_s"), outcome["ended_unix_s"]) if outcome else None
+
+    def enforce(self, grace_s: float) -> None:
+        """Ends a job whose supervisor should have ended it, and has not."""
+        now, time_up_at = time.monotonic(), self.started_at + (self._job.time_limit_s or math.inf)
+        if self._control is None or now - min(self._stop_asked_at, time_up_at) < RESUME_AFTER_S:
+            return
+        self._resumed_at = min(self._resumed_at, now)
+        number = signal.SIGKILL if now - self._resumed_at >= grace_s + KILL_AFTER_S else signal.SIGCONT
+        self.has_timed_out = number == signal.SIGKILL and now >= time_up_at
+        if number not in self._signals:
+            sending = launchers.signal_supervisor(self.folder.path, self._job.uid, self._job.unit, number)
+            self._signals[number] = asyncio.create_task(sending)
+
     def stop(self, ctrl_c: bool = False) -> None:
-        self._stop_asked = True
+        self._stop_asked_at = min(self._stop_asked_at, time.monotonic())
         if self._control is not None:
             with suppress(BrokenPipeError, BlockingIOError):
                 os.write(self._control, jobfiles.CTRL_C if ctrl_c else jobfiles.CANCEL)
@@ -84,7 +116,7 @@ class Run:
         self._control = control
         loop.add_reader(control, closed.set)  # a FIFO's writing end reports an error once the reader has gone
         try:
-            if self._stop_asked:
+            if self._stop_asked_at < math.inf:
                 self.stop()
             await closed.wait()
         finally:

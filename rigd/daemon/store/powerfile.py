@@ -57,7 +57,7 @@ class PowerFile:
     def save(self, store: Store) -> None:
         """Writes each copy that is out of date."""
         revision = self.memory.revision
-        if self._revision_in_file != revision:
+        if self._revision_in_file != revision or (revision and not self._path.exists()):
             try:
                 self._write()
                 self._revision_in_file, self.trouble = revision, None

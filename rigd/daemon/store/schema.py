@@ -57,6 +57,16 @@ MIGRATIONS = (
     CREATE INDEX ended_jobs ON jobs (ended_unix_s) WHERE ended;
     CREATE INDEX jobs_by_token ON jobs (token) WHERE token IS NOT NULL;
     """,
+    """
+    ALTER TABLE jobs RENAME COLUMN ended_unix_s TO ended_steady_s;  -- by steadyclock.py
+    ALTER TABLE jobs ADD COLUMN has_run INTEGER NOT NULL DEFAULT 1;
+    UPDATE jobs SET ended_steady_s = 0 + strftime('%s') WHERE ended_steady_s > 1 + strftime('%s');
+    UPDATE jobs SET has_run = 0 WHERE json_valid(job) AND json_extract(job, '$.started_unix_s') IS NULL
+        AND json_extract(job, '$.attempt') = 1;
+    CREATE INDEX ended_jobs_by_kind ON jobs (has_run, ended_steady_s) WHERE ended;
+    ALTER TABLE events ADD COLUMN of_waiting_job INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX events_by_kind ON events (of_waiting_job, id);
+    """,
 )
 
 

@@ -1,22 +1,27 @@
 """Reads and writes the records. Each method is one transaction."""
 
+import itertools
 import json
 import logging
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
+from rigd.base import text
 from rigd.daemon.store import schema
+from rigd.daemon.store.dbfile import DatabaseFile
+from rigd.daemon.store.steadyclock import ClockMark, SteadyClock
+from rigd.errors import EXIT_NOT_RUN, BadInput
 from rigd.model.cabling import Cabling, CardCabling, Spot
 from rigd.model.energy import Caution, Outage, Vitals
 from rigd.model.events import Event
 from rigd.model.health import Ledger
-from rigd.model.jobs import Caller, Job, Order, Profile, Request
+from rigd.model.jobs import Job, Order, Profile
 from rigd.model.logbook import Logbook
 from rigd.model.power import Loans
 from rigd.model.powermemory import PowerMemory
@@ -29,9 +34,12 @@ T = TypeVar("T")
 log = logging.getLogger("rigd")
 
 PROFILES_PER_USER = 200
-EVENTS_KEPT = 10_000
+EVENTS_KEPT = 10_000  # So many are kept of waiting jobs, and as many of all else.
+EVENTS_PRUNED_EVERY = 64
+_RECORD_LABEL = "the record `{}`"
 _RECORD_NAMES: dict[type, str] = {
     Caution: "caution",
+    ClockMark: "clock",
     Ledger: "ledger",
     Loans: "loans",
     Logbook: "logbook",
@@ -50,12 +58,45 @@ def _dump(record: object) -> str:
 def _load(stored: str, record: type[T]) -> T:
     try:
         return msgspec.convert(json.loads(stored), record, dec_hook=parse_value)
-    except (ValueError, TypeError, msgspec.ValidationError) as error:
+    except (ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:
         raise DamagedRecord(f"a stored {record.__name__} cannot be read ({error})") from None
 
 
-def _token(caller: Caller, request: Request) -> str | None:
-    return request.token and f"{caller.uid} {request.token}"
+def _dump_order(order: Order) -> str:
+    """Refuses an order that could not be read back. Its values have passed checks, but not all its parts."""
+    fields = msgspec.to_builtins(order, enc_hook=str)
+    try:
+        msgspec.convert(fields, Order, dec_hook=parse_value)
+    except (ValueError, msgspec.ValidationError) as error:
+        raise BadInput(f"the job cannot be stored: {error}.", "Correct that value.") from None
+    return json.dumps(fields)
+
+
+def _load_job(job_id: int, stored: str) -> Job:
+    """Returns a job's record, or one that stands in for it if that cannot be read."""
+    try:
+        return _load(stored, Job)
+    except DamagedRecord as error:
+        unknown = Job(
+            id=job_id, name="unknown", user="unknown", uid=0, command=None, cwd=None, submitted_unix_s=0
+        )
+        return _as_lost(unknown, error)
+
+
+def _as_lost(job: Job, error: Exception) -> Job:
+    return msgspec.structs.replace(
+        job, state="lost", exit_code=EXIT_NOT_RUN, reason=text.printable(str(error))
+    )
+
+
+def _readable(rows: Iterable[tuple[int, str]], record: type[T]) -> Iterator[tuple[int, T]]:
+    for key, stored in rows:
+        with suppress(DamagedRecord):
+            yield key, _load(stored, record)
+
+
+def _token(uid: int, token: str | None) -> str | None:
+    return token and f"{uid} {token}"
 
 
 class DamagedRecord(sqlite3.DatabaseError):
@@ -63,21 +104,41 @@ class DamagedRecord(sqlite3.DatabaseError):
 
 
 class Store:
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, boot_id: str = "") -> None:
         """Opens the database, or without a path makes an empty one in memory."""
         self.troubles: dict[str, str] = {}  # what could not be stored when last tried, and why
+        self.unreadable: list[str] = []  # These rows were found damaged at the start.
         # Beside the database, so that ids are not reused even after that was lost or restored.
         self._last_id_file = path.with_name("last-job-id") if path else Path(os.devnull)
         last_id = 0
         with suppress(OSError, ValueError):
             last_id = int(self._last_id_file.read_text())
-        self._db = schema.connect(path, has_had_jobs=last_id > 0) if path else schema.in_memory()
+        self._file = DatabaseFile(path, has_had_jobs=last_id > 0) if path else None
+        self._db = self._file.connection if self._file else schema.in_memory()
         row = self._db.execute("SELECT seq FROM sqlite_sequence WHERE name = 'jobs'").fetchone()
         self.last_job_id: int = max(last_id, row[0] if row else 0)
         self._saved: dict[type, bytes] = {}
+        self._lost: dict[int, Job] = {}  # These open jobs cannot be read, and their rows are left alone.
+        latest = self._db.execute("SELECT max(ended_steady_s) FROM jobs WHERE ended").fetchone()[0]
+        self.clock = SteadyClock(boot_id, self.record(ClockMark), latest or 0)
 
     def close(self) -> None:
         self._db.close()
+
+    def look_after_file(self) -> bool:
+        """Call it in each pass. Returns True if the file had been deleted, and has been written again."""
+        was_gone = False
+        if self._file:
+            with self.attempting("the database's file"):
+                try:
+                    if self._file.is_gone:
+                        self._file.write_again()
+                        self._db, was_gone = self._file.connection, True
+                        self._save_last_id()
+                    self._file.checkpoint_if_due()
+                except OSError as error:
+                    raise sqlite3.OperationalError(error.strerror) from None
+        return was_gone
 
     @contextmanager
     def attempting(self, what: str) -> Iterator[None]:
@@ -112,39 +173,41 @@ class Store:
         """Stores all of these jobs or none. Their ids have to follow `last_job_id`."""
         with self._db:
             self._db.executemany(
-                "INSERT INTO jobs VALUES (?, 0, ?, ?, NULL, ?)",
+                "INSERT INTO jobs VALUES (?, 0, ?, ?, NULL, ?, 0)",
                 (
-                    (job.id, _dump(job), _dump(order), _token(order.caller, order.request))
+                    (job.id, _dump(job), _dump_order(order), _token(order.caller.uid, order.request.token))
                     for job, order in jobs
                 ),
             )
         self.last_job_id = jobs[-1][0].id
+        self._save_last_id()
+
+    def _save_last_id(self) -> None:
         with (
             suppress(OSError),
             open(os.open(self._last_id_file, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file,
         ):
             file.write(f"{self.last_job_id:<20}")
 
-    def submitted(self, caller: Caller, request: Request) -> list[int]:
+    def submitted(self, uid: int, token: str | None) -> list[int]:
         """Returns the ids of the jobs that this very request has made already."""
-        rows = self._db.execute("SELECT id FROM jobs WHERE token = ? ORDER BY id", (_token(caller, request),))
+        rows = self._db.execute("SELECT id FROM jobs WHERE token = ? ORDER BY id", (_token(uid, token),))
         return [job_id for (job_id,) in rows]
 
-    def save_job(self, job: Job, order: Order | None = None) -> None:
+    def save_jobs(self, jobs: Iterable[tuple[Job, Order | None]]) -> None:
+        """Stores each job, and its order where that is given."""
         with self._db:
-            self._update_job(job)
-            if order:
-                self._db.execute("UPDATE jobs SET job_order = ? WHERE id = ?", (_dump(order), job.id))
-
-    def save_jobs(self, jobs: Sequence[Job]) -> None:
-        with self._db:
-            for job in jobs:
+            for job, order in jobs:
                 self._update_job(job)
+                if order:
+                    self._db.execute(
+                        "UPDATE jobs SET job_order = ? WHERE id = ?", (_dump_order(order), job.id)
+                    )
 
     def _update_job(self, job: Job) -> None:
         self._db.execute(
-            "UPDATE jobs SET ended = ?, ended_unix_s = ?, job = ? WHERE id = ?",
-            (job.ended, job.ended_unix_s if job.ended else None, _dump(job), job.id),
+            "UPDATE jobs SET ended = ?, ended_steady_s = ?, has_run = ?, job = ? WHERE id = ?",
+            (job.ended, self.clock.now_s() if job.ended else None, job.has_run, _dump(job), job.id),
         )
 
     def order(self, job_id: int) -> Order:
@@ -152,12 +215,18 @@ class Store:
             self._db.execute("SELECT job_order FROM jobs WHERE id = ?", (job_id,)).fetchone()[0], Order
         )
 
-    def expired_jobs(self, keep: int, before_unix_s: float) -> Iterator[int]:
-        """Returns the jobs beyond the latest `keep` to have ended, and those that ended before a time."""
-        beyond = "SELECT ended_unix_s FROM jobs WHERE ended ORDER BY ended_unix_s DESC LIMIT 1 OFFSET ?"
-        row = self._db.execute(beyond, (keep,)).fetchone()
-        query = "SELECT id FROM jobs WHERE ended AND ended_unix_s <= ? ORDER BY ended_unix_s"
-        return (job_id for (job_id,) in self._db.execute(query, (max(before_unix_s, row[0] if row else 0),)))
+    def expired_jobs(self, keep: int, keep_s: float) -> Iterator[int]:
+        """Returns the jobs that ended longer ago than this, or are not among the latest `keep` of their kind.
+
+        Those that ran and those that never did are counted apart, so that neither can push out the other.
+        """
+        of_kind = "FROM jobs WHERE ended AND has_run = ?"
+        for has_run in (False, True):
+            beyond = f"SELECT ended_steady_s {of_kind} ORDER BY ended_steady_s DESC LIMIT 1 OFFSET ?"
+            row = self._db.execute(beyond, (has_run, keep)).fetchone()
+            until_s = max(self.clock.now_s() - keep_s, row[0] if row else 0)
+            query = f"SELECT id {of_kind} AND ended_steady_s <= ? ORDER BY ended_steady_s"
+            yield from (job_id for (job_id,) in self._db.execute(query, (has_run, until_s)))
 
     def delete_jobs(self, job_ids: Sequence[int]) -> None:
         with self._db:
@@ -165,17 +234,25 @@ class Store:
 
     def job(self, job_id: int) -> Job | None:
         row = self._db.execute("SELECT job FROM jobs WHERE id = ?", (job_id,)).fetchone()
-        return _load(row[0], Job) if row else None
+        return self._lost.get(job_id) or (_load_job(job_id, row[0]) if row else None)
 
     def open_jobs(self) -> list[tuple[Job, Order]]:
-        rows = self._db.execute("SELECT job, job_order FROM jobs WHERE NOT ended ORDER BY id")
-        return [(_load(job, Job), _load(order, Order)) for job, order in rows]
+        found = []
+        for job_id, job, order in self._db.execute(
+            "SELECT id, job, job_order FROM jobs WHERE NOT ended ORDER BY id"
+        ):
+            try:
+                found.append((_load(job, Job), _load(order, Order)))
+            except DamagedRecord as error:
+                self._lost[job_id] = _as_lost(_load_job(job_id, job), error)
+                self.unreadable.append(f"job {job_id}")
+        return found
 
-    def ended_jobs(self, most: int | None) -> list[Job]:
-        """Returns the jobs that have ended, the latest first."""
-        limit = -1 if most is None else most
-        rows = self._db.execute("SELECT job FROM jobs WHERE ended ORDER BY id DESC LIMIT ?", (limit,))
-        return [_load(job, Job) for (job,) in rows]
+    def ended_jobs(self, most: int | None) -> Iterator[Job]:
+        """Returns the jobs that have ended latest. They are decoded as they are taken."""
+        query = "SELECT id, job FROM jobs WHERE ended ORDER BY ended_steady_s DESC, id DESC LIMIT ?"
+        rows = self._db.execute(query, (-1 if most is None else most,)).fetchall()
+        return itertools.chain(self._lost.values() if most != 0 else (), itertools.starmap(_load_job, rows))
 
     def save_profile(self, uid: int, profile: Profile) -> None:
         with self._db:
@@ -188,13 +265,17 @@ class Store:
 
     def profiles(self, uid: int) -> list[Profile]:
         """Returns what a user's jobs measured, the latest first."""
-        rows = self._db.execute("SELECT profile FROM profiles WHERE uid = ? ORDER BY job_id DESC", (uid,))
-        return [_load(profile, Profile) for (profile,) in rows]
+        rows = self._db.execute(
+            "SELECT job_id, profile FROM profiles WHERE uid = ? ORDER BY job_id DESC", (uid,)
+        )
+        return [profile for _, profile in _readable(rows, Profile)]
 
     def power_memory(self) -> PowerMemory:
         """Returns the copy of power.json, or else what version 0.1.0 kept in a table and two records."""
         if memory := self.record(PowerMemory):
             return memory
+        if _RECORD_LABEL.format(_RECORD_NAMES[PowerMemory]) in self.unreadable:
+            return PowerMemory()
         limits = _load(_dump(dict(self._db.execute("SELECT * FROM limits"))), dict[str, PowerLimit])
         ledger = self.record(Ledger)
         known = sorted(ledger.cards.values() if ledger else (), key=lambda card: card.identity.bus_id)
@@ -207,9 +288,16 @@ class Store:
 
     def record(self, kind: type[T]) -> T | None:
         row = self._db.execute("SELECT record FROM records WHERE name = ?", (_RECORD_NAMES[kind],)).fetchone()
-        return _load(row[0], kind) if row else None
+        try:
+            return _load(row[0], kind) if row else None
+        except DamagedRecord:
+            if (label := _RECORD_LABEL.format(_RECORD_NAMES[kind])) not in self.unreadable:
+                self.unreadable.append(label)
+            return None
 
-    def save_record(self, record: Caution | Ledger | Logbook | Outage | PowerMemory | Results) -> None:
+    def save_record(
+        self, record: Caution | ClockMark | Ledger | Logbook | Outage | PowerMemory | Results
+    ) -> None:
         """Stores a record if it has changed."""
         if (content := msgspec.msgpack.encode(record, enc_hook=str)) != self._saved.get(type(record)):
             with self._db:
@@ -239,9 +327,8 @@ class Store:
         return {day: (cards_j, wall_j) for day, cards_j, wall_j in rows}
 
     def setpoint(self, uid: int, subject: Sequence[str]) -> Setpoint | None:
-        query = "SELECT setpoint FROM setpoints WHERE uid = ? AND subject = ?"
-        row = self._db.execute(query, (uid, _dump(subject))).fetchone()
-        return _load(row[0], Setpoint) if row else None
+        query = "SELECT uid, setpoint FROM setpoints WHERE uid = ? AND subject = ?"
+        return dict(_readable(self._db.execute(query, (uid, _dump(subject))), Setpoint)).get(uid)
 
     def save_setpoint(self, uid: int, subject: Sequence[str], setpoint: Setpoint) -> None:
         with self._db:
@@ -251,17 +338,26 @@ class Store:
 
     def save_event(self, event: Event) -> Event:
         """Stores an event and returns it with its id. One with the id 0 is new."""
+        of_waiting_job = event.kind == "job" and not event.gpus
         with self._db:
-            row = self._db.execute("REPLACE INTO events VALUES (?, ?)", (event.id or None, _dump(event)))
+            row = self._db.execute(
+                "REPLACE INTO events VALUES (?, ?, ?)", (event.id or None, _dump(event), of_waiting_job)
+            )
             event = msgspec.structs.replace(event, id=row.lastrowid)
-            self._db.execute("DELETE FROM events WHERE id <= ?", (event.id - EVENTS_KEPT,))
+            for kind in (False, True) if event.id % EVENTS_PRUNED_EVERY == 0 else ():
+                self._db.execute(
+                    "DELETE FROM events WHERE of_waiting_job = ?1 AND id <="
+                    " (SELECT id FROM events WHERE of_waiting_job = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)",
+                    (kind, EVENTS_KEPT),
+                )
         return event
 
     def events(self, after_id: int | None, most: int) -> list[Event]:
         """Returns the first events after an id, or without one the latest, oldest first."""
         if after_id is None:
-            rows = self._db.execute("SELECT * FROM events ORDER BY id DESC LIMIT ?", (most,)).fetchall()[::-1]
+            rows = self._db.execute("SELECT id, event FROM events ORDER BY id DESC")
         else:
-            query = "SELECT * FROM events WHERE id > ? ORDER BY id LIMIT ?"
-            rows = self._db.execute(query, (after_id, most)).fetchall()
-        return [msgspec.structs.replace(_load(event, Event), id=event_id) for event_id, event in rows]
+            rows = self._db.execute("SELECT id, event FROM events WHERE id > ? ORDER BY id", (after_id,))
+        with closing(rows):
+            found = sorted(itertools.islice(_readable(rows, Event), most), key=lambda each: each[0])
+        return [msgspec.structs.replace(event, id=event_id) for event_id, event in found]

@@ -1,11 +1,12 @@
 """Findings on rigd itself: its configuration, its state and its loop."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from rigd.errors import RigError
 from rigd.model.health import Finding
 
 CHECKS = ("config", "state", "rigd")
+MOST_ROWS_NAMED = 5
 
 
 def _caps(known: bool) -> str:
@@ -37,6 +38,18 @@ def failed_writes(troubles: Mapping[str, str]) -> Finding:
         "Free space in its state folder, or end the program that has its database locked. If it is neither, "
         "restart rigd.",
         "The caps hold and running jobs go on. A job starts only if its start can be stored.",
+    )
+
+
+def unreadable_rows(rows: Sequence[str]) -> Finding:
+    more = f" and {len(rows) - MOST_ROWS_NAMED} more" if len(rows) > MOST_ROWS_NAMED else ""
+    return Finding(
+        "state",
+        "warn",
+        (),
+        f"rigd cannot read {', '.join(rows[:MOST_ROWS_NAMED])}{more} in its database.",
+        "Submit such a job anew. A record starts afresh, so check which cards should be drained.",
+        "Such a job counts as lost. All else goes on.",
     )
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from rigd.base import text
-from rigd.errors import EXIT_NOT_RUN
+from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, EXIT_TIMED_OUT
 from rigd.model.jobs import JobState
 from rigd.model.tuning import Tuning
 from rigd.policy.power.tune.picks import FEWEST_CAPS
@@ -37,6 +37,18 @@ def after_measuring(end: Ending, was_halted: bool) -> Ending:
         why = "its measuring run saw no DDP all-reduce to size k by; give --accum K"
         return Ending("failed", EXIT_NOT_RUN, why, end.at_unix_s)
     return replace(end, reason="it ended within its measuring run, without a sized k")
+
+
+def unanswered(was_cancelled: bool, has_timed_out: bool) -> Ending | None:
+    """Returns the end of a job that was to stop, and whose supervisor has left no record."""
+    how = "rigd had to kill it, as its supervisor did not answer"
+    if was_cancelled:
+        return Ending("cancelled", EXIT_CANCELLED, how)
+    return (
+        Ending("timed_out", EXIT_TIMED_OUT, f"it reached its --time-limit, and {how}")
+        if has_timed_out
+        else None
+    )
 
 
 def ending(

@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
-from rigd.base import commandline
+from rigd.base import commandline, placeholders
 from rigd.costmodel.steptime import Plan
 from rigd.errors import BadInput
 from rigd.model.cards import Card
@@ -183,11 +183,11 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
         env[jobfiles.JOURNAL_VARIABLE] = folder
     if accum and not (request.is_driven and request.sizing.follows_noise):  # There k may change in the run.
         env["RIGD_ACCUM_STEPS"] = str(accum)
-    command = [word.replace("{world_size}", str(world_size)) for word in request.command]
-    command = [word.replace("{accum}", str(filled_accum)) for word in _keeping_patches(command, own_path)]
+    values = {"world_size": world_size, "accum": filled_accum}
+    command = [placeholders.fill(word, values) for word in _keeping_patches(list(request.command), own_path)]
 
     def wrapper(rank: int) -> list[str]:
-        return [word.replace("{rank}", str(rank)) for word in request.wrap]
+        return [placeholders.fill(word, {"rank": rank}) for word in request.wrap]
 
     near = list(map(list, setting.cpus))
     if request.launcher == "none":

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from rigd.base import text
-from rigd.model.jobs import Attempt, Job, Order
+from rigd.model.jobs import Attempt, Caller, Job, Order
 from rigd.model.tuning import Tuning
 from rigd.policy.jobs.ending import Ending
 from rigd.policy.jobs.sweep import name_of
@@ -31,6 +31,14 @@ def new(job_id: int, order: Order, now_unix_s: float) -> Job:
         clock_mhz=request.clock_mhz,
         tuning=Tuning(request.tune) if request.tune else None,
     )
+
+
+def held(job: Job, why: str) -> Job:
+    return replace(job, state="held", reason=f"{why}; `rigctl release {job.id}` queues it")
+
+
+def held_by(job: Job, caller: Caller) -> Job:
+    return held(job, f"held by {text.printable(caller.name)}")
 
 
 def ended(job: Job, end: Ending, now_unix_s: float) -> Job:

@@ -3,18 +3,16 @@
 import itertools
 import math
 import os
-import re
 from collections import Counter
 
 from msgspec.structs import replace
 
-from rigd.base import text
+from rigd.base import placeholders, text
 from rigd.errors import BadInput
 from rigd.model.jobs import Request
 
 MOST_JOBS = 1000
 MOST_BYTES = 2**26
-_PLACE = re.compile(r"\{([A-Za-z_][A-Za-z0-9_-]*)\}")
 
 
 def name_of(request: Request) -> str:
@@ -24,10 +22,15 @@ def name_of(request: Request) -> str:
 def expand(request: Request) -> list[Request]:
     if not request.sweep:
         return [request]
-    places = Counter(name for word in request.command for name in _PLACE.findall(word))
+    places = Counter(placeholders.names(request.command))
     for name, values in request.sweep.items():
         if name in ("accum", "world_size"):
             raise BadInput(f"--sweep {name}: rigd itself fills in {{{name}}}.", "Choose another name.")
+        if name not in places and any(f"${{{name}}}" in word for word in request.command):
+            raise BadInput(
+                f"--sweep {name}: ${{{name}}} is a variable of the shell, which rigd leaves alone.",
+                f"Write {{{name}}} where the value goes.",
+            )
         if name not in places:
             raise BadInput(
                 f"--sweep {name}: the command has no {{{name}}}, so every job would be the same.",
@@ -50,9 +53,11 @@ def expand(request: Request) -> list[Request]:
 
 def _with(request: Request, values: dict[str, str]) -> Request:
     def fill(word: str) -> str:
-        return _PLACE.sub(lambda place: values.get(place[1], place[0]), word)
+        return placeholders.fill(word, values)
 
     name = name_of(request)
     if fill(name) == name:
         name = " ".join((name, *(f"{key}={value}" for key, value in values.items())))
-    return replace(request, command=tuple(map(fill, request.command)), name=fill(name)[:200], sweep={})
+    return replace(
+        request, command=tuple(map(fill, request.command)), name=fill(name)[:200] or None, sweep={}
+    )

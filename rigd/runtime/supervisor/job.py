@@ -2,6 +2,7 @@
 
 import math
 import os
+import select
 import selectors
 import signal
 import subprocess
@@ -18,6 +19,7 @@ from rigd.runtime.supervisor.output import JobLog, RankOutput, Sink
 from rigd.runtime.supervisor.sidecar import Sidecar
 
 POLL_S = 0.1
+READER_POLL_S = 0.01
 MEMORY_EVERY_S = LAUNCHERS_EVERY_S = 1
 CLEANUP_GRACE_S = 5  # How long the peers of a failed rank, and what a finished job leaves behind, get to end.
 VERDICT_WAIT_S = 5  # How long to wait for a rank that may have failed first and is slower to exit.
@@ -64,6 +66,7 @@ class Supervisor:
         self._rendezvous = rendezvous
         self._sidecars = [rendezvous] if rendezvous else []
         self._log: JobLog | None = None
+        self._log_file: LogFile | None = None
         self._ranks: list[RankProcess] = []
         self._selector = selectors.DefaultSelector()
         self._time_up_at = time.monotonic() + (launch["time_limit_s"] or math.inf)
@@ -83,7 +86,7 @@ class Supervisor:
         while self._outcome is None or processes.any_child():
             if not (self._ranks or self._outcome) and (self._rendezvous is None or self._rendezvous.offers):
                 self._start(self._start_ranks)
-            self._read(POLL_S)
+            self._read_unless_backed_up()
             self._reap()
             now = time.monotonic()
             self._redraw(now)
@@ -111,7 +114,8 @@ class Supervisor:
             outcome["reason"] = (
                 f"{outcome['reason'] or 'it finished'}, but pid {stuck[0].pid} cannot be killed"
             )
-        outcome["ended_unix_s"] = time.time()
+        outcome["ended_unix_s"], outcome["ended_monotonic_s"] = time.time(), time.monotonic()
+        outcome["unlogged_bytes"] = self._log_file.unwritten_bytes if self._log_file else 0
         return outcome
 
     def _undo_measuring_run(self) -> None:
@@ -147,7 +151,11 @@ class Supervisor:
 
     def _start_sidecars(self) -> None:
         launch = self._launch
-        self._log = JobLog(self._out or LogFile(jobfiles.JOB_LOG, launch["log_limit_bytes"] // 2))
+        if self._out is None:
+            self._out = self._log_file = LogFile(
+                jobfiles.JOB_LOG, launch["log_limit_bytes"] // 2, may_have_reader=True
+            )
+        self._log = JobLog(self._out)
         setting = launch["python"] or "python3", launch["env"], launch["cwd"], launch["umask"]
         if launch["meeting"] and not self._rendezvous:
             self._rendezvous = Sidecar("rendezvous", launch["meeting"], *setting)
@@ -178,6 +186,13 @@ class Supervisor:
     def _say(self, lines: list[str]) -> None:
         if self._log and lines:
             self._log.remark([self._launch["prefix"] + line for line in lines])
+
+    def _read_unless_backed_up(self) -> None:
+        """Lets the ranks wait for an attached reader, as they would for the reader of a pipe."""
+        if not (self._log_file and self._log_file.is_backed_up(READ_BYTES * len(self._ranks))):
+            self._read(POLL_S)
+        elif select.select([self._control], [], [], READER_POLL_S)[0]:
+            self._take_control_bytes(os.read(self._control, READ_BYTES))
 
     def _read(self, timeout_s: float) -> bool:
         ready = self._selector.select(timeout_s)
@@ -336,6 +351,8 @@ class Supervisor:
             self._outcome["halt"] = halt
         for sidecar in self._sidecars:
             sidecar.tell(self._outcome)
+        if stop and self._log_file:  # A job that is saving its checkpoint waits for no reader.
+            self._log_file.stop_waiting()
         self._shutdown = processes.Shutdown(time.monotonic() + grace_s)
         if self._ctrl_c:
             self._shutdown.begin_with_ctrl_c(self._running_pids())

@@ -5,6 +5,7 @@ newline is the line still being drawn, and is replaced in place.
 """
 
 import os
+import time
 from contextlib import suppress
 
 from rigd.base import text
@@ -14,7 +15,9 @@ PARTS_KEPT = 4
 
 
 class LogFile:
-    def __init__(self, name: str, limit_bytes: int) -> None:
+    def __init__(self, name: str, limit_bytes: int, may_have_reader: bool = False) -> None:
+        self.unwritten_bytes = 0
+        self._may_have_reader = may_have_reader
         self._name = name
         self._part_bytes = limit_bytes // PARTS_KEPT
         self._starts = [0]
@@ -23,16 +26,45 @@ class LogFile:
         self._open_line = b""
         self._lost_bytes = 0
 
+    def stop_waiting(self) -> None:
+        self._may_have_reader = False
+
+    def is_backed_up(self, coming_bytes: int) -> bool:
+        """Returns True if so much more would push out a part that an attached rigctl has yet to read."""
+        is_full = len(self._starts) == PARTS_KEPT and self._size + coming_bytes > self._part_bytes
+        if is_full and self._may_have_reader:
+            with suppress(OSError, ValueError), open(jobfiles.READER, "rb") as file:
+                offset, until = file.read(64).split()
+                return int(offset) < self._starts[2] and time.monotonic() < float(until)
+        return False
+
     def write(self, lines: bytes, open_line: bytes) -> None:
+        start = 0
+        while len(lines) - start > self._part_bytes:  # A line that is longer than a part is broken.
+            end = lines.rfind(b"\n", start, start + self._part_bytes) + 1
+            self._write(lines[start:end] if end else lines[start : start + self._part_bytes - 1] + b"\n", b"")
+            start = end or start + self._part_bytes - 1
+        if len(lines) - start + len(open_line) > self._part_bytes:
+            self._write(lines[start:], b"")
+            start = len(lines)
+        self._write(lines[start:], open_line[-self._part_bytes :])
+
+    def _write(self, lines: bytes, open_line: bytes) -> None:
         if not lines and open_line == self._open_line:
             return
         try:
-            if self._size + len(lines) > self._part_bytes and self._size:
+            coming_bytes = len(lines) + len(open_line)
+            if (
+                self._size
+                and self._size + coming_bytes > self._part_bytes
+                and not self.is_backed_up(coming_bytes)
+            ):
                 self._begin_part()
             self._replace_open_line(self._loss_notice() + lines, open_line)
             self._lost_bytes = 0
         except OSError:  # a full disk costs lines of log, not a week of training
             self._lost_bytes += len(lines)
+            self.unwritten_bytes += len(lines)
             with suppress(OSError):
                 self._erase_open_line()
 

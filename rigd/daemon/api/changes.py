@@ -1,0 +1,174 @@
+"""Cancels, holds, releases, reorders and retries jobs. However many they are, that is one transaction."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Collection, Sequence
+
+from msgspec.structs import replace
+
+from rigd.daemon.api import submission
+from rigd.daemon.jobs.book import AT_ONCE, Change
+from rigd.daemon.jobs.openjob import OpenJob
+from rigd.daemon.rig import Rig
+from rigd.errors import EXIT_CANCELLED, NotFound, RigError
+from rigd.model.jobs import Caller, Job, Order
+from rigd.policy.jobs import records
+from rigd.policy.jobs import retry as retrying
+from rigd.policy.jobs.ending import Ending
+
+Refusals = dict[int, RigError]
+
+
+def _stage(jobs: Sequence[Job], change: Callable[[Job], Change | None]) -> tuple[list[Change], Refusals]:
+    changes: list[Change] = []
+    refusals = {}
+    for job in jobs:
+        try:
+            changes += filter(None, [change(job)])
+        except RigError as error:
+            refusals[job.id] = error
+    return changes, refusals
+
+
+def _waiting(rig: Rig, job: Job) -> OpenJob:
+    if (entry := rig.jobs.entry(job.id)) and job.state != "running":
+        return entry
+    verb, effect = ("cancel", "stops it") if entry else ("retry", "runs it again")
+    raise RigError(
+        f"job {job.id} is not waiting; its state is {job.state}.", f"`rigctl {verb} {job.id}` {effect}."
+    )
+
+
+def cancel(rig: Rig, jobs: Sequence[Job], ctrl_c: bool = False) -> Refusals:
+    entries = [entry for job in jobs if (entry := rig.jobs.entry(job.id))]
+    held, queued = (
+        Ending("cancelled", EXIT_CANCELLED, f"cancelled {when}")
+        for when in ("while it was held", "before it started")
+    )
+    running = [entry for entry in entries if entry.run]
+    # The waiting ones go first, so that where the disk refuses, nothing has changed.
+    rig.jobs.end_waiting(
+        [(entry, held if entry.job.state == "held" else queued) for entry in entries if not entry.run]
+    )
+    for entry in running:
+        rig.jobs.stop(entry, ctrl_c)
+    return {}
+
+
+def hold(rig: Rig, jobs: Sequence[Job], caller: Caller) -> Refusals:
+    def change(job: Job) -> Change | None:
+        entry = _waiting(rig, job)
+        if job.hosts:
+            raise RigError(f"job {job.id} is a part of a job on several rigs.", "It can only be cancelled.")
+        return Change(entry, records.held_by(job, caller)) if job.state == "queued" else None
+
+    changes, refusals = _stage(jobs, change)
+    rig.jobs.commit_all(changes)
+    return refusals
+
+
+def prioritise(rig: Rig, jobs: Sequence[Job], priority: int) -> Refusals:
+    changes, refusals = _stage(jobs, lambda job: Change(_waiting(rig, job), replace(job, priority=priority)))
+    rig.jobs.commit_all(changes)
+    return refusals
+
+
+def release(rig: Rig, jobs: Sequence[Job]) -> Refusals:
+    again = _Retrying(rig, {})
+
+    def change(job: Job) -> Change:
+        if job.state == "held" and job.gpus:  # It was cut short.
+            return again.change(job)
+        return Change(_waiting(rig, job), replace(job, state="queued", reason=None))
+
+    return _queue(rig, *_stage(jobs, change))
+
+
+def retry(rig: Rig, jobs: Sequence[Job], fields: dict[str, object]) -> Refusals:
+    """Queues jobs again with these fields of their requests changed. With `gpus`, each is sized afresh."""
+    return _queue(rig, *_stage(jobs, _Retrying(rig, fields).change))
+
+
+def _queue(rig: Rig, changes: Sequence[Change], refusals: Refusals) -> Refusals:
+    returning = [each.order for each in changes if each.order and each.entry.job.ended]
+    for uid in {order.caller.uid for order in returning}:
+        submission.require_allowance(
+            rig, uid, [order.request for order in returning if order.caller.uid == uid]
+        )
+    rig.jobs.commit_all(changes)
+    rig.jobs.announce(
+        [(each.job, f"queued again, as attempt {each.job.attempt}") for each in changes if each.order]
+    )
+    for each in changes:
+        rig.outages.let_through(each.job.id)
+    return refusals
+
+
+class _Retrying:
+    """Stages retries in the order of their ids, so that a job finds those that it follows queued again."""
+
+    def __init__(self, rig: Rig, fields: dict[str, object]) -> None:
+        self._rig = rig
+        self._fields = fields
+        self._cards = rig.cards()
+        self._staged: set[int] = set()
+        self._require_room = functools.cache(lambda want: submission.require_room(rig, want, self._cards))
+        self._still_to_follow = functools.cache(self._find_still_to_follow)
+
+    def change(self, job: Job) -> Change:
+        rig, order = self._rig, self._rig.jobs.order(job.id)
+        if job.hosts:
+            raise RigError(
+                f"job {job.id} is only a part of a job on several rigs.", "Run it anew with --hosts."
+            )
+        if not (job.ended or job.state == "held"):
+            raise RigError(f"job {job.id} is {job.state} already.", "`rigctl jobs` shows the queue.")
+        after = self._still_to_follow(order.request.after, bool(job.gpus))
+        order = self._changed(
+            job, replace(order, request=replace(order.request, after=after, **self._fields))
+        )
+        order = replace(order, behind=rig.store.last_job_id if job.ended else order.behind)
+        self._staged.add(job.id)
+        entry = rig.jobs.entry(job.id) or OpenJob(job, order)
+        return Change(entry, records.again(job, order, order.request.retries), order)
+
+    def _changed(self, job: Job, order: Order) -> Order:
+        rig, request = self._rig, order.request
+        if "gpus" in self._fields:
+            return submission.build_order(rig, order.caller, request)
+        want = replace(order.want, time_limit_s=request.time_limit_s, memory_bytes=request.memory_bytes)
+        order = replace(order, want=want)
+        order = retrying.again(
+            job, submission.with_power(rig, order) if "power" in self._fields else order, self._cards
+        )
+        self._require_room(order.want)
+        return order
+
+    def _find_still_to_follow(self, after: tuple[int, ...], has_run: bool) -> tuple[int, ...]:
+        """Leaves out those that have been pruned since they let the job run."""
+        kept = []
+        for job_id in after:
+            try:
+                if job_id not in self._staged:
+                    submission.check_dependency(self._rig, job_id)
+                kept.append(job_id)
+            except NotFound:
+                if not has_run:
+                    raise
+        return tuple(kept)
+
+
+async def look_up(
+    rig: Rig, job_ids: Collection[int], may_change: Callable[[Job], None]
+) -> tuple[list[Job], Refusals]:
+    """Returns the jobs in the order of their ids, as they stand now. It lets the loop go on meanwhile."""
+    jobs, refusals = [], {}
+    for number, job_id in enumerate(sorted(set(job_ids)), 1):
+        try:
+            may_change(job := rig.jobs.get(job_id))
+            jobs.append(job)
+        except RigError as error:
+            refusals[job_id] = error
+        if not number % AT_ONCE:
+            await asyncio.sleep(0)
+    return [rig.jobs.current(job) for job in jobs], refusals
