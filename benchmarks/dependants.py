@@ -6,8 +6,7 @@
 import threading
 import time
 from collections.abc import Callable
-
-import psutil
+from pathlib import Path
 
 from racks import Rack, rack
 from rigd.sim.hardware import Hardware
@@ -18,10 +17,12 @@ MANY = 20_000
 
 
 def cpu_s(rig: Rack, work: Callable[[], object]) -> float:
-    daemon = psutil.Process(rig.pid)
-    before_s = sum(daemon.cpu_times()[:2])
+    def so_far_s() -> float:
+        return int(Path(f"/proc/{rig.pid}/schedstat").read_text().split()[0]) / 1e9
+
+    before_s = so_far_s()
     work()
-    return float(sum(daemon.cpu_times()[:2]) - before_s)
+    return so_far_s() - before_s
 
 
 def costs_s(count: int) -> dict[str, float]:
@@ -64,8 +65,8 @@ def drift_during_a_cancel_s() -> tuple[float, float]:
 def main() -> None:
     few, many = map(costs_s, SIZES)
     for name in few:
-        ratio = many[name] / max(few[name], 0.01)  # The kernel counts a process's time in hundredths.
-        print(f"{name}: {few[name]:.2f} s and {many[name]:.2f} s of the daemon's CPU, {ratio:.1f} x")
+        ratio = many[name] / few[name]
+        print(f"{name}: {few[name]:.3f} s and {many[name]:.3f} s of the daemon's CPU, {ratio:.1f} x")
     print(
         "Cancelling {:,} jobs took {:.1f} s, and a raised limit stood for {:.1f} s.".format(
             MANY, *drift_during_a_cancel_s()

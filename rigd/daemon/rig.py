@@ -180,6 +180,14 @@ class Rig:
     def wake(self) -> None:
         self.woken.set()
 
+    async def next_pass(self) -> None:
+        """Returns once the loop has made a pass that began after this call."""
+        self.wake()
+        while self.woken.is_set() and not self.jobs.stopping:
+            await asyncio.sleep(0.01)
+        async with self.turn:
+            pass
+
     def _resumed(self, slept_s: float) -> None:
         self.events.record(
             "resume", f"the machine was suspended for {text.duration(slept_s)}; checking every cap"

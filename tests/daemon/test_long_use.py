@@ -154,6 +154,16 @@ def test_a_long_chain_is_cancelled_with_its_first_job(rig):
     assert len(rig.events("job")) == 2
 
 
+def test_a_cancel_of_more_jobs_than_one_transaction_takes_starts_none_of_them(rig):
+    rig.submit("sleep 999", gpus="all")
+    for _ in range(6):
+        sweep(rig, 1000)
+    answer = rig.client.call("POST", "jobs/cancel", {"ids": list(range(1, 6003))})
+    assert [each["id"] for each in answer["refused"]] == [6002]
+    assert {(job["state"], job["started_unix_s"]) for job in answer["jobs"][1:]} == {("cancelled", None)}
+    assert len(answer["jobs"]) == 6001
+
+
 def test_the_shells_own_braces_are_left_alone(rig):
     command = "lr=shell accum=a world_size=w; echo {lr} ${lr} ${accum} ${world_size} {world_size}"
     assert (

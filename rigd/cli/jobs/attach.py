@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, TextIO, TypeVar
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 from rigd.base import text
 from rigd.cli.common import note
@@ -58,16 +58,15 @@ def retry_if_cut_off(request: Callable[[], T]) -> T:
 
 
 def wait_for(client: Client, job_id: int, until: str, timeout_s: float = 30) -> "records.JobAnswer":
-    def ask() -> "records.JobAnswer":
-        job: records.JobAnswer
+    def ask() -> Any:
         try:
-            job = client.call("GET", f"jobs/{job_id}/wait", until=until, timeout_s=timeout_s)
+            return client.call("GET", f"jobs/{job_id}/wait", until=until, timeout_s=timeout_s)
         except TooMany:
             time.sleep(POLL_S)
-            job = client.call("GET", f"jobs/{job_id}")
-        return job
+            return client.call("GET", f"jobs/{job_id}")
 
-    return retry_until_back(ask)
+    job: records.JobAnswer = retry_until_back(ask)
+    return job
 
 
 def until_ended(client: Client, job: "records.JobAnswer") -> "records.JobAnswer":

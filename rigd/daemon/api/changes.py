@@ -1,7 +1,8 @@
-"""Cancels, holds, releases, reorders and retries jobs. However many they are, that is one transaction."""
+"""Cancels, holds, releases, reorders and retries jobs. Thousands of them take one transaction."""
 
 import asyncio
 import functools
+import sqlite3
 from collections.abc import Callable, Collection, Sequence
 
 from msgspec.structs import replace
@@ -15,6 +16,8 @@ from rigd.model.jobs import Caller, Job, Order
 from rigd.policy.jobs import records
 from rigd.policy.jobs import retry as retrying
 from rigd.policy.jobs.ending import Ending
+
+PER_TRANSACTION = 5000  # The caps wait while one is made, so more take several with a pass between them.
 
 Refusals = dict[int, RigError]
 
@@ -156,6 +159,29 @@ class _Retrying:
                 if not has_run:
                     raise
         return tuple(kept)
+
+
+async def make(
+    rig: Rig,
+    job_ids: Sequence[int],
+    may_change: Callable[[Job], None],
+    act: Callable[[list[Job]], Refusals],
+    last_first: bool,
+) -> Refusals:
+    """Acts on the jobs. With `last_first`, none moves up the queue and starts meanwhile."""
+    batches = [job_ids[start : start + PER_TRANSACTION] for start in range(0, len(job_ids), PER_TRANSACTION)]
+    refusals: Refusals = {}
+    for number, batch in enumerate(reversed(batches) if last_first else batches):
+        if number:
+            await rig.next_pass()
+        found, unfit = await look_up(rig, batch, may_change)
+        try:
+            refusals |= unfit | act(found)
+        except (RigError, sqlite3.Error) as error:
+            if not number:  # Nothing has changed yet, so the whole request is refused.
+                raise
+            refusals |= dict.fromkeys(batch, RigError(f"the change could not be stored: {error}"))
+    return refusals
 
 
 async def look_up(

@@ -153,13 +153,11 @@ async def _change(
 ) -> object:
     """Acts on the job in the path, or on the body's `ids`. Of those, one's refusal does not stop the rest."""
     rig, is_single = call.rig, "id" in call.http.match_info
-    found, refusals = await changes.look_up(
-        rig, [call.job_id] if is_single else asked.ids, call.require_owner
-    )
-    refusals |= act(found)
+    job_ids = [call.job_id] if is_single else sorted(set(asked.ids))
+    refusals = await changes.make(rig, job_ids, call.require_owner, act, last_first=not may_start)
     if is_single and refusals:
         raise refusals[call.job_id]
-    done = [job.id for job in found if job.id not in refusals]
+    done = [job_id for job_id in job_ids if job_id not in refusals]
     if may_start and done:
         await submission.settled(rig, done[0])
     if is_single:
