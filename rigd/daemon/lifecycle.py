@@ -16,7 +16,8 @@ from rigd.daemon.machine import Machine
 from rigd.daemon.notify import Notifier
 from rigd.daemon.rig import START_DEADLINE_S, Base, Rig
 from rigd.daemon.store import powerfile, schema
-from rigd.daemon.store.store import EVENTS_KEPT, DamagedRecord, Store
+from rigd.daemon.store.rowtext import DamagedRecord
+from rigd.daemon.store.store import EVENTS_KEPT, Store
 from rigd.errors import BadInput, RigError
 from rigd.host.filewatch import FileWatch
 from rigd.host.nvml_client import Nvml

@@ -144,6 +144,17 @@ def test_a_retry_keeps_the_order_of_jobs_that_follow_each_other(rig):
     rig.release("go", second)
 
 
+def test_the_jobs_to_follow_are_the_same_after_a_restart(rig):
+    sweep(rig, 9, hold=True)
+    job = rig.submit("true", after=[1, 2, 3, 5, 7, 8])
+    rig.stop(kill=True)
+    rig.start()
+    assert rig.job(job)["after"] == [1, 2, 3, 5, 7, 8]
+    rig.ctl("cancel", 4, 6, 9)
+    rig.ctl("release", "1-3", 5, "7-8")
+    assert rig.ctl("wait", job).returncode == 0
+
+
 def test_a_long_chain_is_cancelled_with_its_first_job(rig):
     last = first = rig.submit("true", hold=True)
     for _ in range(150):

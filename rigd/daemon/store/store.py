@@ -1,7 +1,6 @@
 """Reads and writes the records. Each method is one transaction."""
 
 import itertools
-import json
 import logging
 import os
 import sqlite3
@@ -15,8 +14,9 @@ import msgspec
 from rigd.base import text
 from rigd.daemon.store import schema
 from rigd.daemon.store.dbfile import DatabaseFile
+from rigd.daemon.store.rowtext import DamagedRecord, dump, dump_job, dump_order, load
 from rigd.daemon.store.steadyclock import ClockMark, SteadyClock
-from rigd.errors import EXIT_NOT_RUN, BadInput
+from rigd.errors import EXIT_NOT_RUN
 from rigd.model.cabling import Cabling, CardCabling, Spot
 from rigd.model.energy import Caution, Outage, Vitals
 from rigd.model.events import Event
@@ -26,7 +26,6 @@ from rigd.model.logbook import Logbook
 from rigd.model.power import Loans
 from rigd.model.powermemory import PowerMemory
 from rigd.model.probes import Results
-from rigd.model.tomlfile import parse_value
 from rigd.model.tuning import Setpoint
 from rigd.model.values import PowerLimit
 
@@ -50,32 +49,10 @@ _RECORD_NAMES: dict[type, str] = {
 }
 
 
-# Through the standard library, whose JSON can carry arguments and paths that are not UTF-8.
-def _dump(record: object) -> str:
-    return json.dumps(msgspec.to_builtins(record, enc_hook=str))
-
-
-def _load(stored: str, record: type[T]) -> T:
-    try:
-        return msgspec.convert(json.loads(stored), record, dec_hook=parse_value)
-    except (ValueError, TypeError, RecursionError, msgspec.ValidationError) as error:
-        raise DamagedRecord(f"a stored {record.__name__} cannot be read ({error})") from None
-
-
-def _dump_order(order: Order) -> str:
-    """Refuses an order that could not be read back. Its values have passed checks, but not all its parts."""
-    fields = msgspec.to_builtins(order, enc_hook=str)
-    try:
-        msgspec.convert(fields, Order, dec_hook=parse_value)
-    except (ValueError, msgspec.ValidationError) as error:
-        raise BadInput(f"the job cannot be stored: {error}.", "Correct that value.") from None
-    return json.dumps(fields)
-
-
 def _load_job(job_id: int, stored: str) -> Job:
     """Returns a job's record, or one that stands in for it if that cannot be read."""
     try:
-        return _load(stored, Job)
+        return load(stored, Job)
     except DamagedRecord as error:
         unknown = Job(
             id=job_id, name="unknown", user="unknown", uid=0, command=None, cwd=None, submitted_unix_s=0
@@ -92,15 +69,11 @@ def _as_lost(job: Job, error: Exception) -> Job:
 def _readable(rows: Iterable[tuple[int, str]], record: type[T]) -> Iterator[tuple[int, T]]:
     for key, stored in rows:
         with suppress(DamagedRecord):
-            yield key, _load(stored, record)
+            yield key, load(stored, record)
 
 
 def _token(uid: int, token: str | None) -> str | None:
     return token and f"{uid} {token}"
-
-
-class DamagedRecord(sqlite3.DatabaseError):
-    pass
 
 
 class Store:
@@ -175,7 +148,7 @@ class Store:
             self._db.executemany(
                 "INSERT INTO jobs VALUES (?, 0, ?, ?, NULL, ?, 0)",
                 (
-                    (job.id, _dump(job), _dump_order(order), _token(order.caller.uid, order.request.token))
+                    (job.id, dump_job(job), dump_order(order), _token(order.caller.uid, order.request.token))
                     for job, order in jobs
                 ),
             )
@@ -201,17 +174,17 @@ class Store:
                 self._update_job(job)
                 if order:
                     self._db.execute(
-                        "UPDATE jobs SET job_order = ? WHERE id = ?", (_dump_order(order), job.id)
+                        "UPDATE jobs SET job_order = ? WHERE id = ?", (dump_order(order), job.id)
                     )
 
     def _update_job(self, job: Job) -> None:
         self._db.execute(
             "UPDATE jobs SET ended = ?, ended_steady_s = ?, has_run = ?, job = ? WHERE id = ?",
-            (job.ended, self.clock.now_s() if job.ended else None, job.has_run, _dump(job), job.id),
+            (job.ended, self.clock.now_s() if job.ended else None, job.has_run, dump_job(job), job.id),
         )
 
     def order(self, job_id: int) -> Order:
-        return _load(
+        return load(
             self._db.execute("SELECT job_order FROM jobs WHERE id = ?", (job_id,)).fetchone()[0], Order
         )
 
@@ -242,7 +215,7 @@ class Store:
             "SELECT id, job, job_order FROM jobs WHERE NOT ended ORDER BY id"
         ):
             try:
-                found.append((_load(job, Job), _load(order, Order)))
+                found.append((load(job, Job), load(order, Order)))
             except DamagedRecord as error:
                 self._lost[job_id] = _as_lost(_load_job(job_id, job), error)
                 self.unreadable.append(f"job {job_id}")
@@ -256,7 +229,7 @@ class Store:
 
     def save_profile(self, uid: int, profile: Profile) -> None:
         with self._db:
-            self._db.execute("REPLACE INTO profiles VALUES (?, ?, ?)", (profile.job_id, uid, _dump(profile)))
+            self._db.execute("REPLACE INTO profiles VALUES (?, ?, ?)", (profile.job_id, uid, dump(profile)))
             self._db.execute(
                 "DELETE FROM profiles WHERE job_id IN"
                 " (SELECT job_id FROM profiles WHERE uid = ? ORDER BY job_id DESC LIMIT -1 OFFSET ?)",
@@ -276,7 +249,7 @@ class Store:
             return memory
         if _RECORD_LABEL.format(_RECORD_NAMES[PowerMemory]) in self.unreadable:
             return PowerMemory()
-        limits = _load(_dump(dict(self._db.execute("SELECT * FROM limits"))), dict[str, PowerLimit])
+        limits = load(dump(dict(self._db.execute("SELECT * FROM limits"))), dict[str, PowerLimit])
         ledger = self.record(Ledger)
         known = sorted(ledger.cards.values() if ledger else (), key=lambda card: card.identity.bus_id)
         cards = {
@@ -289,7 +262,7 @@ class Store:
     def record(self, kind: type[T]) -> T | None:
         row = self._db.execute("SELECT record FROM records WHERE name = ?", (_RECORD_NAMES[kind],)).fetchone()
         try:
-            return _load(row[0], kind) if row else None
+            return load(row[0], kind) if row else None
         except DamagedRecord:
             if (label := _RECORD_LABEL.format(_RECORD_NAMES[kind])) not in self.unreadable:
                 self.unreadable.append(label)
@@ -305,7 +278,7 @@ class Store:
             self._saved[type(record)] = content
 
     def _replace_record(self, record: object) -> None:
-        self._db.execute("REPLACE INTO records VALUES (?, ?)", (_RECORD_NAMES[type(record)], _dump(record)))
+        self._db.execute("REPLACE INTO records VALUES (?, ?)", (_RECORD_NAMES[type(record)], dump(record)))
 
     def save_vitals(
         self, vitals: Vitals, more_j: Mapping[str, tuple[float, float]], running: Sequence[Job]
@@ -328,20 +301,18 @@ class Store:
 
     def setpoint(self, uid: int, subject: Sequence[str]) -> Setpoint | None:
         query = "SELECT uid, setpoint FROM setpoints WHERE uid = ? AND subject = ?"
-        return dict(_readable(self._db.execute(query, (uid, _dump(subject))), Setpoint)).get(uid)
+        return dict(_readable(self._db.execute(query, (uid, dump(subject))), Setpoint)).get(uid)
 
     def save_setpoint(self, uid: int, subject: Sequence[str], setpoint: Setpoint) -> None:
         with self._db:
-            self._db.execute(
-                "REPLACE INTO setpoints VALUES (?, ?, ?)", (uid, _dump(subject), _dump(setpoint))
-            )
+            self._db.execute("REPLACE INTO setpoints VALUES (?, ?, ?)", (uid, dump(subject), dump(setpoint)))
 
     def save_event(self, event: Event) -> Event:
         """Stores an event and returns it with its id. One with the id 0 is new."""
         of_waiting_job = event.kind == "job" and not event.gpus
         with self._db:
             row = self._db.execute(
-                "REPLACE INTO events VALUES (?, ?, ?)", (event.id or None, _dump(event), of_waiting_job)
+                "REPLACE INTO events VALUES (?, ?, ?)", (event.id or None, dump(event), of_waiting_job)
             )
             event = msgspec.structs.replace(event, id=row.lastrowid)
             for kind in (False, True) if event.id % EVENTS_PRUNED_EVERY == 0 else ():
