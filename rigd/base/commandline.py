@@ -32,6 +32,7 @@ _WRAPPERS = (
 )
 # The value of one of these may bear the name of a program, as in `uv run --with deepspeed`.
 _NAMING_OPTIONS = ("-n", "--name", "-p", "--python", "-w", "--with", "--extra", "--group", "-e", "--package")
+CONTAINER_ENGINES = ("docker", "podman")
 SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
 _PYTHON = re.compile(r"(python|pypy)[0-9.]*t?")
 

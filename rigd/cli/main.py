@@ -16,6 +16,7 @@ VERBS = {
     "bench": "measure the links and all-reduce",
     "gpu": "drain, undrain, accept or identify a card, or show its history",
     "run": "run a job",
+    "shell": "your shell, with cards of its own",
     "plan": "show what run would choose and why, starting nothing",
     "jobs": "list the queue and the latest jobs",
     "show": "one job in full",

@@ -7,6 +7,8 @@ together. A record with `total=False` is sent to the daemon, which has a default
 
 from typing import Literal, TypedDict
 
+from rigd.base.source import Source
+
 CardState = Literal[
     "idle", "busy", "foreign", "drained", "quarantined", "unresponsive", "lost", "missing", "unmanaged"
 ]
@@ -396,6 +398,7 @@ class Attempt(TypedDict):
 class Job(TypedDict):
     id: int
     state: JobState
+    kind: Literal["batch", "service", "shell"]
     name: str
     user: str
     uid: int
@@ -412,6 +415,15 @@ class Job(TypedDict):
     notes: list[str]
     cancelling: bool
     fault: str | None
+    preemptible: bool
+    stepping_aside_for: int | None
+    restarts: int
+    interactive: bool
+    terminal_folder: str | None
+    idle_s: float | None
+    source_submitted: Source | None
+    source_started: Source | None
+    package: str | None
     attempt: int
     earlier: list[Attempt]
     retries_left: int
@@ -507,6 +519,12 @@ class Request(TypedDict, total=False):
     hosts: list[str]
     attached: bool
     token: str | None
+    kind: Literal["batch", "service", "shell"]
+    preemptible: bool
+    interactive: bool
+    may_start_containers: bool
+    source: Source | None
+    source_file: str | None
 
 
 class Batch(TypedDict):

@@ -3,7 +3,7 @@
 import time
 from typing import TYPE_CHECKING
 
-from rigd.base import text
+from rigd.base import source, text
 
 if TYPE_CHECKING:
     from rigd.client import records
@@ -99,11 +99,36 @@ def total_of(days: "list[records.Day]") -> "records.Day":
 
 
 def job_state(job: "records.Job") -> str:
-    if job["state"] == "running" and job["fault"]:
+    if job["state"] == "running" and (job["fault"] or job["stepping_aside_for"]):
         return "stopping"
     if job["state"] == "running" and not job["cancelling"] and (job["stall"] or job["measuring"]):
         return "stalled" if job["stall"] else "measuring"
     return "cancelling" if job["cancelling"] else job["state"]
+
+
+def job_kind(job: "records.Job") -> str | None:
+    if job["kind"] == "batch":
+        return "interactive" if job["interactive"] else None
+    return "preemptible service" if job["preemptible"] else job["kind"]
+
+
+def job_remark(job: "records.Job") -> str:
+    """Returns the job's kind, if it is no plain one, and its reason."""
+    reason = job["reason"]
+    if job["state"] == "running" and job["stepping_aside_for"]:
+        reason = f"stepping aside for job {job['stepping_aside_for']}"
+    elif job["state"] == "running" and job["idle_s"]:
+        reason = f"its cards have been idle for {text.duration(job['idle_s'])}"
+    return "; ".join(filter(None, (job_kind(job), reason)))
+
+
+def job_source(job: "records.Job") -> tuple[str | None, str | None]:
+    """Returns the code that the job started with or else was submitted with, and how those two differ."""
+    submitted, started = job["source_submitted"], job["source_started"]
+    latest = started or submitted
+    return source.describe(latest) if latest else None, (
+        source.difference(submitted, started) if submitted and started else None
+    )
 
 
 def job_time_s(job: "records.Job") -> float | None:
@@ -138,7 +163,7 @@ def job_row(job: "records.Job") -> tuple[str, ...]:
         text.ranges(job["gpu_indices"]) if job["gpu_indices"] else text.UNKNOWN,
         job_time(job),
         text.UNKNOWN if accum is None else f"{accum:.4g}",
-        job["reason"] or "",
+        job_remark(job),
     )
 
 

@@ -117,8 +117,8 @@ class Rig:
     def _prepare_folders(self) -> str:
         """Returns the folder from which jobs import rigd."""
         self.jobs.make_folder()
-        alone = not self.jobs.entries("running")
-        return package.publish(self._base.state_dir / "lib", self.machine.boot_id, alone)
+        in_use = {job.package for job in self.jobs.open_jobs("running")}
+        return package.publish(self._base.state_dir / "lib", self.machine.boot_id, in_use)
 
     def mend_folders(self, thoroughly: bool = True) -> None:
         """Makes the folders that jobs need again, if someone has deleted them."""

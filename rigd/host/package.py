@@ -3,24 +3,26 @@
 import hashlib
 import os
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 
 import rigd
 from rigd.base import filecopy
 
 
-def publish(folder: Path, boot_id: str, alone: bool) -> str:
+def publish(folder: Path, boot_id: str, in_use: Collection[str | None]) -> str:
     """Returns a folder that holds the rigd package alone, so that rigd's torch never shadows a user's.
 
     It is a copy, so that an upgrade changes nothing under a running job. Each boot makes its own, since a
-    power cut can leave files empty. With `alone`, no job is running, and the earlier copies go.
+    power cut can leave files empty. The earlier copies go, but for those that are `in_use`. None among
+    them stands for a job of version 0.1.0, which may use any.
     """
     source = Path(rigd.__file__).parent
     files = sorted(os.path.join(place, name) for place, _, names in os.walk(source) for name in names)
     versions = [(file, os.stat(file).st_mtime_ns) for file in files if "__pycache__" not in file]
     target = folder / hashlib.sha256(repr((boot_id, versions)).encode()).hexdigest()[:16]
     for other in folder.iterdir() if folder.exists() else ():
-        if other != target and (alone or other.suffix == ".new"):
+        if other != target and (other.suffix == ".new" or not {None, other.name} & set(in_use)):
             if other.is_symlink():
                 other.unlink()
             else:

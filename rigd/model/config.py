@@ -142,6 +142,7 @@ class JobSettings(Table, frozen=True):
     keep_ended: Annotated[int, Meta(ge=1, le=10**9)] = 10_000
     keep_days: Annotated[float, Meta(gt=0, le=1e6)] | None = None
     stall_s: Annotated[float, Meta(ge=1, le=1e9)] = 120
+    idle_s: Annotated[float, Meta(ge=1, le=1e9)] = 900
     confine: bool = True
     mps_folder: AbsolutePath = "/tmp/nvidia-mps"
 

@@ -14,6 +14,7 @@ from rigd.model.values import PowerLimit
 from rigd.runtime.jobfiles import Parallelism
 
 JobState = Literal["queued", "held", "running", "succeeded", "failed", "cancelled", "timed_out", "lost"]
+Kind = Literal["batch", "service", "shell"]
 
 ClockMhz = Annotated[int, Meta(ge=300, le=4000)]
 Priority = Annotated[int, Meta(ge=-1000, le=1000)]
@@ -21,6 +22,7 @@ TimeLimit = Annotated[float, Meta(gt=0, le=1e9)]
 JobId = Annotated[int, Meta(ge=1, lt=10**18)]
 Token = Annotated[str, Meta(pattern="^[0-9A-Za-z_-]{1,64}$")]
 Bytes = Annotated[int, Meta(ge=1, le=2**50)]
+Digest = Annotated[str, Meta(pattern=r"^[0-9a-f]{1,64}\Z")]
 
 
 class Caller(Struct, frozen=True):
@@ -34,6 +36,15 @@ class Trackers(Struct, frozen=True, forbid_unknown_fields=True):
     socket: str  # The path of the daemon's socket, as the job can reach it.
     tensorboard: str | None = None  # The folder for TensorBoard's runs.
     mlflow: bool = False
+
+
+class Source(Struct, frozen=True):
+    """A job's code at one moment, as rigd/base/source.py takes it."""
+
+    script_sha256: Digest | None = None
+    commit: Digest | None = None
+    is_dirty: bool | None = None
+    changes_sha256: Digest | None = None
 
 
 class Request(Struct, frozen=True, forbid_unknown_fields=True):
@@ -79,6 +90,12 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     hosts: Annotated[tuple[Word, ...], Meta(max_length=256)] = ()
     attached: bool = False  # True if rigctl follows the output, so that the log must not drop what is unread.
     token: Token | None = None  # A request that repeats an earlier token makes no new job.
+    kind: Kind = "batch"
+    preemptible: bool = False  # True for a service that steps aside for jobs that need its cards.
+    interactive: bool = False  # True if the job waits for a terminal, which rank 0 then has.
+    may_start_containers: bool = False  # True to end the containers that it starts when it ends.
+    source: Source | None = None
+    source_file: str | None = None  # The script that `source` has the hash of.
 
     def __post_init__(self) -> None:
         if any("\0" in word for word in (*self.command, *self.wrap, self.cwd, *self.env, *self.env.values())):
@@ -126,6 +143,9 @@ class Want(Struct, frozen=True):
     share_bytes: int | None = None
     memory_bytes: int | None = None
     time_limit_s: float | None = None
+    takes_free: bool = False  # True to take all cards that are free, once there are `count`.
+    kind: Kind = "batch"
+    preemptible: bool = False
 
     @property
     def all(self) -> bool:
@@ -147,6 +167,7 @@ class Order(Struct, frozen=True):
     behind: int | None = None
     seat: Seat | None = None  # Set for a part of a job on several rigs, once all have offered cards.
     timing: Timing | None = None  # What such a part's measuring run found.
+    was_cut_short: bool = False  # True if the machine went down during a service's last attempt.
 
     @property
     def limit(self) -> tuple[PowerLimit | Setpoint | None, str]:
@@ -194,6 +215,7 @@ class Attempt(Struct, frozen=True):
 class Job(Struct, frozen=True, kw_only=True):
     id: int
     state: JobState = "queued"
+    kind: Kind = "batch"
     name: str
     user: str
     uid: int
@@ -210,8 +232,17 @@ class Job(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
     cancelling: bool = False
     fault: str | None = None  # The failure of a card for which rigd is stopping the job.
+    preemptible: bool = False
+    stepping_aside_for: int | None = None  # The job for which rigd is stopping this service.
+    restarts: int = 0  # So often a service has been started again since it last ran for long.
+    interactive: bool = False
+    terminal_folder: str | None = None  # Its supervisor waits for the terminal in this folder.
+    idle_s: float | None = None  # It is set once the cards of a shell or a service have long been idle.
+    source_submitted: Source | None = None
+    source_started: Source | None = None
+    package: str | None = None  # The name of the copy of rigd that it runs on.
     attempt: int = 1
-    earlier: tuple[Attempt, ...] = ()
+    earlier: tuple[Attempt, ...] = ()  # Of a service there are only the latest.
     retries_left: int = 0
     priority: int = 0
     after: tuple[int, ...] = ()
@@ -258,9 +289,9 @@ class Job(Struct, frozen=True, kw_only=True):
 
     def for_others(self) -> "Job":
         """Returns the job as other users see it, without the arguments and output that may hold secrets."""
-        return replace(
-            self, command=None, cwd=None, error=None, stall=self.stall and Stall(self.stall.since_unix_s, {})
-        )
+        stall = self.stall and Stall(self.stall.since_unix_s, {})
+        private = dict.fromkeys(("command", "cwd", "error", "source_submitted", "source_started"))
+        return replace(self, stall=stall, **private)
 
 
 class Profile(Struct, frozen=True):

@@ -7,6 +7,8 @@ import json
 import os
 from typing import Literal, TypedDict
 
+from rigd.base.source import Source
+
 # Files in a job's folder.
 # The daemon writes the launch under a ticket's name. The supervisor takes it by renaming it to LAUNCH, and
 # a daemon withdraws it by deleting it. Only one of the two can succeed, so no job starts twice.
@@ -26,6 +28,8 @@ JOB_LOG = "job.log"
 # clock the log is to wait for it.
 READER = "reader"
 SUPERVISOR_LOG = "supervisor.log"
+SOURCE = "source.json"  # It says which code the job started with.
+TERMINAL = "terminal"  # The supervisor of an interactive job waits for rigctl on this socket.
 
 # The daemon writes these two into CONTROL. A supervisor takes any byte that it does not know for CANCEL.
 CANCEL, CTRL_C = b"c", b"i"
@@ -99,7 +103,14 @@ class Tracking(TypedDict):
     mlflow: bool
 
 
-class Launch(TypedDict):
+class _LaunchOptions(TypedDict, total=False):
+    interactive: bool
+    may_start_containers: bool
+    source: Source | None  # The job's code as it was at its submission.
+    source_file: str | None
+
+
+class Launch(_LaunchOptions):
     command: list[str]
     cwd: str
     umask: int
@@ -160,6 +171,7 @@ class Brief(TypedDict):
     card_numbers: list[str]  # The cards as CUDA numbers them inside the job; empty under another scheduler.
     driver_version: str | None
     observe: bool
+    is_one_run: bool  # False in a shell or a service, which no single script's trouble may end.
     stall_s: float
     accumulate: bool  # True if rigd accumulates gradients for an unedited script.
     settled: tuple[int, str] | None  # k and the reason for it, if an earlier run has decided them.

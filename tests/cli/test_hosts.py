@@ -8,6 +8,7 @@ import pytest
 
 from rigd.cli.hosts import network
 from support.harness import BIN, EXAMPLE, SCRIPTS, assert_refused, cards_toml, eventually, pair_toml, run
+from support.terminals import Terminal
 
 RANKS = SCRIPTS / "ranks.py"
 SSH = """#!/bin/sh
@@ -230,3 +231,12 @@ def test_what_if_needs_no_daemon_and_follows_the_links(start):
     assert layouts("--layouts", "2x2").startswith("PREDICTION")
     assert_refused(run(BIN / "rigctl", "plan", "--layouts", "1x64"), 2, "no layout")
     assert_refused(run(BIN / "rigctl", "plan", "--layouts", "2x2", "--networks", "10GB"), 2, "in bits")
+
+
+def test_a_shell_and_a_pipe_work_on_the_other_rig(rigs):
+    a, b = rigs
+    terminal = Terminal(a, "-H", "b", "shell")
+    terminal.expect("(rigd 1: card 0)")
+    terminal.type("exit 127\n")
+    assert (terminal.end(), b.states()) == (127, ["failed"])
+    assert a.ctl("-H", "b", "run", "-i", "--", "rev", input="abc\n").stdout == "cba\n"

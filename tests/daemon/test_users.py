@@ -95,6 +95,7 @@ def test_an_admin_tends_the_rig_and_others_jobs_but_reads_no_log(shared_rig):
         assert as_admin(*words).returncode == 0
     assert json.loads(as_admin("retry", 1, "--json").stdout)["command"] is None
     assert eventually(lambda: rig.output(1)) == f"{ALICE}\n"
+    assert_refused(as_admin("retry", 1, "--", "x"), 1, "may add arguments")
     assert_refused(as_admin("logs", 1), 1, f"belongs to {ALICE}")
     assert_refused(as_user(rig, ALICE, "bench", "--gpus", 3), 1, "only root")
 

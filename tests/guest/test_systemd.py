@@ -229,6 +229,28 @@ def test_jobs_run_on_through_a_restart_a_kill_and_an_upgrade():
     assert output(queued) == "once\n"
 
 
+def test_a_shell_has_a_terminal_and_its_cards_alone_and_a_service_steps_aside_for_it():
+    service = submit("sleep 999", "--service --preemptible --gpus all")
+    keyboard, device = os.openpty()
+    command = "setpriv --reuid bob --regid bob --init-groups setsid --ctty rigctl shell --gpus 2"
+    env = {"PATH": "/usr/local/bin:/usr/bin", "SHELL": "/bin/sh"}
+    shell = subprocess.Popen(command.split(), env=env, cwd="/tmp", stdin=device, stdout=device, stderr=device)
+    os.write(keyboard, b"tty > /tmp/its-tty; cat /proc/self/cgroup > /tmp/its-group; sleep 999\n")
+    eventually(Path("/tmp/its-group").exists)
+    assert show(service + 1)["unit"] in eventually(Path("/tmp/its-group").read_text)
+    assert sh(f"echo x > {Path('/tmp/its-tty').read_text()}", "alice", check=False).returncode
+    assert "denied" in sh(f"ls /var/lib/rigd/jobs/{service + 1}/terminal", "alice", check=False).stderr
+    sh("systemctl restart rigd")
+    os.write(keyboard, b"\x03")
+    time.sleep(2)
+    os.write(keyboard, b"exit 9\n")
+    assert shell.wait(120) == 9
+    eventually(lambda: (show(service)["state"], show(service)["attempt"]) == ("running", 2))
+    sh(f"systemctl stop {show(service)['unit']}")  # A shutdown does that.
+    eventually(lambda: (show(service)["state"], show(service)["attempt"]) == ("running", 3))
+    sh(f"rigctl cancel {service}")
+
+
 def test_the_watchdog_replaces_a_daemon_that_hangs_and_no_other():
     job, before = submit(until("four")), unit("rigd", "MainPID")
     assert "Watchdog timeout" not in journal()

@@ -21,13 +21,14 @@ from pathlib import Path
 from rigd.daemon.api import cardactions, changes, submission
 from rigd.errors import RigError
 from rigd.model.config import Config
-from rigd.model.jobs import Request
+from rigd.model.jobs import Kind, Request
 from rigd.model.values import PowerLimit
 from support.random_rig import Group, RandomRig
 from support.state_faults import STATE_FAULTS, StateFault
 from support.virtual_rig import OWNER, PROBE, Card, Clock, World, run
 
 ACTIONS = 20
+KINDS: tuple[Kind, ...] = ("batch", "batch", "batch", "service", "service", "shell")
 FAULTS = ("denied", "deaf", "error", "unsure", "slow", "slow", "hung", "hung", "lost")
 # A reading is trusted for 3 s, the next sample comes within 1 s and takes up to 0.8 s.
 BLIND_S = 4.8
@@ -119,8 +120,12 @@ class Trial(World, logging.Handler):
         pick = self.generator
         some = ",".join(map(str, pick.sample(range(len(self.cards)), pick.randint(1, 2)))) + ","
         power_w = pick.choice((None, None, pick.randint(90, 600)))
+        kind = pick.choice(KINDS)
         request = Request(
-            gpus=pick.choice(("all", "1", "2", str(pick.randint(1, len(self.cards))), some)),
+            kind=kind,
+            preemptible=kind == "service" and pick.random() < 0.5,
+            interactive=kind == "shell",
+            gpus=pick.choice(("all", "free", "1", "2", str(pick.randint(1, len(self.cards))), some)),
             launcher="none",
             command=("job",),
             power=power_w,
@@ -212,12 +217,19 @@ class Trial(World, logging.Handler):
             "kills": 2,
         }
         weights |= {"clean stops": 1, "power cuts": 1, "suspends": 1, "worker deaths": 1, "probes": 1}
-        weights |= {"move": 1.5, "plug in": 0.5, "vfio": 1, "break": 1.5, "mend": 1.5}
+        weights |= {"move": 1.5, "plug in": 0.5, "vfio": 1, "break": 1.5, "mend": 1.5, "rest": 2}
         match action := pick.choices(list(weights), list(weights.values()))[0]:
             case "submit":
                 await self.submit()
             case "end" if self.running:
                 self.end_job(pick.choice(self.running))
+            case "rest":
+                for each in self.cards:
+                    each.rests = pick.random() < 0.8
+                await asyncio.sleep(pick.choice((0, 12)))
+                self.counts["cards lent by idle services"] += sum(
+                    use.lends_watts for use in self.rig.jobs.uses().values()
+                )
             case "fault":
                 self.counts["card faults"] += 1
                 card.fault = pick.choice(FAULTS)
@@ -269,7 +281,7 @@ class Trial(World, logging.Handler):
             # Most often within a round of writes, which takes some 40 ms.
             await asyncio.sleep(self.generator.choice((0.02, 0.05, 0.1, 1.5, 6)) * self.generator.random())
         for card in self.cards:
-            card.fault, self.faulty_at[card] = None, Clock.now
+            card.fault, card.rests, self.faulty_at[card] = None, False, Clock.now
             if card.driver != "nvidia":
                 self.pass_through(card)
         await asyncio.sleep(6)
@@ -280,8 +292,7 @@ class Trial(World, logging.Handler):
             await asyncio.sleep(1.5)
         self.check_settled()
         await self.check_drift()
-        for job in (*self.rig.jobs.open_jobs("queued"), *self.rig.jobs.open_jobs("held")):
-            changes.cancel(self.rig, [job])
+        changes.cancel(self.rig, self.rig.jobs.open_jobs())
         for job_id in self.running:
             self.end_job(job_id)
         await asyncio.sleep(1.5)

@@ -8,6 +8,8 @@ import os
 import random
 import shutil
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
 from collections import Counter
@@ -25,6 +27,12 @@ from support import forked
 SUBMITTERS = 3
 MOST_OPEN = 24
 FAULT_SHARE = 0.2
+SERVICE = """
+    exec 3> $CUDA_VISIBLE_DEVICES.lock
+    flock -n 3 || echo "service clash" >> ledger
+    echo "service start $RIGD_ATTEMPT" >> ledger
+    exec sleep 5
+"""
 JOB = """
     echo "$1 start" >> ledger
     fd=3
@@ -51,6 +59,11 @@ def audit(sent: Sequence[Sent], jobs: Sequence[dict[str, Any]], ledger: str) -> 
     marks, by_id = Counter(ledger.splitlines()), {job["id"]: job for job in jobs}
     names = Counter(job["name"] for job in jobs)
     faults = [f"doubled: {name} is {count} jobs" for name, count in names.items() if count > 1]
+    faults += (
+        f"doubled: {mark}"
+        for mark, count in marks.items()
+        if mark.startswith("service") and (count > 1 or "clash" in mark)
+    )
     for each in sent:
         job = by_id.get(each.job_id)
         starts, ends = marks[f"{each.name} start"], marks[f"{each.name} end"]
@@ -91,6 +104,32 @@ class Stream:
                 )
                 time.sleep(0.01)
 
+    def submit(self, name: str, command: list[str], **fields: object) -> int:
+        request = {
+            "command": command,
+            "launcher": "none",
+            "cwd": str(self._folder),
+            "env": {"PATH": os.defpath},
+        }
+        return int(self.call("POST", "jobs", {**request, "name": name, "token": name, **fields})["id"])
+
+    def use_shells(self) -> None:
+        """Pipes a job's script into one shell after another, through rigctl."""
+        env = {**os.environ, "RIGD_SOCKET": self._client.socket_path, "SHELL": "/bin/sh"}
+        while not self.stop.wait(1):
+            name = f"shell-{self.counts['shells']}"
+            command = [sys.executable, "-m", "rigd.cli", "shell", "--name", name]
+            script = f"set -- {name} 0.3 42\n{JOB}".encode()
+            done = subprocess.run(
+                command, input=script, env=env, cwd=self._folder, capture_output=True, check=False
+            )
+            if (
+                done.returncode != NoDaemon.exit_code
+            ):  # With that, it came between two daemons and made no job.
+                (job_id,) = (job["id"] for job in self.call("GET", "jobs")["jobs"] if job["name"] == name)
+                self.sent.append(Sent(name, done.returncode if done.returncode == 42 else -1, job_id))
+                self.counts["shells"] += 1
+
     def feed(self, seed: int) -> None:
         pick, number = random.Random(seed), 0
         while not self.stop.wait(pick.uniform(0, 0.03)):
@@ -104,18 +143,11 @@ class Stream:
                 victims = {each.job_id: each for each in pick.choices(own, k=pick.choice((1, 1, 3)))}
                 for job in self.call("POST", "jobs/cancel", {"ids": list(victims)})["jobs"]:
                     victims[job["id"]].cancel_answer = job["state"]
-            elif len(waiting) < MOST_OPEN:
+            elif len(waiting) < MOST_OPEN and time.monotonic() % 20 < 16:  # In the lull, the service returns.
                 name, code = f"{seed}-{(number := number + 1)}", pick.choice((0, 0, pick.randint(1, 120)))
-                request = {
-                    "command": ["sh", "-c", JOB, "sh", name, f"{pick.expovariate(5):.3f}", str(code)],
-                    "gpus": pick.choice(("1", "1", "1", "1", "2", "2,", "all")),
-                    "launcher": "none",
-                    "cwd": str(self._folder),
-                    "env": {"PATH": os.defpath},
-                    "name": name,
-                    "token": name,
-                }
-                self.sent.append(Sent(name, code, self.call("POST", "jobs", request)["id"]))
+                command = ["sh", "-c", JOB, "sh", name, f"{pick.expovariate(5):.3f}", str(code)]
+                gpus = pick.choice(("1", "1", "1", "1", "2", "2,", "all"))
+                self.sent.append(Sent(name, code, self.submit(name, command, gpus=gpus)))
 
 
 def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]:
@@ -126,8 +158,10 @@ def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]
     pick, stream = random.Random(seed), Stream(folder)
     daemon = forked.Daemon(options, folder, os.environ, folder / "rigd.log")
     try:
+        service = stream.submit("service", ["sh", "-c", SERVICE], kind="service", preemptible=True)
         with ThreadPoolExecutor() as pool:
             feeds = [pool.submit(stream.feed, seed * SUBMITTERS + each) for each in range(SUBMITTERS)]
+            feeds.append(pool.submit(stream.use_shells))
             try:
                 for _ in range(kills):
                     # Otherwise the kill most often comes while it starts and adopts jobs.
@@ -149,6 +183,8 @@ def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]
                 stream.stop.set()
         for feed in feeds:
             feed.result()
+        served = stream.call("POST", f"jobs/{service}/cancel")
+        stream.counts["starts of the service"] = served["attempt"]
         for job in stream.call("GET", "jobs", ended=0)["jobs"]:
             stream.call("GET", f"jobs/{job['id']}/wait", timeout_s=50)
         jobs = stream.call("GET", "jobs")["jobs"]
@@ -159,6 +195,8 @@ def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]
     stream.counts["launches cut short, and queued again"] = log.count("cut short")
     stream.counts.update(f"jobs {job['state']}" for job in jobs)
     faults = audit(stream.sent, jobs, (folder / "ledger").read_text())
+    if not (served["cancelling"] or served["reason"].startswith("cancelled before")):
+        faults.append(f"lost: the service had ended, as {served['state']}: {served['reason']}")
     if "Traceback" in log:
         faults.append("the daemon logged a traceback")
     return stream.counts, faults

@@ -90,6 +90,7 @@ class Card:
     clock_mhz: int | None = None
     job_id: int | None = None
     foreign: bool = False
+    rests: bool = False  # True while its job leaves it without load.
     # denied, deaf (it ignores limits), error, unsure (a write works, and reports failure), slow, hung or lost
     fault: str | None = None
     driver_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -127,6 +128,7 @@ class Card:
                 power_w=self.limit_w if self.busy else self.idle_w,
                 limit_w=self.limit_w,
                 persistence=self.persistence,
+                utilization_percent=0 if self.rests else None,
                 processes=(CardProcess(1, "other", None, None, False),) if self.busy else (),
             ),
         )

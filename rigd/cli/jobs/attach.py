@@ -140,7 +140,9 @@ class Relay(Screen):
                 retry_until_back(self.copy)
             if job["attempt"] > self._attempt:
                 self.finish(more_follows=True)
-                why = job["earlier"][self._attempt - 1]["reason"]
+                why = next(
+                    (run["reason"] for run in job["earlier"] if run["attempt"] == self._attempt), "it ended"
+                )
                 self._attempt, self._offset = self._attempt + 1, 0
                 note(f"job {job['id']}: {why}. Attempt {self._attempt} follows.")
             elif has_ended(job) or job["state"] == "held":

@@ -61,17 +61,20 @@ def _words(value: str) -> list[str]:
     return words
 
 
+def add_gpus(parser: Parser) -> None:
+    meaning = "all, free, a count, or a list such as 0-3,6 or `2,` (default: 1)"
+    parser.add_argument("--gpus", metavar="CARDS", default="1", help=meaning)
+
+
 def parser_for(verb: str, description: str, examples: str, *power_help: str) -> Parser:
     """Returns a parser with the options of a job that goes to the daemon."""
     parser = launch_parser(verb, description, examples)
     add = parser.add_argument
-    add(
-        "--gpus",
-        metavar="CARDS",
-        default="1",
-        help="all, a count, or a list such as 0-3,6 or `2,` (default: 1)",
-    )
+    add_gpus(parser)
     add("-d", "--detach", action="store_true", help="print the job's id and return")
+    add("-i", "--interactive", action="store_true", help="give rank 0 this terminal, or this standard input")
+    add("--service", action="store_true", help="start it once, and again whenever it ends, until `cancel`")
+    add("--preemptible", action="store_true", help="a service that steps aside for jobs that need its cards")
     add_power_options(parser, *power_help)
     queueargs.add(parser)
     add = parser.add_argument_group("several rigs").add_argument
@@ -162,7 +165,9 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
     python = commands.find_python(options.python) if options.python else None
     by_name = ["python" if word == python else word for word in command]
     scan = CommandScan(by_name)
-    if options.accum is None:
+    if "detach" in options and options.service:  # RIGD_ACCUM and RIGD_FAST are meant for training.
+        options.launcher, options.fast = options.launcher or "none", bool(options.fast)
+    elif options.accum is None:
         options.accum = os.environ.get("RIGD_ACCUM") if options.global_batch is None else None
     if options.fast is None:
         options.fast = is_fast_by_default()
@@ -189,6 +194,8 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
         request["fast"] = True
     if "detach" in options:
         request |= _for_daemon(options)
+        request["may_start_containers"] = options.service or scan.starts_containers
+        request["source_file"] = (found := script or scan.script) and os.path.abspath(found)
     interpreter = python if python in command else commands.interpreter(command)
     if interpreter and "detach" in options:
         request.setdefault("python", interpreter)
@@ -216,6 +223,13 @@ def _for_daemon(options: argparse.Namespace) -> "records.Request":
         "clock_mhz": options.clock,
         **queueargs.request(options),
     }
+    if options.interactive and (options.detach or options.json):
+        raise BadInput(
+            f"-i needs this terminal, so it cannot go with {'-d' if options.detach else '--json'}.",
+            "Leave one out.",
+        )
+    request["kind"] = "service" if options.service else "batch"
+    request["preemptible"], request["interactive"] = options.preemptible, options.interactive
     if options.interface and not options.hosts:
         raise BadInput("--interface is for a job on several rigs.", "Add --hosts, or leave it out.")
     if options.tensorboard or options.mlflow:

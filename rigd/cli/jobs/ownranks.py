@@ -26,6 +26,10 @@ class CommandScan:
 
     def __init__(self, command: Sequence[str]) -> None:
         self.starts_ranks = False
+        self.starts_containers = False
+        self.script: str | None = (
+            None  # This is the last Python script that it runs, or else its first script.
+        )
         self.python_source = b""  # This is the last Python script that it runs.
         self.replaces_pythonpath_in: str | None = None  # This names the shell script that does so.
         self._variables = dict(os.environ)
@@ -33,6 +37,9 @@ class CommandScan:
         self._look(command, 0)
 
     def _look(self, words: Sequence[str], depth: int) -> None:
+        self.starts_containers |= any(
+            os.path.basename(word) in commandline.CONTAINER_ENGINES for word in words
+        )
         if depth > MOST_DEPTH or not (program := commandline.program(words)):
             return
         if program.is_launcher:
@@ -85,7 +92,10 @@ class CommandScan:
         for folder in self._folders:
             if os.path.isfile(path := os.path.join(folder, name)):
                 with suppress(BadInput):
-                    return commands.read(path)
+                    content = commands.read(path)
+                    if b"\0" not in content and (path.endswith(".py") or self.script is None):
+                        self.script = path
+                    return content
         return b""
 
 

@@ -1,4 +1,4 @@
-"""The options of `run` and `plan` that concern the queue."""
+"""The options of `run`, `plan` and `shell` that concern the queue."""
 
 import argparse
 import csv
@@ -13,16 +13,29 @@ if TYPE_CHECKING:
     from rigd.client import records
 
 
-def add(parser: Parser) -> None:
+def add(parser: Parser, for_batches: bool = True) -> None:
     add = parser.add_argument_group("the queue").add_argument
     add("--name", type=_name, help="what `jobs` calls it (default: the script's name)")
     add("--priority", metavar="N", type=amounts.priority, default=0, help="higher starts sooner (default: 0)")
-    add(
-        "--after", metavar="ID", type=amounts.job_ids, action="extend", help="start once these have succeeded"
-    )
-    add("--hold", action="store_true", help="do not start until `rigctl release`")
-    add("--retries", metavar="N", type=_retries, default=0, help="run it again if it fails, up to N times")
-    add("--sweep", metavar="NAME=A,B", type=_values, action="append", help="a job for each value of {NAME}")
+    if for_batches:
+        add(
+            "--after",
+            metavar="ID",
+            type=amounts.job_ids,
+            action="extend",
+            help="start once these have succeeded",
+        )
+        add("--hold", action="store_true", help="do not start until `rigctl release`")
+        add(
+            "--retries", metavar="N", type=_retries, default=0, help="run it again if it fails, up to N times"
+        )
+        add(
+            "--sweep",
+            metavar="NAME=A,B",
+            type=_values,
+            action="append",
+            help="a job for each value of {NAME}",
+        )
     add("--min-vram", metavar="SIZE", type=amounts.size_bytes, help="only cards with this much, such as 24G")
     add("--share", metavar="SIZE", type=amounts.size_bytes, help="reserve this much of a card, and share it")
     add("--card-ids", choices=("uuid", "index"), default="uuid", help="what CUDA_VISIBLE_DEVICES holds")

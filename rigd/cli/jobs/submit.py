@@ -7,7 +7,7 @@ import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from rigd.base import text
+from rigd.base import source, text
 from rigd.cli.common import current_folder, ending, not_run, note, print_json
 from rigd.cli.jobs import attach, commands, jobargs
 from rigd.client import Client
@@ -108,7 +108,11 @@ def _check_pythonpath(asked: jobargs.JobArguments) -> str | None:
         raise BadInput(f"{cause}, so --accum, --fix-sync and --compress cannot apply.", mend)
     if request.get("fast"):
         return f"{cause}, so --fast can do nothing. {mend}"
-    return f"{cause}, so they are not observed. {mend}" if request["observe"] else None
+    return (
+        f"{cause}, so they are not observed. {mend}"
+        if request["observe"] and request.get("kind") != "service"
+        else None
+    )
 
 
 def _environment(asked: jobargs.JobArguments) -> dict[str, str]:
@@ -121,10 +125,14 @@ def _environment(asked: jobargs.JobArguments) -> dict[str, str]:
 
 
 def in_context(asked: jobargs.JobArguments) -> "records.Request":
-    """Returns the request with the caller's folder, environment and umask."""
+    """Returns the request with the caller's folder, environment and umask, and its code as it is now."""
     umask = os.umask(0)
     os.umask(umask)
-    return {**asked.request, "cwd": current_folder(), "env": _environment(asked), "umask": umask}
+    cwd, env = current_folder(), _environment(asked)
+    request: records.Request = {**asked.request, "cwd": cwd, "env": env, "umask": umask}
+    if "source_file" in request and any((code := source.take(request["source_file"], cwd, env)).values()):
+        request["source"] = code
+    return request
 
 
 def _send(client: Client, request: "records.Request", interrupts: set[signal.Signals]) -> "records.Submitted":

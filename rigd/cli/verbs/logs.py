@@ -3,7 +3,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from rigd.base.options import Parser
-from rigd.cli.common import job_parser, note, note_missing_output, print_json, whole_number
+from rigd.cli.common import ending, job_parser, note, note_missing_output, print_json, whole_number
 from rigd.cli.jobs.attach import Relay
 from rigd.client import Client
 
@@ -31,10 +31,14 @@ def main(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments)
     client = Client(options.socket)
     job: records.JobAnswer = client.call("GET", f"jobs/{options.id}")
-    if job["started_unix_s"] is None and options.attempt in (None, job["attempt"]):
-        note(f"job {job['id']} has no output: {job['reason']}")
-    collected = io.StringIO()
     attempt = job["attempt"] if options.attempt is None else options.attempt
+    if job["started_unix_s"] is None and attempt == job["attempt"]:
+        if job["kind"] == "service" and job["earlier"] and options.attempt is None and not options.follow:
+            attempt -= 1
+            note(f"this is attempt {attempt}; {ending(job)}")
+        else:
+            note(f"job {job['id']} has no output: {job['reason']}")
+    collected = io.StringIO()
     relay = Relay(client, options.id, collected if options.json else sys.stdout, attempt, options.rank)
     if options.follow and attempt == job["attempt"]:
         note_missing_output(relay.follow())

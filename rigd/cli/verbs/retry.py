@@ -5,9 +5,11 @@ from rigd.client import Client
 
 DESCRIPTION = """Runs a job again under the same id, with the command, folder and environment that it had.
 It avoids cards that have gone bad and keeps its global batch, or says that it cannot.
+Arguments after -- are added to its command, and stay for later retries.
 If its load may have taken the machine down, give it a lower --power or --clock."""
 EXAMPLES = """examples:
   rigctl retry 12
+  rigctl retry 12 -- --resume last.pt
   rigctl retry 12 --power 200 --gpus all"""
 
 
@@ -20,8 +22,10 @@ def build_parser() -> Parser:
 
 
 def main(arguments: list[str]) -> int:
-    options = build_parser().parse_args(arguments)
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    options = build_parser().parse_args(arguments[:split])
     changes = {
+        "arguments": arguments[split + 1 :],
         "gpus": options.gpus,
         "power": options.power,
         "clock_mhz": options.clock,

@@ -24,6 +24,8 @@ EXAMPLES = """examples:
   rigctl run train.py --gpus all --power 200 --clock 1500
   rigctl run -d train.py --share 6G --time-limit 2h --sweep lr=1e-3,3e-4 -- --lr {lr}
   rigctl run train.py --hosts rig1,rig2 --gpus all --tensorboard runs
+  rigctl run -i train.py
+  rigctl run -d --service --preemptible --gpus 3, -- llama-server -m model.gguf
   rigctl run -d eval.py --after 12 --retries 2
   rigctl run -d --gpus 1 --launcher none -- sh -c 'make eval'"""
 
@@ -41,6 +43,10 @@ def main(arguments: list[str], ctrl_c_reaches_job: bool = True) -> int:
             return leader.run(group, options.detach, options.json)
     asked = jobargs.parse(parser, arguments)
     client = Client(asked.options.socket)
+    if asked.options.interactive:
+        from rigd.cli.jobs import terminal
+
+        return _conclude(terminal.follow(client, submit.submit(client, asked, terminal.INTERRUPTS)), False)
     if not (asked.options.detach or asked.request["sweep"]):
         asked.request["attached"] = True
     job = submit.submit(client, asked, {signal.SIGINT})
@@ -79,12 +85,16 @@ def _follow(client: Client, job: "records.JobAnswer", as_json: bool, ctrl_c_reac
         except KeyboardInterrupt:
             note(f"no longer watching; `rigctl show {job_id}` says how the job stands.")
             return EXIT_CANCELLED
+    return _conclude(job, as_json)
+
+
+def _conclude(job: "records.JobAnswer", as_json: bool) -> int:
     note_advice(job)
     note_missing_output(job)
     if job["state"] != "succeeded" or job["reason"]:
         note(ending(job))
     if job["state"] == "failed" and (job["ranks"] or 0) > 1:
-        note(f"`rigctl logs {job_id} --rank N` shows all that one rank wrote.")
+        note(f"`rigctl logs {job['id']} --rank N` shows all that one rank wrote.")
     if as_json:
         print_json(job)
     return attach.exit_code(job)

@@ -28,13 +28,17 @@ def main(arguments: list[str]) -> int:
         print_json(job)
         return 0
     cards = (f"{index} ({bus_id})" for index, bus_id in zip(job["gpu_indices"], job["gpus"], strict=True))
+    code, change = rows.job_source(job)
     fields = {
         "State": rows.job_state(job),
+        "Kind": rows.job_kind(job),
+        "Idle for": job["idle_s"] and text.duration(job["idle_s"]),
         "Exit code": job["exit_code"],
         "Reason": job["reason"],
         "User": job["user"],
         "Command": job["command"] and shlex.join(job["command"]),
         "Folder": job["cwd"],
+        "Code": code,
         "Cards": ", ".join(cards) or None,
         "Rigs": ", ".join(job["hosts"]) or None,
         "Compress": job["plan"]["compress"],
@@ -55,7 +59,7 @@ def main(arguments: list[str]) -> int:
     say(f"Job {job['id']}: {job['name']}{', on a SIMULATED rig' if job['simulated'] else ''}")
     say(*(f"{label + ':':11}{value}" for label, value in fields.items() if value is not None))
     earlier = (f"Attempt {run['attempt']}: {run['reason'] or 'it succeeded'}." for run in job["earlier"])
-    lines = [*earlier, *job["notes"], *job["plan"]["reasons"]]
+    lines = [*filter(None, [change]), *earlier, *job["notes"], *job["plan"]["reasons"]]
     if job["measured"]:
         predicted = steptime.Plan(efficiency=job["plan"]["efficiency"], step_s=job["plan"]["step_s"])
         lines.append(steptime.compare(steptime.Measured(**job["measured"]), predicted))

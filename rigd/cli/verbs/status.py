@@ -29,7 +29,9 @@ def main(arguments: list[str]) -> int:
     print_budgets(status)
     if status["running_jobs"]:
         print()
-        print_table(rows.JOB_HEADER[:-1], (rows.job_row(job)[:-1] for job in status["running_jobs"]))
+        cells = list(map(rows.job_row, status["running_jobs"]))
+        end = None if any(row[-1] for row in cells) else -1
+        print_table(rows.JOB_HEADER[:end], (row[:end] for row in cells))
     if status["queued_jobs"]:
         say("", f"{text.counted(status['queued_jobs'], 'job')} queued; `rigctl jobs` says why.")
     if status["held_jobs"]:

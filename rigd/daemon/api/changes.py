@@ -13,7 +13,7 @@ from rigd.daemon.jobs.openjob import OpenJob
 from rigd.daemon.rig import Rig
 from rigd.errors import EXIT_CANCELLED, NotFound, RigError
 from rigd.model.jobs import Caller, Job, Order
-from rigd.policy.jobs import records
+from rigd.policy.jobs import kinds, records
 from rigd.policy.jobs import retry as retrying
 from rigd.policy.jobs.ending import Ending
 
@@ -87,9 +87,11 @@ def release(rig: Rig, jobs: Sequence[Job]) -> Refusals:
     return _queue(rig, *_stage(jobs, change))
 
 
-def retry(rig: Rig, jobs: Sequence[Job], fields: dict[str, object]) -> Refusals:
+def retry(
+    rig: Rig, jobs: Sequence[Job], fields: dict[str, object], arguments: tuple[str, ...] = ()
+) -> Refusals:
     """Queues jobs again with these fields of their requests changed. With `gpus`, each is sized afresh."""
-    return _queue(rig, *_stage(jobs, _Retrying(rig, fields).change))
+    return _queue(rig, *_stage(jobs, _Retrying(rig, fields, arguments).change))
 
 
 def _queue(rig: Rig, changes: Sequence[Change], refusals: Refusals) -> Refusals:
@@ -110,7 +112,8 @@ def _queue(rig: Rig, changes: Sequence[Change], refusals: Refusals) -> Refusals:
 class _Retrying:
     """Stages retries in the order of their ids, so that a job finds those that it follows queued again."""
 
-    def __init__(self, rig: Rig, fields: dict[str, object]) -> None:
+    def __init__(self, rig: Rig, fields: dict[str, object], arguments: tuple[str, ...] = ()) -> None:
+        self._arguments = arguments
         self._rig = rig
         self._fields = fields
         self._cards = rig.cards()
@@ -124,12 +127,16 @@ class _Retrying:
             raise RigError(
                 f"job {job.id} is only a part of a job on several rigs.", "Run it anew with --hosts."
             )
+        if job.interactive:
+            raise RigError(f"job {job.id} needs a terminal.", "Type its command again.")
         if not (job.ended or job.state == "held"):
             raise RigError(f"job {job.id} is {job.state} already.", "`rigctl jobs` shows the queue.")
         after = self._still_to_follow(order.request.after, bool(job.gpus))
-        order = self._changed(
-            job, replace(order, request=replace(order.request, after=after, **self._fields))
+        request = replace(
+            retrying.with_arguments(order.request, self._arguments), after=after, **self._fields
         )
+        kinds.check(request)
+        order = self._changed(job, replace(order, request=request, was_cut_short=False))
         order = replace(order, behind=rig.store.last_job_id if job.ended else order.behind)
         self._staged.add(job.id)
         entry = rig.jobs.entry(job.id) or OpenJob(job, order)

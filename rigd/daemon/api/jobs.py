@@ -14,7 +14,7 @@ from rigd.client import rows
 from rigd.daemon.api import changes, parts, submission
 from rigd.daemon.api.call import Call, Count, Fields, Seconds, refusal_of
 from rigd.daemon.jobs.book import Until
-from rigd.errors import BadInput
+from rigd.errors import BadInput, Forbidden
 from rigd.host.joblog import LogReader
 from rigd.model.jobs import Bytes, ClockMhz, Job, JobId, Priority, Request, TimeLimit, Token
 from rigd.model.multirig import Seat
@@ -61,6 +61,7 @@ class _Retry(_Jobs):
     clock_mhz: ClockMhz | None = None
     time_limit_s: TimeLimit | None = None
     memory_bytes: Bytes | None = None
+    arguments: tuple[Annotated[str, Meta(pattern="^[^\0]*$")], ...] = ()
 
 
 class _Priority(_Jobs):
@@ -193,8 +194,16 @@ async def priority(call: Call) -> object:
 
 async def retry(call: Call) -> object:
     asked = await _optional_body(call, _Retry)
-    fields = {k: v for k, v in msgspec.structs.asdict(asked).items() if v is not None and k != "ids"}
-    return await _change(call, asked, lambda found: changes.retry(call.rig, found, fields), True)
+    fields = {k: v for k, v in msgspec.structs.asdict(asked).items() if v is not None}
+    del fields["ids"], fields["arguments"]
+
+    def act(found: list[Job]) -> changes.Refusals:
+        # An admin who could add arguments could run anything as the job's user.
+        if asked.arguments and (others := [job for job in found if not call.may_read(job)]):
+            raise Forbidden(f"only {others[0].user} may add arguments to job {others[0].id}.", "Ask them.")
+        return changes.retry(call.rig, found, fields, asked.arguments)
+
+    return await _change(call, asked, act, True)
 
 
 async def withdraw(call: Call) -> object:

@@ -69,6 +69,8 @@ def _job(job: Job) -> Readings:
         "efficiency_ratio": ("Of its speed without all-reduce.", measured.efficiency if measured else None),
         "predicted_efficiency_ratio": ("By its plan.", job.plan.efficiency),
         "stalled": ("1 if it has stopped making steps.", job.stall is not None),
+        "attempt": ("From 1. A service gets a new one each time that it starts.", job.attempt),
+        "idle_seconds": ("Of a shell or a service whose cards have long been idle.", job.idle_s),
     }
 
 
@@ -121,7 +123,10 @@ def render(
         scrape.add("queue", {"state": state}, {"jobs": ("In this state.", count)})
     for job in status.running_jobs:
         # Prometheus keeps the label `job` for itself.
-        scrape.add("job", {"job_id": str(job.id), "name": job.name, "user": job.user}, _job(job))
+        labels = {"job_id": str(job.id), "name": job.name, "user": job.user}
+        scrape.add("job", labels, _job(job))
+        about = {"kind": job.kind, "preemptible": str(job.preemptible).lower()}
+        scrape.add("job", labels | about, {"info": ("Always 1.", 1)})
     registry = CollectorRegistry()
     registry.register(scrape)
     return generate_latest(registry)

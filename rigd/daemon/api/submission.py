@@ -13,7 +13,8 @@ from rigd.model.jobs import Caller, Forecast, Job, Order, Request, Want
 from rigd.model.multirig import Offer, Seat
 from rigd.model.power import Cap
 from rigd.policy.cards import cardlist, vram
-from rigd.policy.jobs import launch, multirig, queue, sweep
+from rigd.policy.jobs import kinds, launch, multirig, queue, sweep
+from rigd.policy.jobs.decisions import Start, Wait
 from rigd.policy.jobs.forecast import busbw_gb_per_s, describe_rig, forecast
 from rigd.policy.power import jobs as job_power
 from rigd.policy.power.asks import JobUse
@@ -38,8 +39,8 @@ def offer_of(rig: Rig, order: Order, cards: Sequence[Card]) -> Offer:
 def _cards_for(rig: Rig, caller: Caller, request: Request) -> tuple[Order, list[Card], Sequence[str]]:
     """Returns the order, its cards with the caps that they would have, and why they were chosen."""
     order = build_order(rig, caller, request)
-    choice = queue.preview(order.want, rig.cards(), rig.power.watts())
-    if isinstance(choice, queue.Wait):
+    choice = rig.dispatcher.preview(order.want)
+    if isinstance(choice, Wait):
         raise RigError(f"the job would be {choice.reason}.", "`rigctl status` shows the cards.")
     caps = rig.power.caps_with({card.bus_id: JobUse(None, False, *order.limit) for card in choice.cards})
     return order, [_under(card, caps[card.bus_id]) for card in choice.cards], choice.notes
@@ -74,6 +75,7 @@ async def submit(rig: Rig, caller: Caller, request: Request) -> tuple[Job, list[
         )
     if request.hosts:
         multirig.check(request)
+    kinds.check(request)
     requests = sweep.expand(request)
     require_allowance(rig, caller.uid, requests)
     for job_id in request.after:
@@ -107,7 +109,9 @@ def require_allowance(rig: Rig, uid: int, requests: Sequence[Request]) -> None:
 
 
 def check_dependency(rig: Rig, job_id: int) -> None:
-    if (job := rig.jobs.get(job_id)).ended and job.state != "succeeded":
+    if (job := rig.jobs.get(job_id)).kind == "service":
+        raise BadInput(f"--after: job {job.id} is a service, which never succeeds.", "Leave it out.")
+    if job.ended and job.state != "succeeded":
         raise BadInput(
             f"--after: job {job.id} did not succeed, so this one would never start.",
             f"`rigctl retry {job.id}` first.",
@@ -115,6 +119,7 @@ def check_dependency(rig: Rig, job_id: int) -> None:
 
 
 def build_order(rig: Rig, caller: Caller, request: Request) -> Order:
+    kinds.check(request)
     cards, fault = rig.cards(), rig.inventory.nvml.fault
     if fault and not any(card.uuid for card in cards):
         raise RigError(f"no card can be seen: {fault.message}.", "Try again when `rigctl status` lists them.")
@@ -127,8 +132,8 @@ def _check_batch(rig: Rig, order: Order) -> None:
     """Refuses now a batch that could not be met at the start. Other jobs are spared the slow placement."""
     request = order.request
     if (request.sizing.global_batch or request.fills_accum) and not request.hosts:
-        choice = queue.preview(order.want, rig.cards(), rig.power.watts())
-        if isinstance(choice, queue.Start):
+        choice = rig.dispatcher.preview(order.want)
+        if isinstance(choice, Start):
             rig.dispatcher.plan(order, choice.cards)
 
 

@@ -104,9 +104,13 @@ class Jobs:
         return dict(found)
 
     def uses(self) -> dict[str, JobUse]:
-        """Returns what jobs want of each card. On a shared one, a running job outranks a starting one."""
+        """Returns what jobs want of each card.
+
+        On a shared one, a running job outranks a starting one, and both outrank a service that is idle.
+        """
         entries = (*self.starting, *self.entries("running"))
-        return {bus_id: use for entry in entries for bus_id, use in entry.uses(self.stopping).items()}
+        uses = (each for entry in entries for each in entry.uses(self.stopping).items())
+        return dict(sorted(uses, key=lambda each: not each[1].lends_watts))
 
     async def wait(self, job_id: int, until: Until, timeout_s: float | None) -> Job:
         if not (entry := self.entry(job_id)):
@@ -178,7 +182,7 @@ class Jobs:
         job = entry.job
         if job.cancelling:
             self.end(entry, Ending("cancelled", EXIT_CANCELLED, "cancelled"))
-        elif job.hosts:
+        elif job.hosts or job.interactive:
             self.end(entry, Ending("lost", EXIT_NOT_RUN, why))
         else:
             reason = f"{why}; `rigctl retry {job.id}` runs it again"

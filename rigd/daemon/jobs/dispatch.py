@@ -1,5 +1,6 @@
 """Asks the queue's policy which jobs start, and launches them."""
 
+import os
 import secrets
 import sqlite3
 import time
@@ -28,10 +29,11 @@ from rigd.host import hostfacts, sockets
 from rigd.host.launchers import Spawn
 from rigd.model.cards import Card, name_cards
 from rigd.model.config import Config
-from rigd.model.jobs import Forecast, Order
+from rigd.model.jobs import Forecast, Order, Want
 from rigd.policy.cards.states import obstacle
 from rigd.policy.health.host_rules import shared_memory
-from rigd.policy.jobs import launch, multirig, queue
+from rigd.policy.jobs import endless, kinds, launch, multirig, queue
+from rigd.policy.jobs.decisions import Start, Wait
 from rigd.policy.jobs.ending import Ending
 from rigd.policy.jobs.forecast import describe_rig, forecast, is_measured, tuning_time
 from rigd.policy.power import jobs as job_power
@@ -124,7 +126,7 @@ class Dispatcher:
             rig.wake()
         for entry in rig.jobs.starting:
             if entry.job.state == "queued":
-                self._set_decision(entry, queue.Wait("waiting for its turn", in_line=True))
+                self._set_decision(entry, Wait("waiting for its turn", in_line=True))
         rig.jobs.starting = []
         return True
 
@@ -135,7 +137,7 @@ class Dispatcher:
             if entry.order.request.hosts and now >= entry.leased_until:
                 self._stand_aside(entry)
             elif why := self._own_reason_to_wait(entry, now):
-                self._set_decision(entry, queue.Wait(why))
+                self._set_decision(entry, Wait(why))
             else:
                 free.append(entry)
         return free
@@ -171,13 +173,19 @@ class Dispatcher:
         elif time.monotonic() - part.heard_at > LEADER_GONE_S:
             self._drop(part, Ending("failed", EXIT_NOT_RUN, "the rigctl that led it has gone"))
         else:
-            self._set_decision(part, queue.Wait("waiting for its other rigs"))
+            self._set_decision(part, Wait("waiting for its other rigs"))
 
     def _decide(self, waiting: Sequence[OpenJob]) -> None:
         rig = self._rig
         wants = ((entry.job.id, entry.order.want) for entry in waiting)
         decisions = queue.schedule(wants, rig.cards(), rig.power.watts(), self._host())
         for entry, (_, decision) in zip(waiting, decisions, strict=True):
+            if isinstance(decision, Wait):
+                for service_id in decision.preempts:
+                    rig.monitor.preempt(service_id, entry.job.id)
+            elif time.monotonic() < entry.restart_at:
+                pause, why = text.duration(kinds.pause_s(entry.job)), entry.job.earlier[-1].reason
+                decision = Wait(f"waiting {pause} to start again: {why}", in_line=True)
             self._set_decision(entry, decision)
         rig.jobs.starting = [entry for entry in waiting if entry.starting]
 
@@ -202,9 +210,14 @@ class Dispatcher:
             if job.time_limit_s
         }
         reserved_bytes = {job.id: job.memory_bytes for job in running if job.memory_bytes}
-        return queue.Host(
-            stops, ends_in_s, reserved_bytes, self.memory_bytes, settings.cancel_grace_s, settings.backfill_s
-        )
+        times_s = settings.cancel_grace_s, settings.backfill_s
+        return queue.Host(stops, ends_in_s, reserved_bytes, self.memory_bytes, *times_s, self._endless())
+
+    def _endless(self) -> dict[int, endless.Endless]:
+        return endless.among(self._rig.jobs.open_jobs("running"), self._rig.config.jobs.backfill_s)
+
+    def preview(self, want: Want) -> Start | Wait:
+        return queue.preview(want, self._rig.cards(), self._rig.power.watts(), self._endless())
 
     def _try_start(self, entry: OpenJob, cards: dict[str, Card]) -> None:
         assert entry.starting
@@ -216,7 +229,7 @@ class Dispatcher:
                 self._start(entry, own, entry.starting.notes)
         except (OSError, sqlite3.Error) as error:  # These are faults of the host, and none of the job's.
             self.pause(why := f"its start cannot be recorded: {getattr(error, 'strerror', None) or error}")
-            self._set_decision(entry, queue.Wait(f"waiting: {why}"))
+            self._set_decision(entry, Wait(f"waiting: {why}"))
         except RigError as error:
             self._drop(entry, Ending("failed", EXIT_NOT_RUN, f"could not start: {error}"))
 
@@ -252,6 +265,8 @@ class Dispatcher:
             started_unix_s=time.time(),
             started_monotonic_s=time.monotonic(),
             run_s=0,
+            terminal_folder=str(folder.path) if entry.job.interactive else None,
+            package=os.path.basename(self._package_dir),
         )
         machine, settings = rig.machine, rig.config.jobs
         site = launch.Site(
@@ -310,8 +325,8 @@ class Dispatcher:
             notes += (f"{found.message} {found.advice}" for found in shared_memory(self._rig.health.host))
         return notes
 
-    def _set_decision(self, entry: OpenJob, decision: queue.Start | queue.Wait) -> None:
-        if isinstance(decision, queue.Start):
+    def _set_decision(self, entry: OpenJob, decision: Start | Wait) -> None:
+        if isinstance(decision, Start):
             reason = "waiting for " + ("its other rigs" if entry.awaits_seat else "its caps to be read back")
             entry.starting, entry.in_line = decision, True
         else:

@@ -14,11 +14,11 @@ from rigd.daemon.jobs.openjob import OpenJob
 from rigd.daemon.jobs.reports import Reports
 from rigd.daemon.jobs.run import Run
 from rigd.daemon.store.store import Store
-from rigd.errors import EXIT_CANCELLED, RigError
+from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, RigError
 from rigd.model.cards import Card
 from rigd.model.config import Config, EnergySettings
-from rigd.model.jobs import Job, Order
-from rigd.policy.jobs import multirig, records, retry
+from rigd.model.jobs import Job, Order, Source
+from rigd.policy.jobs import kinds, multirig, records, retry
 from rigd.policy.jobs.ending import STARTS_ONCE, Ending, after_measuring, ending, overruled, unanswered
 from rigd.policy.power.energy import Span
 from rigd.runtime import jobfiles
@@ -51,10 +51,14 @@ class JobMonitor:
         ]
 
     def hold_after_outage(self, entry: OpenJob) -> None:
-        """Holds the job whatever its --retries, since it may be what took the machine down."""
+        """Holds a job whatever its --retries, as it may have taken the machine down. A service returns."""
         last_seen_unix_s = entry.job.metered_unix_s or entry.job.started_unix_s
         self._jobs.update(entry, replace(entry.job, energy_complete=False, ended_unix_s=last_seen_unix_s))
-        self._jobs.set_aside(entry, "the machine went down while it ran")
+        why = "the machine went down while it ran"
+        if kinds.returns_after_outage(entry.job, entry.order):
+            self._restart(entry, Ending("lost", EXIT_NOT_RUN, why), was_cut_short=True)
+        else:
+            self._jobs.set_aside(entry, why)
 
     def adopt(self) -> None:
         for entry in self._jobs.entries("running"):
@@ -75,6 +79,12 @@ class JobMonitor:
             self._jobs.note(entry, replace(entry.job, fault=fault))
             entry.run.stop()
 
+    def preempt(self, service_id: int, for_job_id: int) -> None:
+        entry = self._jobs.entry(service_id)
+        if entry and entry.run and not (entry.job.stepping_aside_for or entry.job.cancelling):
+            self._jobs.note(entry, replace(entry.job, stepping_aside_for=for_job_id))
+            entry.run.stop()
+
     def observe(self, cards: Sequence[Card], spans: Mapping[str, Span], config: Config) -> None:
         shares: Counter[str] = Counter()
         for entry, _, _ in (running := self._running(cards)):
@@ -82,9 +92,23 @@ class JobMonitor:
         for entry, run, own in running:
             self._jobs.update(entry, _metered(entry.job, run, own, spans, shares, config.energy))
             run.enforce(config.jobs.cancel_grace_s)
+            if entry.job.kind != "batch" or entry.job.interactive:
+                run.take_load(own)
+                idle_s = run.idle_s if run.idle_s >= config.jobs.idle_s else None
+                self._jobs.update(entry, replace(entry.job, idle_s=idle_s))
+            self._take_source(entry, run)
         for entry, run, own in running:
             self._reports.take(entry, run, own)
             self._tune(entry, run, own, spans)
+
+    def _take_source(self, entry: OpenJob, run: Run) -> None:
+        job = entry.job
+        if (
+            job.source_submitted
+            and not job.source_started
+            and (found := run.folder.read(jobfiles.SOURCE, Source))
+        ):
+            self._jobs.update(entry, replace(job, source_started=found))
 
     def finish(self, cards: Sequence[Card], read_since: Callable[[Sequence[str], float], bool]) -> None:
         for entry, run, own in self._running(cards):
@@ -113,7 +137,7 @@ class JobMonitor:
             end = unanswered(job.cancelling, run.has_timed_out) or end
         if run.tuner and tuning and end.state == "succeeded" and (best := run.tuner.setpoint(tuning.auto_w)):
             self._store.save_setpoint(job.uid, entry.order.request.subject, best)
-        job = replace(job, tuning=tuning, stall=None if run.succeeded else job.stall)
+        job = replace(job, tuning=tuning, idle_s=None, stall=None if run.succeeded else job.stall)
         if run.outcome and (unlogged_bytes := run.outcome.get("unlogged_bytes", 0)) > 0:
             note = f"{text.size(unlogged_bytes)} of its output could not be written to its log."
             job = replace(job, unlogged_bytes=unlogged_bytes, notes=(*job.notes, note))
@@ -130,11 +154,25 @@ class JobMonitor:
             final = self._after_measuring(entry, run, end)
         elif job.retries_left and end.state in ("failed", "lost", "held") and not job.cancelling:
             final = self._retry(entry, end, cards)
-        if final and final.state == "held":
+        if final and job.kind == "service" and not job.cancelling:
+            self._restart(entry, final)
+        elif final and final.state == "held":
             self._jobs.update(entry, replace(entry.job, ended_unix_s=final.at_unix_s))
             self._jobs.set_aside(entry, final.reason or "")
         elif final:
             self._jobs.end(entry, final)
+
+    def _restart(self, entry: OpenJob, end: Ending, was_cut_short: bool = False) -> None:
+        before = entry.job
+        why = end.reason or "it ended"
+        if before.stepping_aside_for:
+            why = f"it stepped aside for job {before.stepping_aside_for}"
+        ended = records.ended(before, dataclasses.replace(end, reason=why), time.time())
+        job, order = kinds.restarted(ended, entry.order, was_cut_short)
+        for forgotten in before.earlier[: len(before.earlier) + 1 - len(job.earlier)]:
+            self._jobs.folder(job, forgotten.attempt).remove()
+        self._jobs.requeue(entry, job, order, f"{why}; queued again, as attempt {job.attempt}")
+        entry.restart_at = time.monotonic() + kinds.pause_s(job)
 
     def _after_measuring(self, entry: OpenJob, run: Run, end: Ending) -> Ending | None:
         """Returns how the job ends, or None if it has been queued again for its real run."""
@@ -177,6 +215,7 @@ class JobMonitor:
             self._pause_queue(f"job {job.id} {why}")
         order = replace(entry.order, seat=None)
         again = records.again(replace(job, started_unix_s=None), order, job.retries_left)
+        again = replace(again, restarts=job.restarts)
         self._jobs.requeue(entry, again, order, f"{why}; queued again")
 
     def _tune(self, entry: OpenJob, run: Run, cards: Sequence[Card], spans: Mapping[str, Span]) -> None:

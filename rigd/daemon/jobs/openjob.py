@@ -7,8 +7,10 @@ from rigd.daemon.jobs.gates import Gate
 from rigd.daemon.jobs.run import Run
 from rigd.model.jobs import Job, Order
 from rigd.model.values import PowerLimit
-from rigd.policy.jobs import queue
+from rigd.policy.jobs.decisions import Start
 from rigd.policy.power.asks import JobUse
+
+LENDS_AFTER_S = 10  # A service whose cards have been idle for so long lends its watts.
 
 
 class OpenJob:
@@ -19,8 +21,9 @@ class OpenJob:
         self.changed = Broadcast()
         self.gate: Gate | None = None
         self.failed_launch: tuple[float, str] | None = None  # When to try again, and why it failed.
-        self.starting: queue.Start | None = None  # it has these cards as soon as their caps are read back
+        self.starting: Start | None = None  # it has these cards as soon as their caps are read back
         self.in_line = False
+        self.restart_at = 0.0  # A service keeps its cards, and does not start, until this time.
         self.run: Run | None = None
         # Its cached row of `rigctl jobs`, with the record.
         self.row: tuple[Job, tuple[str, ...]] | None = None
@@ -37,9 +40,11 @@ class OpenJob:
         return bool(self.order.request.hosts) and self.order.seat is None
 
     @property
-    def place(self) -> tuple[bool, int, int, int]:
-        promised = bool(self.starting and self.order.request.hosts)  # Its other rigs count on its cards.
-        return not promised, -self.job.priority, self.order.behind or self.job.id, bool(self.order.behind)
+    def place(self) -> tuple[bool, bool, int, int, bool]:
+        job, behind = self.job, self.order.behind
+        # Its other rigs count on its cards, or it is a service that has only just had them.
+        is_promised = bool(self.starting and self.order.request.hosts) or job.restarts > 0
+        return job.preemptible, not is_promised, -job.priority, behind or job.id, bool(behind)
 
     @property
     def under_way(self) -> bool:
@@ -55,4 +60,7 @@ class OpenJob:
             tried = run.tuner.setpoint(run.tuner.tuning.trying_w) if run and run.tuner else None
             limit, source = tried or limit or PowerLimit("100%"), "`rigctl power tune`"
         bus_ids = [card.bus_id for card in self.starting.cards] if self.starting else self.job.gpus
-        return dict.fromkeys(bus_ids, JobUse(self.job.id, bool(run), limit, source, self.job.clock_mhz))
+        lends = self.job.kind == "service" and run is not None and run.idle_s >= LENDS_AFTER_S
+        return dict.fromkeys(
+            bus_ids, JobUse(self.job.id, bool(run), limit, source, self.job.clock_mhz, lends)
+        )

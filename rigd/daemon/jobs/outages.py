@@ -35,7 +35,8 @@ class Outages:
         # An earlier daemon of this boot may have noticed it already.
         if not (self.latest and self.latest.last_draw == before_boot.draw):
             if interrupted:
-                waiting = {entry.job.id for entry in self._jobs.entries("queued") if not entry.job.hosts}
+                queued = self._jobs.open_jobs("queued")
+                waiting = {job.id for job in queued if not (job.hosts or job.kind == "service")}
                 earlier = [self._caution.loads_w] if self._caution.job_ids else []
                 self._caution = Caution(waiting, policy.least_w([*earlier, before_boot.least_job_w]))
                 self._store.save_record(self._caution)
@@ -49,11 +50,10 @@ class Outages:
     def warning(self) -> str | None:
         if not (outage := self.latest):
             return None
-        if outage.job_ids:
-            held = self._jobs.entries("held")
-            shown = any(entry.job.id in outage.job_ids and entry.job.gpus for entry in held)
-        else:
-            shown = time.time() - outage.noticed_unix_s < SHOWN_S
+        cut_short = [entry.job for job_id in outage.job_ids if (entry := self._jobs.entry(job_id))]
+        shown = any(job.state == "held" and job.gpus for job in cut_short)
+        if not outage.job_ids or any(job.kind == "service" for job in cut_short):  # Nobody has had to look.
+            shown |= time.time() - outage.noticed_unix_s < SHOWN_S
         return energy.describe_outage(outage) if shown else None
 
     def least_job_w(self) -> policy.Loads:

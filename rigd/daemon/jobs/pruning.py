@@ -29,7 +29,7 @@ class Pruner:
             job_ids = list(islice((job_id for job_id in expired if job_id not in awaited), AT_ONCE))
             # The folders go first, so that none is left without a record.
             for job in map(self._jobs.get, job_ids):
-                for attempt in range(1, job.attempt + 1):
+                for attempt in (*(each.attempt for each in job.earlier), job.attempt):
                     self._jobs.folder(job, attempt).remove()
             self._store.delete_jobs(job_ids)
             if len(job_ids) == AT_ONCE:

@@ -39,8 +39,9 @@ class Reports:
         self._date_offset_s, self._date_set_at = time.time() - time.monotonic(), -float("inf")
 
     def take(self, entry: OpenJob, run: Run, cards: Sequence[Card]) -> None:
-        with suppress(ValueError, ArithmeticError):  # the files are the user's, and may hold any figures
-            self._take(entry, run, cards)
+        if entry.job.kind == "batch" or entry.job.measuring:
+            with suppress(ValueError, ArithmeticError):  # the files are the user's, and may hold any figures
+                self._take(entry, run, cards)
 
     def _take(self, entry: OpenJob, run: Run, cards: Sequence[Card]) -> None:
         before, reported = (
@@ -67,7 +68,8 @@ class Reports:
             self._remember(entry, run, cards, reported.trial, entry.order.request.sizing.micro_batch, 0)
         if folded.observed_timing:
             self._remember_if_due(entry, run, cards, folded.observed_timing)
-        if reported.ranks and run.exited_at is None and entry.order.request.observe:
+        may_stall = entry.order.request.observe and not before.interactive  # A debugger stops it on purpose.
+        if reported.ranks and run.exited_at is None and may_stall:
             self._notice_stall(entry, reported.ranks)
 
     def _remember_if_due(self, entry: OpenJob, run: Run, cards: Sequence[Card], timing: Timing) -> None:

@@ -6,7 +6,7 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -15,11 +15,13 @@ from rigd.daemon.jobs.tuner import Tuner
 from rigd.errors import RigError
 from rigd.host import launchers
 from rigd.host.jobfolder import JobFolder
+from rigd.model.cards import Card
 from rigd.model.jobs import Job
 from rigd.runtime import jobfiles
 
 T = TypeVar("T")
 
+BUSY_PERCENT = 5
 STRAYS_DEADLINE_S = 30
 RESUME_AFTER_S = 2  # A supervisor that has not ended its job by then may have been stopped.
 KILL_AFTER_S = 40  # This counts from the end of the grace period, and exceeds the supervisor's own patience.
@@ -52,9 +54,12 @@ class Run:
         if job.metered_unix_s:
             self.metered_from = _monotonic(job.metered_monotonic_s, job.metered_unix_s)
         self.has_timed_out = False
+        self.idle_s = 0.0
+        self._busy_at = time.monotonic() - (job.idle_s or 0)
         self._job = job
         self._resumed_at = math.inf
-        self._stop_asked_at = time.monotonic() if job.cancelling or job.fault else math.inf
+        is_stopping = job.cancelling or job.fault or job.stepping_aside_for
+        self._stop_asked_at = time.monotonic() if is_stopping else math.inf
         self._signals: dict[signal.Signals, asyncio.Task[None]] = {}  # These have been sent, once each.
         self._control: int | None = None  # open while its supervisor is known to live
         self._task = asyncio.create_task(self._follow(job, launch, on_change))
@@ -71,6 +76,12 @@ class Run:
     def ended_at(self) -> float | None:
         outcome = self.outcome
         return _monotonic(outcome.get("ended_monotonic_s"), outcome["ended_unix_s"]) if outcome else None
+
+    def take_load(self, cards: Sequence[Card]) -> None:
+        loads_percent = [card.utilization_percent for card in cards]
+        if not cards or any(each is None or each >= BUSY_PERCENT for each in loads_percent):
+            self._busy_at = time.monotonic()
+        self.idle_s = round(time.monotonic() - self._busy_at, 1)
 
     def enforce(self, grace_s: float) -> None:
         """Ends a job whose supervisor should have ended it, and has not."""

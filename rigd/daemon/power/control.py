@@ -228,6 +228,8 @@ class Power:
             activity: budgets.Activity = "other" if self._stopping or is_foreign else "idle"
             if use and (use.started or activity == "idle"):  # a start would count another program as idle
                 activity = "job" if use.started else "starting"
+            if use and use.lends_watts and not self._stopping:
+                activity = "lending"
             listed = seen.identity if seen.index is not None or seen.fault else None
             budgeted = self._is_budgeted(seen)
             ask = self._limits.ask(listed, use, budgeted) if listed else None

@@ -53,9 +53,8 @@ def _find(item: str, cards: Sequence[Card]) -> list[Card]:
 def want(request: Request, cards: Sequence[Card]) -> Want:
     """Returns what a job asks for, and refuses what waiting would not bring. A bare number is a count."""
     spec = request.gpus
-    asked = Want(
-        None, (), request.min_vram_bytes, request.share_bytes, request.memory_bytes, request.time_limit_s
-    )
+    needs = request.min_vram_bytes, request.share_bytes, request.memory_bytes, request.time_limit_s
+    asked = Want(None, (), *needs, kind=request.kind, preemptible=request.preemptible)
     if not any(map(may_serve, cards)):
         raise BadInput("no card of this rig can take a job.", "`rigctl status` says why.")
     if not (fitting := [card for card in cards if may_serve(card) and not vram.too_small(asked, card)]):
@@ -64,6 +63,9 @@ def want(request: Request, cards: Sequence[Card]) -> Want:
     if is_all(spec):
         _require(1, fitting, len(cards))
         return asked
+    if fold_name(spec) == "free" and "free" not in (fold_name(card.name or "") for card in cards):
+        _require(1, fitting, len(cards))
+        return replace(asked, count=1, takes_free=True)
     if re.fullmatch(r"[0-9]{1,9}", spec.strip()):
         if not int(spec):
             raise BadInput("--gpus 0 asks for no cards.", "For card 0, write --gpus 0, with the comma.")

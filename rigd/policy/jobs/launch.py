@@ -5,7 +5,9 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
-from rigd.base import commandline, placeholders
+import msgspec
+
+from rigd.base import commandline, placeholders, text
 from rigd.costmodel.steptime import Plan
 from rigd.errors import BadInput
 from rigd.model.cards import Card
@@ -22,6 +24,7 @@ _STALE_VARIABLES = (
     "WORLD_SIZE",
     "LOCAL_WORLD_SIZE",
     "RIGD_ACCUM_STEPS",
+    "RIGD_PROMPT",
     jobfiles.STEPS_VARIABLE,
     jobfiles.ALLOCATOR_VARIABLE,
     jobfiles.JOURNAL_VARIABLE,
@@ -129,7 +132,8 @@ def _brief(job: Job, order: Order, setting: Setting, site: Site, filled_accum: i
         cards=order.seat.world_size if order.seat else len(setting.card_ids),
         card_numbers=list(setting.card_numbers),
         driver_version=site.driver_version,
-        observe=request.observe or job.measuring,
+        observe=(request.observe and request.kind == "batch") or job.measuring,
+        is_one_run=request.kind == "batch",
         stall_s=site.settings.stall_s,
         accumulate=request.accumulate and not request.fills_accum,  # importing rigd.train is not yet using it
         settled=settled,
@@ -172,6 +176,13 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
         jobfiles.LOOPBACK_VARIABLE: str(master_port),
         jobfiles.BRIEF_VARIABLE: json.dumps(brief),
     }
+    if "PATH" in env and (callers_folder := request.env.get(jobfiles.FOLDER_VARIABLE)):
+        # The job that the caller is in has its wrappers for containers there.
+        env["PATH"] = os.pathsep.join(
+            each for each in env["PATH"].split(os.pathsep) if each != callers_folder
+        )
+    if request.kind == "shell":
+        env |= _prompt_variables(job, request.env)
     if request.tune:
         env[jobfiles.STEPS_VARIABLE] = os.path.join(folder, jobfiles.STEPS)
     if request.share_bytes:
@@ -233,7 +244,17 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
         python=request.python,
         meeting=_meeting(seat) if seat else None,
         tracking=None if job.measuring else _tracking(job, request, seat),
+        interactive=request.interactive,
+        may_start_containers=request.may_start_containers,
+        source=msgspec.to_builtins(request.source),
+        source_file=request.source_file,
     )
+
+
+def _prompt_variables(job: Job, callers: Mapping[str, str]) -> dict[str, str]:
+    """Debian's and Ubuntu's bash set a prompt of their own, and put `debian_chroot` into it."""
+    label = f"rigd {job.id}: {text.numbered('card', job.gpu_indices)}"
+    return {"RIGD_PROMPT": label, "debian_chroot": label, "PS1": f"({label}) {callers.get('PS1', '$ ')}"}
 
 
 def _python_path(own: Sequence[str], callers: str) -> str:

@@ -21,6 +21,8 @@ def check(request: Request) -> None:
         "--sweep": request.sweep,
         "--after": request.after,
         "--hold": request.hold,
+        "--service": request.kind == "service",
+        "-i": request.interactive,
         "a command that starts its own ranks, or --launcher none,": request.launcher == "none",
         "`power tune`": request.tune,
     }

@@ -1,38 +1,27 @@
 """Which waiting jobs start now, and what the others wait for.
 
 Jobs are taken in order. One that has to wait for rigd's own jobs claims the cards that it could use, and a
-later job gets a claimed card only if its time limit ends soon enough. So nothing starves.
+later job gets a claimed card only if its time limit ends soon enough. So nothing starves. One that waits for
+a job without an end claims nothing.
 """
 
 import functools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rigd.base import text
 from rigd.errors import BadInput
-from rigd.model.cards import Card, name_cards
+from rigd.model.cards import Card
 from rigd.model.jobs import Want
-from rigd.policy.cards import vram
 from rigd.policy.cards.cardlist import possible
-from rigd.policy.cards.states import failing, obstacle
-from rigd.policy.jobs.placement import bus_ids, explain, place
-from rigd.policy.power.admission import Headroom, Shortfall, Watts
-
-_PROBE = 0  # A probe takes cards as a job does, under this id.
-_NAME_IT = "name it in --gpus to use it all the same"
-
-
-@dataclass(frozen=True)
-class Start:
-    cards: tuple[Card, ...]
-    notes: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Wait:
-    reason: str
-    in_line: bool = False  # it waits for nothing but rigd's own jobs and probes
+from rigd.policy.cards.states import obstacle
+from rigd.policy.jobs import endless
+from rigd.policy.jobs.cardpool import PROBE, CardPool
+from rigd.policy.jobs.decisions import Start, Wait
+from rigd.policy.jobs.endless import Endless
+from rigd.policy.jobs.placement import bus_ids
+from rigd.policy.power.admission import Watts
 
 
 @dataclass(frozen=True)
@@ -52,6 +41,7 @@ class Host:
     memory_bytes: int = 0  # Jobs may reserve this much in all.
     grace_s: float = 0
     backfill_s: float = 0  # the longest that a job may be delayed where its own start is unknown
+    endless: Mapping[int, Endless] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -60,126 +50,107 @@ class _Claim:
     lent_s: float  # a later job may have the card for this long
 
 
-class _Cards:
-    """The cards during one pass over the queue."""
-
-    def __init__(self, cards: Sequence[Card]) -> None:
-        self.all = cards
-        self.obstacles = {card.bus_id: why for card in cards if (why := obstacle(card))}
-        self.failures = {card.bus_id: f"{why}; {_NAME_IT}" for card in cards if (why := failing(card))}
-        self.tenants = {
-            card.bus_id: [*card.job_ids, _PROBE] if card.probe else list(card.job_ids) for card in cards
-        }
-        self.room_bytes = {card.bus_id: vram.room_bytes(card) for card in cards}
-
-    def left_out(self, want: Want) -> dict[str, str]:
-        reasons = ((card, self.obstacles.get(card.bus_id) or vram.too_small(want, card)) for card in self.all)
-        found = {card.bus_id: why for card, why in reasons if why}
-        return found if want.uuids else self.failures | found
-
-    def candidates(self, want: Want) -> list[Card] | Wait:
-        """Returns the cards that could serve once rigd's own jobs have ended."""
-        left_out = self.left_out(want)
-        if want.uuids:
-            by_uuid = {card.uuid: card for card in self.all}
-            for uuid in want.uuids:
-                card = by_uuid.get(uuid)
-                if why := left_out.get(card.bus_id) if card else f"card {uuid} is not in the rig":
-                    return Wait(f"waiting: {why}")
-            return [by_uuid[uuid] for uuid in want.uuids]
-        usable, needed = [card for card in self.all if card.bus_id not in left_out], want.count or 1
-        if len(usable) < needed:
-            why = next(iter(self.obstacles.values() or left_out.values()), f"the rig has {len(self.all)}")
-            return Wait(f"waiting for {text.counted(needed, 'usable card')}: {why}")
-        return usable
-
-    def has_room(self, want: Want, card: Card) -> bool:
-        return not self.tenants[card.bus_id] or self.room_bytes[card.bus_id] >= (want.share_bytes or math.inf)
-
-    def choose(self, want: Want, cards: Sequence[Card], headroom: Headroom) -> Sequence[Card]:
-        """Picks the job's cards. One that shares joins the fullest that it fits on, to leave others whole."""
-        if not want.count:
-            return cards
-        shared = [card for card in cards if self.tenants[card.bus_id] and self.has_room(want, card)]
-        joined = sorted(shared, key=lambda card: self.room_bytes[card.bus_id])[: want.count]
-        rest = [card for card in cards if card not in joined]
-        if not (needed := want.count - len(joined)):
-            return joined
-        whole = [card for card in rest if not card.desktop_bytes]
-        if needed <= len(whole) < len(rest):
-            chosen = place(needed, whole, headroom)
-            if not headroom.shortfall(bus_ids(chosen)):
-                return [*joined, *chosen]
-        return [*joined, *place(needed, rest, headroom)]
-
-    def lack(self, want: Want, cards: Sequence[Card], headroom: Headroom) -> Shortfall | None:
-        # Placing is slow, and needless where all the cards together would fit.
-        return headroom.shortfall(bus_ids(cards)) and headroom.shortfall(
-            bus_ids(self.choose(want, cards, headroom))
-        )
-
-    def start(self, want: Want, chosen: Sequence[Card], among: Sequence[Card], headroom: Headroom) -> Start:
-        notes = [f"Left out: {why}." for why in self.left_out(want).values() if want.all]
-        if uncapped := [card for card in chosen if card.cap.state == "unenforced"]:
-            notes.append(f"Not capped: {name_cards(uncapped)}: {uncapped[0].cap.reason}.")
-        if want.count:
-            notes += (f"Avoided: {obstacle(card)}." for card in self.all if card.state == "foreign")
-            notes += (f"Avoided: {why}." for why in self.failures.values())
-        notes += (f"Used as named, although {failing(card)}." for card in chosen if card.failure)
-        notes += (
-            f"A desktop holds {text.gib(card.desktop_bytes)} of {card.label}, so the job has that much less."
-            for card in chosen
-            if card.desktop_bytes
-        )
-        if beside := [job_id for card in chosen if want.share_bytes for job_id in self.tenants[card.bus_id]]:
-            notes.append(f"Placement: {name_cards(chosen)}, shared with {text.numbered('job', beside)}.")
-        elif len(chosen) < len(among):
-            notes.append(explain(chosen, among, headroom))
-        return Start(tuple(chosen), tuple(notes))
-
-    def take(self, job_id: int, want: Want, chosen: Sequence[Card]) -> None:
-        for bus_id in bus_ids(chosen):
-            self.tenants[bus_id].append(job_id)
-            self.room_bytes[bus_id] = self.room_bytes[bus_id] - want.share_bytes if want.share_bytes else 0
+@dataclass(frozen=True)
+class _Blocked:
+    reason: str
+    cards: Sequence[str]  # The job would claim these.
+    lent_s: float = 0
 
 
 class _Pass:
     def __init__(self, cards: Sequence[Card], watts: Watts, host: Host) -> None:
         self.changes = 0  # while this stands still, the same want gets the same answer
-        self._cards = _Cards(cards)
+        self._cards = CardPool(cards, host.endless)
         self._watts = watts
         self._host = host
         self._claims: dict[str, _Claim] = {}
+        self._being_cleared: set[str] = set()  # Services are stepping aside from these cards, or beside them.
         self._ends_in_s = dict(host.ends_in_s)
+        self._ends_in_s |= {job_id: host.grace_s for job_id, each in host.endless.items() if each.preemptible}
         self._reserved_bytes = dict(host.reserved_bytes)
         self._prospects = functools.cache(self._find_prospects)
+
+    def staying_for(self, job_id: int) -> tuple[int, ...]:
+        return endless.staying_for(job_id, self._cards.endless) if self._cards.endless else ()
 
     def decide(self, job_id: int, want: Want) -> Start | Wait:
         candidates = self._prospects(want)
         if isinstance(candidates, Wait):
             return candidates
+        wanted, briefly = bus_ids(candidates), self._host.stops.several_cards_briefly
+        if briefly and _may_take_several(want, candidates):
+            return self._wait(job_id, want, _Blocked(f"waiting: {briefly}", wanted))
+        if isinstance(now := self._try_now(want, candidates), Start):
+            return self._start(job_id, want, now)
+        if want.preemptible:
+            return Wait(now.reason)
+        if preempts := self._to_preempt(want, candidates):
+            self._being_cleared.update(wanted)
+            reason = f"waiting for {text.numbered('job', preempts)} to step aside"
+            return Wait(self._wait(job_id, want, _Blocked(reason, wanted)).reason, True, preempts)
+        return self._behind_endless(job_id, want, candidates) or self._wait(job_id, want, now)
+
+    def _try_now(self, want: Want, candidates: Sequence[Card]) -> Start | _Blocked:
         cards, now = self._cards, self._watts.now
         needed, wanted = want.count or len(candidates), bus_ids(candidates)
-        span_s = (want.time_limit_s or math.inf) + self._host.grace_s
-        free = [card for card in candidates if cards.has_room(want, card) and self._is_lent(card, span_s)]
-        if self._host.stops.several_cards_briefly and needed > 1:
-            return self._wait(job_id, want, f"waiting: {self._host.stops.several_cards_briefly}", wanted)
-        if len(free) < needed:
+        free = [card for card in candidates if cards.has_room(want, card) and self._is_lent(want, card)]
+        if len(free) < needed or (want.takes_free and any(card.probe for card in candidates)):
             what = f"{text.gib(want.share_bytes)} on " if want.share_bytes else ""
             reason = f"waiting for {what}{text.counted(needed, 'card')}, {self._behind(wanted)}"
-            return self._wait(job_id, want, reason, wanted, self._lendable_s(want, candidates, needed))
-        chosen = cards.choose(want, free, now)
+            return _Blocked(reason, wanted, self._lendable_s(want, candidates, needed))
+        chosen = cards.most_that_fit(want, free, now) if want.takes_free else cards.choose(want, free, now)
         if lack := now.shortfall(bus_ids(chosen)):
             near = [*wanted, *(member for pool in now.pools_of(wanted) for member in pool.members)]
-            return self._wait(job_id, want, f"waiting for watts, {self._behind(near)}: {lack}", near)
-        if (
-            want.memory_bytes
-            and want.memory_bytes + sum(self._reserved_bytes.values()) > self._host.memory_bytes
-        ):
+            return _Blocked(f"waiting for watts, {self._behind(near)}: {lack}", near)
+        if not self._has_memory(want, self._reserved_bytes):
             ahead = text.numbered("job", self._reserved_bytes)
-            reason = f"waiting for {text.gib(want.memory_bytes)} of host memory, behind {ahead}"
-            return self._wait(job_id, want, reason, bus_ids(chosen))
-        return self._start(job_id, want, cards.start(want, chosen, free, now), span_s)
+            reason = f"waiting for {text.gib(want.memory_bytes or 0)} of host memory, behind {ahead}"
+            return _Blocked(reason, bus_ids(chosen))
+        return cards.start(want, chosen, free, now)
+
+    def _has_memory(self, want: Want, beside: Iterable[int]) -> bool:
+        taken_bytes = sum(self._reserved_bytes.get(job_id, 0) for job_id in beside)
+        return not want.memory_bytes or want.memory_bytes + taken_bytes <= self._host.memory_bytes
+
+    def _to_preempt(self, want: Want, candidates: Sequence[Card]) -> tuple[int, ...]:
+        """Returns the services without which the job could start now, and none that it can do with."""
+        services = {job_id: each for job_id, each in self._cards.endless.items() if each.preemptible}
+        going = set(services)
+        if want.takes_free or not (going and self._fits_without(going, want, candidates)):
+            return ()
+        for job_id in sorted(services, key=lambda job_id: (services[job_id].is_stopping, job_id)):
+            if self._fits_without(going - {job_id}, want, candidates):
+                going.remove(job_id)
+        return tuple(sorted(going))
+
+    def _fits_without(self, going: Collection[int], want: Want, candidates: Sequence[Card]) -> bool:
+        cards = self._cards
+        cleared = [card for card in cards.held_by(going) if set(cards.tenants[card.bus_id]).issubset(going)]
+        free = [c for c in candidates if (c in cleared or cards.has_room(want, c)) and self._is_lent(want, c)]
+        return (
+            len(free) >= (want.count or len(candidates))
+            and self._has_memory(want, self._reserved_bytes.keys() - going)
+            and not cards.lack(want, free, self._watts.now.with_cards(resting=bus_ids(cleared)))
+        )
+
+    def _behind_endless(self, job_id: int, want: Want, candidates: Sequence[Card]) -> Wait | None:
+        """Returns a wait that holds nobody up, if the job could not start even after all that will end."""
+        if not (staying := self.staying_for(job_id)):
+            return None
+        cards, needed = self._cards, want.count or len(candidates)
+        held = cards.held_by(staying)
+        lost = [card for card in candidates if card in held and not cards.has_room(want, card)]
+        reachable = [card for card in candidates if card not in lost]
+        if len(reachable) < needed:
+            what, blocking = text.counted(needed, "card"), {t for c in lost for t in cards.tenants[c.bus_id]}
+        elif lack := cards.lack(want, reachable, self._watts.later.with_cards(working=bus_ids(held))):
+            what, blocking = "watts", {t for member in lack.pool.members for t in cards.tenants[member]}
+        elif not self._has_memory(want, staying):
+            what, blocking = "host memory", set(self._reserved_bytes)
+        else:
+            return None
+        named = {other: cards.endless[other] for other in staying if other in blocking}
+        return Wait(f"waiting for {what}, {endless.way_out(want, named)}") if named else None
 
     def _find_prospects(self, want: Want) -> list[Card] | Wait:
         """Returns the job's candidates, or a wait that holds nobody up as it is not for rigd's own jobs."""
@@ -188,7 +159,7 @@ class _Pass:
             return Wait(f"waiting: {stops.every_job}")
         if isinstance(candidates, Wait):
             return candidates
-        if stops.several_cards and (want.count or len(candidates)) > 1:
+        if stops.several_cards and _may_take_several(want, candidates):
             return Wait(f"waiting: {stops.several_cards}")
         if (want.memory_bytes or 0) > self._host.memory_bytes:
             return Wait(
@@ -198,8 +169,14 @@ class _Pass:
             return Wait(f"waiting for watts: {lack}")
         return candidates
 
-    def _is_lent(self, card: Card, span_s: float) -> bool:
-        return card.bus_id not in self._claims or span_s <= self._claims[card.bus_id].lent_s
+    def _span_s(self, want: Want) -> float:
+        """Returns the longest that the job could keep another from its cards."""
+        return (0 if want.preemptible else want.time_limit_s or math.inf) + self._host.grace_s
+
+    def _is_lent(self, want: Want, card: Card) -> bool:
+        if want.preemptible:
+            return card.bus_id not in self._being_cleared
+        return card.bus_id not in self._claims or self._span_s(want) <= self._claims[card.bus_id].lent_s
 
     def _lendable_s(self, want: Want, candidates: Sequence[Card], needed: int) -> float:
         """Returns the time until the job is sure of its cards. Borrowers have limits, so it never recedes."""
@@ -217,25 +194,28 @@ class _Pass:
     def _behind(self, cards: Iterable[str]) -> str:
         ahead = {job_id for bus_id in cards for job_id in self._cards.tenants[bus_id]}
         ahead |= {self._claims[bus_id].job_id for bus_id in cards if bus_id in self._claims}
-        jobs = ahead - {_PROBE}
+        jobs = ahead - {PROBE}
         names = [text.numbered("job", jobs)] if jobs else []
-        if _PROBE in ahead:
+        if PROBE in ahead:
             names.append("a probe")
         return f"behind {' and '.join(names)}"
 
-    def _wait(self, job_id: int, want: Want, reason: str, cards: Sequence[str], lent_s: float = 0) -> Wait:
-        if unclaimed := [bus_id for bus_id in cards if bus_id not in self._claims]:
-            self._claims |= dict.fromkeys(unclaimed, _Claim(job_id, lent_s))
+    def _wait(self, job_id: int, want: Want, blocked: _Blocked) -> Wait:
+        if unclaimed := [bus_id for bus_id in blocked.cards if bus_id not in self._claims]:
+            self._claims |= dict.fromkeys(unclaimed, _Claim(job_id, blocked.lent_s))
             self._reserve(job_id, want)  # only once it is the first in line for some card
-        return Wait(reason, in_line=True)
+        return Wait(blocked.reason, in_line=True)
 
-    def _start(self, job_id: int, want: Want, start: Start, span_s: float) -> Start:
+    def _start(self, job_id: int, want: Want, start: Start) -> Start:
         passed = {self._claims[bus_id].job_id for bus_id in bus_ids(start.cards) if bus_id in self._claims}
         self._cards.take(job_id, want, start.cards)
+        if want.kind == "service":  # It changes what `all` means.
+            self._prospects.cache_clear()
         self._watts.now.take(bus_ids(start.cards))
-        self._ends_in_s[job_id] = span_s
+        self._ends_in_s[job_id] = self._span_s(want)
         self._reserve(job_id, want)
-        note = f"It goes ahead of {text.numbered('job', passed)}, since its --time-limit is short enough."
+        why = "it will step aside" if want.preemptible else "its --time-limit is short enough"
+        note = f"It goes ahead of {text.numbered('job', passed)}, since {why}."
         return Start(start.cards, (*start.notes, note)) if passed else start
 
     def _reserve(self, job_id: int, want: Want) -> None:
@@ -244,29 +224,37 @@ class _Pass:
             self._reserved_bytes[job_id] = want.memory_bytes
 
 
+def _may_take_several(want: Want, candidates: Sequence[Card]) -> bool:
+    return (len(candidates) if want.takes_free else want.count or len(candidates)) > 1
+
+
 def schedule(
     queue: Iterable[tuple[int, Want]], cards: Sequence[Card], watts: Watts, host: Host
 ) -> Iterator[tuple[int, Start | Wait]]:
     this = _Pass(cards, watts, host)
-    answers: dict[tuple[int, Want], Start | Wait] = {}
+    answers: dict[tuple[int, Want, tuple[int, ...]], Start | Wait] = {}
     for job_id, want in queue:
-        if (key := (this.changes, want)) not in answers:
+        if (key := (this.changes, want, this.staying_for(job_id))) not in answers:
             answers[key] = this.decide(job_id, want)
         yield job_id, answers[key]
 
 
-def preview(want: Want, cards: Sequence[Card], watts: Watts) -> Start | Wait:
+def preview(want: Want, cards: Sequence[Card], watts: Watts, running: Mapping[int, Endless]) -> Start | Wait:
     """Returns the cards that a job would get now, or else after the running jobs."""
-    rig = _Cards(cards)
+    rig = CardPool(cards, running)
     candidates = rig.candidates(want)
     if isinstance(candidates, Wait):
         return candidates
-    free = [card for card in candidates if rig.has_room(want, card)]
-    if len(free) >= (want.count or len(candidates)) and not rig.lack(want, free, watts.now):
-        return rig.start(want, rig.choose(want, free, watts.now), free, watts.now)
+    free, needed = [card for card in candidates if rig.has_room(want, card)], want.count or len(candidates)
+    if len(free) >= needed and not rig.lack(want, free, watts.now):
+        choose = rig.most_that_fit if want.takes_free else rig.choose
+        return rig.start(want, choose(want, free, watts.now), free, watts.now)
+    staying = [job_id for job_id, each in running.items() if each.kind == "service" and not each.preemptible]
+    if len(others := [card for card in candidates if card not in rig.held_by(staying)]) >= needed:
+        candidates = others
     if lack := rig.lack(want, candidates, watts.later):
         return Wait(f"waiting for watts: {lack}")
-    rig.tenants = {bus_id: [] for bus_id in rig.tenants}
+    rig.tenants |= {bus_id: [] for bus_id in bus_ids(candidates)}
     return rig.start(want, rig.choose(want, candidates, watts.later), candidates, watts.later)
 
 
@@ -279,7 +267,7 @@ def require_room(want: Want, cards: Sequence[Card], watts: Watts, memory_bytes: 
             "Ask for less.",
         )
     own = [card for card in possible(want, cards) if not (want.all and obstacle(card))]
-    if lack := _Cards(cards).lack(want, own, watts.ever):
+    if lack := CardPool(cards, {}).lack(want, own, watts.ever):
         group = lack.pool.group
         raise BadInput(
             f"the job can never start: at their floors its cards need {group.load_w(lack.needed_w):,.0f} W"

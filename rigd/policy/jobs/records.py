@@ -14,6 +14,10 @@ def new(job_id: int, order: Order, now_unix_s: float) -> Job:
     request = order.request
     return Job(
         id=job_id,
+        kind=request.kind,
+        preemptible=request.preemptible,
+        interactive=request.interactive,
+        source_submitted=request.source,
         name=text.printable(name_of(request)),
         user=text.printable(order.caller.name),
         uid=order.caller.uid,

@@ -1,13 +1,14 @@
 """What a job asks for when it runs again: sound cards, and the global batch that it had."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from rigd.base import text
+from rigd.base import commandline, text
 from rigd.costmodel.steptime import Sizing
-from rigd.errors import RigError
+from rigd.errors import BadInput, RigError
 from rigd.model.cards import Card
 from rigd.model.jobs import Job, Order, Request
 from rigd.model.multirig import Batch
@@ -20,11 +21,11 @@ def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
     kept = order.kept if order.kept and (order.kept.micro_batches or not job.gpus) else _batch(job)
     order = as_observed(job, order)
     want = order.want
-    if kept is None:  # it has never started
+    if kept is None or want.kind == "service":  # It has never started, or has no batch.
         return order
     if want.uuids and len(possible(want, cards)) == len(want.uuids):
         return replace(order, request=sized(order.request, kept, kept.cards), kept=kept, notes=())
-    want = replace(want, uuids=())
+    want = replace(want, uuids=(), takes_free=False)
     sound = len(possible(want, cards))
     count = most_cards(order.request, kept, min(sound, kept.cards))
     sick = [card for card in cards if card.bus_id in job.gpus and (card.failure or not may_serve(card))]
@@ -46,6 +47,22 @@ def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
         kept=kept,
         notes=tuple(notes),
     )
+
+
+def with_arguments(request: Request, arguments: tuple[str, ...]) -> Request:
+    """Adds arguments to the command, unless it ends with them already, as after the same retry before."""
+    command, program = request.command, commandline.program(request.command)
+    if not arguments or command[-len(arguments) :] == arguments:
+        return request
+    if program and program.code and not program.runs_python:
+        if not re.search(r"\$\{?[@*1]", program.code):
+            raise BadInput(
+                "the job is a line of shell code, which would ignore the arguments.",
+                'Run it anew, with them or with "$@" in it.',
+            )
+        if command[-1] == program.code:  # The shell takes the next word for its own name.
+            command = (*command, command[program.place])
+    return replace(request, command=(*command, *arguments))
 
 
 def as_observed(job: Job, order: Order) -> Order:

@@ -51,6 +51,11 @@ class Headroom:
         self._levels.clear()
         self._now_w.update((bus_id, self._working_w[bus_id]) for bus_id in bus_ids if bus_id in self._now_w)
 
+    def with_cards(self, working: Iterable[str] = (), resting: Iterable[str] = ()) -> "Headroom":
+        now_w = self._now_w | {bus_id: self.cost_w(bus_id) for bus_id in working}
+        now_w |= {bus_id: self._bounds[bus_id].idle_w for bus_id in resting if bus_id in self._bounds}
+        return Headroom(self._bounds, self._pools, self._working_w, now_w)
+
     def pools_of(self, bus_ids: Iterable[str]) -> list[Pool]:
         wanted = set(bus_ids)
         return [pool for pool in self._pools if not wanted.isdisjoint(pool.members)]
@@ -117,6 +122,6 @@ class Watts:
             return Headroom(bounds, pools, least_w, least_w | idle_w)
 
         self.now = with_resting("idle", "starting")
-        self.later = with_resting("idle", "starting", "job")
+        self.later = with_resting("idle", "starting", "job", "lending")
         floors_w = {bus_id: card_bounds.floor_w for bus_id, card_bounds in bounds.items()}
         self.ever = Headroom(bounds, pools, floors_w, dict.fromkeys(bounds, 0))

@@ -27,6 +27,7 @@ class JobUse:
     limit: PowerLimit | Setpoint | None = None
     source: str = "--power"
     clock_mhz: int | None = None
+    lends_watts: bool = False
 
 
 def fit(identity: Identity, asked_w: float | None, reason: str, given_w: float | None = None) -> LimitRequest:

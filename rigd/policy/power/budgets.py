@@ -12,7 +12,8 @@ EPSILON_W = 1e-6  # This allows for rounding, so that 8 x 216 W fits into 1,920 
 _LEVELS = range(4001)  # A level is in thousandths of a card's default limit, which is finer than a watt.
 
 # starting: a job is waiting for its caps. other: in foreign use, or there is no telling.
-Activity = Literal["idle", "starting", "job", "other"]
+# lending: its service is idle. It is at its floor, and counts at that, since it may wake at any moment.
+Activity = Literal["idle", "starting", "job", "lending", "other"]
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ def allot(bounds: BoundsByCard, pools: Sequence[Pool]) -> dict[str, Share]:
     terms = {pool: pool.terms(bounds) for pool in pools}
     for pool in pools:
         for member in pool.members:
-            if bounds[member].activity == "idle":
+            if bounds[member].activity in ("idle", "lending"):
                 shares.setdefault(member, Share(bounds[member].least_w, pool))
 
     def limit_w(bus_id: str, level: int) -> float:

@@ -226,7 +226,7 @@ class Governor:
             return Cap("unenforced", None, ask.reason)
         wanted_w, reason = ask.limit_w, ask.reason
         if share and share.bound_by and share.limit_w < wanted_w and self._settable(seen.bus_id):
-            how = "idle, at its floor for" if card.activity == "idle" else "its share of"
+            how = "idle, at its floor for" if card.activity in ("idle", "lending") else "its share of"
             wanted_w, reason = share.limit_w, f"{how} {share.bound_by.group.label}; at most {reason}"
         failure = self._tracks[seen.bus_id].failure
         if not seen.fault and seen.index is not None and seen.sensors.limit_w is None:

@@ -56,16 +56,20 @@ def halt(brief: jobfiles.Brief, why: jobfiles.Halt) -> NoReturn:
     script would go on to its next command.
     """
     say(brief)  # With no lines, this only flushes the script's output.
-    with suppress(OSError):
-        control = os.open(os.path.join(brief["folder"], jobfiles.CONTROL), os.O_WRONLY | os.O_NONBLOCK)
-        os.write(control, jobfiles.HALTS[why])
-        time.sleep(HALT_PATIENCE_S)
+    if brief["is_one_run"] or why != "refused":
+        with suppress(OSError):
+            control = os.open(os.path.join(brief["folder"], jobfiles.CONTROL), os.O_WRONLY | os.O_NONBLOCK)
+            os.write(control, jobfiles.HALTS[why])
+            time.sleep(HALT_PATIENCE_S)
     os._exit(0 if why == "measured" else EXIT_NOT_RUN)
 
 
 def refuse(brief: jobfiles.Brief, cause: str, way_forward: str) -> NoReturn:
     """Ends the job with 125, and with this as its reason."""
-    say_once(brief, "refusal", f"Stopped: {cause}.", way_forward)
-    with suppress(OSError):
-        jobfiles.write_json(os.path.join(brief["folder"], jobfiles.REFUSAL), f"{cause}. {way_forward}")
+    if brief["is_one_run"]:
+        say_once(brief, "refusal", f"Stopped: {cause}.", way_forward)
+        with suppress(OSError):
+            jobfiles.write_json(os.path.join(brief["folder"], jobfiles.REFUSAL), f"{cause}. {way_forward}")
+    else:
+        say(brief, f"Stopped: {cause}.", way_forward)
     halt(brief, "refused")

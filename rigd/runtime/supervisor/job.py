@@ -9,43 +9,31 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
-from rigd.base import prctl, procfs, sdnotify, text
+from rigd.base import prctl, procfs, sdnotify, source, text
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, EXIT_TIMED_OUT
 from rigd.runtime import jobfiles
 from rigd.runtime.supervisor import memory, mps, processes
 from rigd.runtime.supervisor.logfile import LogFile
 from rigd.runtime.supervisor.output import JobLog, RankOutput, Sink
+from rigd.runtime.supervisor.rank import RankProcess, first_failure
 from rigd.runtime.supervisor.sidecar import Sidecar
+
+if TYPE_CHECKING:
+    from rigd.runtime.supervisor.containers import Containers
+    from rigd.runtime.supervisor.terminal import Terminal
 
 POLL_S = 0.1
 READER_POLL_S = 0.01
 MEMORY_EVERY_S = LAUNCHERS_EVERY_S = 1
 CLEANUP_GRACE_S = 5  # How long the peers of a failed rank, and what a finished job leaves behind, get to end.
-VERDICT_WAIT_S = 5  # How long to wait for a rank that may have failed first and is slower to exit.
-TRACEBACK_RECENT_S = 30
 READ_BYTES = 2**16
 _HALT_ENDINGS: dict[jobfiles.Halt, tuple[int, str]] = {
     "measured": (0, ""),
     "refused": (EXIT_NOT_RUN, "a rank refused to go on"),
     "own_ranks": (EXIT_NOT_RUN, "it starts ranks of its own"),
 }
-
-
-# It is no dataclass, since importing that module would make every job's start a quarter slower.
-class RankProcess:
-    def __init__(self, number: int, process: "subprocess.Popen[bytes]", output: RankOutput) -> None:
-        self.number = number
-        self.process = process
-        self.output = output
-        self.exited_at: float | None = None
-
-    def trouble_since(self, now: float) -> float | None:
-        """Returns the time of a recent traceback, or else of a failing exit."""
-        printed_at = self.output.traceback_at
-        if printed_at is not None and now - printed_at < TRACEBACK_RECENT_S:
-            return printed_at
-        return self.exited_at if self.process.returncode else None
 
 
 class Supervisor:
@@ -67,6 +55,8 @@ class Supervisor:
         self._sidecars = [rendezvous] if rendezvous else []
         self._log: JobLog | None = None
         self._log_file: LogFile | None = None
+        self._terminal: Terminal | None = None
+        self._containers: Containers | None = None
         self._ranks: list[RankProcess] = []
         self._selector = selectors.DefaultSelector()
         self._time_up_at = time.monotonic() + (launch["time_limit_s"] or math.inf)
@@ -84,7 +74,7 @@ class Supervisor:
         sdnotify.send("READY=1")
         self._start(self._start_sidecars)
         while self._outcome is None or processes.any_child():
-            if not (self._ranks or self._outcome) and (self._rendezvous is None or self._rendezvous.offers):
+            if not (self._ranks or self._outcome) and self._is_ready():
                 self._start(self._start_ranks)
             self._read_unless_backed_up()
             self._reap()
@@ -110,6 +100,10 @@ class Supervisor:
                 rank.output.mute()
             rank.output.close()
         self._undo_measuring_run()
+        if self._containers:
+            self._say(self._containers.end())
+        if self._terminal:
+            self._terminal.close(self._control)
         if stuck := procfs.descendants(os.getpid()):
             outcome["reason"] = (
                 f"{outcome['reason'] or 'it finished'}, but pid {stuck[0].pid} cannot be killed"
@@ -117,6 +111,12 @@ class Supervisor:
         outcome["ended_unix_s"], outcome["ended_monotonic_s"] = time.time(), time.monotonic()
         outcome["unlogged_bytes"] = self._log_file.unwritten_bytes if self._log_file else 0
         return outcome
+
+    def _is_ready(self) -> bool:
+        if self._terminal:
+            self._terminal.accept(POLL_S)
+            return self._terminal.job_side is not None
+        return self._rendezvous is None or bool(self._rendezvous.offers)
 
     def _undo_measuring_run(self) -> None:
         if not os.path.exists(jobfiles.JOURNAL):
@@ -155,7 +155,15 @@ class Supervisor:
             self._out = self._log_file = LogFile(
                 jobfiles.JOB_LOG, launch["log_limit_bytes"] // 2, may_have_reader=True
             )
-        self._log = JobLog(self._out)
+        if launch.get("interactive"):
+            from rigd.runtime.supervisor.terminal import Terminal  # Other jobs start sooner without these.
+
+            self._terminal = Terminal()
+        if launch.get("may_start_containers"):
+            from rigd.runtime.supervisor.containers import Containers
+
+            self._containers = Containers(launch)
+        self._log = JobLog(self._out, self._terminal)
         setting = launch["python"] or "python3", launch["env"], launch["cwd"], launch["umask"]
         if launch["meeting"] and not self._rendezvous:
             self._rendezvous = Sidecar("rendezvous", launch["meeting"], *setting)
@@ -174,14 +182,30 @@ class Supervisor:
         if "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT" in for_mps:
             launch["banner"].append("It shares through NVIDIA MPS.")
         assert self._log
-        self._say(launch["banner"])
+        self._say([*launch["banner"], *self._compare_source()])
         for number, spec in enumerate(launch["ranks"], launch["first_rank"]):
             file = LogFile(jobfiles.rank_log(number), launch["log_limit_bytes"] // 2 // ranks)
             output = RankOutput(number, file, self._log, has_peers=ranks > 1 or bool(self._rendezvous))
-            process = processes.start_rank(launch, spec)
-            assert process.stdout
-            self._selector.register(process.stdout.fileno(), selectors.EVENT_READ, output)
+            terminal = None if number else self._terminal
+            process = processes.start_rank(launch, spec, terminal.job_side if terminal else None)
+            descriptor = process.stdout.fileno() if process.stdout else terminal and terminal.screen
+            assert descriptor
+            self._selector.register(descriptor, selectors.EVENT_READ, output)
             self._ranks.append(RankProcess(number, process, output))
+        if self._terminal:  # As under torchrun, Ctrl-C reaches every rank.
+            peers = self._ranks[1:]
+            self._terminal.pass_input(
+                lambda: processes.interrupt(rank.process.pid for rank in peers if rank.exited_at is None)
+            )
+
+    def _compare_source(self) -> list[str]:
+        launch = self._launch
+        if not (submitted := launch.get("source")):
+            return []
+        started = source.take(launch.get("source_file"), launch["cwd"], launch["env"])
+        with suppress(OSError):
+            jobfiles.write_json(jobfiles.SOURCE, started, durable=False)
+        return list(filter(None, [source.difference(submitted, started)]))
 
     def _say(self, lines: list[str]) -> None:
         if self._log and lines:
@@ -189,9 +213,14 @@ class Supervisor:
 
     def _read_unless_backed_up(self) -> None:
         """Lets the ranks wait for an attached reader, as they would for the reader of a pipe."""
-        if not (self._log_file and self._log_file.is_backed_up(READ_BYTES * len(self._ranks))):
-            self._read(POLL_S)
-        elif select.select([self._control], [], [], READER_POLL_S)[0]:
+        if self._terminal and self._terminal.wait_if_backed_up(self._control, POLL_S):
+            wait_s = 0.0
+        elif self._log_file and self._log_file.is_backed_up(READ_BYTES * len(self._ranks)):
+            wait_s = READER_POLL_S
+        else:
+            self._read(0 if self._terminal and not (self._ranks or self._outcome) else POLL_S)
+            return
+        if select.select([self._control], [], [], wait_s)[0]:
             self._take_control_bytes(os.read(self._control, READ_BYTES))
 
     def _read(self, timeout_s: float) -> bool:
@@ -256,7 +285,7 @@ class Supervisor:
         if self._halt and not self._stop_asked:
             self._kill(self._halt)
         elif any(rank.process.returncode for rank in self._ranks):
-            if first := self._first_failure(now):
+            if first := first_failure(self._ranks, now, bool(self._rendezvous and not verdict)):
                 self._fail(first, verdict)
         elif finished and not self._rendezvous:
             self._end(0, "", CLEANUP_GRACE_S)
@@ -268,6 +297,8 @@ class Supervisor:
             self._end(
                 128 + signal.SIGTERM, "stopped from outside rigd, as at a shutdown", grace_s, "interrupted"
             )
+        elif self._terminal and self._terminal.is_lost:
+            self._end(EXIT_CANCELLED, "its terminal has gone", grace_s, "cancelled")
         elif now >= self._time_up_at:
             limit = text.duration(self._launch["time_limit_s"] or 0)
             self._end(EXIT_TIMED_OUT, f"it reached its --time-limit of {limit}", grace_s, "timed_out")
@@ -293,19 +324,6 @@ class Supervisor:
         code, reason = _HALT_ENDINGS[halt]
         self._end(code, reason, grace_s=0, halt=halt)
 
-    def _first_failure(self, now: float) -> RankProcess | None:
-        """Returns the rank that failed first, or None while a running rank may turn out to be the cause."""
-
-        def blame(rank: RankProcess) -> tuple[bool, float]:
-            return rank.output.lost_peer(), rank.trouble_since(now) or now
-
-        failed = [rank for rank in self._ranks if rank.process.returncode]
-        first = min(failed, key=blame)
-        suspects = any(blame(rank) < blame(first) for rank in self._ranks if rank.exited_at is None)
-        suspects |= bool(self._rendezvous and not self._rendezvous.verdict and first.output.lost_peer())
-        waited_s = now - min(rank.exited_at or now for rank in failed)
-        return None if suspects and waited_s < VERDICT_WAIT_S else first
-
     def _follow(self, verdict: jobfiles.Outcome) -> None:
         """Ends this part for what happened on another machine. After an orderly stop it has time to save."""
         orderly = verdict["stop"] or verdict.get("peer_stopped", False)
@@ -320,6 +338,11 @@ class Supervisor:
             and all(r.process.returncode != 0 for r in self._ranks)
         ):
             self._follow(verdict or jobfiles.outcome(EXIT_NOT_RUN, f"rank {first.number} lost a peer"))
+            return
+        if self._terminal and first.process.returncode == -signal.SIGINT:
+            self._end(EXIT_CANCELLED, "cancelled", self._launch["cancel_grace_s"], "cancelled")
+            assert self._shutdown
+            self._shutdown.begin_once(lambda: not self._running_pids())  # The others may be saving.
             return
         for rank in self._ranks:
             if rank is not first:
@@ -353,6 +376,10 @@ class Supervisor:
             sidecar.tell(self._outcome)
         if stop and self._log_file:  # A job that is saving its checkpoint waits for no reader.
             self._log_file.stop_waiting()
+        if stop and self._terminal:
+            self._terminal.stop_waiting()
+            if self._terminal.screen is not None and self._ranks and self._ranks[0].exited_at is None:
+                processes.hang_up_on_shell(self._ranks[0].process.pid)
         self._shutdown = processes.Shutdown(time.monotonic() + grace_s)
         if self._ctrl_c:
             self._shutdown.begin_with_ctrl_c(self._running_pids())

@@ -6,10 +6,13 @@ traceback is held back from the job's log for a moment, until it is known whose 
 
 import math
 import re
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from rigd.runtime.supervisor.lines import Lines
 from rigd.runtime.supervisor.logfile import LogFile
+
+if TYPE_CHECKING:
+    from rigd.runtime.supervisor.terminal import Terminal
 
 TRACEBACK = b"Traceback (most recent call last):"
 LOST_PEER = re.compile(rb"gloo/transport/|Connection closed by peer|DistNetworkError|ncclRemoteError")
@@ -38,17 +41,23 @@ class JobLog:
     rank's.
     """
 
-    def __init__(self, file: Sink) -> None:
+    def __init__(self, file: Sink, terminal: "Terminal | None" = None) -> None:
+        self.terminal = terminal  # It gets rank 0's output as that comes, and all else as the log does.
         self._file = file
         self._open_lines: dict[int, bytes] = {}
 
     def remark(self, lines: list[str]) -> None:
-        self.write(0, "".join(f"{line}\n" for line in lines).encode(), self._open_lines.get(0, b""))
+        said = "".join(f"{line}\n" for line in lines).encode()
+        self.write(0, said, self._open_lines.get(0, b""))
+        if self.terminal:
+            self.terminal.show_lines(said)
 
     def write(self, rank: int, lines: bytes, open_line: bytes) -> None:
         self._open_lines[rank] = open_line
         shown = min((other for other, line in self._open_lines.items() if line), default=rank)
         self._file.write(_marked(rank, lines), _marked(shown, self._open_lines[shown]))
+        if self.terminal and rank and lines:
+            self.terminal.show_lines(_marked(rank, lines))
 
 
 class RankOutput:
@@ -63,6 +72,8 @@ class RankOutput:
         self._tail = b""
 
     def feed(self, data: bytes, now: float) -> None:
+        if self._rank == 0 and self._job_log and self._job_log.terminal:
+            self._job_log.terminal.show(data)
         self._tail = (self._tail + data)[-TAIL_BYTES:]
         if lines := self._lines.feed(data, now):
             self._write(lines, now)

@@ -3,16 +3,21 @@
 import os
 import signal
 import subprocess
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 
-from rigd.base import prctl, procfs
+from rigd.base import commandline, prctl, procfs
 from rigd.runtime import jobfiles
 
 UNKILLABLE_AFTER_S = 30
+_INTERACTIVE_SHELLS = (*commandline.SHELLS, "fish", "tcsh", "csh", "busybox")
 
 
-def start_rank(launch: jobfiles.Launch, rank: jobfiles.RankLaunch) -> "subprocess.Popen[bytes]":
+def start_rank(
+    launch: jobfiles.Launch, rank: jobfiles.RankLaunch, stdin: int | None = None
+) -> "subprocess.Popen[bytes]":
+    """Starts a rank. A terminal as its standard input takes its output too."""
+    is_on_terminal = stdin is not None and os.isatty(stdin)
     cpus = os.sched_getaffinity(0).intersection(rank["cpus"])
 
     def prepare() -> None:
@@ -23,18 +28,33 @@ def start_rank(launch: jobfiles.Launch, rank: jobfiles.RankLaunch) -> "subproces
             signal.signal(number, signal.SIG_DFL)
         if cpus:
             os.sched_setaffinity(0, cpus)
+        if is_on_terminal:
+            os.close(os.open(os.ttyname(0), os.O_RDWR))  # That makes it the controlling one.
 
     return subprocess.Popen(
         [*rank["wrapper"], *launch["command"]],
         env={**launch["env"], **rank["env"]},
         cwd=launch["cwd"],
         umask=launch["umask"],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
+        stdin=subprocess.DEVNULL if stdin is None else stdin,
+        stdout=stdin if is_on_terminal else subprocess.PIPE,
         stderr=subprocess.STDOUT,
         start_new_session=True,
         preexec_fn=prepare,
     )
+
+
+def interrupt(rank_pids: Iterable[int]) -> None:
+    for pid in rank_pids:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGINT)
+
+
+def hang_up_on_shell(pid: int) -> None:
+    """A shell on a terminal ignores SIGTERM, and passes SIGHUP on to what it runs."""
+    if os.path.basename(procfs.executable(pid)) in _INTERACTIVE_SHELLS:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGHUP)
 
 
 def reap() -> Iterator[tuple[int, int]]:
@@ -69,6 +89,9 @@ class Shutdown:
         from rigd.runtime.supervisor.ctrlc import CtrlC  # Other jobs start sooner without it.
 
         self._may_go_on = CtrlC(rank_pids).is_over
+
+    def begin_once(self, may_go_on: Callable[[], bool]) -> None:
+        self._may_go_on = may_go_on
 
     def should_give_up(self, now: float) -> bool:
         """Returns True when it is time to give up. A process that is stuck in the driver may never end."""

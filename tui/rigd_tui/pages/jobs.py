@@ -65,7 +65,7 @@ COLUMNS: tuple[Column[records.Job], ...] = (
     Column("CARDS", lambda job: ink.span(text.ranges(job["gpu_indices"]) or text.UNKNOWN), most=12, drop=1),
     Column("TIME", lambda job: ink.span(rows.job_time(job)), 11, right=True, key=rows.job_time_s),
     Column("EFF", lambda job: _percent(_efficiency(job)), 4, right=True, key=_efficiency, drop=3),
-    Column("REASON", lambda job: ink.span(job["reason"] or "", "dim"), 24, fill=1),
+    Column("REASON", lambda job: ink.span(rows.job_remark(job), "dim"), 24, fill=1),
 )
 
 
@@ -210,7 +210,10 @@ def _facts(job: records.Job, width: int) -> list[tuple[str, Line | None]]:
         lost_s = (1 - share) * seen["step_s"]
         lost = f"{text.duration(lost_s)} a step, {text.duration(lost_s * seen['steps'])} in all"
     batch = f", global batch {plan['global_batch']:,}" if plan["global_batch"] else ""
+    kind, (code, change) = rows.job_kind(job), rows.job_source(job)
     return [
+        ("Kind", ink.span(kind) if kind else None),
+        ("Idle for", ink.span(text.duration(job["idle_s"]), "warn") if job["idle_s"] else None),
         (
             "Reason",
             ink.span(job["reason"], "warn" if job["exit_code"] else "plain") if job["reason"] else None,
@@ -224,4 +227,5 @@ def _facts(job: records.Job, width: int) -> list[tuple[str, Line | None]]:
         ("Cards", ink.span(text.ranges(job["gpu_indices"])) if job["gpus"] else None),
         ("Submitted", [*cells.clock(job["submitted_unix_s"]), *ink.span(f" by {job['user']}", "dim")]),
         ("Command", ink.span(shlex.join(job["command"]), "dim") if job["command"] else None),
+        ("Code", ink.span(change or code or "", "warn" if change else "dim") if code else None),
     ]

@@ -220,9 +220,14 @@ def _of_card(card: CardView, series: records.CardHistory) -> plots.Plot:
 def _job_line(job: records.Job, width: int) -> Line:
     state = rows.job_state(job)
     cards = ink.span(text.counted(len(job["gpus"]), "card"), "dim") if width >= 36 else []
-    aside = ink.join(
-        (cards, ink.span(rows.job_time(job), "dim")) if state == "running" else [cells.state(state)]
+    lasting = (
+        rows.job_time(job)
+        if job["kind"] == "batch"
+        else f"idle {job['kind']}"
+        if job["idle_s"]
+        else job["kind"]
     )
+    aside = ink.join((cards, ink.span(lasting, "dim")) if state == "running" else [cells.state(state)])
     return ink.spread(
         [*ink.span(f"{job['id']} ", "dim"), *ink.span(job["name"])], [(" ", "plain"), *aside], width
     )
