@@ -224,7 +224,8 @@ def test_stuck_clients_delay_nobody_and_requests_have_limits(rig):
             connect(b"GET /v1/jobs/%d/wait HTTP/1.0\r\n\r\n" % job)
             for _ in range(requestlimits.MOST_REQUESTS)
         ]
-        assert_refused(rig.ctl("status"), 1, "512 requests")
+        assert rig.ctl("status").returncode == 0
+        assert b" 429 " in connect(b"GET /v1/jobs/%d/wait HTTP/1.0\r\n\r\n" % job).recv(99)
         rig.write("go", "")
         assert all(b" 200 " in connection.recv(99) for connection in waiting)
     assert "Traceback" not in rig.log

@@ -21,6 +21,7 @@ POLL_S = 0.5  # Where the daemon has no room for one more request that waits, ri
 # Colours and what progress bars need pass. Other control codes could retitle the window, write to the
 # clipboard or make the terminal type an answer, so they are spelt out.
 _CONTROL = re.compile(r"\x1b\[[0-9;]*[mKA]|\x1b\[\?25[hl]|([\x00-\x07\x0b\x0c\x0e-\x1f\x7f-\x9f])")
+_PASTE_MODE = re.compile(r"\x1b\[\?2004[hl]")  # A shell switches it at each prompt.
 _UNFINISHED_ESCAPE = re.compile(r"\x1b(\[\??[0-9;]{0,40})?\Z")
 
 
@@ -151,4 +152,4 @@ class Relay(Screen):
 
 
 def _harmless(output: str) -> str:
-    return _CONTROL.sub(lambda match: text.printable(match[1]) if match[1] else match[0], output)
+    return _CONTROL.sub(lambda match: text.printable(match[1]) if match[1] else match[0], _PASTE_MODE.sub("", output))
