@@ -58,12 +58,10 @@ def add_power_options(
     parser: Parser, power_help: str = "this job's cap: 200, 55%%, or auto after `power tune`"
 ) -> None:
     parser.add_argument("--power", metavar="WATTS", help=power_help)
-    parser.add_argument(
-        "--clock", metavar="MHZ", type=_megahertz, help="lock the cards' clocks while it runs"
-    )
+    parser.add_argument("--clock", metavar="MHZ", type=megahertz, help="lock the cards' clocks while it runs")
 
 
-def _megahertz(value: str) -> int:
+def megahertz(value: str) -> int:
     digits = value.strip().lower().removesuffix("mhz").strip()
     if not (digits.isdecimal() and len(digits) < 9 and 300 <= int(digits) <= 4000):
         raise argparse.ArgumentTypeError(f"{value!r} is no clock speed; give 300 to 4000 MHz, such as 1500")
@@ -128,7 +126,9 @@ def _budget_row(budget: "records.Budget") -> tuple[str, ...]:
     draw_w, budget_w = budget["draw_w"], budget["budget_w"]
     watts = (text.figure(each_w, " W") for each_w in (draw_w, budget["allocated_w"], budget_w))
     share = f"{draw_w / budget_w:.0%}" if draw_w is not None and budget_w > 0 else text.UNKNOWN
-    return budget["name"], str(len(budget["gpus"])), *watts, share
+    draw, limits, whole = watts
+    draw = f"at least {draw}" if budget["draw_is_partial"] else draw
+    return budget["name"], str(len(budget["gpus"])), draw, limits, whole, share
 
 
 def ending(job: "records.Job") -> str:

@@ -10,7 +10,8 @@ from rigd.version import VERSION
 VERBS = {
     "status": "one row for each card, then circuits and running jobs",
     "top": "the dashboard",
-    "power": "show, set, reset or tune the power caps; energy by day",
+    "power": "show, set, reset or tune the power caps",
+    "energy": "kWh and cost by day, month, user or job",
     "health": "findings, with advice",
     "topo": "the PCIe tree: expected, trained and measured links",
     "bench": "measure the links and all-reduce",
@@ -30,6 +31,7 @@ VERBS = {
     "exec": "launch inside an allocation of Slurm, HTCondor or Metaflow",
     "export": "print Slurm's or HTCondor's configuration for this rig",
     "events": "what happened, and why",
+    "notify": "send a test through the configured commands",
     "init": "write a configuration file for this rig's cards",
     "config": "check a configuration file",
     "reload": "apply the configuration file",

@@ -85,6 +85,23 @@ class Budget(TypedDict):
     draw_w: float | None
     floors_fit: bool
     enforced: bool
+    draw_is_partial: bool
+
+
+class InForce(TypedDict):
+    limits: list[str]
+    fan_max_percent: int | None
+    start_jobs: bool
+    price_per_kwh: float | None
+    until_unix_s: float | None
+    jobs_start_unix_s: float | None
+    summary: str
+
+
+class HostLoad(TypedDict):
+    cpu_percent: float
+    memory_used_bytes: int
+    memory_total_bytes: int
 
 
 class CapEffect(TypedDict):
@@ -93,6 +110,7 @@ class CapEffect(TypedDict):
     asked_w: float | None
     busy_w: float | None
     reason: str
+    outcome: str
 
 
 class BudgetEffect(TypedDict):
@@ -193,6 +211,7 @@ class Event(TypedDict):
     last_unix_s: float
     count: int
     finding: Finding | None
+    is_failure: bool
 
 
 class Segment(TypedDict):
@@ -525,6 +544,7 @@ class Request(TypedDict, total=False):
     may_start_containers: bool
     source: Source | None
     source_file: str | None
+    now: bool
 
 
 class Batch(TypedDict):
@@ -570,6 +590,8 @@ class Status(Answer):
     health: Verdict
     last_outage: Outage | None
     warnings: list[str]
+    schedule: InForce | None
+    host: HostLoad | None
 
 
 class JobAnswer(Job, Answer):
@@ -618,12 +640,36 @@ class Power(Answer):
     circuits: list[Budget]
     psus: list[Budget]
     warnings: list[str]
+    schedule: InForce | None
+
+
+class BillRow(TypedDict):
+    label: str
+    energy_kwh: float
+    cost: float | None
+    wall_kwh: float | None
+    wall_cost: float | None
+    job_id: int | None
+    user: str | None
 
 
 class Energy(Answer):
     price_per_kwh: float | None
     currency: str
     days: list[Day]
+    by: str
+    rows: list[BillRow]
+    total: BillRow
+    notes: list[str]
+
+
+class Delivery(TypedDict):
+    program: str
+    trouble: str | None
+
+
+class Deliveries(Answer):
+    deliveries: list[Delivery]
 
 
 class CardHistory(TypedDict):

@@ -88,16 +88,6 @@ def sharing(group: "records.Sharing", cards: str) -> str:
     )
 
 
-def total_of(days: "list[records.Day]") -> "records.Day":
-    return {
-        "day": "total",
-        "energy_kwh": sum(day["energy_kwh"] for day in days),
-        "wall_kwh": sum(day["wall_kwh"] for day in days),
-        "cost": sum(day["cost"] or 0 for day in days),
-        "wall_cost": sum(day["wall_cost"] or 0 for day in days),
-    }
-
-
 def job_state(job: "records.Job") -> str:
     if job["state"] == "running" and (job["fault"] or job["stepping_aside_for"]):
         return "stopping"

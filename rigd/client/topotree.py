@@ -62,6 +62,7 @@ class Tree:
         for number, (bus_id, below) in enumerate(groups.items(), 1):
             last, link = number == len(groups), below[0]["links"][depth]
             card = self._cards.get(bus_id)
+            is_gone = card is not None and card["state"] == "lost"  # Its last figures would pass for today's.
             yield {
                 "id": bus_id,
                 "gpus": [each["bus_id"] for each in below],
@@ -70,10 +71,10 @@ class Tree:
                 "device": _card_name(card) if card else f"switch {bus_id}",
                 "expected": text.link(link["expected_gen"], link["expected_width"])
                 + _SOURCES[link["expected_from"]],
-                "trained": text.link(link["loaded_gen"], link["working_width"]),
+                "trained": text.UNKNOWN if is_gone else text.link(link["loaded_gen"], link["working_width"]),
                 "below_expected": _below_expected(link),
-                "gb_per_s": link["gb_per_s"],
-                "measured_gb_per_s": self._measured(bus_id),
+                "gb_per_s": None if is_gone else link["gb_per_s"],
+                "measured_gb_per_s": None if is_gone else self._measured(bus_id),
                 "notes": ", ".join(self._notes(link, card, below)),
             }
             if not card:

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from rigd.base import sdnotify
 from rigd.daemon import status
 from rigd.daemon.rig import START_DEADLINE_S, Rig
+from rigd.host import hostfacts
 from rigd.model.cards import Card
 from rigd.model.energy import Draw
 
@@ -46,10 +47,9 @@ class Loop:
         rig = self._rig
         rig.jobs.stopping = True
         await rig.prober.close()
-        rig.fans.stop()
         async with rig.turn:
             await rig.inventory.sample(SAMPLE_DEADLINE_S)
-            await rig.fans.restore()
+            await rig.fans.give_back()
             rig.registry.save()
             await rig.power.even_out()
             self._save_vitals(rig.cards(), stopped=True)
@@ -63,6 +63,9 @@ class Loop:
                 await self._hold_caps(writes_deadline_s)
             with self._phase("checking health"):
                 cards = await self._check_health()
+            with self._phase("steering the fans"):
+                if not rig.jobs.stopping:
+                    await rig.fans.advance(cards or rig.cards(), rig.scheduled.now.fan_max_percent)
             with self._phase("following jobs"):
                 self._finish_ended_jobs(cards or rig.cards())
             with self._phase("starting jobs"):
@@ -86,13 +89,13 @@ class Loop:
     async def _hold_caps(self, deadline_s: float) -> None:
         rig = self._rig
         await rig.inventory.sample(SAMPLE_DEADLINE_S)
-        rig.power.after_sample()
+        rig.scheduled.advance(rig.cabling.written or rig.config)
+        rig.power.after_sample(rig.scheduled.now, rig.fans.under_ceiling)
         await rig.power.reconcile(deadline_s)
 
     async def _check_health(self) -> list[Card]:
         rig = self._rig
         rig.health.observe()
-        await rig.fans.restore()
         cards = rig.review()
         rig.store.forget_troubles_if_writable()
         for card in cards:
@@ -104,7 +107,7 @@ class Loop:
     def _finish_ended_jobs(self, cards: list[Card]) -> None:
         rig = self._rig
         rig.machine.launcher.reap()
-        rig.monitor.observe(cards, rig.meter.take(rig.inventory.sightings), rig.config)
+        rig.monitor.observe(cards, rig.meter.take(rig.inventory.sightings), rig.config, rig.meter)
         rig.monitor.finish(cards, rig.inventory.read_since)
 
     async def _start_ready_jobs(self, deadline_s: float) -> None:
@@ -112,6 +115,7 @@ class Loop:
         if rig.dispatcher.schedule():
             await rig.power.reconcile(deadline_s)
             rig.dispatcher.schedule()
+        rig.prober.auto = rig.config.probes_unasked and rig.scheduled.now.start_jobs
         rig.prober.advance(rig.cards(), rig.dispatcher.any_in_line, may_start=not rig.why_no_jobs)
 
     def _keep_records(self, cards: list[Card]) -> None:
@@ -122,6 +126,7 @@ class Loop:
         if rig.config_file.config:  # Without it, how long jobs are to be kept may not be known.
             rig.pruner.advance(rig.config.jobs)
         self._save_vitals(cards)
+        rig.host_load = hostfacts.load()
         foreign = (f"{card.label} is foreign: {card.reason}" for card in cards if card.state == "foreign")
         lines = dict.fromkeys((*foreign, *status.warnings_on_cards(rig, cards)))
         for line in lines:

@@ -16,12 +16,15 @@ from pathlib import Path
 from rigd.base import paths, sdnotify, text
 from rigd.base.options import Parser
 from rigd.daemon.api import requestlimits, routes
+from rigd.daemon.cards.fans import give_back_without_daemon
 from rigd.daemon.configfile import ConfigFile
 from rigd.daemon.lifecycle import Daemon, has_run_before
 from rigd.daemon.machine import Machine
+from rigd.daemon.rig import START_DEADLINE_S
+from rigd.daemon.store.powerfile import PowerFile
 from rigd.errors import BadInput, RigError
 from rigd.host import launchers, sockets
-from rigd.host.nvml_client import WORKER_MODULE
+from rigd.host.nvml_client import WORKER_MODULE, Nvml
 from rigd.model.config import Config
 from rigd.sim import build, faults, rigfile
 from rigd.version import VERSION
@@ -29,6 +32,7 @@ from rigd.version import VERSION
 log = logging.getLogger("rigd")
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+WORKER_COMMAND = [sys.executable, "-m", WORKER_MODULE]
 
 
 def _parser() -> Parser:
@@ -41,6 +45,9 @@ def _parser() -> Parser:
     parser.add_argument("--sysfs", metavar="DIR", type=Path, help="stands for /sys")
     parser.add_argument(
         "--kmsg", metavar="FILE", type=Path, help="stands for /dev/kmsg; a plain file is followed"
+    )
+    parser.add_argument(
+        "--release-fans", action="store_true", help="only give back the fans that a killed rigd had set"
     )
     return parser
 
@@ -74,6 +81,9 @@ def _run(options: argparse.Namespace) -> None:
     default_state_dir = Path(paths.state_dir(), f"sim-{Path(options.sim).stem}" if simulated_rig else "")
     state_dir = (options.state_dir or default_state_dir).absolute()
     socket_path = options.socket or Path(paths.own_socket())
+    if options.release_fans:
+        _release_fans(state_dir, simulated_rig)
+        return
     if config_file.error and not has_run_before(state_dir):  # Then there are no caps to bring back.
         raise config_file.error
 
@@ -89,7 +99,7 @@ def _run(options: argparse.Namespace) -> None:
         try:
             _claim(state_dir, stack)
             boot_id = BOOT_ID.read_text().strip()
-            machine = Machine("/sys", "/dev/kmsg", [sys.executable, "-m", WORKER_MODULE], boot_id)
+            machine = Machine("/sys", "/dev/kmsg", WORKER_COMMAND, boot_id)
             if simulated_rig:
                 machine = _simulated(simulated_rig, state_dir / "sim", boot_id, stack)
             if options.sysfs:
@@ -101,6 +111,16 @@ def _run(options: argparse.Namespace) -> None:
             raise RigError(f"cannot use the state in {state_dir}: {error}.", advice) from None
         machine = replace(machine, launcher=launchers.choose())
         asyncio.run(_serve(lambda: Daemon(machine, config_file, state_dir), server, listen_for_metrics))
+
+
+def _release_fans(state_dir: Path, simulated_rig: rigfile.Rig | None) -> None:
+    if uuids := PowerFile(state_dir).memory.fans:
+        with ExitStack() as stack:
+            _claim(state_dir, stack)
+            command = WORKER_COMMAND
+            if simulated_rig:
+                command = build.build(simulated_rig, state_dir / "sim").python_command(WORKER_MODULE)
+            asyncio.run(give_back_without_daemon(Nvml(command), uuids, START_DEADLINE_S))
 
 
 def _listen_for_metrics(config: Config) -> socket.socket | None:

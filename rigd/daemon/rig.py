@@ -31,15 +31,16 @@ from rigd.daemon.power.energy import Meter
 from rigd.daemon.power.limits import Limits
 from rigd.daemon.probes.prober import Prober
 from rigd.daemon.results import ProbeResults
+from rigd.daemon.schedule import Scheduled
 from rigd.daemon.store.powerfile import PowerFile
 from rigd.daemon.store.store import Store
 from rigd.errors import BadInput, RigError
-from rigd.host import package
+from rigd.host import package, sockets
 from rigd.host.kernellog import KernelLog
 from rigd.host.nvml_client import Nvml
 from rigd.host.probe import Runner
 from rigd.host.sysfs import Sysfs
-from rigd.model.cards import Card, name_cards
+from rigd.model.cards import Card, HostLoad, name_cards
 from rigd.model.config import Config
 from rigd.model.health import GRAVITY, Finding
 from rigd.model.jobs import Caller, Order
@@ -85,6 +86,9 @@ class Rig:
         self.cabling = Cabling(base.power_file, machine.circuits)
         base.notifier.configure(self.config.notify)
         self.events = events = Events(store, base.notifier.offer)
+        self.notifier = base.notifier
+        self.scheduled = Scheduled(events)
+        self.host_load: HostLoad | None = None
         self.inventory = Inventory(base.nvml, Sysfs(machine.sysfs_root), self._resumed)
         self.meter = Meter(lambda: self.config, store, machine.boot_id)
         self.jobs = Jobs(store, events, base.state_dir / "jobs", self.wake)
@@ -107,7 +111,7 @@ class Rig:
             self.inventory, self.registry, self.links, self.results, events, self._log, machine.read_host
         )
         self.history = History()
-        self.fans = Fans(self.inventory, self.registry, store)
+        self.fans = Fans(lambda: self.config, self.inventory, base.power_file, store)
         runner = Runner(lambda: self.config, (package_dir, *machine.job_python_path), machine.probe_env)
         self.prober: Prober = Prober(self, runner, self.config.probes_unasked)
         self.outages = Outages(store, events, self.jobs, self.power)
@@ -136,7 +140,6 @@ class Rig:
         """Call it with the turn."""
         await self.power.configure(config)
         self._base.notifier.configure(config.notify)
-        self.prober.auto = config.probes_unasked
         self.pruner.due_at = 0
 
     @property
@@ -162,6 +165,7 @@ class Rig:
             faults.append(daemon_rules.unusable_state(self.state_error, caps_known))
         elif troubles:
             faults.append(daemon_rules.failed_writes(troubles))
+        faults += (daemon_rules.failed_delivery(*each) for each in self.notifier.failures())
         if self.store.unreadable:
             faults.append(daemon_rules.unreadable_rows(self.store.unreadable))
         return [replace(fault, message=text.unicode(fault.message)) for fault in faults]
@@ -176,6 +180,9 @@ class Rig:
 
     def queued_orders(self) -> Iterable[Order]:
         return (entry.order for entry in self.jobs.entries("queued"))
+
+    def is_admin(self, caller: Caller) -> bool:
+        return caller.uid in (0, os.geteuid()) or sockets.is_member(caller, self.config.access.admin_group)
 
     def wake(self) -> None:
         self.woken.set()
@@ -235,18 +242,26 @@ class Rig:
             self.health.failing.get(seen.bus_id),
         )
 
-    async def change_limit(self, caller: Caller, gpus: str, limit: PowerLimit | None) -> None:
-        """Sets a cap, or with None resets it. Returns once the cards have been read back."""
+    async def change_limit(
+        self, caller: Caller, gpus: str, limit: PowerLimit | None, clock_mhz: int | None = None
+    ) -> None:
+        """Sets a cap or a clock lock, or with neither resets both. Returns once the cards are read back."""
         async with self.turn:
             chosen = cardlist.select(gpus, self.cards())
             uuids = None if cardlist.is_all(gpus) else [self._uuid(card) for card in chosen]
+            which, done = "all cards" if uuids is None else name_cards(chosen), []
             if limit:
                 self.power.set_limit(limit, uuids)
-            else:
+                done.append(f"set the limit of {which} to {limit}")
+            if clock_mhz:
+                self.power.set_clock(clock_mhz, uuids)
+                done.append(f"locked the clocks of {which} at {clock_mhz} MHz")
+            if not done:
                 self.power.reset_limit(uuids)
-            which = "all cards" if uuids is None else name_cards(chosen)
-            what = f"set the limit of {which} to {limit}" if limit else f"reset the limit of {which}"
-            self.events.record("limit", f"{caller.name} {what}", [card.bus_id for card in chosen])
+                done.append(f"reset the limit of {which}")
+            self.events.record(
+                "limit", f"{caller.name} {' and '.join(done)}", [card.bus_id for card in chosen]
+            )
             await self.power.reconcile(START_DEADLINE_S)
 
     def preview_limit(self, gpus: str, limit: PowerLimit) -> Preview:

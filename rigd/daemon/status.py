@@ -24,6 +24,8 @@ def report(rig: Rig) -> Status:
         supervision=rig.machine.launcher.name,
         config_file=text.unicode(str(rig.config_file.path)),
         health=verdict(rig.findings()),
+        schedule=rig.scheduled.now if rig.scheduled.now.summary else None,
+        host=rig.host_load,
         last_outage=rig.outages.latest,
         warnings=[
             *(f"{fault.message} {fault.advice} {fault.cost}" for fault in rig.own_faults()),
@@ -34,7 +36,7 @@ def report(rig: Rig) -> Status:
 
 
 def warnings_on_cards(rig: Rig, cards: Sequence[Card]) -> list[str]:
-    warnings = [*rig.inventory.warnings, *rig.power.warnings(cards)]
+    warnings = [*rig.inventory.warnings, *rig.power.warnings(cards), *rig.fans.warnings(cards)]
     if rig.health.reboot_signs:
         warnings.append("Reboot needed: NVIDIA's driver has had a fatal error, and no job starts until then.")
     if absent := rig.cabling.resolved.absent:

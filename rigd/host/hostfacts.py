@@ -5,6 +5,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
+from rigd.model.cards import HostLoad
 from rigd.model.health import HostFacts
 
 _CONFIG_DIRS = ("usr/lib/systemd", "usr/local/lib/systemd", "run/systemd", "etc/systemd")  # the last wins
@@ -18,6 +21,12 @@ def read(root: Path = Path("/")) -> HostFacts:
     if not space.f_blocks:  # mounted without a limit
         return HostFacts(None, None, removes_ipc(root))
     return HostFacts(space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize, removes_ipc(root))
+
+
+def load() -> HostLoad:
+    """Returns the memory in use, and the CPU's load since the last call."""
+    memory = psutil.virtual_memory()
+    return HostLoad(psutil.cpu_percent(), memory.total - memory.available, memory.total)
 
 
 def memory_bytes() -> int:

@@ -1,5 +1,6 @@
 """The calls into NVML. Any of them may hang, so only the worker process imports this."""
 
+import ctypes
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -87,6 +88,7 @@ class Gpu:
         # GeForce cards have the sensor, but NVML does not show it, and asking each second would cost time.
         self._has_memory_temperature = False
         self._traffic: Traffic = None, None
+        self.fans_set_at: float | None = None  # It is None while the card controls its fans itself.
         self._rests = False
         self._rounds: dict[str, tuple[int, int]] = {}  # The round in which each rare reading was last made.
         self._recovery_action: int | None = None
@@ -148,7 +150,7 @@ class Gpu:
         if before.identity.uuid != uuid:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
         if isinstance(change, SetFans):
-            _set_fans(self._handle, change.percent)
+            self._set_fans(change.percent)
             return self.read()
         if isinstance(change, EndPersistence):
             pynvml.nvmlDeviceSetPersistenceMode(self._handle, pynvml.NVML_FEATURE_DISABLED)
@@ -166,15 +168,23 @@ class Gpu:
             pynvml.nvmlDeviceSetGpuLockedClocks(self._handle, 0, _unsigned(change.clock_mhz))
         return self.read()
 
+    def give_back_fans(self) -> None:
+        self._set_fans(None)
 
-def _set_fans(handle: Any, percent: int | None) -> None:
-    if not (count := pynvml.nvmlDeviceGetNumFans(handle)):
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-    for fan in range(count):
+    def _set_fans(self, percent: int | None) -> None:
+        if not (count := pynvml.nvmlDeviceGetNumFans(self._handle)):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         if percent is None:
-            pynvml.nvmlDeviceSetDefaultFanSpeed_v2(handle, fan)
-        else:
-            pynvml.nvmlDeviceSetFanSpeed_v2(handle, fan, _unsigned(percent))
+            for fan in range(count):
+                pynvml.nvmlDeviceSetDefaultFanSpeed_v2(self._handle, fan)
+            self.fans_set_at = None
+            return
+        least, most = ctypes.c_uint(), ctypes.c_uint()
+        _optional(pynvml.nvmlDeviceGetMinMaxFanSpeed, self._handle, ctypes.byref(least), ctypes.byref(most))
+        for fan in range(count):
+            in_range = min(max(percent, least.value), most.value or 100)
+            pynvml.nvmlDeviceSetFanSpeed_v2(self._handle, fan, _unsigned(in_range))
+            self.fans_set_at = time.monotonic()
 
 
 def _unsigned(value: int) -> int:

@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from rigd.model.readings import Change, Driver, Fault, Reading
 
+FAN_LEASE_S = 12  # The worker gives fans back to their card unless they are set again within this time.
+
 
 class Hello(Struct, frozen=True):
     """The worker's first line."""

@@ -4,30 +4,48 @@ import os
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import msgspec
 import pynvml
 
 from rigd.host import nvml, nvml_survey, nvml_watch
-from rigd.host.nvml_protocol import Answer, Hello, Notice, Question, Survey
+from rigd.host.nvml_protocol import FAN_LEASE_S, Answer, Hello, Notice, Question, Survey
 from rigd.model.readings import MAX_CARDS, Fault
 
+LEAVING_PATIENCE_S = 3
 
-def _serve(index: int, questions: "queue.SimpleQueue[Question]", send: Callable[[Answer], None]) -> None:
-    gpu = nvml.Gpu(index)
+
+def _serve(
+    gpu: nvml.Gpu, questions: "queue.SimpleQueue[Question | None]", send: Callable[[Answer], None]
+) -> None:
+    """Answers until it gets None. Fans that a dead or hung daemon has set go back to the card."""
     while True:
-        question = questions.get()
-        try:
-            reading = gpu.change(question.uuid, question.change) if question.change else gpu.read()
-            answer = Answer(index, reading)
-        except pynvml.NVMLError as error:
-            answer = Answer(index, fault=nvml.fault_of(error))
-        except Exception as error:  # the binding raises others too, and they must cost one row only
-            answer = Answer(index, fault=Fault("failed", f"the NVML binding raised {error!r}"))
-        send(answer)
-        if not question.change:
-            gpu.sample_traffic()
+        # The binding raises other errors than its own too, and the next reading shows any trouble.
+        with suppress(Exception):
+            if (question := questions.get(timeout=None if gpu.fans_set_at is None else 1)) is None:
+                break
+            send(_answer(gpu, question))
+            if not question.change:
+                gpu.sample_traffic()
+        if gpu.fans_set_at is not None and time.monotonic() - gpu.fans_set_at > FAN_LEASE_S:
+            with suppress(Exception):
+                gpu.give_back_fans()
+    if gpu.fans_set_at is not None:
+        gpu.give_back_fans()
+
+
+def _answer(gpu: nvml.Gpu, question: Question) -> Answer:
+    try:
+        return Answer(
+            question.index, gpu.change(question.uuid, question.change) if question.change else gpu.read()
+        )
+    except pynvml.NVMLError as error:
+        return Answer(question.index, fault=nvml.fault_of(error))
+    except Exception as error:  # It must cost one row only.
+        return Answer(question.index, fault=Fault("failed", f"the NVML binding raised {error!r}"))
 
 
 def main() -> None:
@@ -37,12 +55,9 @@ def main() -> None:
     lock = threading.Lock()
 
     def send(message: Hello | Answer | Notice | Survey) -> None:
-        with lock:
-            try:
-                pipe.write(msgspec.json.encode(message) + b"\n")
-                pipe.flush()
-            except BrokenPipeError:
-                os._exit(0)  # the daemon was killed
+        with lock, suppress(BrokenPipeError):  # The daemon was killed, and the end of the questions follows.
+            pipe.write(msgspec.json.encode(message) + b"\n")
+            pipe.flush()
 
     try:
         driver = nvml.start()
@@ -58,13 +73,19 @@ def main() -> None:
 
     for task in (nvml_watch.watch_xids, nvml_watch.survey_peers):
         threading.Thread(target=task, args=(min(driver.card_count, MAX_CARDS), send), daemon=True).start()
-    queues: list[queue.SimpleQueue[Question]] = []
-    for index in range(min(driver.card_count, MAX_CARDS)):
-        queues.append(queue.SimpleQueue())
-        threading.Thread(target=_serve, args=(index, queues[index], send), daemon=True).start()
+    gpus = list(map(nvml.Gpu, range(min(driver.card_count, MAX_CARDS))))
+    queues = [queue.SimpleQueue[Question | None]() for _ in gpus]
+    for gpu, questions in zip(gpus, queues, strict=True):
+        threading.Thread(target=_serve, args=(gpu, questions, send), daemon=True).start()
     for line in sys.stdin.buffer:
-        question = msgspec.json.decode(line, type=Question)
-        queues[question.index].put(question)
+        with suppress(msgspec.DecodeError):  # A daemon that is killed may leave half a line.
+            question = msgspec.json.decode(line, type=Question)
+            queues[question.index].put(question)
+    for questions in queues:
+        questions.put(None)
+    deadline = time.monotonic() + LEAVING_PATIENCE_S
+    while any(gpu.fans_set_at is not None for gpu in gpus) and time.monotonic() < deadline:
+        time.sleep(0.02)
     os._exit(0)  # the daemon is gone, and an orderly exit would wait for any call that hangs
 
 

@@ -10,7 +10,7 @@ from rigd.costmodel.steptime import Wire
 from rigd.model.energy import Outage
 from rigd.model.health import Exclusion, Verdict
 from rigd.model.jobs import Job
-from rigd.model.power import Budget, Cap
+from rigd.model.power import Budget, Cap, InForce
 from rigd.model.readings import LARGE_BYTES, CardProcess, Hop
 
 CardState = Literal[
@@ -97,6 +97,12 @@ def name_cards(cards: Sequence[Card]) -> str:
     return ", ".join(card.label for card in cards)
 
 
+class HostLoad(Struct, frozen=True):
+    cpu_percent: float
+    memory_used_bytes: int
+    memory_total_bytes: int
+
+
 class Status(Struct, frozen=True):
     simulated: bool
     driver_version: str | None
@@ -111,3 +117,5 @@ class Status(Struct, frozen=True):
     health: Verdict
     last_outage: Outage | None
     warnings: Sequence[str]
+    schedule: InForce | None  # None if the configuration has no schedule.
+    host: HostLoad | None

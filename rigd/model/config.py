@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ from msgspec import Meta, field
 from rigd.base import paths
 from rigd.model import tomlfile
 from rigd.model.events import EventKind
+from rigd.model.jobs import ClockMhz, Priority
+from rigd.model.times import Days, TimeOfDay
 from rigd.model.tomlfile import Table
 from rigd.model.values import (
     CardId,
@@ -33,6 +36,23 @@ Name = Annotated[str, Meta(min_length=1, max_length=64)]
 AbsolutePath = Annotated[str, Meta(pattern="^/[^\0]*$")]
 Share = Annotated[float, Meta(gt=0, le=1)]
 Watts = Annotated[float, Meta(ge=0, le=100_000)]
+Price = Annotated[float, Meta(ge=0, le=1e9)]
+Curve = Annotated[tuple[tuple[float, ...], ...], Meta(min_length=1, max_length=32)]  # degrees C and percent
+
+
+def _check_curve(curve: Curve | None) -> None:
+    for point in curve or ():
+        if len(point) != 2 or not (0 <= point[0] <= 110 and 0 <= point[1] <= 100):
+            raise ValueError(
+                f"{list(point)} is no point of a curve; write degrees C and percent, like [70, 60]"
+            )
+    for cooler, warmer in itertools.pairwise(sorted(curve or ())):
+        if warmer[1] < cooler[1]:
+            raise ValueError(
+                f"the curve has less fan at {warmer[0]:g} C than at {cooler[0]:g} C; it has to rise"
+            )
+    if curve and 0 < max(percent for _, percent in curve) <= 1:
+        raise ValueError("the curve never passes 1%; write percent, like [70, 60], and not a share")
 
 
 class PowerSettings(Table, frozen=True):
@@ -40,14 +60,34 @@ class PowerSettings(Table, frozen=True):
     # The most that a job's --power may ask for; without it, `limit` is the most.
     job_limit: PowerLimit | None = None
     max_temperature_c: Annotated[int, Meta(ge=40, le=110)] | None = None
+    clock_mhz: ClockMhz | None = None
 
 
 class EnergySettings(Table, frozen=True):
-    price_per_kwh: Annotated[float, Meta(ge=0, le=1e9)] | None = None
+    price_per_kwh: Price | None = None
     currency: Annotated[str, Meta(max_length=16)] = ""
 
-    def cost(self, energy_j: float) -> float | None:
-        return None if self.price_per_kwh is None else round(energy_j / J_PER_KWH * self.price_per_kwh, 6)
+
+class Schedule(Table, frozen=True):
+    start: TimeOfDay = field(name="from")
+    end: TimeOfDay = field(name="to")  # Unless it is later than the start, it is on the next day.
+    days: Annotated[tuple[Days, ...], Meta(min_length=1)] = (Days("mon-sun"),)  # It starts on these.
+    limit: PowerLimit | None = None
+    fan_max: Annotated[int, Meta(ge=20, le=100)] | None = None
+    start_jobs: bool = True
+    price_per_kwh: Price | None = None
+
+    def __post_init__(self) -> None:
+        if self.start_jobs and not (self.limit or self.fan_max) and self.price_per_kwh is None:
+            raise ValueError("it changes nothing; add limit, fan_max, price_per_kwh or start_jobs = false")
+
+
+class FanSettings(Table, frozen=True):
+    curve: Curve | None = None
+    hysteresis_c: Annotated[float, Meta(ge=0, le=20)] = 3
+
+    def __post_init__(self) -> None:
+        _check_curve(self.curve)
 
 
 class Circuit(Table, frozen=True):
@@ -113,8 +153,11 @@ class GpuSettings(Table, frozen=True):
     schedulable: bool = True
     # The card is foreign while programs that do not compute hold more of its memory than this.
     foreign_above_gib: Annotated[float, Meta(ge=0.05, le=4096)] | None = None
+    curve: Curve | None = None
+    clock_mhz: ClockMhz | None = None
 
     def __post_init__(self) -> None:
+        _check_curve(self.curve)
         if self.name and not is_name(self.name):
             raise ValueError(f'--gpus would not read {self.name!r} as a name; choose one like "shelf1-left"')
 
@@ -128,7 +171,7 @@ class BenchSettings(Table, frozen=True):
 
 class Notify(Table, frozen=True):
     command: Annotated[tuple[str, ...], Meta(min_length=1)]
-    on: tuple[EventKind, ...] = ("health", "outage", "stall")
+    on: tuple[Literal[EventKind, "failed"], ...] = ("health", "outage", "stall", "failed")
     user: Name = "nobody"
 
 
@@ -149,6 +192,10 @@ class JobSettings(Table, frozen=True):
 
 class AccessSettings(Table, frozen=True):
     admin_group: Annotated[str, Meta(pattern="^[^\0]{1,64}$")] = paths.ADMIN_GROUP
+    # These hold for each member who is no admin.
+    max_priority: Priority = 0
+    max_cards: Annotated[int, Meta(ge=1, le=10_000)] | None = None
+    max_monthly_kwh: Annotated[float, Meta(gt=0, le=1e9)] | None = None
 
 
 class MetricsSettings(Table, frozen=True):
@@ -166,6 +213,8 @@ class Config(Table, frozen=True):
     access: AccessSettings = AccessSettings()
     metrics: MetricsSettings = MetricsSettings()
     notify: tuple[Notify, ...] = ()
+    schedules: tuple[Schedule, ...] = field(default=(), name="schedule")
+    fans: FanSettings = FanSettings()
 
     @property
     def probes_unasked(self) -> bool:

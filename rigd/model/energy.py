@@ -1,5 +1,7 @@
 """Energy used, and the rig's last known state before it went down."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from rigd.model.power import Budget
@@ -13,12 +15,54 @@ class Mark(Struct, frozen=True):
     power_w: float | None
 
 
+class Used(Struct, frozen=True):
+    """Energy with what it cost when it was used. These add up."""
+
+    energy_j: float = 0
+    cost: float = 0
+    unpriced_j: float = 0  # This part was used while no price was set, and `cost` leaves it out.
+
+    def __add__(self, other: "Used") -> "Used":
+        return Used(
+            self.energy_j + other.energy_j, self.cost + other.cost, self.unpriced_j + other.unpriced_j
+        )
+
+    @property
+    def known_cost(self) -> float | None:
+        return None if self.unpriced_j >= self.energy_j * (1 - 1e-9) > 0 else round(self.cost, 6)
+
+
 class Day(Struct, frozen=True):
     day: str  # The date in local time, like 2026-12-31.
     energy_kwh: float  # The energy that the cards were measured to use.
     wall_kwh: float  # The energy at the wall, estimated from `energy_kwh`.
     cost: float | None
     wall_cost: float | None
+
+
+Grouping = Literal["day", "month", "user", "job"]
+
+
+class BillRow(Struct, frozen=True):
+    """The energy of one day, month, user or job. The wall's is known only for the whole rig."""
+
+    label: str
+    energy_kwh: float
+    cost: float | None
+    wall_kwh: float | None = None
+    wall_cost: float | None = None
+    job_id: int | None = None
+    user: str | None = None
+
+
+class Bill(Struct, frozen=True):
+    price_per_kwh: float | None
+    currency: str
+    days: list[Day]
+    by: Grouping
+    rows: list[BillRow]
+    total: BillRow
+    notes: list[str]
 
 
 class Draw(Struct, frozen=True):

@@ -20,6 +20,7 @@ EventKind = Literal[
     "probe",
     "config",
     "stall",
+    "schedule",
 ]
 
 
@@ -33,3 +34,4 @@ class Event(Struct, frozen=True):
     last_unix_s: float  # When it last happened. A repeat within a minute raises `count` and adds no event.
     count: int = 1
     finding: Finding | None = None  # Set for events of the kind "health".
+    is_failure: bool = False  # True if it tells of a job that has failed, was lost or has timed out.

@@ -85,12 +85,11 @@ class Ledger(Struct):
     slots: dict[str, SlotMemory] = {}  # By place.
     announced: dict[str, Severity] = {}  # The findings that have had their event, by check and bus address.
     cursor: LogCursor = LogCursor()  # How far the kernel log has been acted on.
-    fans: set[str] = set()  # The cards whose fans `gpu identify` may have taken over.
     reboot_lines: dict[str, str] = {}  # The log's lines that ask for a reboot, by the address that they name.
     dismissed: set[str] = set()  # The owner wants no driver for these cards, named by place and PCI id.
 
     def start_boot(self, boot_id: str) -> None:
-        self.boot_id, self.fans, self.reboot_lines = boot_id, set(), {}
+        self.boot_id, self.reboot_lines = boot_id, {}
         for slot in self.slots.values():
             slot.loaded_gen = None
         for card in self.cards.values():

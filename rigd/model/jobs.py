@@ -96,6 +96,7 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     may_start_containers: bool = False  # True to end the containers that it starts when it ends.
     source: Source | None = None
     source_file: str | None = None  # The script that `source` has the hash of.
+    now: bool = False  # True to start even while a schedule starts no jobs.
 
     def __post_init__(self) -> None:
         if any("\0" in word for word in (*self.command, *self.wrap, self.cwd, *self.env, *self.env.values())):
@@ -146,6 +147,7 @@ class Want(Struct, frozen=True):
     takes_free: bool = False  # True to take all cards that are free, once there are `count`.
     kind: Kind = "batch"
     preemptible: bool = False
+    member_uid: int | None = None  # It is set for a user who is no admin, and so has the limits of [access].
 
     @property
     def all(self) -> bool:

@@ -18,6 +18,10 @@ _UNITS: dict[str, dict[str, float]] = {
     "s": {"s": 1, "sec": 1, "seconds": 1, "min": 60, "minutes": 60, "h": 3600, "hours": 3600},
     "days": {"d": 1, "day": 1, "days": 1},
     "mib": {"mib": 1, "mb": 1, "gib": 1024, "gb": 1024},
+    "mhz": {"mhz": 1, "ghz": 1000},
+    "kwh": {"kwh": 1},
+    "max": {"%": 1},
+    "curve": {"%": 1, "c": 1, "°c": 1},
     "gib": {"gib": 1, "gb": 1},
     **dict.fromkeys(("derate", "efficiency", "headroom", "noise"), _SHARE),
 }
@@ -65,7 +69,7 @@ def normalise(value: Any, kind: inspect.Type, key: str = "") -> Any:
             }
         case inspect.VarTupleType(item_type=item), list():
             return [normalise(each, item, key) for each in value]
-        case inspect.VarTupleType(), str() if key == "gpus":
+        case inspect.VarTupleType(), str() if key in ("gpus", "days"):
             return [each for each in value.split(",") if each.strip()]
         case inspect.IntType() | inspect.FloatType(), str():
             return _number(key, value, isinstance(kind, inspect.IntType))

@@ -30,6 +30,19 @@ class Budget(Struct, frozen=True):
     draw_w: float | None
     floors_fit: bool  # True if all its cards fit at their lowest limits.
     enforced: bool
+    draw_is_partial: bool = False  # True if the draw leaves out a card that is lost or does not answer.
+
+
+class InForce(Struct, frozen=True):
+    """What the schedules ask for at one moment."""
+
+    limits: tuple[str, ...] = ()  # For each card, the lowest of these is its ceiling.
+    fan_max_percent: int | None = None
+    start_jobs: bool = True
+    price_per_kwh: float | None = None
+    until_unix_s: float | None = None  # None if it never changes.
+    jobs_start_unix_s: float | None = None
+    summary: str = ""
 
 
 class CapEffect(Struct, frozen=True):
@@ -40,6 +53,7 @@ class CapEffect(Struct, frozen=True):
     asked_w: float | None  # The limit that is asked for, clamped to the board's range.
     busy_w: float | None  # What the budgets leave of that, with every card busy.
     reason: str
+    outcome: str  # The same in words that follow the card's name.
 
 
 class BudgetEffect(Struct, frozen=True):

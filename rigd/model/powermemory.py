@@ -14,3 +14,5 @@ class PowerMemory(Struct, frozen=True):
     limits: dict[str, PowerLimit] | None = None  # The limits from `power set`, by UUID or "all".
     loans: Loans | None = None
     cabling: Cabling = Cabling()
+    clocks_mhz: dict[str, int] = {}  # The locks from `power set --clock`, by UUID or "all".
+    fans: frozenset[str] = frozenset()  # The UUIDs of the cards whose fans rigd may have taken over.

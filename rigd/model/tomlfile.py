@@ -104,6 +104,8 @@ def _explain(path: Path, record: type, message: str) -> BadInput:
         return BadInput(f"{where}: that is too many watts.", "If it is in milliwatts, divide it by 1000.")
     if re.search(r"(derate|efficiency|headroom)$", place) and "<" in problem:
         return BadInput(f"{where}: that is more than the whole.", 'Write a share like 0.8, or "80%".')
+    if place.endswith("fan_max"):
+        return BadInput(f"{where}: that is no fan speed.", 'Write 20% to 100%, like "50%".')
     if place.endswith("price_per_kwh") and problem.endswith("got `str`"):
         advice = "Write it in whole units of the currency, without a comma, like 0.30."
         return BadInput(f"{where}: that is no price, or could be read as two.", advice)

@@ -66,7 +66,9 @@ class Card:
 
     @property
     def temperature_c(self) -> int:
-        by_draw_c = round(26 + self.power_w * 45 / self.board.default_w)
+        # The card's own control cools as a fan at 70% does. This shape is plausible, and was not measured.
+        cooling = (50 + (self.state.fan_percent or 70)) / 120
+        by_draw_c = round(26 + self.power_w * 45 / self.board.default_w / cooling)
         return by_draw_c + self.board.index % 4 + self.state.extra_heat_c
 
     @property
@@ -119,6 +121,7 @@ _NUMBERS: dict[str, tuple[str, Callable[[Card], float | tuple[float, ...]]]] = {
     ),
     # A capped card reports its cap as a reason, even at rest.
     "GetCurrentClocksEventReasons": ("", lambda card: card.state.slowdown_reasons | 0x4 | (not card.clients)),
+    "GetMinMaxFanSpeed": ("fan", lambda card: (30, 100)),
     "GetNumFans": ("fan", lambda card: 2),
     "GetGpuMaxPcieLinkGeneration": ("", lambda card: card.board.max_gen),
     "GetMaxPcieLinkGeneration": (

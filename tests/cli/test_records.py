@@ -25,7 +25,9 @@ STRUCTS = {
     records.Offer: multirig.Offer,
     records.Seat: multirig.Seat,
 }
-CONFIG = '[bench]\nauto = false\n[[circuit]]\nname = "a"\nvolts = 230\namps = 16\n'
+CONFIG = (
+    '[bench]\nauto = false\n[[circuit]]\nname = "a"\nvolts = 230\namps = 16\n[[notify]]\ncommand = ["true"]\n'
+)
 
 
 def shape(kind):
@@ -102,6 +104,7 @@ def answers(rig):
     yield records.CardPasts, call("GET", "gpus/history", gpus="0")
     yield records.Capture, call("GET", "capture")
     yield records.NvmlSurvey, call("POST", "selftest/nvml")
+    yield records.Deliveries, call("POST", "notify/test")
     yield records.Reloaded, call("POST", "reload")
     yield records.ProbeAnswer, (probe := call("POST", "probes", {"kind": "links"}))
     yield records.ProbeAnswer, call("POST", f"probes/{probe['id']}/cancel")

@@ -5,7 +5,6 @@ import shutil
 import signal
 import socket
 import sqlite3
-import subprocess
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -15,7 +14,8 @@ import pytest
 from rigd.daemon.store import steadyclock, store
 from rigd.errors import BadInput
 from rigd.model.events import Event
-from support.harness import BIN, Rig, assert_refused, cards_toml, eventually, until
+from support.dates import DatedRig
+from support.harness import assert_refused, cards_toml, eventually, until
 
 TRUE = ("--launcher", "none", "--", "true")
 
@@ -249,39 +249,21 @@ def test_waiting_never_locks_out_control(rig):
         assert rig.json("cancel", job)["state"] == "cancelled"
 
 
-MOVED_DATE = """
-import os, time
-true_time = time.time
-time.time = lambda: true_time() + float(os.readlink("{link}"))
-"""
-
-
 def test_setting_the_date_changes_no_duration_and_deletes_nothing(folder):
-    rig = Rig(folder, cards_toml(1), "[jobs]\nkeep_days = 1")
-    rig.write("sitecustomize.py", MOVED_DATE.format(link=folder / "date"))
-    options = "--sim", "rig.toml", "--config", "rigd.toml", "--state-dir", rig.state, "--socket", rig.socket
-
-    def move_date(by_s):
-        (folder / "next").symlink_to(str(by_s))
-        (folder / "next").rename(folder / "date")
-
-    def start():
-        rig.process = subprocess.Popen([BIN / "rigd", *options], cwd=folder, env=rig.env(PYTHONPATH=folder))
-        eventually(rig._answers)
-
-    move_date(0)
-    start()
+    rig = DatedRig(folder, cards_toml(1), "[jobs]\nkeep_days = 1")
+    rig.move_date(0)
+    rig.start()
     try:
         job = rig.submit(until("go"))
-        move_date(-3600)
+        rig.move_date(-3600)
         time.sleep(3)
         rig.release("go", job)
         ended = rig.job(job)
         assert 3 <= ended["run_s"] < 30 and ended["energy_j"] == pytest.approx(25 * ended["run_s"], rel=0.3)
-        move_date(5 * 365 * 86400)
+        rig.move_date(5 * 365 * 86400)
         rig.json("reload")
         rig.stop()
-        start()
+        rig.start()
         assert job_ids(rig) == [job]
         assert rig.job(rig.submit("true"))["submitted_unix_s"] > time.time() + 86400
     finally:

@@ -116,3 +116,42 @@ def test_a_probe_runs_as_nobody(shared_rig):
     assert result.returncode == 0, result.stderr
     assert "All-reduce on cards 0-1" in result.stdout
     assert "run as root" not in shared_rig.ctl("health").stdout
+
+
+def submit_as(rig, uid, script, *options):
+    done = as_user(rig, uid, "run", "-d", "--json", "--launcher", "none", *options, "--", "sh", "-c", script)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def test_a_member_overtakes_nobody_and_one_sweep_starves_nobody(shared_rig):
+    rig = shared_rig
+    blocker = rig.hold("go", "all")
+    sweep = submit_as(rig, ALICE, "true {n}", "--gpus", "all", "--priority", 1000, "--sweep", "n=1,2,3,4,5")
+    single, owners = submit_as(rig, BOB, "true", "--gpus", "all"), rig.submit("true", "all", priority=1)
+    assert sweep["priority"] == 0 and "max_priority" in sweep["notes"][0]
+    for words in (("priority", 2, 1), ("release", 2, "--now")):
+        assert_refused(as_user(rig, ALICE, *words), 1, "only an admin")
+    rig.release("go", blocker)
+    started = sorted(range(2, 9), key=lambda job: rig.ended(job)["started_unix_s"])
+    assert started == [owners, 2, single["id"], 3, 4, 5, 6]
+
+
+def test_a_members_cards_and_kwh_are_limited_with_a_reason_and_hold_nobody_up(shared_rig):
+    rig = shared_rig
+    rig.configure("[access]\nmax_cards = 2")
+    rig.ctl("reload")
+    assert_refused(as_user(rig, ALICE, "run", "--gpus", 3, "--", "true"), 2, "max_cards")
+    first, second = submit_as(rig, ALICE, until("go"), "--gpus", "all"), submit_as(rig, ALICE, "true")
+    assert len(first["gpus"]) == 2 and "has 2 cards in use" in second["reason"]
+    assert rig.ended(submit_as(rig, BOB, "true", "--gpus", 2)["id"])["state"] == "succeeded"
+    rig.configure("[access]\nmax_monthly_kwh = 0.000001")
+    eventually(lambda: (rig.job(first["id"])["energy_j"] or 0) > 4)
+    rig.ctl("reload")
+    rig.release("go", first["id"])
+    assert "waiting for the next month" in rig.job(second["id"])["reason"]
+    assert (
+        rig.ended(rig.submit("sleep 1", "all"))["state"]
+        == rig.ended(rig.submit("true"))["state"]
+        == "succeeded"
+    )

@@ -17,6 +17,7 @@ from pathlib import Path
 
 VENV = Path("/home/alice/venv")
 NVIDIA_MAJOR = 195
+FANS = "[fans]\ncurve = [[0, 40]]\n"
 
 
 def sh(script, user="root", check=True):
@@ -84,8 +85,11 @@ def test_install_from_a_users_venv():
 
     drop_in = Path("/etc/systemd/system/rigd.service.d/simulated.conf")
     drop_in.parent.mkdir()
+    stop_post = re.search("ExecStopPost=.*", Path("/etc/systemd/system/rigd.service").read_text())[0]
+    stop_post = stop_post.replace("--release-fans", "--release-fans --sim demo --state-dir /var/lib/rigd")
     drop_in.write_text(
         "[Service]\nExecStart=\nExecStart=/opt/rigd/bin/rigd --sim demo --state-dir /var/lib/rigd\n"
+        f"ExecStopPost=\n{stop_post}\n"
     )
     result = install()
     assert (result.returncode, "up to date" in result.stdout) == (0, True), result.stderr
@@ -129,6 +133,50 @@ def test_init_and_reload():
     assert {card["limit_w"] for card in json.loads(sh("rigctl status --json"))["gpus"]} == {240}
     config.write_text(good)
     sh("rigctl reload", "alice")
+
+
+def test_the_page_for_the_first_hour_can_be_followed():
+    """The guest has no torch and no network, and `init` writes no file for simulated cards."""
+    page, config = Path("/payload/start.md").read_text(), Path("/etc/rigd/rigd.toml")
+    before, cards = config.read_text(), json.loads(sh("rigctl status --json"))["gpus"]
+    sh("useradd --create-home housemate")
+    config.write_text("")
+    for language, block in re.findall(r"```(sh|toml)\n(.*?)```", page, re.DOTALL):
+        if language == "toml":
+            config.write_text(config.read_text() + re.sub(r"GPU-[^\"]*", cards[0]["uuid"], block))
+        for line in block.splitlines() if language == "sh" else ():
+            if "notify test" in line:
+                assert "curl failed" in sh(line, "alice", check=False).stdout
+            elif not re.search("install|init|sudoedit|bench|selftest|--load|[.]py", line):
+                sh(line.replace("NAME", "housemate"), "alice")
+    assert json.loads(sh("rigctl status --json", "housemate"))["gpus"][0]["name"] == "top-left"
+    config.write_text(before)
+    sh("rigctl reload")
+
+
+def fans_percent():
+    states = Path("/var/lib/rigd/sim/cards").glob("GPU-*[0-9a-f].json")
+    return {json.loads(path.read_text()).get("fan_percent") for path in states}
+
+
+def test_a_stopped_killed_or_hung_daemon_gives_the_fans_back():
+    config, drop_in = Path("/etc/rigd/rigd.toml"), Path("/etc/systemd/system/rigd.service.d/down.conf")
+    before = config.read_text()
+    config.write_text(before + FANS)
+    drop_in.write_text("[Service]\nRestart=no\n")  # A new daemon would take them again at once.
+    sh("systemctl daemon-reload; rigctl reload")
+    for end in (
+        "systemctl kill -s STOP --kill-whom=main rigd",
+        "systemctl kill -s KILL rigd",
+        "systemctl stop rigd",
+    ):
+        eventually(lambda: fans_percent() == {40})
+        sh(end)
+        eventually(lambda: fans_percent() == {None}, 25 if "STOP" in end else 120)
+        sh("systemctl kill -s CONT rigd; systemctl start rigd")
+    drop_in.unlink()
+    config.write_text(before)
+    sh("systemctl daemon-reload; rigctl reload")
 
 
 def test_a_probe_runs_as_nobody_and_ends_when_it_is_told_to():
@@ -380,7 +428,12 @@ def test_a_boot_on_a_full_disk_has_its_caps():
 def test_uninstall_keeps_the_data_and_running_jobs():
     job = submit(f"{until('five')}; exit 5")
     shutil.move("/etc/systemd/system/rigd.service.d", "/root/drop-in")
+    with open("/etc/rigd/rigd.toml", "a") as config:
+        config.write(FANS)
+    sh("rigctl reload")
+    assert fans_percent() == {40}
     sh("rigctl uninstall")
+    assert fans_percent() == {None}
     assert sh("ls -d /opt/rigd /usr/local/bin/rigctl /run/rigd/* /etc/systemd/system/*/rigd* || true") == ""
     assert (unit("rigd", "LoadState"), unit("rigd", "MainPID")) == ("not-found", "0")
     Path("/tmp/five").touch()

@@ -1,18 +1,20 @@
-"""Jupyter and llama.cpp's server as services, by the recipes in docs/services.md."""
+"""Jupyter and llama.cpp's server as services, and ntfy for notifications, by the manual's recipes."""
 
 import json
 import os
+import re
 import shutil
 import socket
+import subprocess
 import sys
 import urllib.request
 from contextlib import suppress
 
 import pytest
 
-from support.harness import eventually
+from support.harness import ROOT, eventually
 
-PATH = os.pathsep.join((f"{sys.prefix}/bin", os.environ["PATH"], f"{sys.prefix}/tools/llama/bin"))
+PATH = os.pathsep.join((f"{sys.prefix}/bin", os.environ["PATH"], f"{sys.prefix}/tools/servers/bin"))
 LOCAL = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -93,3 +95,26 @@ def test_jupyters_kernels_have_its_cards_and_end_with_it(rig, port):
     pid, cards = eventually(lambda: json.loads(channel.recv())["content"].get("text")).split()
     assert cards == rig.column("uuid")[1]
     assert (rig.json("cancel", job)["state"], os.path.exists(f"/proc/{pid}")) == ("cancelled", False)
+
+
+@pytest.mark.skipif(not shutil.which("ntfy", path=PATH), reason="needs ntfy")
+def test_the_recipe_for_ntfy_delivers_a_test_and_a_failed_job(rig, port):
+    recipe = re.search(r"```toml\n(\[\[notify[^`]*ntfy[^`]*)```", (ROOT / "docs/start.md").read_text())[1]
+    rig.configure(re.sub(r"https://ntfy.sh/[\w-]+", f"http://127.0.0.1:{port}/rig", recipe))
+    rig.ctl("reload")
+    server = subprocess.Popen(
+        [shutil.which("ntfy", path=PATH), "serve", "--listen-http", f"127.0.0.1:{port}"]
+    )
+
+    def messages():
+        with LOCAL.open(f"http://127.0.0.1:{port}/rig/json?poll=1") as answer:
+            return [json.loads(line)["message"] for line in answer]
+
+    try:
+        eventually(lambda: rig.ctl("notify", "test").returncode == 0)
+        rig.submit("exit 3", name='{{.host}} "é"')
+        failure = eventually(lambda: [each for each in messages() if each.startswith("job 1: failed")])
+        assert '{{.host}} "é"' in failure[0] and any("This is a test" in each for each in messages())
+    finally:
+        server.terminate()
+        server.wait()

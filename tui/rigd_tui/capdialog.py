@@ -84,18 +84,14 @@ class CapDialog(Dialog[dict[str, str] | None]):
 
 
 def _caps(cards: list[records.CapEffect], width: int) -> list[Line]:
-    alike: dict[tuple[float | None, str], list[int]] = {}
+    alike: dict[str, list[int]] = {}
     for card in cards:
         if card["index"] is not None:
-            alike.setdefault((card["busy_w"], card["reason"]), []).append(card["index"])
-    pairs = [
-        (
-            text.numbered("card", indices),
-            [*cells.figure(watts, " W", "bold"), *ink.span(f"  {reason}", "dim")],
-        )
-        for (watts, reason), indices in alike.items()
-    ]
-    return ink.fields(pairs, width) if pairs else []
+            alike.setdefault(card["outcome"], []).append(card["index"])
+    sentences = (
+        f"{text.numbered('card', indices).capitalize()} {outcome}." for outcome, indices in alike.items()
+    )
+    return [line for sentence in sentences for line in ink.wrap(ink.span(sentence), width)]
 
 
 def _budgets(budgets: list[records.BudgetEffect], width: int) -> list[Line]:

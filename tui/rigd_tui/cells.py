@@ -108,7 +108,7 @@ def link(card: CardView) -> Line:
 
 def measured_gb_per_s(card: CardView) -> float | None:
     result = card["measured"]
-    return rows.slower_way_gb_per_s(result) if result else None
+    return rows.slower_way_gb_per_s(result) if result and card["state"] != "lost" else None
 
 
 def tenants(card: CardView) -> Line:
@@ -137,6 +137,7 @@ def budget_watts(budget: records.Budget) -> Line:
     over = (budget["draw_w"] or 0) > budget["budget_w"]
     drawn = [
         *ink.span("!" if over else "", "fail"),
+        *ink.span("≥" if budget["draw_is_partial"] else "", "warn"),
         *figure(budget["draw_w"], tone="fail" if over else "plain"),
     ]
     return of(drawn, text.figure(budget["budget_w"], " W"))

@@ -152,4 +152,6 @@ class Relay(Screen):
 
 
 def _harmless(output: str) -> str:
-    return _CONTROL.sub(lambda match: text.printable(match[1]) if match[1] else match[0], _PASTE_MODE.sub("", output))
+    return _CONTROL.sub(
+        lambda match: text.printable(match[1]) if match[1] else match[0], _PASTE_MODE.sub("", output)
+    )

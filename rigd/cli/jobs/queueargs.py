@@ -17,6 +17,7 @@ def add(parser: Parser, for_batches: bool = True) -> None:
     add = parser.add_argument_group("the queue").add_argument
     add("--name", type=_name, help="what `jobs` calls it (default: the script's name)")
     add("--priority", metavar="N", type=amounts.priority, default=0, help="higher starts sooner (default: 0)")
+    add("--now", action="store_true", help="start although the schedule starts no job")
     if for_batches:
         add(
             "--after",
@@ -57,6 +58,7 @@ def request(options: argparse.Namespace) -> "records.Request":
         "priority": options.priority,
         "after": sorted(set(options.after or ())),
         "hold": options.hold,
+        "now": options.now,
         "retries": options.retries,
         "sweep": sweep,
         "min_vram_bytes": options.min_vram,

@@ -156,6 +156,8 @@ def announce(job: "records.JobAnswer", before: "records.JobAnswer | None") -> No
     if job["state"] in ("queued", "held"):
         if before is None or before["reason"] != job["reason"]:
             note(f"job {job['id']} is {job['reason']}")
+        for line in job["notes"] if before is None else ():
+            note(line)
     elif job["gpus"]:
         kind = "simulated card" if job["simulated"] else "card"
         note(f"job {job['id']} started on {text.numbered(kind, job['gpu_indices'])}")

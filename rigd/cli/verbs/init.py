@@ -48,6 +48,13 @@ TEMPLATE = """\
 # headroom = 0.2
 # gpus = [{card_ids}]
 
+# Quiet hours. They lie over the caps above, and never change them.
+# [[schedule]]
+# from = "22:00"
+# to = "07:00"
+# fan_max = "50%"
+# start_jobs = false
+
 [jobs]
 # cancel_grace_s = 30    # from SIGTERM to SIGKILL: the time to save a checkpoint
 # log_limit_mib = 64     # for each job

@@ -3,7 +3,16 @@ from typing import TYPE_CHECKING
 
 from rigd.base import text
 from rigd.base.options import Parser
-from rigd.cli.common import label_simulated, note, print_budgets, print_json, print_table, say, verb_parser
+from rigd.cli.common import (
+    label_simulated,
+    megahertz,
+    note,
+    print_budgets,
+    print_json,
+    print_table,
+    say,
+    verb_parser,
+)
 from rigd.client import Client, rows
 
 if TYPE_CHECKING:
@@ -12,10 +21,11 @@ if TYPE_CHECKING:
 EXAMPLES = """examples:
   rigctl power set 240
   rigctl power set 55% --gpus 0-3
+  rigctl power set --clock 1500
   rigctl power reset
   rigctl power tune train.py    # finds the best cap for a script; it has its own --help
-  rigctl power energy           # kWh and cost by day"""
-USAGE = """rigctl power [set WATTS | reset] [--gpus CARDS] [--json]
+  rigctl power energy           # the same as `rigctl energy`"""
+USAGE = """rigctl power [set [WATTS] [--clock MHZ] | reset] [--gpus CARDS] [--json]
        rigctl power tune SCRIPT [OPTIONS] [-- ITS ARGUMENTS]
        rigctl power energy [--days N] [--json]"""
 
@@ -38,6 +48,7 @@ def build_parser() -> Parser:
     parser.add_argument(
         "--gpus", metavar="CARDS", help="indices, ranges, names, addresses or UUIDs (default: all)"
     )
+    parser.add_argument("--clock", metavar="MHZ", type=megahertz, help="with set: a clock lock that lasts")
     return parser
 
 
@@ -51,15 +62,16 @@ def main(arguments: list[str]) -> int:
     gpus = "all" if options.gpus is None else options.gpus
     answer: records.Power
     match options.words:
-        case []:
+        case [] if not options.clock:
             answer = client.call("GET", "power", gpus=gpus)
-        case ["set", *limit] if limit:
-            answer = client.call("PUT", "power", {"limit": " ".join(limit), "gpus": gpus})
-        case ["reset"]:
+        case ["set", *limit] if limit or options.clock:
+            body = {"limit": " ".join(limit) if limit else None, "clock_mhz": options.clock, "gpus": gpus}
+            answer = client.call("PUT", "power", body)
+        case ["reset"] if not options.clock:
             answer = client.call("DELETE", "power", gpus=gpus)
         case _:
             parser.error(
-                "write `power`, `power set WATTS`, `power reset`, `power tune SCRIPT` or `power energy`"
+                "after `power` comes nothing, `set WATTS`, `set --clock MHZ`, `reset`, `tune` or `energy`"
             )
 
     if options.json:
@@ -70,6 +82,8 @@ def main(arguments: list[str]) -> int:
             ("GPU", "CARD", "RANGE", "DEFAULT", "DRAW", "LIMIT", "CAP", "WHY"), map(_row, answer["gpus"])
         )
         print_budgets(answer)
+        if answer["schedule"]:
+            say("", answer["schedule"]["summary"])
         if answer["warnings"]:
             say("", *answer["warnings"])
     missed = [card for card in answer["gpus"] if rows.cap_missed(card)]

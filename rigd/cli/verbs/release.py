@@ -4,13 +4,20 @@ from rigd.client import Client
 
 DESCRIPTION = "Returns held jobs to their place in the queue."
 EXAMPLES = """examples:
-  rigctl release 12-15"""
+  rigctl release 12-15
+  rigctl release 12 --now"""
 
 
 def build_parser() -> Parser:
-    return several.parser("release", DESCRIPTION, EXAMPLES)
+    parser = several.parser("release", DESCRIPTION, EXAMPLES)
+    parser.add_argument(
+        "--now", action="store_true", help="let them start although the schedule starts no job"
+    )
+    return parser
 
 
 def main(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments)
-    return several.change(Client(options.socket), several.ids(options.ids), "release", {}, options.json)
+    return several.change(
+        Client(options.socket), several.ids(options.ids), "release", {"now": options.now}, options.json
+    )

@@ -39,6 +39,8 @@ def main(arguments: list[str]) -> int:
             "",
             f"{text.counted(status['held_jobs'], 'job')} held; `rigctl jobs` says why.",
         )
+    if status["schedule"]:
+        say("", status["schedule"]["summary"])
     if remarks := rows.remarks(status):
         say("", *remarks)
     return 0

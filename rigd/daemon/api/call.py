@@ -56,7 +56,7 @@ class Call:
 
     @cached_property
     def admin(self) -> bool:
-        return self.root or sockets.is_member(self.caller, self.rig.config.access.admin_group)
+        return self.rig.is_admin(self.caller)
 
     @property
     def has_hung_up(self) -> bool:

@@ -159,11 +159,8 @@ async def identify(rig: Rig, caller: Caller, gpus: str, seconds: float) -> tuple
             "Identify its neighbours, and it is the one left over.",
         )
     async with rig.turn:
-        if not seconds:
-            rig.fans.stop(card.uuid)
-            await rig.fans.restore()
-            return card, None
-        if not (fault := await rig.fans.spin_up(seen, seconds)):
+        if not (fault := await rig.fans.identify(seen, seconds)):
+            await rig.fans.advance(rig.cards(), rig.scheduled.now.fan_max_percent)
             return card, None
     if probes.in_the_way([card]) or card.state == "quarantined":
         raise RigError(

@@ -76,13 +76,16 @@ def prioritise(rig: Rig, jobs: Sequence[Job], priority: int) -> Refusals:
     return refusals
 
 
-def release(rig: Rig, jobs: Sequence[Job]) -> Refusals:
-    again = _Retrying(rig, {})
+def release(rig: Rig, jobs: Sequence[Job], now: bool = False) -> Refusals:
+    """With `now`, the jobs may start although a schedule starts none."""
+    again = _Retrying(rig, {"now": now})
 
     def change(job: Job) -> Change:
         if job.state == "held" and job.gpus:  # It was cut short.
             return again.change(job)
-        return Change(_waiting(rig, job), replace(job, state="queued", reason=None))
+        entry = _waiting(rig, job)
+        order = replace(entry.order, request=replace(entry.order.request, now=True)) if now else None
+        return Change(entry, replace(job, state="queued", reason=None), order)
 
     return _queue(rig, *_stage(jobs, change))
 
@@ -91,7 +94,7 @@ def retry(
     rig: Rig, jobs: Sequence[Job], fields: dict[str, object], arguments: tuple[str, ...] = ()
 ) -> Refusals:
     """Queues jobs again with these fields of their requests changed. With `gpus`, each is sized afresh."""
-    return _queue(rig, *_stage(jobs, _Retrying(rig, fields, arguments).change))
+    return _queue(rig, *_stage(jobs, _Retrying(rig, {**fields, "now": False}, arguments).change))
 
 
 def _queue(rig: Rig, changes: Sequence[Change], refusals: Refusals) -> Refusals:
@@ -100,10 +103,11 @@ def _queue(rig: Rig, changes: Sequence[Change], refusals: Refusals) -> Refusals:
         submission.require_allowance(
             rig, uid, [order.request for order in returning if order.caller.uid == uid]
         )
+    again = [
+        each.job for each in changes if each.job.attempt > each.entry.job.attempt or each.entry.job.ended
+    ]
     rig.jobs.commit_all(changes)
-    rig.jobs.announce(
-        [(each.job, f"queued again, as attempt {each.job.attempt}") for each in changes if each.order]
-    )
+    rig.jobs.announce([(job, f"queued again, as attempt {job.attempt}") for job in again])
     for each in changes:
         rig.outages.let_through(each.job.id)
     return refusals

@@ -18,6 +18,7 @@ from rigd.errors import BadInput, Forbidden
 from rigd.host.joblog import LogReader
 from rigd.model.jobs import Bytes, ClockMhz, Job, JobId, Priority, Request, TimeLimit, Token
 from rigd.model.multirig import Seat
+from rigd.policy.jobs import members
 from rigd.runtime import jobfiles
 
 T = TypeVar("T")
@@ -53,6 +54,10 @@ class _Jobs(Fields, kw_only=True):
 
 class _Cancel(_Jobs):
     ctrl_c: bool = False
+
+
+class _Release(_Jobs):
+    now: bool = False
 
 
 class _Retry(_Jobs):
@@ -183,13 +188,21 @@ async def hold(call: Call) -> object:
 
 
 async def release(call: Call) -> object:
-    asked = await _optional_body(call, _Jobs)
-    return await _change(call, asked, lambda found: changes.release(call.rig, found), True)
+    asked = await _optional_body(call, _Release)
+    if asked.now and not call.admin:
+        raise members.not_for_members("let a job through the schedule", "Leave out --now")
+    return await _change(call, asked, lambda found: changes.release(call.rig, found, asked.now), True)
 
 
 async def priority(call: Call) -> object:
-    asked = await call.body(_Priority)
-    return await _change(call, asked, lambda found: changes.prioritise(call.rig, found, asked.priority), True)
+    asked, most = await call.body(_Priority), call.rig.config.access.max_priority
+
+    def act(found: list[Job]) -> changes.Refusals:
+        if found and asked.priority > most and not call.admin:
+            raise members.not_for_members(f"give a priority above {most}", f"Give {most} or less")
+        return changes.prioritise(call.rig, found, asked.priority)
+
+    return await _change(call, asked, act, True)
 
 
 async def retry(call: Call) -> object:

@@ -2,7 +2,6 @@
 
 from typing import Annotated
 
-import msgspec
 from msgspec import Meta
 
 from rigd.daemon import status
@@ -10,8 +9,12 @@ from rigd.daemon.api.call import Call, Fields
 from rigd.daemon.cards.history import CARD_SERIES, KEPT_S, STEP_S
 from rigd.daemon.rig import Rig
 from rigd.errors import BadInput
+from rigd.model.energy import Grouping
+from rigd.model.jobs import ClockMhz
 from rigd.model.values import PowerLimit
 from rigd.policy.cards import cardlist
+
+USUAL_DAYS = 14
 
 
 class _Cards(Fields):
@@ -28,12 +31,19 @@ class _Limit(_Cards, kw_only=True):
             raise BadInput(f"{error}.", "No cap was changed.") from None
 
 
+class _Lasting(_Cards, kw_only=True):
+    limit: str | float | None = None
+    clock_mhz: ClockMhz | None = None
+
+
 class _Span(_Cards):
     seconds: Annotated[int, Meta(ge=1, le=KEPT_S)] = 120
 
 
-class _Days(Fields):
-    days: Annotated[int, Meta(ge=1, le=100_000)] = 14
+class _Period(Fields):
+    by: Grouping = "day"
+    days: Annotated[int, Meta(ge=1, le=100_000)] | None = None
+    month: Annotated[str, Meta(pattern="^[0-9]{4}-(0[1-9]|1[0-2])$")] | None = None
 
 
 async def power(call: Call) -> object:
@@ -41,8 +51,11 @@ async def power(call: Call) -> object:
 
 
 async def set_power(call: Call) -> object:
-    asked = await call.body(_Limit)
-    await call.rig.change_limit(call.caller, asked.gpus, asked.parsed())
+    asked = await call.body(_Lasting)
+    if asked.limit is None and not asked.clock_mhz:
+        raise BadInput("there is neither a limit nor a clock to set.", "Give `limit` or `clock_mhz`.")
+    limit = None if asked.limit is None else _Limit(limit=asked.limit).parsed()
+    await call.rig.change_limit(call.caller, asked.gpus, limit, asked.clock_mhz)
     return _power_report(call.rig, asked.gpus)
 
 
@@ -65,12 +78,16 @@ def _power_report(rig: Rig, gpus: str) -> object:
         "circuits": now.circuits,
         "psus": now.psus,
         "warnings": now.warnings,
+        "schedule": now.schedule,
     }
 
 
 async def energy(call: Call) -> object:
-    prices = msgspec.structs.asdict(call.rig.config.energy)
-    return {"simulated": call.rig.simulated, **prices, "days": call.rig.meter.days(call.query(_Days).days)}
+    asked = call.query(_Period)
+    days = asked.days or (USUAL_DAYS if asked.by == "day" and not asked.month else None)
+    call.rig.meter.save_soon()
+    await call.rig.next_pass()
+    return call.labelled(call.rig.meter.bill(asked.by, days, asked.month))
 
 
 async def history(call: Call) -> object:

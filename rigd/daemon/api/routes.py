@@ -21,6 +21,7 @@ from rigd.daemon.rig import Rig
 from rigd.daemon.status import report
 from rigd.errors import Forbidden, RigError
 from rigd.host import sockets
+from rigd.model.events import Event
 
 log = logging.getLogger("rigd")
 
@@ -49,6 +50,17 @@ async def reload(call: Call) -> object:
         "overridden": call.rig.power.overridden(now.gpus),
         "warnings": now.warnings,
     }
+
+
+async def test_notifications(call: Call) -> object:
+    if not call.rig.config.notify:
+        raise RigError(
+            "the configuration has no [[notify]] command.", "Add one, and run `sudo rigctl reload`."
+        )
+    message = f"This is a test from rigd, sent by {text.printable(call.caller.name)}."
+    results = await call.rig.notifier.test(Event(0, "config", message, (), None, time.time(), time.time()))
+    deliveries = [{"program": program, "trouble": trouble} for program, trouble in results]
+    return {"simulated": call.rig.simulated, "deliveries": deliveries}
 
 
 async def events(call: Call) -> object:
@@ -104,6 +116,7 @@ ROUTES: tuple[tuple[str, str, Access, Handler], ...] = (
     ("POST", "/v1/selftest/nvml", "user", health.survey_nvml),
     ("POST", "/v1/sim", "admin", health.inject),
     ("POST", "/v1/reload", "admin", reload),
+    ("POST", "/v1/notify/test", "admin", test_notifications),
     ("POST", "/v1/plan", "user", jobs.plan),
     ("POST", "/v1/plan/offer", "user", jobs.offer),
     ("POST", "/v1/plan/team", "user", jobs.plan_team),

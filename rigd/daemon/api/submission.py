@@ -13,7 +13,7 @@ from rigd.model.jobs import Caller, Forecast, Job, Order, Request, Want
 from rigd.model.multirig import Offer, Seat
 from rigd.model.power import Cap
 from rigd.policy.cards import cardlist, vram
-from rigd.policy.jobs import kinds, launch, multirig, queue, sweep
+from rigd.policy.jobs import kinds, launch, members, multirig, queue, sweep
 from rigd.policy.jobs.decisions import Start, Wait
 from rigd.policy.jobs.forecast import busbw_gb_per_s, describe_rig, forecast
 from rigd.policy.power import jobs as job_power
@@ -82,8 +82,8 @@ async def submit(rig: Rig, caller: Caller, request: Request) -> tuple[Job, list[
         check_dependency(rig, job_id)
     order = build_order(rig, caller, requests[0])
     _check_batch(rig, order)
-    power = order.request.power
-    job_ids = rig.jobs.add([replace(order, request=replace(each, power=power)) for each in requests])
+    shared = {"power": order.request.power, "priority": order.request.priority}
+    job_ids = rig.jobs.add([replace(order, request=replace(each, **shared)) for each in requests])
     return await settled(rig, job_ids[0]), job_ids
 
 
@@ -124,6 +124,8 @@ def build_order(rig: Rig, caller: Caller, request: Request) -> Order:
     if fault and not any(card.uuid for card in cards):
         raise RigError(f"no card can be seen: {fault.message}.", "Try again when `rigctl status` lists them.")
     order = with_power(rig, Order(caller, request, cardlist.want(request, cards)))
+    if not rig.is_admin(caller):
+        order = members.limited(order, rig.config.access, len(cardlist.possible(order.want, cards)))
     require_room(rig, order.want, cards)
     return order
 

@@ -188,10 +188,10 @@ class Jobs:
             reason = f"{why}; `rigctl retry {job.id}` runs it again"
             self.commit(entry, replace(job, state="held", reason=reason))
 
-    def requeue(self, entry: OpenJob, job: Job, order: Order, why: str) -> None:
+    def requeue(self, entry: OpenJob, job: Job, order: Order, why: str, is_failure: bool = False) -> None:
         self.commit(entry, job, order)
         entry.leased_until, entry.heard_at = 0, time.monotonic()
-        self.announce([(job, why)])
+        self.announce([(job, why)], is_failure)
 
     def end(self, entry: OpenJob, end: Ending) -> None:
         """Ends a job that was running. A later daemon could find that out again, so it waits for no disk."""
@@ -206,11 +206,15 @@ class Jobs:
         self.commit_all(changes)
         self.announce([(job, _how_it_ended(job)) for _, job, _ in changes])
 
-    def announce(self, news: Sequence[tuple[Job, str]]) -> None:
+    def announce(self, news: Sequence[tuple[Job, str]], is_failure: bool = False) -> None:
         """Records one event, however many jobs it concerns."""
         if len(news) == 1:
             ((job, words),) = news
-            self._events.record("job", f"job {job.id}: {words}", job.gpus, job.id)
+            is_failure |= job.state in ("failed", "lost", "timed_out")
+            whose = f" ({job.name} of {job.user})" if is_failure else ""
+            self._events.record(
+                "job", f"job {job.id}: {words}{whose}", job.gpus, job.id, is_failure=is_failure
+            )
         elif news:
             (first, words), alike = news[0], len({words for _, words in news}) == 1
             jobs = text.numbered("job", (job.id for job, _ in news))[:MOST_CHARACTERS]

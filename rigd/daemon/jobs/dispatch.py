@@ -4,6 +4,7 @@ import os
 import secrets
 import sqlite3
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -21,8 +22,10 @@ from rigd.daemon.jobs.outages import Outages
 from rigd.daemon.links import Links
 from rigd.daemon.machine import Machine
 from rigd.daemon.power.control import Power
+from rigd.daemon.power.energy import Meter
 from rigd.daemon.probes.prober import Prober
 from rigd.daemon.results import ProbeResults
+from rigd.daemon.schedule import Scheduled
 from rigd.daemon.store.store import Store
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, RigError
 from rigd.host import hostfacts, sockets
@@ -30,9 +33,10 @@ from rigd.host.launchers import Spawn
 from rigd.model.cards import Card, name_cards
 from rigd.model.config import Config
 from rigd.model.jobs import Forecast, Order, Want
+from rigd.policy import schedule
 from rigd.policy.cards.states import obstacle
 from rigd.policy.health.host_rules import shared_memory
-from rigd.policy.jobs import endless, kinds, launch, multirig, queue
+from rigd.policy.jobs import endless, kinds, launch, members, multirig, queue
 from rigd.policy.jobs.decisions import Start, Wait
 from rigd.policy.jobs.ending import Ending
 from rigd.policy.jobs.forecast import describe_rig, forecast, is_measured, tuning_time
@@ -59,6 +63,8 @@ class Surroundings(Protocol):
     jobs: Jobs
     monitor: JobMonitor
     outages: Outages
+    meter: Meter
+    scheduled: Scheduled
 
     @property
     def config(self) -> Config: ...
@@ -74,6 +80,7 @@ class Dispatcher:
         self._rig = rig
         self._package_dir = package_dir
         self._pause: tuple[float, str] | None = None  # until when, and why
+        self._last_start: dict[int, int] = {}  # For each user, the number of their latest job's start.
 
     @property
     def memory_bytes(self) -> int:
@@ -140,6 +147,8 @@ class Dispatcher:
                 self._set_decision(entry, Wait(why))
             else:
                 free.append(entry)
+        if len({entry.job.uid for entry in free}) > 1:
+            return members.in_turns(free, lambda entry: (entry.place[:3], entry.job.uid), self._last_start)
         return free
 
     def _own_reason_to_wait(self, entry: OpenJob, now: float) -> str | None:
@@ -147,6 +156,19 @@ class Dispatcher:
             return entry.gate.reason
         if entry.failed_launch and now < entry.failed_launch[0]:
             return f"waiting to try again, since it could not start: {entry.failed_launch[1]}"
+        job, order, scheduled, access = (
+            entry.job,
+            entry.order,
+            self._rig.scheduled.now,
+            self._rig.config.access,
+        )
+        has_begun = order.measured or (job.kind == "service" and job.earlier)
+        if not (scheduled.start_jobs or order.request.now or has_begun):
+            when = schedule.until(scheduled.jobs_start_unix_s)
+            return f"waiting {when} by the schedule; `rigctl release {job.id} --now` lets it through"
+        is_rationed = access.max_monthly_kwh and order.want.member_uid is not None
+        if is_rationed and (why := members.over_energy(self._rig.meter.kwh_this_month(job.uid), access)):
+            return why
         if self._rig.prober.nccl_checks.has_failed(entry.order):
             return "waiting: reboot needed, since its torch's NCCL no longer starts after a card was lost"
         return None
@@ -210,8 +232,18 @@ class Dispatcher:
             if job.time_limit_s
         }
         reserved_bytes = {job.id: job.memory_bytes for job in running if job.memory_bytes}
-        times_s = settings.cancel_grace_s, settings.backfill_s
-        return queue.Host(stops, ends_in_s, reserved_bytes, self.memory_bytes, *times_s, self._endless())
+        cards_of_users = Counter(job.uid for job in running for _ in job.gpus)
+        return queue.Host(
+            stops,
+            ends_in_s,
+            reserved_bytes,
+            self.memory_bytes,
+            settings.cancel_grace_s,
+            settings.backfill_s,
+            self._endless(),
+            rig.config.access.max_cards,
+            cards_of_users,
+        )
 
     def _endless(self) -> dict[int, endless.Endless]:
         return endless.among(self._rig.jobs.open_jobs("running"), self._rig.config.jobs.backfill_s)
@@ -291,6 +323,7 @@ class Dispatcher:
             settings.cancel_grace_s,
         )
         rig.monitor.follow(entry, launcher.start(spawn))
+        self._last_start[job.uid] = max(self._last_start.values(), default=0) + 1
         message = f"job {job.id}: {job.name} of {job.user} started on {name_cards(cards)}"
         rig.events.record("job", message, job.gpus, job.id)
 

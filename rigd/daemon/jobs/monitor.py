@@ -13,10 +13,11 @@ from rigd.daemon.jobs.book import Jobs
 from rigd.daemon.jobs.openjob import OpenJob
 from rigd.daemon.jobs.reports import Reports
 from rigd.daemon.jobs.run import Run
+from rigd.daemon.power.energy import Meter
 from rigd.daemon.store.store import Store
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, RigError
 from rigd.model.cards import Card
-from rigd.model.config import Config, EnergySettings
+from rigd.model.config import J_PER_KWH, Config, EnergySettings
 from rigd.model.jobs import Job, Order, Source
 from rigd.policy.jobs import kinds, multirig, records, retry
 from rigd.policy.jobs.ending import STARTS_ONCE, Ending, after_measuring, ending, overruled, unanswered
@@ -85,12 +86,12 @@ class JobMonitor:
             self._jobs.note(entry, replace(entry.job, stepping_aside_for=for_job_id))
             entry.run.stop()
 
-    def observe(self, cards: Sequence[Card], spans: Mapping[str, Span], config: Config) -> None:
+    def observe(self, cards: Sequence[Card], spans: Mapping[str, Span], config: Config, meter: Meter) -> None:
         shares: Counter[str] = Counter()
         for entry, _, _ in (running := self._running(cards)):
             shares.update(dict.fromkeys(entry.job.gpus, entry.job.share_bytes or 1))
         for entry, run, own in running:
-            self._jobs.update(entry, _metered(entry.job, run, own, spans, shares, config.energy))
+            self._jobs.update(entry, _metered(entry.job, run, own, spans, shares, config.energy, meter))
             run.enforce(config.jobs.cancel_grace_s)
             if entry.job.kind != "batch" or entry.job.interactive:
                 run.take_load(own)
@@ -171,7 +172,8 @@ class JobMonitor:
         job, order = kinds.restarted(ended, entry.order, was_cut_short)
         for forgotten in before.earlier[: len(before.earlier) + 1 - len(job.earlier)]:
             self._jobs.folder(job, forgotten.attempt).remove()
-        self._jobs.requeue(entry, job, order, f"{why}; queued again, as attempt {job.attempt}")
+        is_news = job.restarts == 1 and end.state in ("failed", "lost")  # Of a run of failures, one is sent.
+        self._jobs.requeue(entry, job, order, f"{why}; queued again, as attempt {job.attempt}", is_news)
         entry.restart_at = time.monotonic() + kinds.pause_s(job)
 
     def _after_measuring(self, entry: OpenJob, run: Run, end: Ending) -> Ending | None:
@@ -235,6 +237,7 @@ def _metered(
     spans: Mapping[str, Span],
     shares: Mapping[str, int],
     prices: EnergySettings,
+    meter: Meter,
 ) -> Job:
     """Adds the latest energy. Jobs that share a card pay by the memory that they reserve."""
     since, until = run.metered_from, run.ended_at or math.inf
@@ -246,12 +249,17 @@ def _metered(
         (part_j or 0) * (job.share_bytes or 1) / shares[bus_id] for bus_id, part_j in parts_j.items()
     ):
         energy_j = round((job.energy_j or 0) + more_j, 1)
+        start = max(since, min(spans[bus_id].start for bus_id in parts_j))
+        end = min(until, max(spans[bus_id].end for bus_id in parts_j))
+        more, cost = meter.charge(job, start, max(end, start + 0.001), more_j), job.cost
+        if cost is None and prices.price_per_kwh is not None:  # What it has used so far had no price.
+            cost = (job.energy_j or 0) / J_PER_KWH * prices.price_per_kwh
         job = replace(
             job,
             energy_j=energy_j,
             metered_unix_s=time.time(),
             metered_monotonic_s=time.monotonic(),
-            cost=prices.cost(energy_j),
+            cost=cost if more.known_cost is None else round((cost or 0) + more.cost, 9),
             currency=prices.currency,
         )
     return job

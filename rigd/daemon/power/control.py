@@ -12,7 +12,7 @@ from rigd.daemon.events import Events
 from rigd.daemon.power.limits import Limits
 from rigd.model.cards import Card, name_cards
 from rigd.model.config import Circuit, Config, Group
-from rigd.model.power import Budget, Cap, Preview
+from rigd.model.power import Budget, Cap, InForce, Preview
 from rigd.model.readings import Fault, LockClocks, SetLimit, Sighting
 from rigd.model.values import PowerLimit
 from rigd.policy.cards.foreign import foreign_use
@@ -81,6 +81,11 @@ class Power:
         self._limits.set(limit, uuids)
         self._governor.retry_now()
 
+    def set_clock(self, clock_mhz: int | None, uuids: Sequence[str] | None) -> None:
+        self._limits.set_clock(
+            clock_mhz, uuids, [seen.identity for seen in self._seen.values() if seen.identity]
+        )
+
     def preview(self, limit: PowerLimit, uuids: Sequence[str] | None, cards: Sequence[Card]) -> Preview:
         known = {bus_id: seen.identity for bus_id, seen in self._seen.items() if seen.identity}
         before = {bus_id: self._limits.of_owner(identity) for bus_id, identity in known.items()}
@@ -90,6 +95,7 @@ class Power:
     def reset_limit(self, uuids: Sequence[str] | None) -> None:
         known = [(seen.identity, self._is_budgeted(seen)) for seen in self._seen.values() if seen.identity]
         self._limits.reset(uuids, [identity for identity, _ in known])
+        self.set_clock(None, uuids)
         self._limits.return_to_default(
             identity
             for identity, was_budgeted in known
@@ -97,7 +103,8 @@ class Power:
         )
         self._governor.retry_now()
 
-    def after_sample(self) -> None:
+    def after_sample(self, scheduled: InForce, under_fan_ceiling: Collection[str]) -> None:
+        self._limits.scheduled, self._limits.under_fan_ceiling = scheduled, under_fan_ceiling
         uses, now = self._uses(), time.monotonic()
         self._cabling.follow(self._inventory.sightings)
         # Those have been reported, and are given up.
@@ -116,7 +123,11 @@ class Power:
         for bus_id, seen in self._seen.items():
             use = uses.get(bus_id)
             self._limits.borrow(seen, use, self._is_budgeted(seen))
-            self._clocks_mhz[bus_id] = clocks.within_range(seen, use.clock_mhz) if use else None
+            asked_mhz = (
+                use.clock_mhz if use else None,
+                self._limits.clock_mhz(seen.identity) if seen.identity else None,
+            )
+            self._clocks_mhz[bus_id] = clocks.within_range(seen, min(filter(None, asked_mhz), default=None))
             if lost_mhz := self._clocks.slipped(seen):
                 message = f"{self._label(seen)} lost its clock lock of {lost_mhz} MHz; locking it again"
                 self._events.record("drift", message, [bus_id])

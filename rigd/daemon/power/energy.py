@@ -1,16 +1,18 @@
 """Meters the cards, and keeps the rig's last known draw on disk."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
+from rigd.daemon.store import energytables
 from rigd.daemon.store.store import Store
 from rigd.model.config import DEFAULT_EFFICIENCY, J_PER_KWH, Config
-from rigd.model.energy import Day, Draw, Mark, Vitals
+from rigd.model.energy import Bill, Draw, Grouping, Mark, Used, Vitals
 from rigd.model.jobs import Job
 from rigd.model.readings import Sighting
-from rigd.policy.power import energy
+from rigd.policy.power import bill, energy
 
 SAVE_EVERY_S = 30
+MOST_JOBS_LISTED = 20_000
 
 
 class Meter:
@@ -24,7 +26,9 @@ class Meter:
         # Within one boot the cards' counters cover the time without a daemon.
         self._marks = dict(saved.marks) if saved and not self.before_boot else {}
         self._wall_at = max((mark.at for mark in self._marks.values()), default=None)
-        self._unsaved_j: dict[str, tuple[float, float]] = {}  # by day: at the cards, and at the wall
+        self._unsaved = energytables.Unsaved()
+        self._has_unpriced = True  # The database may hold energy from a time without a price.
+        self._month: tuple[str, dict[int, float]] | None = None  # Each user's stored joules in a month.
         self._saved: tuple[float, Draw, object] | None = None
 
     def take(self, sightings: Sequence[Sighting]) -> dict[str, energy.Span]:
@@ -66,22 +70,50 @@ class Meter:
                 return
         with self._store.attempting("the energy used"):
             vitals = Vitals(self._boot_id, stopped, draw, self._marks, least_job_w)
-            self._store.save_vitals(vitals, self._unsaved_j, running)
-            self._saved, self._unsaved_j = (now, draw, jobs), {}
+            self._store.save_vitals(vitals, self._unsaved, running)
+            self._saved, self._unsaved, self._month = (now, draw, jobs), energytables.Unsaved(), None
+            price_per_kwh = self._config().energy.price_per_kwh
+            if price_per_kwh is not None and self._has_unpriced:
+                self._store.on_energy(energytables.price_the_unpriced, price_per_kwh)
+            self._has_unpriced = price_per_kwh is None
 
-    def days(self, most: int) -> list[Day]:
-        totals_j = self._store.energy_j(most)
-        for day, (cards_j, wall_j) in self._unsaved_j.items():
-            saved_cards_j, saved_wall_j = totals_j.get(day, (0, 0))
-            totals_j[day] = saved_cards_j + cards_j, saved_wall_j + wall_j
-        cost = self._config().energy.cost
-        return [
-            Day(day, round(cards_j / J_PER_KWH, 6), round(wall_j / J_PER_KWH, 6), cost(cards_j), cost(wall_j))
-            for day, (cards_j, wall_j) in sorted(totals_j.items())[-most:]
-        ]
+    def charge(self, job: Job, start: float, end: float, energy_j: float) -> Used:
+        """Books energy that a job has used between two moments, and returns it with its cost."""
+        whole = Used()
+        for day, used in self._priced(start, end, energy_j / (end - start)):
+            self._unsaved.jobs[energytables.JobDay(day, job.id, job.uid, job.user, job.name)] += used
+            whole += used
+        return whole
+
+    def kwh_this_month(self, uid: int) -> float:
+        month = time.strftime("%Y-%m")
+        if not (self._month and self._month[0] == month):
+            users = self._store.on_energy(energytables.by_user, f"{month}-01", f"{month}-31")
+            self._month = month, {user_uid: used.energy_j for user_uid, _, used in users}
+        unsaved = (used for key, used in self._unsaved.jobs.items() if key.uid == uid and month in key.day)
+        return (self._month[1].get(uid, 0) + sum(unsaved, Used()).energy_j) / J_PER_KWH
+
+    def bill(self, by: Grouping, most_days: int | None, month: str | None) -> Bill:
+        """Returns the bill as it is stored. Call `save_soon`, and let a pass go by, to have it up to date."""
+        days = bill.within(self._store.on_energy(energytables.days), most_days, month)
+        first_day, last_day = min(days, default=""), max(days, default="")
+        parts: list[bill.Part] = []
+        if by == "user":
+            users = self._store.on_energy(energytables.by_user, first_day, last_day)
+            parts = [(user, None, user, used) for _, user, used in users]
+        elif by == "job":
+            jobs = self._store.on_energy(energytables.by_job, first_day, last_day, MOST_JOBS_LISTED)
+            parts = [(name, job_id, user, used) for job_id, user, name, used in jobs]
+        return bill.bill(self._config(), days, by, parts)
+
+    def save_soon(self) -> None:
+        self._saved = None
+
+    def _priced(self, start: float, end: float, mean_w: float) -> Iterator[tuple[str, Used]]:
+        to_unix_s = time.time() - time.monotonic()
+        return energy.priced(self._config(), start + to_unix_s, end + to_unix_s, mean_w)
 
     def _add(self, start: float, end: float, cards_w: float, wall_w: float) -> None:
-        to_unix_s = time.time() - time.monotonic()
-        for day, seconds in energy.by_day(start + to_unix_s, end + to_unix_s):
-            cards_j, wall_j = self._unsaved_j.get(day, (0, 0))
-            self._unsaved_j[day] = cards_j + cards_w * seconds, wall_j + wall_w * seconds
+        for totals, mean_w in ((self._unsaved.cards, cards_w), (self._unsaved.wall, wall_w)):
+            for day, used in self._priced(start, end, mean_w):
+                totals[day] += used

@@ -1,6 +1,6 @@
 """What the owner, jobs and heat ask of each card, and what a card gets back afterwards."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from rigd.daemon.cards.cabling import Cabling
 from rigd.daemon.events import Events
@@ -8,9 +8,10 @@ from rigd.daemon.store.powerfile import PowerFile
 from rigd.daemon.store.store import Store
 from rigd.errors import RigError
 from rigd.model.config import Config
-from rigd.model.power import Cap, Loan, Loans
+from rigd.model.power import Cap, InForce, Loan, Loans
 from rigd.model.readings import Identity, Sighting
 from rigd.model.values import PowerLimit
+from rigd.policy.cards import fans
 from rigd.policy.cards.foreign import foreign_use
 from rigd.policy.power import asks, heat
 from rigd.policy.power.asks import JobUse, LimitRequest
@@ -33,6 +34,8 @@ class Limits:
         self._borrowed: set[str] = set()  # cards whose loan a job or the heat still needs
         self._throttles: dict[str, heat.Throttle] = {}
         self.lowers_cards_on_no_circuit = True
+        self.scheduled = InForce()
+        self.under_fan_ceiling: Collection[str] = ()  # The cards, by UUID, whose fans are being held down.
         self._jobs_known = jobs_known
         # While jobs are not known, a card that was found at work may have a job's own cap. None for the rest.
         self._found_w: dict[str, float | None] = {}
@@ -47,8 +50,6 @@ class Limits:
 
     def configure(self, config: Config) -> None:
         self._file.update(config=config)
-        if config.power.max_temperature_c is None:
-            self._throttles = {}
 
     def are_set_with(self, written: Config | None) -> bool:
         """Returns True if the owner has set any limit or budget, given this configuration."""
@@ -97,7 +98,7 @@ class Limits:
         return asks.overridden(identity, self._config, self._overrides)
 
     def ask(self, identity: Identity, use: JobUse | None, budgeted: bool) -> LimitRequest | None:
-        ask = self._when_cool(identity, use, budgeted)
+        ask = asks.under_schedule(identity, self._when_cool(identity, use, budgeted), self.scheduled)
         found_w = self._found_w.get(identity.uuid)
         if ask and found_w and found_w < (ask.limit_w or 0):
             ask = LimitRequest(
@@ -106,7 +107,7 @@ class Limits:
         throttle = self._throttles.get(identity.uuid)
         if throttle is None or (ask and (ask.limit_w or 0) <= throttle.limit_w):
             return ask
-        lowered = f"lowered to keep it at or under {self._config.power.max_temperature_c} C"
+        lowered = f"lowered to keep it at or under {self._ceiling_c(identity.uuid)} C"
         return asks.fit(identity, throttle.limit_w, f"{lowered}, from {ask.reason}" if ask else lowered)
 
     def borrow(self, seen: Sighting, use: JobUse | None, budgeted: bool) -> None:
@@ -117,9 +118,10 @@ class Limits:
         self._borrowed.discard(uuid)
         if not self._jobs_known and (found_w := read_limit_w(seen)):
             self._found_w[uuid] = self._found_w.get(uuid, found_w) if foreign_use(seen.sensors) else None
+        is_passing = (use and use.limit) or uuid in self._throttles or self.scheduled.limits
         if budgeted or self.of_owner(seen.identity):
             self._loans.pop(uuid, None)
-        elif (use and use.limit) or uuid in self._throttles or self._unknown or self._found_w.get(uuid):
+        elif is_passing or self._unknown or self._found_w.get(uuid):
             self._borrowed.add(uuid)
             if uuid not in self._loans and (found_w := read_limit_w(seen)):
                 self._loans[uuid] = Loan(found_w, f"the {found_w:g} W that it had")
@@ -135,7 +137,9 @@ class Limits:
         self._file.save(self._store)
 
     def check_heat(self, seen: Sighting, label: str, use: JobUse | None, budgeted: bool, now: float) -> None:
-        ceiling_c, identity, limit_w = self._config.power.max_temperature_c, seen.identity, read_limit_w(seen)
+        ceiling_c, identity, limit_w = self._ceiling_c(seen.uuid), seen.identity, read_limit_w(seen)
+        if not ceiling_c:
+            self._throttles.pop(seen.uuid or "", None)
         if not (ceiling_c and identity and identity.min_limit_w and limit_w):
             return
         cool = self._when_cool(identity, use, budgeted)
@@ -149,6 +153,24 @@ class Limits:
             self._events.record("heat", message, [seen.bus_id])
         elif before and not after:
             self._events.record("heat", f"{at}; its cap is no longer lowered", [seen.bus_id])
+
+    def _ceiling_c(self, uuid: str | None) -> int | None:
+        return self._config.power.max_temperature_c or (
+            fans.HOT_C if uuid in self.under_fan_ceiling else None
+        )
+
+    def clock_mhz(self, identity: Identity) -> int | None:
+        return asks.lasting_clock_mhz(identity, self._config, self._file.memory.clocks_mhz)
+
+    def set_clock(
+        self, clock_mhz: int | None, uuids: Sequence[str] | None, everyone: Sequence[Identity]
+    ) -> None:
+        """Sets a lasting clock lock, or with None ends it. Without `uuids` that is for the whole rig."""
+        stored = {} if uuids is None else dict(self._file.memory.clocks_mhz)
+        if not clock_mhz and asks.ALL_CARDS in stored:
+            stored = {each.uuid: own_mhz for each in everyone if (own_mhz := self.clock_mhz(each))}
+        changed = stored | dict.fromkeys([asks.ALL_CARDS] if uuids is None else uuids, clock_mhz)
+        self._file.update(clocks_mhz={card: each for card, each in changed.items() if each})
 
     @property
     def _unknown(self) -> str | None:

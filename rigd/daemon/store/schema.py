@@ -66,6 +66,29 @@ MIGRATIONS = (
     CREATE INDEX ended_jobs_by_kind ON jobs (has_run, ended_steady_s) WHERE ended;
     ALTER TABLE events ADD COLUMN of_waiting_job INTEGER NOT NULL DEFAULT 0;
     CREATE INDEX events_by_kind ON events (of_waiting_job, id);
+    ALTER TABLE energy ADD COLUMN cards_cost REAL NOT NULL DEFAULT 0;        -- model.energy.Used
+    ALTER TABLE energy ADD COLUMN cards_unpriced_j REAL NOT NULL DEFAULT 0;
+    ALTER TABLE energy ADD COLUMN wall_cost REAL NOT NULL DEFAULT 0;
+    ALTER TABLE energy ADD COLUMN wall_unpriced_j REAL NOT NULL DEFAULT 0;
+    UPDATE energy SET cards_unpriced_j = cards_j, wall_unpriced_j = wall_j;
+    CREATE TABLE job_energy (                  -- it outlasts the jobs' records
+        day TEXT NOT NULL,
+        job_id INTEGER NOT NULL,
+        uid INTEGER NOT NULL,
+        user TEXT NOT NULL,
+        name TEXT NOT NULL,
+        energy_j REAL NOT NULL,
+        cost REAL NOT NULL,
+        unpriced_j REAL NOT NULL,
+        PRIMARY KEY (day, job_id)
+    );
+    INSERT OR IGNORE INTO job_energy SELECT
+        date(coalesce(json_extract(job, '$.metered_unix_s'), json_extract(job, '$.submitted_unix_s')),
+            'unixepoch', 'localtime'),
+        id, json_extract(job, '$.uid'), json_extract(job, '$.user'), json_extract(job, '$.name'),
+        json_extract(job, '$.energy_j'), coalesce(json_extract(job, '$.cost'), 0),
+        json_extract(job, '$.energy_j') * (json_extract(job, '$.cost') IS NULL)
+        FROM jobs WHERE json_valid(job) AND json_extract(job, '$.energy_j') > 0;
     """,
 )
 

@@ -4,15 +4,15 @@ import itertools
 import logging
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
+from typing import Concatenate, ParamSpec, TypeVar
 
 import msgspec
 
 from rigd.base import text
-from rigd.daemon.store import schema
+from rigd.daemon.store import energytables, schema
 from rigd.daemon.store.dbfile import DatabaseFile
 from rigd.daemon.store.rowtext import DamagedRecord, dump, dump_job, dump_order, load
 from rigd.daemon.store.steadyclock import ClockMark, SteadyClock
@@ -29,6 +29,7 @@ from rigd.model.probes import Results
 from rigd.model.tuning import Setpoint
 from rigd.model.values import PowerLimit
 
+P = ParamSpec("P")
 T = TypeVar("T")
 log = logging.getLogger("rigd")
 
@@ -280,24 +281,20 @@ class Store:
     def _replace_record(self, record: object) -> None:
         self._db.execute("REPLACE INTO records VALUES (?, ?)", (_RECORD_NAMES[type(record)], dump(record)))
 
-    def save_vitals(
-        self, vitals: Vitals, more_j: Mapping[str, tuple[float, float]], running: Sequence[Job]
-    ) -> None:
+    def save_vitals(self, vitals: Vitals, more: energytables.Unsaved, running: Sequence[Job]) -> None:
         """Stores all three in one transaction, so that after a crash no joule is counted twice."""
         with self._db:
             self._replace_record(vitals)
-            self._db.executemany(
-                "INSERT INTO energy VALUES (?, ?, ?) ON CONFLICT (day)"
-                " DO UPDATE SET cards_j = cards_j + excluded.cards_j, wall_j = wall_j + excluded.wall_j",
-                ((day, *joules) for day, joules in more_j.items()),
-            )
+            energytables.add(self._db, more)
             for job in running:
                 self._update_job(job)
 
-    def energy_j(self, days: int) -> dict[str, tuple[float, float]]:
-        """Returns the energy of the latest days, at the cards and at the wall."""
-        rows = self._db.execute("SELECT * FROM energy ORDER BY day DESC LIMIT ?", (days,))
-        return {day: (cards_j, wall_j) for day, cards_j, wall_j in rows}
+    def on_energy(
+        self, function: Callable[Concatenate[sqlite3.Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Calls a function of energytables.py."""
+        with self._db:
+            return function(self._db, *args, **kwargs)
 
     def setpoint(self, uid: int, subject: Sequence[str]) -> Setpoint | None:
         query = "SELECT uid, setpoint FROM setpoints WHERE uid = ? AND subject = ?"

@@ -186,6 +186,8 @@ def _settings(config: Config, meanings: Meanings, spots: Sequence[Spot]) -> tupl
                 first.expect or gpu.expect,
                 first.schedulable and gpu.schedulable,
                 first.foreign_above_gib or gpu.foreign_above_gib,
+                first.curve or gpu.curve,
+                first.clock_mhz or gpu.clock_mhz,
             )
     return tuple(found.values())
 

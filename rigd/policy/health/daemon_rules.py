@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+from rigd.base import text
 from rigd.errors import RigError
 from rigd.model.health import Finding
 
-CHECKS = ("config", "state", "rigd")
+CHECKS = ("config", "state", "rigd", "notify")
 MOST_ROWS_NAMED = 5
 
 
@@ -50,6 +51,17 @@ def unreadable_rows(rows: Sequence[str]) -> Finding:
         f"rigd cannot read {', '.join(rows[:MOST_ROWS_NAMED])}{more} in its database.",
         "Submit such a job anew. A record starts afresh, so check which cards should be drained.",
         "Such a job counts as lost. All else goes on.",
+    )
+
+
+def failed_delivery(program: str, count: int, why: str) -> Finding:
+    return Finding(
+        "notify",
+        "warn",
+        (),
+        f"{text.counted(count, 'notification')} through {program} failed: {why.removesuffix('.')}.",
+        "Mend the [[notify]] command, and run `rigctl notify test`.",
+        "Meanwhile it tells you nothing. `rigctl events` has what you missed.",
     )
 
 

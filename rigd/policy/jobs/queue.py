@@ -7,8 +7,11 @@ a job without an end claims nothing.
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from rigd.base import text
 from rigd.errors import BadInput
@@ -42,6 +45,8 @@ class Host:
     grace_s: float = 0
     backfill_s: float = 0  # the longest that a job may be delayed where its own start is unknown
     endless: Mapping[int, Endless] = field(default_factory=dict)
+    most_cards: int | None = None  # A member may have so many at once.
+    cards_of_users: Mapping[int, int] = field(default_factory=dict)  # So many are in use, by user id.
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,7 @@ class _Pass:
         self._ends_in_s = dict(host.ends_in_s)
         self._ends_in_s |= {job_id: host.grace_s for job_id, each in host.endless.items() if each.preemptible}
         self._reserved_bytes = dict(host.reserved_bytes)
+        self._cards_of_users = Counter(host.cards_of_users)
         self._prospects = functools.cache(self._find_prospects)
 
     def staying_for(self, job_id: int) -> tuple[int, ...]:
@@ -77,6 +83,11 @@ class _Pass:
         candidates = self._prospects(want)
         if isinstance(candidates, Wait):
             return candidates
+        if (want.count or len(candidates)) > self._allowance(want):
+            has = text.counted(self._cards_of_users[want.member_uid or 0], "card")
+            return Wait(
+                f"waiting: its user has {has} in use, and [access] max_cards is {self._host.most_cards}"
+            )
         wanted, briefly = bus_ids(candidates), self._host.stops.several_cards_briefly
         if briefly and _may_take_several(want, candidates):
             return self._wait(job_id, want, _Blocked(f"waiting: {briefly}", wanted))
@@ -90,6 +101,12 @@ class _Pass:
             return Wait(self._wait(job_id, want, _Blocked(reason, wanted)).reason, True, preempts)
         return self._behind_endless(job_id, want, candidates) or self._wait(job_id, want, now)
 
+    def _allowance(self, want: Want) -> int:
+        """Returns how many more cards the job's user may have."""
+        if want.member_uid is None or not self._host.most_cards:
+            return len(self._cards.all)
+        return self._host.most_cards - self._cards_of_users[want.member_uid]
+
     def _try_now(self, want: Want, candidates: Sequence[Card]) -> Start | _Blocked:
         cards, now = self._cards, self._watts.now
         needed, wanted = want.count or len(candidates), bus_ids(candidates)
@@ -98,7 +115,11 @@ class _Pass:
             what = f"{text.gib(want.share_bytes)} on " if want.share_bytes else ""
             reason = f"waiting for {what}{text.counted(needed, 'card')}, {self._behind(wanted)}"
             return _Blocked(reason, wanted, self._lendable_s(want, candidates, needed))
-        chosen = cards.most_that_fit(want, free, now) if want.takes_free else cards.choose(want, free, now)
+        if want.takes_free:
+            most = replace(want, count=min(len(free), self._allowance(want)))
+            chosen = cards.most_that_fit(want, cards.choose(most, free, now), now)
+        else:
+            chosen = cards.choose(want, free, now)
         if lack := now.shortfall(bus_ids(chosen)):
             near = [*wanted, *(member for pool in now.pools_of(wanted) for member in pool.members)]
             return _Blocked(f"waiting for watts, {self._behind(near)}: {lack}", near)
@@ -212,6 +233,8 @@ class _Pass:
         if want.kind == "service":  # It changes what `all` means.
             self._prospects.cache_clear()
         self._watts.now.take(bus_ids(start.cards))
+        if want.member_uid is not None:
+            self._cards_of_users[want.member_uid] += len(start.cards)
         self._ends_in_s[job_id] = self._span_s(want)
         self._reserve(job_id, want)
         why = "it will step aside" if want.preemptible else "its --time-limit is short enough"

@@ -1,12 +1,15 @@
 """The limit that is asked of a card, before any budget."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from rigd.model.config import Config
+from rigd.model.power import InForce
 from rigd.model.readings import Identity
 from rigd.model.tuning import Setpoint
 from rigd.model.values import PowerLimit
+from rigd.policy import schedule
 
 ALL_CARDS = "all"  # The key of a `power set` for the whole rig. The other keys are UUIDs.
 
@@ -77,6 +80,22 @@ def overridden(identity: Identity, config: Config, overrides: Mapping[str, Power
 
 def of_owner(identity: Identity, config: Config, overrides: Mapping[str, PowerLimit]) -> LimitRequest | None:
     return _explicit(identity, config, overrides) or _from(identity, config.power.limit, "[power] limit")
+
+
+def under_schedule(identity: Identity, ask: LimitRequest | None, now: InForce) -> LimitRequest | None:
+    """Lowers a limit to the schedule's ceiling."""
+    for limit in map(PowerLimit, now.limits):
+        ceiling = _from(identity, limit, f"the schedule, {schedule.until(now.until_unix_s)}")
+        if ask and ceiling and (ceiling.limit_w or math.inf) < (ask.limit_w or 0):
+            ask = replace(ceiling, reason=f"{ceiling.reason}; otherwise {ask.reason}")
+    return ask
+
+
+def lasting_clock_mhz(identity: Identity, config: Config, overrides: Mapping[str, int]) -> int | None:
+    """As with limits, only a `power set` that names the card may raise it above its [[gpu]] table's."""
+    own_mhz = config.settings_for(identity.bus_id, identity.uuid).clock_mhz
+    explicit_mhz = min(filter(None, (own_mhz, overrides.get(ALL_CARDS))), default=None)
+    return overrides.get(identity.uuid) or explicit_mhz or config.power.clock_mhz
 
 
 def of_default(identity: Identity) -> LimitRequest:

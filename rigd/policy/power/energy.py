@@ -1,12 +1,15 @@
 """Joules from readings, and what to say after the machine went down."""
 
 import datetime
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rigd.base import text
-from rigd.model.energy import Draw, Mark, Outage
+from rigd.model.config import J_PER_KWH, Config
+from rigd.model.energy import Draw, Mark, Outage, Used
+from rigd.policy import schedule
 
 LONGEST_GAP_S = 60  # Across a gap up to this long, the draw at both ends stands for the time between.
 MOST_CARD_W = 2000
@@ -62,6 +65,27 @@ def by_day(start_unix_s: float, end_unix_s: float) -> Iterator[tuple[str, float]
         until_unix_s = min(end_unix_s, max(midnight_unix_s, start_unix_s + 1))
         yield day.isoformat(), until_unix_s - start_unix_s
         start_unix_s = until_unix_s
+
+
+def priced(
+    config: Config, start_unix_s: float, end_unix_s: float, mean_w: float
+) -> Iterator[tuple[str, Used]]:
+    """Yields a steady draw's energy in pieces, each with its local day and at the price of its time."""
+    varies = any(each.price_per_kwh is not None for each in config.schedules)
+    for day, seconds in by_day(start_unix_s, end_unix_s):
+        day_end_unix_s = start_unix_s + seconds
+        while start_unix_s < day_end_unix_s:
+            until_unix_s = min(day_end_unix_s, (start_unix_s // 60 + 1) * 60 if varies else math.inf)
+            price = schedule.at(config.schedules, start_unix_s).price_per_kwh if varies else None
+            price = config.energy.price_per_kwh if price is None else price
+            energy_j = mean_w * (until_unix_s - start_unix_s)
+            yield (
+                day,
+                Used(energy_j, 0, energy_j)
+                if price is None
+                else Used(energy_j, energy_j / J_PER_KWH * price),
+            )
+            start_unix_s = until_unix_s
 
 
 def has_moved(saved: Draw, now: Draw) -> bool:

@@ -8,7 +8,7 @@ from rigd.model.config import Circuit
 from rigd.model.power import BudgetEffect, CapEffect, Preview
 from rigd.policy.power import report
 from rigd.policy.power.asks import LimitRequest
-from rigd.policy.power.budgets import BoundsByCard, CardBounds, Pool, allot
+from rigd.policy.power.budgets import BoundsByCard, CardBounds, Pool, Share, allot
 
 LimitRequests = Mapping[str, LimitRequest | None]  # The owner's limits, by bus address.
 
@@ -33,11 +33,10 @@ def preview(
         if ask or share:
             asked_w = ask.limit_w if ask else busy[card.bus_id].ceiling_w
             reason = ask.reason if ask else "the card's default"
+            busy_w, outcome = share.limit_w if share else asked_w, _outcome(asked_w, reason, ask, share)
             if share and share.bound_by:
                 reason = f"its share of {share.bound_by.group.label}"
-            caps.append(
-                CapEffect(card.bus_id, card.index, asked_w, share.limit_w if share else asked_w, reason)
-            )
+            caps.append(CapEffect(card.bus_id, card.index, asked_w, busy_w, reason, outcome))
 
     owner_w = {bus_id: ask.limit_w for bus_id, ask in after.items() if ask and ask.limit_w}
     found = Preview(caps, [], [], [])
@@ -51,6 +50,22 @@ def preview(
         (found.circuits if isinstance(group, Circuit) else found.psus).append(effect)
         found.warnings.extend(report.on_enforced(pool, bounds, owner_w, cards))
     return found
+
+
+def _outcome(asked_w: float | None, reason: str, ask: LimitRequest | None, share: Share | None) -> str:
+    if asked_w is None:
+        return f"would not be capped: {reason}"
+    if share and share.limit_w > asked_w:
+        return f"would stay at {share.limit_w:g} W, since rigd cannot set {asked_w:g} W there now"
+    if share and share.bound_by:
+        return (
+            f"would get {share.limit_w:g} W and not {asked_w:g} W, so that {share.bound_by.group.label} holds"
+        )
+    return (
+        f"would get {reason}"
+        if ask and ask.given_w == asked_w
+        else f"would get {asked_w:g} W, which is {reason}"
+    )
 
 
 def _busy(bounds: BoundsByCard, asks: LimitRequests) -> dict[str, CardBounds]:

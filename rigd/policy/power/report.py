@@ -8,6 +8,8 @@ from rigd.model.cards import Card, name_cards
 from rigd.model.power import Budget
 from rigd.policy.power.budgets import EPSILON_W, BoundsByCard, CardBounds, Pool, allot
 
+_SILENT = ("lost", "unresponsive")
+
 
 def budget(
     pool: Pool, bounds: BoundsByCard, cards: Sequence[Card], enforced: bool, unlisted: Collection[str]
@@ -18,7 +20,7 @@ def budget(
     """
     group = pool.group
     own = [card for card in cards if card.bus_id in pool.members and card.uuid not in unlisted]
-    draws_w = [card.power_w for card in own]
+    draws_w = [card.power_w for card in own if card.power_w is not None or card.state not in _SILENT]
     counted_w = {member: bounds[member].counted_w for member in pool.members}
     allocated_w = group.room_w - pool.spare_w(bounds, counted_w) if enforced else sum(counted_w.values())
     return Budget(
@@ -26,9 +28,12 @@ def budget(
         gpus=tuple(card.bus_id for card in own),
         budget_w=round(group.budget_w, 1),
         allocated_w=round(group.load_w(max(allocated_w, 0)), 1),
-        draw_w=None if None in draws_w else round(group.load_w(sum(filter(None, draws_w))), 1),
+        draw_w=None
+        if None in draws_w or (own and not draws_w)
+        else round(group.load_w(sum(filter(None, draws_w))), 1),
         floors_fit=pool.floors_fit(bounds),
         enforced=enforced,
+        draw_is_partial=0 < len(draws_w) < len(own) and None not in draws_w,
     )
 
 

@@ -19,7 +19,7 @@ from rigd_tui.widgets.canvas import Canvas, Sheet
 
 if TYPE_CHECKING:
     from rigd.client import records
-    from rigd_tui.rig import CardView
+    from rigd_tui.rig import BudgetView, CardView
 
 LATEST_EVENTS = 6
 LATEST_OF_HISTORY = 12
@@ -126,7 +126,7 @@ class Card(CardsPage):
         events = [event for event in self.feed.events if card["bus_id"] in event["gpus"]][-LATEST_EVENTS:]
         sections = (
             ("Findings", [line for found in card["findings"] for line in cells.finding(found, width)]),
-            ("Readings", _readings(card, width)),
+            ("Readings", _readings(card, self.rig.budgets, width)),
             ("Processes", _processes(card["processes"], width)),
             ("Path", _path(card, width)),
             ("Card and slot so far", _past(self.feed.get("gpus/history"), width)),
@@ -137,7 +137,7 @@ class Card(CardsPage):
         ]
 
 
-def _readings(card: CardView, width: int) -> list[Line]:
+def _readings(card: CardView, budgets: Sequence[BudgetView], width: int) -> list[Line]:
     bits, result = card["slowdown_reasons"], card["measured"]
     reasons = ink.join((ink.span(name, tone) for bit, name, tone in _REASONS if (bits or 0) & bit), ", ")
     errors = [ink.span(f"{text.figure(card['replays'])} PCIe replays")]
@@ -160,6 +160,11 @@ def _readings(card: CardView, width: int) -> list[Line]:
                 *cells.figure(card["limit_w"], " W"),
                 *ink.span(f" of {span_w}: {card['cap']['reason']}", "dim"),
             ],
+        ),
+        *(
+            (each["kind"].capitalize(), [*ink.span(f"{each['name']}  "), *cells.budget_watts(each)])
+            for each in budgets
+            if card["bus_id"] in each["gpus"]
         ),
         ("UUID", ink.span(card["uuid"] or text.UNKNOWN, "dim")),
     )

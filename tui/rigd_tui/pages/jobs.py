@@ -85,7 +85,7 @@ def _state_line(job: records.Job) -> str:
 class Jobs(Page):
     TITLE = "Jobs"
     KEYS = (
-        Key("enter", "expand", "Expand", "Give the whole page to the job, or return to the list"),
+        Key("enter", "expand", "Log", "Give the whole page to the job's log, or return to the list"),
         Key("c", "cancel", "Cancel", "Cancel the job"),
         Key("r", "retry", "Retry", "Retry the job"),
         Key("h", "hold", "Hold", "Hold a waiting job, or release a held one"),

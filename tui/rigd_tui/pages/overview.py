@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     Figure = Callable[[CardView], float | None]
 
 MOST_CARD_GRAPHS = 8
+HOST_FROM_WIDTH = 150
 PANEL_ROWS = range(5, 10)
 
 
@@ -64,6 +66,22 @@ COLUMNS: tuple[Column[CardView], ...] = (
     Column("TEMP", cells.temperature, right=True, key=lambda card: card["temperature_c"], gap=1),
     Column("WATTS", cells.draw, 8, right=True, key=lambda card: card["power_w"], gap=1),
     _meter(lambda card: card["power_w"], lambda card: card["limit_w"], "accent", drop=2),
+    Column(
+        "FAN",
+        lambda c: cells.figure(c["fan_percent"], "%"),
+        4,
+        right=True,
+        key=lambda c: c["fan_percent"],
+        drop=6,
+    ),
+    Column(
+        "MHz",
+        lambda c: cells.figure(c["sm_clock_mhz"]),
+        5,
+        right=True,
+        key=lambda c: c["sm_clock_mhz"],
+        drop=7,
+    ),
     Column("LINK", cells.link, 9, most=11),
     Column(
         "GB/s",
@@ -84,7 +102,8 @@ class Overview(CardsPage):
     def compose(self) -> ComposeResult:
         self._table = card_table(COLUMNS, "No cards. The Health page says why.", "cards")
         self._graphs = Canvas(self._draw_graphs, "graphs")
-        yield Canvas(self._draw_totals, "totals")
+        self._totals = Canvas(self._draw_totals, "totals")
+        yield self._totals
         yield self._table
         yield self._graphs
         with Horizontal(id="panels") as self._panels:
@@ -100,7 +119,8 @@ class Overview(CardsPage):
         rig = self.rig
         self._table.show(rig.cards)
         wanted = 1 + max(len(rig.budgets), len(rig.status["running_jobs"]), 3 * len(rig.troubles))
-        spare = self.room.height - 2 - max(1, len(rig.cards))
+        self._totals.styles.height = totals_rows = 2 if rig.status["schedule"] else 1
+        spare = self.room.height - 1 - totals_rows - max(1, len(rig.cards))
         panel_rows = max(PANEL_ROWS[0], min(wanted, spare, PANEL_ROWS[-1]))
         self._graphs.display = spare - panel_rows > plots.LEAST_HEIGHT
         self._table.styles.height = len(rig.cards) + 2 if self._graphs.display else "1fr"
@@ -132,11 +152,17 @@ class Overview(CardsPage):
         draws_w = [card["power_w"] for card in cards if card["power_w"] is not None]
         hottest = max(cards, key=lambda card: card["temperature_c"] or 0, default=None)
         figures = (
+            *(_host(status["host"]) if status["host"] and width >= HOST_FROM_WIDTH else ()),
             cells.figure(sum(draws_w) if draws_w else None, " W", "bold"),
             [*ink.span("hottest ", "dim"), *cells.temperature(hottest)] if hottest and width >= 100 else [],
             ink.span(f"driver {status['driver_version'] or text.UNKNOWN}", "dim") if width >= 100 else [],
         )
-        return [ink.spread(ink.join(counts), ink.join(figures), width)]
+        totals = ink.spread(ink.join(counts), ink.join(figures), width)
+        return (
+            [totals, ink.fit(ink.span(schedule["summary"], "cool"), width)]
+            if (schedule := status["schedule"])
+            else [totals]
+        )
 
     def _draw_graphs(self, width: int, height: int) -> list[Line]:
         history = self.feed.get("history")
@@ -194,21 +220,40 @@ class Overview(CardsPage):
         )
 
     def _draw_health(self, width: int, height: int) -> list[Line]:
-        notes = [(found["severity"], found["message"]) for found in self.rig.troubles]
-        said = tuple(message for _, message in notes)
-        notes += (
-            ("warn", warning) for warning in self.rig.status["warnings"] if not warning.startswith(said)
-        )
-        each = max(1, (height - 1) // max(1, len(notes)))
-        lines = []
+        troubles = self.rig.troubles
+        notes = [(found["severity"], self._briefly(found)) for found in troubles]
+        said = tuple(found["message"] for found in troubles)
+        notes += (("warn", each) for each in self.rig.status["warnings"] if not each.startswith(said))
+        # The gravest comes first, and is cut only if it alone does not fit.
+        lines: list[Line] = []
+        shown = 0
         for severity, words in notes:
-            wrapped = ink.wrap(ink.span(words), width, [*cells.mark(severity), (" ", "plain")])
-            lines += [
-                *wrapped[: each - 1],
-                ink.fit([s for line in wrapped[each - 1 :] for s in line], width),
-            ][: len(wrapped)]
+            if (room := height - 1 - len(lines)) > 0:
+                wrapped = ink.wrap(ink.span(words), width, [*cells.mark(severity), (" ", "plain")])
+                rest = ink.fit([span for line in wrapped[room - 1 :] for span in line], width)
+                lines, shown = [*lines, *[*wrapped[: room - 1], rest][: len(wrapped)]], shown + 1
         fine = [*cells.mark("ok"), *ink.span(" Nothing is wrong.", "dim")]
-        return _panel(ink.heading("Health", width), lines or [fine], height)
+        more = ink.span(f"{len(notes) - shown} more", "dim") if shown < len(notes) else None
+        return [ink.heading("Health", width, more), *(lines or [fine])]
+
+    def _briefly(self, found: records.Finding) -> str:
+        """Leaves out where on the frame the card is, which would fill the pane before the fault has begun."""
+        message = found["message"]
+        for card in filter(None, map(self.rig.card, found["gpus"])):
+            if card["index"] is not None:
+                message = re.sub(rf" \([^()]*{re.escape(card['bus_id'])}[^()]*\)", "", message)
+        return message
+
+
+def _host(load: records.HostLoad) -> list[Line]:
+    memory = cells.of(
+        cells.figure(load["memory_used_bytes"] / 2**30),
+        text.figure(load["memory_total_bytes"] / 2**30, " GiB"),
+    )
+    return [
+        [*ink.span("host CPU ", "dim"), *cells.figure(load["cpu_percent"], "%")],
+        [*ink.span("memory ", "dim"), *memory],
+    ]
 
 
 def _of_card(card: CardView, series: records.CardHistory) -> plots.Plot:

@@ -117,6 +117,8 @@ class Power(Page):
             lines.append(ink.join(parts, "  "))
         if not budgets:
             lines.append(ink.span("No circuit or supply is configured. `rigctl init` drafts them.", "dim"))
+        if schedule := self.rig.status["schedule"]:
+            lines += ink.wrap(ink.span(schedule["summary"], "cool"), width)
         for warning in self.rig.status["warnings"]:
             lines += ink.wrap(ink.span(warning), width, [*cells.mark("warn"), (" ", "plain")])
         return lines
@@ -147,15 +149,15 @@ class Power(Page):
         most_kwh = max((day["wall_kwh"] for day in days), default=0)
 
         def line(label: str, wall_kwh: float, cost: float | None, share: float | None) -> Line:
-            money = text.money(cost if priced else None, energy["currency"])
+            money = text.money(cost, energy["currency"])
             figures = ink.span(f" {wall_kwh:7,.2f} kWh {money:>10}")
             room = width - 6 - ink.width_of(figures)
             gauge = ink.bar(share, room, "cool") if share is not None and room > 2 else []
             return ink.spread([*ink.span(f"{label:6}", "dim"), *gauge], figures, width)
 
         if len(days) > 1:
-            total = rows.total_of(days)
-            lines.append(line("total", total["wall_kwh"], total["wall_cost"], None))
+            total = energy["total"]
+            lines.append(line("total", total["wall_kwh"] or 0, total["wall_cost"], None))
         for day in reversed(days):
             lines.append(
                 line(

@@ -1,0 +1,189 @@
+"""Schedules, fans, lasting clock locks, the bill and notifications."""
+
+import csv
+import datetime
+import io
+import os
+import signal
+import time
+
+import pytest
+
+from support.dates import DatedRig
+from support.harness import BIN, assert_refused, cards_toml, eventually, run, until
+
+NIGHT = """
+[energy]
+price_per_kwh = 0.30
+[[schedule]]
+from = "10 pm"
+to = 07:00:00
+limit = 160
+start_jobs = false
+price_per_kwh = "$0.10"
+"""
+CURVE = "[fans]\ncurve = [[50, 30], [70, 60], [80, 100]]\n"
+ALWAYS = '[[schedule]]\nfrom = "00:00"\nto = "24:00"\n'
+
+
+def set_date(rig, date):
+    rig.move_date(datetime.datetime.fromisoformat(f"{date}+00:00").timestamp() - time.time())
+
+
+def fans(rig):
+    return [rig.hardware.state(board).fan_percent for board in rig.hardware.boards]
+
+
+@pytest.fixture
+def dated(folder):
+    rig = DatedRig(folder, cards_toml(3), NIGHT)
+    set_date(rig, "2027-01-04 12:00")
+    yield rig.start()
+    rig.close()
+
+
+def test_a_night_lies_over_the_owners_caps_and_holds_jobs_until_the_morning(dated):
+    rig = dated
+    rig.change(2, limit_w=300)
+    rig.ctl("power", "set", 240, "--gpus", 0), rig.ctl("power", "set", 120, "--gpus", 1)
+    assert "until Mon 22:00, nothing is in force" in rig.ctl("status").stdout
+    set_date(rig, "2027-01-04 23:00")
+    eventually(lambda: rig.true_limits_w() == [160, 120, 160])
+    assert all(
+        "until Tue 07:00, caps are at most 160 W, no job" in rig.ctl(verb).stdout
+        for verb in ("status", "power")
+    )
+    waiting, urgent = rig.submit("true"), rig.submit("true")
+    assert "until Tue 07:00" in rig.job(waiting)["reason"]
+    rig.ctl("release", urgent, "--now")
+    assert (rig.ended(urgent)["state"], rig.job(waiting)["state"]) == ("succeeded", "queued")
+    rig.stop(kill=True)
+    set_date(rig, "2027-01-05 06:00")
+    assert (rig.start().true_limits_w(), rig.job(waiting)["state"]) == ([160, 120, 160], "queued")
+    set_date(rig, "2027-01-05 07:00")
+    assert rig.ended(waiting)["state"] == "succeeded"
+    eventually(lambda: rig.true_limits_w() == [240, 120, 300])
+
+
+def test_energy_keeps_the_price_of_its_time_and_adds_up_in_every_grouping(dated):
+    rig, jobs = dated, []
+    for date, name in (("2027-01-31 23:00", "=1+1"), ("2027-02-01 12:00", 'a,"b"')):
+        set_date(rig, date)
+        rig.json("energy")
+        jobs.append(rig.ended(rig.submit("sleep 1.5", name=name, now=True)))
+    assert [job["cost"] / job["energy_j"] * 3.6e6 for job in jobs] == pytest.approx([0.1, 0.3], rel=0.02)
+    rig.configure("[energy]\nprice_per_kwh = 9\n[jobs]\nkeep_ended = 1")
+    rig.ctl("reload")
+    bills = {by: rig.json("energy", "--by", by) for by in ("day", "month", "user", "job")}
+    for bill in bills.values():
+        assert sum(row["energy_kwh"] for row in bill["rows"]) == pytest.approx(
+            bill["total"]["energy_kwh"], abs=3e-6
+        )
+    assert [row["label"] for row in bills["month"]["rows"]] == ["2027-01", "2027-02"]
+    night = next(row for row in bills["day"]["rows"] if row["label"] == "2027-01-31")
+    assert night["cost"] < 0.2 * night["energy_kwh"]
+    assert bills["user"]["rows"][0]["energy_kwh"] == pytest.approx(
+        sum(job["energy_j"] for job in jobs) / 3.6e6, abs=1e-6
+    )
+    rows = list(csv.DictReader(io.StringIO(rig.ctl("energy", "--by", "job", "--csv").stdout)))
+    assert [(row["job"], row["name"]) for row in rows[:2]] == [("1", "'=1+1"), ("2", 'a,"b"')]
+    shown = rig.ctl("energy", "--month", "2027-2").stdout
+    assert "total" in shown and "leaves out the host's" in shown and "2027-01" not in shown
+
+
+def test_a_curve_steers_the_fans_identify_overrides_it_and_every_end_gives_them_back(start):
+    rig = start(cards_toml(2), CURVE + '[[gpu]]\nid = "02:00.0"\ncurve = [[0, "45%"]]')
+    eventually(lambda: fans(rig) == [30, 45])
+    rig.occupy(0, os.getpid())
+    eventually(lambda: 60 < fans(rig)[0] < 100)
+    with rig.spawn("gpu", "identify", 1, "--seconds", 1):
+        eventually(lambda: fans(rig)[1] == 100)
+    eventually(lambda: fans(rig)[1] == 45)
+    rig.change(1, extra_heat_c=500)  # That is no temperature.
+    eventually(lambda: fans(rig)[1] is None)
+    rig.change(1, extra_heat_c=0)
+    rig.stop()
+    assert fans(rig) == [None, None]
+    assert None not in fans(rig.start())
+    rig.stop(kill=True)
+    eventually(lambda: fans(rig) == [None, None], 5)
+    worker = rig.start().worker()
+    worker.suspend(), rig.stop(kill=True), worker.kill()  # systemd kills both at once.
+    assert None not in fans(rig)
+    assert (
+        run(
+            BIN / "rigd", "--release-fans", "--sim", rig.folder / "rig.toml", "--state-dir", rig.state
+        ).returncode
+        == 0
+    )
+    assert fans(rig) == [None, None]
+    rig.start().configure("")
+    rig.ctl("reload")
+    assert fans(rig) == [None, None]
+
+
+@pytest.mark.slow
+def test_a_hung_daemon_loses_the_fans_and_takes_them_again(start):
+    rig = start(cards_toml(1), CURVE)
+    assert fans(rig) == [30]
+    os.kill(rig.process.pid, signal.SIGSTOP)
+    try:
+        eventually(lambda: fans(rig) == [None])
+    finally:
+        os.kill(rig.process.pid, signal.SIGCONT)
+    eventually(lambda: fans(rig) == [30])
+
+
+@pytest.mark.parametrize("curve", ["", CURVE])
+def test_a_hot_card_under_a_fan_ceiling_gets_a_lower_cap_first(start, curve):
+    rig = start(cards_toml(2), curve + ALWAYS + 'fan_max = "40%"')
+    rig.occupy(0, os.getpid())
+    eventually(lambda: rig.true_limits_w()[0] < 350)
+    assert fans(rig) == [40, 30 if curve else None]
+    rig.change(0, extra_heat_c=40)
+    eventually(lambda: fans(rig)[0] == 100)
+    rig.change(0, extra_heat_c=0)
+    rig.configure("")
+    rig.ctl("reload")
+    eventually(lambda: (fans(rig), rig.true_limits_w()) == ([None, None], [350, 350]))
+
+
+def test_fans_that_cannot_be_set_are_named(start):
+    rig = start(cards_toml(1, extra='unsupported = ["fan"]'), CURVE)
+    assert "The fans of card 0 (0000:01:00.0) cannot be set" in rig.ctl("status").stdout
+
+
+def test_clock_locks_last_as_caps_do(start):
+    rig = start(cards_toml(2), '[[gpu]]\nid = "02:00.0"\nclock_mhz = "1.2 GHz"')
+    assert rig.ctl("power", "set", "--clock", 1500).returncode == 0
+    assert (rig.reboot().true_clocks_mhz(), rig.true_limits_w()) == ([1500, 1200], [350, 350])
+    job = rig.submit(until("go"), "all", clock_mhz=1400)
+    assert rig.true_clocks_mhz() == [1400, 1200]
+    rig.release("go", job)
+    assert rig.true_clocks_mhz() == [1500, 1200]
+    rig.ctl("power", "reset")
+    assert rig.true_clocks_mhz() == [None, 1200]
+
+
+def test_failed_jobs_are_sent_and_a_broken_command_shows_until_it_works(rig, folder):
+    assert_refused(rig.ctl("notify", "test"), 1, "no [[notify]]")
+    sent = folder / "in" / "sent"
+    rig.configure(f'[[notify]]\ncommand = ["sh", "-c", "cat >> {sent}"]\nuser = "root"')
+    rig.ctl("reload")
+    done = rig.ctl("notify", "test")
+    assert (done.returncode, "sh failed: it exited with code 2" in done.stdout) == (1, True)
+    assert "1 notification through sh failed" in rig.ctl("status").stdout and rig.blamed("notify")
+    sent.parent.mkdir()
+    assert (rig.ctl("notify", "test").returncode, rig.findings()) == (0, [])
+    rig.ended(rig.submit("true")), rig.ended(rig.submit("exit 3", name="run7"))
+    eventually(lambda: "job 2: failed" in sent.read_text())
+    assert "run7" in sent.read_text() and "job 1" not in sent.read_text()
+
+
+def test_a_lost_card_leaves_its_circuit_in_the_total_and_its_link_blank(start):
+    rig = start(cards_toml(2), '[[circuit]]\nname = "a"\nvolts = 230\namps = 16')
+    rig.sim("lost", 1)
+    eventually(lambda: rig.column("state")[1] == "lost")
+    assert "at least 28 W" in rig.ctl("status").stdout
+    row = next(line for line in rig.ctl("topo").stdout.splitlines() if "lost" in line)
+    assert row.count("Gen4 x4") == 1 and "7.9" not in row
