@@ -91,7 +91,7 @@ async def test_a_cap_shows_its_effect_before_it_is_applied(start):
         await viewer.press("4", "c", *"lots")
         await viewer.sees("is no power limit")
         await viewer.press("enter", "ctrl+u", *"240")
-        await viewer.sees("216 W  its share of circuit garage", "!1,067 W", "cannot be met")
+        await viewer.sees("would get 216 W and not 240 W", "!1,067 W", "cannot be met")
         await viewer.press("ctrl+u", *"180")
         await viewer.until(lambda: re.search(r"960 W +800 W +800 W +960 W", viewer.text))
         assert rig.true_limits_w() == before_w and not rig.events("limit")
