@@ -1,5 +1,6 @@
 """Deals a single-GPU loader out to the ranks: in turn, or so that faster cards get more."""
 
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from rigd.errors import BadInput
 from rigd.runtime.ddp import randomness
 from rigd.runtime.ddp.collectives import World
 
+# Just after a collective, gloo's threads enter Python to free its tensors. A loader's worker that is forked at
+# that moment inherits a lock of the interpreter's, and hangs for good under Python 3.11.
+BEFORE_FORK_S = 0.05
 _END = object()
 
 
@@ -131,6 +135,8 @@ class Feed:
 
     def begin(self, seed: int, epoch: int, position: int) -> bool:
         """Opens an epoch at a position, on all ranks together. Returns False if none has a batch left."""
+        if self._world.size > 1 and getattr(self.source, "num_workers", 0):
+            time.sleep(BEFORE_FORK_S)
         if self._dealt:
             self._dealt.seed, self._dealt.position = zlib.crc32(b"%d/%d" % (seed, epoch)), position
             self._own = iter(self._loader)

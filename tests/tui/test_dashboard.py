@@ -258,3 +258,16 @@ def test_the_demo_opens_on_a_busy_rack_with_a_fault_and_leaves_nothing(folder):
     time.sleep(0.5)
     assert not list(folder.glob("rigd-demo-*"))
     assert subprocess.run(["pgrep", "-f", str(folder)]).returncode == 1
+
+
+@piloted
+async def test_a_large_screen_has_fans_clocks_and_the_host_and_a_small_one_a_whole_log(start):
+    rig = start(config='[[schedule]]\nfrom = "0:00"\nto = "0:00"\nlimit = 160')
+    rig.ended(rig.submit("seq 101 130"))
+    async with dashboard(rig.client, size=(200, 50)) as viewer:
+        await viewer.sees("FAN", "MHz", "host CPU", "all week, caps are at most 160 W")
+    async with dashboard(rig.client, size=(80, 24)) as viewer:
+        await viewer.press("5")
+        await viewer.sees("succeeded")
+        await viewer.press("enter")
+        await viewer.sees(*map(str, range(112, 131)))

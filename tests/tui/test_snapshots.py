@@ -40,6 +40,7 @@ PINS = {
     "pcie_rx_gb_per_s": 1.5,
     "pcie_tx_gb_per_s": 0.5,
     "days": [{"day": "2026-01-01", **DAY}, {"day": "2026-01-02", **DAY, "wall_kwh": 4.0, "wall_cost": 1.2}],
+    "total": {"wall_kwh": 14.0, "wall_cost": 4.2},
 }
 
 
