@@ -20,7 +20,12 @@ def test_config_check_prints_the_settings_as_understood(tmp_path):
         b"\xef\xbb\xbf" + (content + CIRCUIT.format("a", "c1:00.0")).replace("\n", "\r\n").encode()
     )
     settings = json.loads(run(BIN / "rigctl", "config", "check", file, "--json").stdout)
-    assert settings["power"] == {"limit": "240 W", "job_limit": None, "max_temperature_c": None}
+    assert settings["power"] == {
+        "limit": "240 W",
+        "job_limit": None,
+        "max_temperature_c": None,
+        "clock_mhz": None,
+    }
     assert (settings["gpu"][0]["id"], settings["gpu"][0]["expect"]) == ("0000:c1:00.0", "gen4 x4")
     assert settings["circuit"][0]["gpus"] == ["0000:c1:00.0"]
 

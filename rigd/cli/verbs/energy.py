@@ -16,7 +16,8 @@ DESCRIPTION = "Energy at the price of its time: that of the cards as measured, a
 EXAMPLES = """examples:
   rigctl energy --days 30
   rigctl energy --by user --month 2026-12
-  rigctl energy --by job --csv > jobs.csv"""
+  rigctl energy --by job --csv > jobs.csv
+  rigctl power energy    # the same as `rigctl energy`"""
 _FIGURES = ("energy_kwh", "cost", "wall_kwh", "wall_cost")
 
 

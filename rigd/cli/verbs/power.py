@@ -71,7 +71,7 @@ def main(arguments: list[str]) -> int:
             answer = client.call("DELETE", "power", gpus=gpus)
         case _:
             parser.error(
-                "after `power` comes nothing, `set WATTS`, `set --clock MHZ`, `reset`, `tune` or `energy`"
+                "write `power`, `power set WATTS`, `power set --clock MHZ`, `power reset` or `power tune`"
             )
 
     if options.json:

@@ -34,7 +34,7 @@ def add(database: sqlite3.Connection, more: Unsaved) -> None:
             sums = ", ".join(f"{place}_{each} = {place}_{each} + ?" for each in ("j", "cost", "unpriced_j"))
             database.execute(f"UPDATE energy SET {sums} WHERE day = ?", (*astuple(used), day))
     database.executemany(
-        "INSERT INTO job_energy VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET"
+        "INSERT INTO job_energy VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (day, job_id) DO UPDATE SET"
         " energy_j = energy_j + ?6, cost = cost + ?7, unpriced_j = unpriced_j + ?8",
         ((*job_day, *astuple(used)) for job_day, used in more.jobs.items()),
     )
