@@ -14,7 +14,7 @@ from rigd.errors import BadInput
 from rigd.runtime.ddp import randomness
 from rigd.runtime.ddp.collectives import World
 
-# Just after a collective, gloo's threads enter Python to free its tensors. A loader's worker that is forked at
+# Just after a collective, gloo's threads enter Python to free its tensors. A worker that is forked at
 # that moment inherits a lock of the interpreter's, and hangs for good under Python 3.11.
 BEFORE_FORK_S = 0.05
 _END = object()
