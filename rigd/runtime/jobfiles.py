@@ -155,7 +155,11 @@ def outcome(exit_code: int, reason: str, stop: Stop | None = None, error: str | 
 Parallelism = Literal["ddp", "helper", "single", "fsdp", "model_parallel", "offload", "manual", "copies"]
 
 
-class Brief(TypedDict):
+class _BriefOptions(TypedDict, total=False):
+    outlasts_scripts: bool  # True in a shell or a service, which no single script's trouble may end.
+
+
+class Brief(_BriefOptions):
     """What rigd's code inside a rank is told about its job, as JSON in BRIEF_VARIABLE."""
 
     sizing: dict[str, float | None]  # The fields of `Sizing` that the user gave.
@@ -171,7 +175,6 @@ class Brief(TypedDict):
     card_numbers: list[str]  # The cards as CUDA numbers them inside the job; empty under another scheduler.
     driver_version: str | None
     observe: bool
-    is_one_run: bool  # False in a shell or a service, which no single script's trouble may end.
     stall_s: float
     accumulate: bool  # True if rigd accumulates gradients for an unedited script.
     settled: tuple[int, str] | None  # k and the reason for it, if an earlier run has decided them.

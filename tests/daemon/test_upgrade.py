@@ -85,7 +85,7 @@ def test_a_job_of_the_released_daemon_runs_on_reports_and_ends_under_this_one(fo
         eventually(rig._answers)
         assert not (rig.state / "power.json").exists()  # So it is the released one.
         rig.write("train.py", TRAINS_UNTIL_TOLD)
-        job = rig.json("run", "-d", "train.py", "--power", 200)["id"]
+        job = rig.json("run", "-d", "train.py", "--power", 200, env=old)["id"]
         eventually(lambda: "waiting" in rig.output(job), 120)
         rig.stop()
         assert (rig.start().job(job)["state"], sorted(rig.true_limits_w())) == ("running", [200, 350])

@@ -133,7 +133,7 @@ def _brief(job: Job, order: Order, setting: Setting, site: Site, filled_accum: i
         card_numbers=list(setting.card_numbers),
         driver_version=site.driver_version,
         observe=(request.observe and request.kind == "batch") or job.measuring,
-        is_one_run=request.kind == "batch",
+        outlasts_scripts=request.kind != "batch",
         stall_s=site.settings.stall_s,
         accumulate=request.accumulate and not request.fills_accum,  # importing rigd.train is not yet using it
         settled=settled,

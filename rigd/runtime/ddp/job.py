@@ -56,7 +56,7 @@ def halt(brief: jobfiles.Brief, why: jobfiles.Halt) -> NoReturn:
     script would go on to its next command.
     """
     say(brief)  # With no lines, this only flushes the script's output.
-    if brief["is_one_run"] or why != "refused":
+    if not brief.get("outlasts_scripts") or why != "refused":
         with suppress(OSError):
             control = os.open(os.path.join(brief["folder"], jobfiles.CONTROL), os.O_WRONLY | os.O_NONBLOCK)
             os.write(control, jobfiles.HALTS[why])
@@ -66,7 +66,7 @@ def halt(brief: jobfiles.Brief, why: jobfiles.Halt) -> NoReturn:
 
 def refuse(brief: jobfiles.Brief, cause: str, way_forward: str) -> NoReturn:
     """Ends the job with 125, and with this as its reason."""
-    if brief["is_one_run"]:
+    if not brief.get("outlasts_scripts"):
         say_once(brief, "refusal", f"Stopped: {cause}.", way_forward)
         with suppress(OSError):
             jobfiles.write_json(os.path.join(brief["folder"], jobfiles.REFUSAL), f"{cause}. {way_forward}")

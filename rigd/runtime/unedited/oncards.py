@@ -16,7 +16,7 @@ from rigd.runtime.unedited import listeners
 
 def attach(brief: jobfiles.Brief) -> None:
     collectives.avoid_nccl_hang()
-    if os.environ.get(cudafit.ALLOW_CPU_VARIABLE) == "1" or not brief["is_one_run"]:
+    if os.environ.get(cudafit.ALLOW_CPU_VARIABLE) == "1" or brief.get("outlasts_scripts"):
         return
     checked = False
 
