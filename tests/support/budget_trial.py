@@ -28,6 +28,8 @@ from support.state_faults import STATE_FAULTS, StateFault
 from support.virtual_rig import OWNER, PROBE, Card, Clock, World, run
 
 ACTIONS = 20
+# The first sequences have batch jobs only. More of those end, which tries the order of writes harder.
+BATCH_ONLY_SEEDS = 60
 KINDS: tuple[Kind, ...] = ("batch", "batch", "batch", "service", "service", "shell")
 FAULTS = ("denied", "deaf", "error", "unsure", "slow", "slow", "hung", "hung", "lost")
 # A reading is trusted for 3 s, the next sample comes within 1 s and takes up to 0.8 s.
@@ -43,6 +45,7 @@ class Trial(World, logging.Handler):
         self.truth = RandomRig(generator)
         World.__init__(self, self.truth.cards, self.truth.config(by_uuid=False), folder, generator)
         logging.Handler.__init__(self)
+        self.has_services = seed >= BATCH_ONLY_SEEDS
         self.counts: Counter[str] = Counter()
         self.violations: list[str] = []
         self.told: Told = {}
@@ -120,12 +123,13 @@ class Trial(World, logging.Handler):
         pick = self.generator
         some = ",".join(map(str, pick.sample(range(len(self.cards)), pick.randint(1, 2)))) + ","
         power_w = pick.choice((None, None, pick.randint(90, 600)))
-        kind = pick.choice(KINDS)
+        kind = pick.choice(KINDS) if self.has_services else "batch"
+        free = ("free",) if self.has_services else ()
         request = Request(
             kind=kind,
             preemptible=kind == "service" and pick.random() < 0.5,
             interactive=kind == "shell",
-            gpus=pick.choice(("all", "free", "1", "2", str(pick.randint(1, len(self.cards))), some)),
+            gpus=pick.choice(("all", *free, "1", "2", str(pick.randint(1, len(self.cards))), some)),
             launcher="none",
             command=("job",),
             power=power_w,
@@ -217,7 +221,14 @@ class Trial(World, logging.Handler):
             "kills": 2,
         }
         weights |= {"clean stops": 1, "power cuts": 1, "suspends": 1, "worker deaths": 1, "probes": 1}
-        weights |= {"move": 1.5, "plug in": 0.5, "vfio": 1, "break": 1.5, "mend": 1.5, "rest": 2}
+        weights |= {
+            "move": 1.5,
+            "plug in": 0.5,
+            "vfio": 1,
+            "break": 1.5,
+            "mend": 1.5,
+            "rest": 2 if self.has_services else 0,
+        }
         match action := pick.choices(list(weights), list(weights.values()))[0]:
             case "submit":
                 await self.submit()

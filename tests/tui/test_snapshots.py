@@ -47,7 +47,7 @@ PINS = {
 def pinned(value, key=""):
     if key.endswith("unix_s") and value:
         return 1e9
-    if (key in PINS and isinstance(value, int | float)) or key == "days":
+    if (key in PINS and isinstance(value, int | float)) or key in ("days", "total"):
         return PINS[key]
     if isinstance(value, dict):
         return {name: pinned(each, name) for name, each in value.items()}
