@@ -135,7 +135,7 @@ class Feed:
 
     def begin(self, seed: int, epoch: int, position: int) -> bool:
         """Opens an epoch at a position, on all ranks together. Returns False if none has a batch left."""
-        if self._world.size > 1 and getattr(self.source, "num_workers", 0):
+        if self._world.size > 1 and getattr(self.source, "num_workers", 0) > 0:
             time.sleep(BEFORE_FORK_S)
         if self._dealt:
             self._dealt.seed, self._dealt.position = zlib.crc32(b"%d/%d" % (seed, epoch)), position
