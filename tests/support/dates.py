@@ -2,7 +2,7 @@
 
 import subprocess
 
-from support.harness import BIN, Rig, eventually
+from support.harness import BIN, Rig
 
 _MOVED_DATE = """
 import os, time
@@ -12,25 +12,11 @@ time.time = lambda: true_time() + float(os.readlink("{link}"))
 
 
 class DatedRig(Rig):
-    zone = "UTC"
-
     def move_date(self, by_s):
         (self.folder / "next").symlink_to(str(by_s))
         (self.folder / "next").rename(self.folder / "date")
 
-    def start(self):
+    def _launch(self, options):
         self.write("sitecustomize.py", _MOVED_DATE.format(link=self.folder / "date"))
-        options = (
-            "--sim",
-            self._sim,
-            "--config",
-            "rigd.toml",
-            "--state-dir",
-            self.state,
-            "--socket",
-            self.socket,
-        )
-        env = self.env(PYTHONPATH=str(self.folder), TZ=self.zone)
-        self.process = subprocess.Popen([BIN / "rigd", *options], cwd=self.folder, env=env)
-        eventually(self._answers)
-        return self
+        env = self.env(PYTHONPATH=str(self.folder), TZ="UTC")
+        return subprocess.Popen([BIN / "rigd", *options], cwd=self.folder, env=env)

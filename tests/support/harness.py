@@ -109,9 +109,12 @@ class Rig:
             self.socket,
             *self.options,
         ]
-        self.process = forked.Daemon(options, self.folder, environment(), self.folder / "rigd.log")
+        self.process = self._launch(options)
         eventually(self._answers)
         return self
+
+    def _launch(self, options):
+        return forked.Daemon(options, self.folder, environment(), self.folder / "rigd.log")
 
     def _answers(self):
         assert self.process.poll() is None, self.log

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 
+from rigd.base.options import split_at_dashes
 from rigd.cli.common import current_folder
 from rigd.errors import BadInput, NoDaemon
 
@@ -86,12 +87,12 @@ def forward(host: str, verb: str, arguments: Sequence[str]) -> int:
     runs_script = verb in ("run", "exec") or any(word.endswith(".py") for word in arguments)
     words = command(host, script(arguments, in_same_folder=runs_script), terminal)
     signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is meant for ssh.
-    own = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    own, _ = split_at_dashes(list(arguments))
     reads = terminal or verb == "shell" or (verb == "run" and not {"-i", "--interactive"}.isdisjoint(own))
     code = subprocess.run(words, stdin=None if reads else subprocess.DEVNULL, check=False).returncode
     # A job may end with these codes too.
-    is_a_jobs = verb in ("run", "shell", "wait", "exec")
-    if code in (EXIT_SSH_FAILED, EXIT_NO_RIGCTL) and not (is_a_jobs and _answers(host)):
+    gives_jobs_code = verb in ("run", "shell", "wait", "exec")
+    if code in (EXIT_SSH_FAILED, EXIT_NO_RIGCTL) and not (gives_jobs_code and _answers(host)):
         raise failure(host, code)
     return code if code >= 0 else 128 - code
 

@@ -8,7 +8,7 @@ import shutil
 import zlib
 from typing import TYPE_CHECKING, NamedTuple
 
-from rigd.base.options import Parser
+from rigd.base.options import Parser, split_at_dashes
 from rigd.base.paths import find_socket
 from rigd.cli.common import add_power_options, verb_parser, whole_number
 from rigd.cli.jobs import commands, hints, queueargs
@@ -143,12 +143,11 @@ def launch_parser(verb: str, description: str, examples: str) -> Parser:
 
 def own_options(parser: Parser, arguments: list[str]) -> argparse.Namespace:
     """Parses the options without a look at the script, which need only be on the rigs that run it."""
-    return parser.parse_known_args(arguments[: arguments.index("--")] if "--" in arguments else arguments)[0]
+    return parser.parse_known_args(split_at_dashes(arguments)[0])[0]
 
 
 def parse(parser: Parser, arguments: list[str]) -> JobArguments:
-    split = arguments.index("--") if "--" in arguments else len(arguments)
-    own, passed = arguments[:split], arguments[split + 1 :]
+    own, passed = split_at_dashes(arguments)
     options, rest = parser.parse_known_args(own)
     script = hints.script_among(rest)
     if rest != ([] if script is None else [script]):

@@ -1,4 +1,4 @@
-from rigd.base.options import Parser
+from rigd.base.options import Parser, split_at_dashes
 from rigd.cli.common import add_power_options
 from rigd.cli.jobs import queueargs, several, submit
 from rigd.client import Client
@@ -22,10 +22,10 @@ def build_parser() -> Parser:
 
 
 def main(arguments: list[str]) -> int:
-    split = arguments.index("--") if "--" in arguments else len(arguments)
-    options = build_parser().parse_args(arguments[:split])
+    own, added = split_at_dashes(arguments)
+    options = build_parser().parse_args(own)
     changes = {
-        "arguments": arguments[split + 1 :],
+        "arguments": added,
         "gpus": options.gpus,
         "power": options.power,
         "clock_mhz": options.clock,
