@@ -139,7 +139,7 @@ def test_a_hot_card_under_a_fan_ceiling_gets_a_lower_cap_first(start, curve):
     rig = start(cards_toml(2), curve + ALWAYS + 'fan_max = "40%"')
     rig.occupy(0, os.getpid())
     eventually(lambda: rig.true_limits_w()[0] < 350)
-    assert fans(rig) == [40, 30 if curve else None]
+    eventually(lambda: fans(rig) == [40, 30 if curve else None])  # A pass sets the caps before the fans.
     rig.change(0, extra_heat_c=40)
     eventually(lambda: fans(rig)[0] == 100)
     rig.change(0, extra_heat_c=0)
