@@ -100,9 +100,12 @@ def test_an_attached_reader_gets_everything_however_slow_it_is_and_the_limit_hol
     rig = start(config="[jobs]\nlog_limit_mib = 2")
     with rig.spawn("run", "--launcher", "none", "--", "seq", 2_000_000) as attached:
         time.sleep(2)
-        lines = [attached.stdout.readline() for _ in range(500_000)]
-        rig.stop()
-        rig.start()
+        lines = []
+        for _ in range(6):  # What a daemon has not passed on when it stops has to be there for the next.
+            lines += [attached.stdout.readline() for _ in range(210_000)]
+            time.sleep(0.2)
+            rig.stop(kill=True)
+            rig.start()
         lines += attached.stdout.readlines()
     assert [int(line) for line in lines if not line.startswith("rigctl: ")] == list(range(1, 2_000_001))
     assert (attached.returncode, log_bytes(rig) <= 2 * 2**20) == (0, True)

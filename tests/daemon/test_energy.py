@@ -91,6 +91,7 @@ def test_a_stretch_is_split_at_local_midnight():
 
 
 def cut_power(rig):
+    rig.client.call("POST", "reload")  # It returns after a pass, which stores the load of the running jobs.
     supervisors = rig.supervisors()
     doomed = [process for supervisor in supervisors for process in (supervisor, *supervisor.children())]
     rig.stop(kill=True)

@@ -5,6 +5,7 @@ import shutil
 import signal
 import socket
 import sqlite3
+import subprocess
 import time
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -75,7 +76,8 @@ def test_what_is_stored_can_be_read_back_and_one_bad_row_hides_no_other(rig):
 @pytest.mark.parametrize("pattern", ["jobs", "lib", "lib/*/rigd/base"])
 def test_folders_that_were_deleted_are_made_again(rig, pattern):
     sweep(rig, 5, hold=True)
-    shutil.rmtree(next(rig.state.glob(pattern)))
+    doomed = next(rig.state.glob(pattern))
+    subprocess.run(["rm", "-rf", doomed])  # It complains if rigd has begun to make the folder again.
     rig.json("release", "1-5")
     assert rig.ctl("wait", "1-5").returncode == 0
 

@@ -255,6 +255,8 @@ class Rig:
         return [self.hardware.state(board).clock_mhz for board in self.hardware.boards]
 
     def supervisors(self):
+        """Waits until each has taken its job, since one that is killed sooner is simply started again."""
+        eventually(lambda: not any(self.state.glob("jobs/*/ticket-*")))
         children = psutil.Process(self.process.pid).children()
         return [
             child

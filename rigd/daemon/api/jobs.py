@@ -247,6 +247,9 @@ async def log(call: Call) -> object:
     if not asked.attached:
         await _send_log(call, asked, attempt, reader, response, lambda: None)
         return response
+    if transport := call.http.transport:
+        # Only what the kernel has taken counts as read, since the daemon's own buffer ends with the daemon.
+        transport.set_write_buffer_limits(high=0)
     try:
         await _send_log(
             call, asked, attempt, reader, response, lambda: folder.note_reader(reader.offset, STUCK_READER_S)
@@ -268,6 +271,7 @@ async def _send_log(
     job, drawn = call.job, b""
     while True:
         over = job.ended or job.state == "held" or job.attempt > attempt
+        await call.http.writer.drain()
         note_progress()
         lines, open_line = reader.read()
         last = not lines and (over or not asked.follow)
