@@ -74,14 +74,26 @@ def test_the_same_holds_for_columns_and_for_a_bucket_of_zeros(ranks, size):
         assert error(first["odd columns"], method, (192, 128), 0).nan_to_num().mean() < bound
 
 
-def test_errors_average_out_over_steps(ranks):
-    first = ranks(2)[0]
+@pytest.mark.parametrize("size", [2, 7])
+def test_errors_average_out_over_steps(ranks, size):
+    first = ranks(size)[0]
     assert error({**first["alike"], "mean": first["repeated"]}, "mean") < error(first["alike"], "int4") / 30
 
 
-def test_the_host_reads_nothing_and_scratch_is_no_larger_than_a_chunk(ranks):
-    reads, largest = ranks(2)[0]["watch"]
+@pytest.mark.parametrize("size", [2, 7])
+def test_the_host_reads_nothing_and_scratch_is_no_larger_than_a_chunk(ranks, size):
+    reads, largest = ranks(size)[0]["watch"]
     assert reads == 0 and 0.5 < largest < 1.05
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_largest_value_keeps_the_outermost_code_however_its_step_is_rounded(bits):
+    top = (2**bits - 1) / 2
+    largest = top * (1 + torch.arange(2**14) / 2**14)
+    blocks = torch.stack([largest, -largest], 1).repeat(1, codec.BLOCK // 2)
+    levels, steps = codec.decode(codec.encode(blocks, bits), bits)
+    assert torch.equal(levels, blocks.sign() * top)
+    assert (levels * steps / blocks).mean() == pytest.approx(1, abs=1e-4)
 
 
 def test_decoding_gives_the_same_bits_in_any_order_of_summing_and_in_16_bit_products():

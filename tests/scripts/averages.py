@@ -83,7 +83,7 @@ def rank_main(rank, size):
     dist.init_process_group("gloo", f"file://{os.getcwd()}/store{size}", rank=rank, world_size=size)
     torch.manual_seed(1 + rank)
     lane, found = Lane(dist.group.WORLD, torch.device("cpu")), {}
-    lane.chunk_values = 2**15 if size == 2 else 2**17
+    lane.chunk_values = 2**15 if size < 8 else 2**17
     for name in CASES if size < 8 else FOR_MANY_RANKS:
         shapes, own = CASES[name]()
         exact = own.double() / size
@@ -92,12 +92,12 @@ def rank_main(rank, size):
             "exact": exact,
             **{each: average(lane, each, shapes, own) for each in ("int8", "int4")},
         }
-    if size == 2:
+    if size in (2, 7):
         shapes, own = CASES["alike"]()
         found["repeated"] = torch.stack([average(lane, "int4", shapes, own) for _ in range(50)]).mean(0)
         large = torch.randn(2**18)
         with Watch() as watch:
-            hooks.int4(lane, large, ((2**10, 2**8),))
+            hooks.int4(lane, large, ((2**10, 2**8),))()
         found["watch"] = watch.reads, watch.largest_bytes / (4 * lane.chunk_values)
     torch.save(found, f"{size}.{rank}.pt")
     dist.barrier()

@@ -13,7 +13,6 @@ BLOCK = 64
 STEP_BYTES = 2
 ROTATED = 32  # So many values are mixed with each other.
 ROTATIONS = 1021
-_ROUNDING_ROOM = 1 + 2**-7  # With this, a step that bfloat16 rounds down still reaches the largest value.
 TINY = torch.finfo(torch.float32).tiny
 
 
@@ -28,7 +27,8 @@ def _middle(bits: int) -> float:
 def encode(blocks: Tensor, bits: int) -> Tensor:
     """Returns the message for float32 values of the shape (blocks, BLOCK)."""
     scratch = blocks.abs()
-    steps = scratch.amax(1, keepdim=True).mul_(_ROUNDING_ROOM / _middle(bits)).bfloat16()
+    # bfloat16 rounds a step down by under 1/256, so the largest value stays within half a step of its code.
+    steps = scratch.amax(1, keepdim=True).div_(_middle(bits)).bfloat16()
     torch.div(blocks, steps.float().clamp_(min=TINY), out=scratch)
     # The cast cuts off the fraction, which with the added half rounds to the nearest code.
     codes = scratch.add_(_middle(bits) + 0.5).to(torch.int16).to(torch.uint8).view(-1)

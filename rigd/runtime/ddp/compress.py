@@ -16,7 +16,7 @@ from rigd.costmodel.fast import Syncing
 from rigd.costmodel.methods import Compress, Method
 from rigd.runtime.ddp import collectives, hooks, internals
 from rigd.runtime.ddp.errorwatch import MOST_ERROR, ErrorWatch
-from rigd.runtime.ddp.lane import Lane
+from rigd.runtime.ddp.lane import Lane, Rest
 from rigd.runtime.ddp.tiles import Shape
 
 OWN_HOOK = "the script has a communication hook of its own"
@@ -87,12 +87,17 @@ class Compressor:
         if gradients.is_sparse:
             return lane.run(lambda: hooks.none(lane, gradients, ()), gradients)
         shapes = tuple(map(_shape_in_memory, bucket.parameters(), bucket.gradients()))
-        return lane.run(lambda: self._average(lane, gradients, shapes, is_last), gradients)
 
-    def _average(self, lane: Lane, gradients: Tensor, shapes: tuple[Shape, ...], is_last: bool) -> None:
+        def begin() -> Rest:
+            rest = hooks.find(self.method)(lane, gradients, shapes)
+            return lambda: self._finish(lane, gradients, rest, is_last)
+
+        return lane.run(begin, gradients)
+
+    def _finish(self, lane: Lane, gradients: Tensor, rest: Rest, is_last: bool) -> None:
         watched = self.asked == methods.AUTO and self.method and not collectives.is_capturing()
         exact = self._watch.sample(lane, gradients) if watched else None
-        hooks.find(self.method)(lane, gradients, shapes)
+        rest()
         if exact is not None:
             self._watch.compare(exact, gradients)
         if watched and is_last:

@@ -10,7 +10,7 @@ from torch import Tensor
 from rigd.runtime.ddp.collectives import World
 from rigd.runtime.ddp.lane import Lane
 
-# This bounds the error's power over the gradients'. Four bits add 0.015 at 2 ranks and 0.06 at 32, and far
+# This bounds the error's power over the gradients'. Four bits add 0.01 at 2 ranks and 0.06 at 32, and far
 # more where the ranks' gradients cancel.
 MOST_ERROR = 0.1
 SAMPLE = 2048  # So many values of each bucket are compared.

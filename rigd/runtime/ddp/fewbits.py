@@ -6,6 +6,9 @@ Each chunk takes these steps:
 3. The blocks' codes go around the rings of routes.py, until each shard's owner has its sum.
 4. All ranks gather the sums' codes and decode them. That takes exact sums and single products only, so they
    get the same bits, also on unlike cards.
+
+Two ranks swap their whole messages instead, each with its own columns' sizes. That sends no more bytes,
+takes one collective for three, and rounds each value once.
 """
 
 import math
@@ -18,88 +21,77 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rigd.runtime.ddp import codec, routes, tiles
-from rigd.runtime.ddp.codec import BLOCK, ROTATED
-from rigd.runtime.ddp.lane import Lane
-from rigd.runtime.ddp.tiles import Shape, Tile
+from rigd.runtime.ddp.chunk import Chunk
+from rigd.runtime.ddp.codec import BLOCK
+from rigd.runtime.ddp.lane import Lane, Rest
+from rigd.runtime.ddp.tiles import Shape
 
 CHUNKS_AT_ONCE = 2  # One is encoded while the other is on its way. Only these take scratch memory.
 
 Waits = Iterator[Sequence[Any]]  # It yields the collectives that it has started, and needs before it goes on.
 
 
-def average(lane: Lane, bucket: Tensor, shapes: tuple[Shape, ...], bits: int) -> None:
-    waiting = deque(tiles.chunks(shapes, bits, lane.chunk_values))
+def average(lane: Lane, bucket: Tensor, shapes: tuple[Shape, ...], bits: int) -> Rest:
+    """Sends the first chunks on their way, so that the link does not wait for the bucket before to end."""
+    average_chunk = _by_swapping if lane.size == 2 else _in_rings
+    waiting: deque[Waits] = deque()
     running: deque[tuple[Waits, Sequence[Any]]] = deque()
-    while waiting or running:
-        if waiting and len(running) < CHUNKS_AT_ONCE:
-            running.append((_average_chunk(lane, bucket, waiting.popleft(), bits), ()))
-        chunk, started = running.popleft()
-        for collective in started:
-            collective.wait()
-        if (more := next(chunk, None)) is not None:
-            running.append((chunk, more))
+    for tiles_of_chunk in tiles.chunks(shapes, bits, lane.chunk_values):
+        first_group = lane.models_group if len(waiting) < CHUNKS_AT_ONCE else lane.group
+        chunk = Chunk(bucket, tiles_of_chunk, bits, lane.rotations.draw())
+        waiting.append(average_chunk(lane, first_group, chunk))
+
+    def start_more() -> None:
+        while waiting and len(running) < CHUNKS_AT_ONCE:
+            running.append((chunk := waiting.popleft(), next(chunk)))
+
+    def finish() -> None:
+        while running:
+            chunk, started = running.popleft()
+            for collective in started:
+                collective.wait()
+            if (more := next(chunk, None)) is not None:
+                running.append((chunk, more))
+            start_more()
+
+    start_more()
+    return finish
 
 
-def _average_chunk(lane: Lane, bucket: Tensor, chunk: list[Tile], bits: int) -> Waits:
-    matrices = [_matrix(bucket, tile) for tile in chunk]
-    means = torch.cat(list(map(_sent_exactly, chunk, matrices))).div_(lane.size)
-    yield [dist.all_reduce(means, group=lane.group, async_op=True)]
+def _in_rings(lane: Lane, first_group: Any, chunk: Chunk) -> Waits:
+    means = chunk.exact_values().div_(lane.size)
+    yield [dist.all_reduce(means, group=first_group, async_op=True)]
 
-    coded = []
-    for tile, matrix, mean in zip(
-        chunk, matrices, means.split([tile.exact_values for tile in chunk]), strict=True
-    ):
-        if tile.exact:
-            matrix.copy_(mean.view_as(matrix))
-        else:
-            coded.append((tile, matrix, mean))
-    if not coded:
+    chunk.put_exact(means)
+    if not chunk.blocks:
         return
     shards = math.prod(routes.ring_sizes(lane.size))
-    shard_blocks = math.ceil(sum(tile.blocks for tile, _, _ in coded) / shards)
-    blocks = means.new_zeros(shards * shard_blocks, BLOCK)
-    for (_, matrix, sizes), place in zip(coded, _places(blocks, coded), strict=True):
-        torch.div(matrix, sizes.clamp(min=codec.TINY).mul_(lane.size), out=place)
-    rotation = lane.rotations.draw()
-    blocks = torch.mm(blocks.view(-1, ROTATED), rotation / ROTATED).view(-1, BLOCK)
+    blocks = chunk.rotated_blocks(means, lane.size, multiple_of=shards).view(shards, -1, BLOCK)
+    yield from _sum_shards(lane, blocks, chunk.bits)
+    messages = blocks.new_empty(lane.size, blocks.shape[1] * codec.block_bytes(chunk.bits), dtype=torch.uint8)
+    yield [_gather(lane, blocks, messages, chunk.bits)]
 
-    yield from _sum_shards(lane, blocks.view(shards, shard_blocks, BLOCK), bits)
-    messages = blocks.new_empty(lane.size, shard_blocks * codec.block_bytes(bits), dtype=torch.uint8)
-    yield [_gather(lane, blocks.view(shards, shard_blocks, BLOCK), messages, bits)]
-
-    levels, steps = codec.decode(messages[:shards], bits)
-    torch.mm(levels.view(-1, ROTATED), rotation.T, out=blocks.view(-1, ROTATED))
-    blocks.mul_(steps)
-    for (_, matrix, sizes), place in zip(coded, _places(blocks, coded), strict=True):
+    for matrix, place, sizes in chunk.places(chunk.restore(messages[:shards], blocks), means):
         torch.mul(place, sizes, out=matrix)
 
 
-def _matrix(bucket: Tensor, tile: Tile) -> Tensor:
-    matrix = bucket[tile.offset : tile.offset + tile.values].view(tile.rows, tile.columns)
-    return matrix.T if tile.transposed else matrix
+def _by_swapping(_lane: Lane, first_group: Any, chunk: Chunk) -> Waits:
+    halves = chunk.exact_values().div_(2)
+    own = halves.view(torch.uint8)
+    exact_bytes = len(own)
+    if chunk.blocks:
+        own = torch.cat([own, codec.encode(chunk.rotated_blocks(halves, ranks=2), chunk.bits)])
+    messages = [torch.empty_like(own) for _ in range(2)]
+    yield [dist.all_gather(messages, own, group=first_group, async_op=True)]
 
-
-def _sent_exactly(tile: Tile, matrix: Tensor) -> Tensor:
-    return matrix.flatten().float() if tile.exact else _column_sizes(matrix)
-
-
-def _column_sizes(matrix: Tensor) -> Tensor:
-    """Returns each column's mean size, with all rows counting alike, however large they are.
-
-    Dividing by these keeps a large column from drowning the others, and a column of zeros stays zero.
-    """
-    sizes = matrix.abs().float()
-    weights = sizes.amax(1).clamp_(min=codec.TINY).reciprocal_()
-    return torch.mv(sizes.T, weights).div_(len(matrix))
-
-
-def _places(blocks: Tensor, coded: list[tuple[Tile, Tensor, Tensor]]) -> Iterator[Tensor]:
-    """Yields each tile's place among the blocks. Its rows are padded to whole blocks there."""
-    first = 0
-    for tile, _, _ in coded:
-        lines, length = tile.coded_shape
-        yield blocks[first : first + tile.blocks].view(lines, -1)[:, :length]
-        first += tile.blocks
+    exact = [message[:exact_bytes].view(torch.float32) for message in messages]
+    chunk.put_exact(exact[0] + exact[1])
+    if chunk.blocks:
+        ones, others = (
+            chunk.places(chunk.restore(messages[rank][exact_bytes:]), exact[rank]) for rank in (0, 1)
+        )
+        for (matrix, one, ones_sizes), (_, other, others_sizes) in zip(ones, others, strict=True):
+            torch.add(one.mul_(ones_sizes), other.mul_(others_sizes), out=matrix)
 
 
 def _sum_shards(lane: Lane, shards: Tensor, bits: int) -> Waits:

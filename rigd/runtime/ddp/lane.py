@@ -14,6 +14,8 @@ from rigd.runtime.ddp.codec import Rotations
 # A chunk has up to this many values. It sets the scratch memory, and how many collectives a bucket takes.
 CARD_CHUNK_VALUES, CPU_CHUNK_VALUES = 2**22, 2**20
 
+Rest = Callable[[], object]  # It finishes a bucket.
+
 
 class Lane:
     """All ranks make a lane together, and give it the same work in the same order.
@@ -25,6 +27,7 @@ class Lane:
 
     def __init__(self, models_group: Any, device: torch.device) -> None:
         self.device = device
+        self.models_group = models_group
         self.size: int = models_group.size()
         self.rank: int = models_group.rank()
         self.rotations = Rotations(device)
@@ -38,12 +41,18 @@ class Lane:
             self.can_send = True
             self._thread = ThreadPoolExecutor(1, "rigd-sync")
 
-    def run(self, work: Callable[[], object], result: Tensor) -> Future[Tensor]:
-        """Starts work that fills `result` in place, and returns the future that DDP waits for."""
-        if self.device.type == "cuda":
-            return self._on_stream(work, result)
+    def run(self, begin: Callable[[], Rest], result: Tensor) -> Future[Tensor]:
+        """Starts work that fills `result` in place, and returns the future that DDP waits for.
+
+        `begin` runs at once, waits for nothing, and may use only the model's group. What it returns runs
+        after the buckets before it, and may use only the lane's.
+        """
+        with torch.autocast(self.device.type, enabled=False), torch.no_grad():
+            if self.device.type == "cuda":
+                return self._on_stream(begin, result)
+            rest = begin()
         done: Future[Any] = Future()
-        self._thread.submit(work).add_done_callback(done.set_result)
+        self._thread.submit(rest).add_done_callback(done.set_result)
 
         def unwrap(ended: Future[Any]) -> Tensor:
             ended.value().result()  # This raises what the work has raised.
@@ -51,10 +60,11 @@ class Lane:
 
         return done.then(unwrap)
 
-    def _on_stream(self, work: Callable[[], object], result: Tensor) -> Future[Tensor]:
+    def _on_stream(self, begin: Callable[[], Rest], result: Tensor) -> Future[Tensor]:
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
         done: Future[Tensor] = Future(devices=[self.device])
-        with torch.cuda.stream(self._stream), torch.autocast("cuda", enabled=False), torch.no_grad():
-            work()
+        with torch.cuda.stream(self._stream):
+            rest = begin()
+            rest()
             done.set_result(result)  # It records an event on this stream, for which DDP's own then waits.
         return done
