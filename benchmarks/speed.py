@@ -14,6 +14,7 @@ import psutil
 
 import peers
 from racks import BIN, Rack, rack
+from rigd.daemon.loop import REST_S
 
 RUNS = 21
 QUEUED = 1000
@@ -70,7 +71,7 @@ def race_to_start(folder: Path, submitters: Mapping[str, Call]) -> None:
 def idle(rig: Rack) -> None:
     daemon = psutil.Process(rig.pid)
     both = {"daemon": daemon, "NVML worker": daemon.children()[0]}
-    time.sleep(3)
+    time.sleep(REST_S + 1)
     before_s = {name: sum(each.cpu_times()[:2]) for name, each in both.items()}
     time.sleep(IDLE_S)
     for name, each in both.items():

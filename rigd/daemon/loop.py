@@ -16,7 +16,9 @@ from rigd.model.energy import Draw
 log = logging.getLogger("rigd")
 
 TICK_S = 1
-SAMPLE_DEADLINE_S = 0.8
+SAMPLE_DEADLINE_S, GLANCE_DEADLINE_S = 0.8, 0.2
+# Once nothing has happened for this long, passes are this far apart, with a glance at the cards each second.
+REST_S = 5
 _HOLDING_CAPS = "holding the caps"
 
 
@@ -24,6 +26,7 @@ class Loop:
     def __init__(self, rig: Rig) -> None:
         self._rig = rig
         self._logged: set[str] = set()
+        self._passed_at = 0.0
 
     async def start(self) -> None:
         with self._phase(_HOLDING_CAPS):
@@ -38,9 +41,26 @@ class Loop:
         while not rig.jobs.stopping:  # Before Python 3.12, wait_for can swallow a cancellation.
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(rig.woken.wait(), TICK_S - time.monotonic() % TICK_S)
-            rig.woken.clear()
-            await self.make_pass(SAMPLE_DEADLINE_S)
+            if rig.woken.is_set() or not await self._rest():
+                rig.woken.clear()
+                await self.make_pass(SAMPLE_DEADLINE_S)
             sdnotify.send("WATCHDOG=1")
+
+    async def _rest(self) -> bool:
+        """Returns True if this second needs no pass."""
+        rig, now = self._rig, time.monotonic()
+        if rig.has_work:
+            rig.stirred_at = now
+        if now - rig.stirred_at < REST_S or round(now - self._passed_at) >= REST_S:
+            return False
+        if not await rig.inventory.nvml.is_unchanged(GLANCE_DEADLINE_S):
+            rig.stirred_at = now
+            return False
+        with self._phase("keeping records"):
+            rig.history.let_stand()
+            self._look_after_files()
+        rig.is_resting = True
+        return True
 
     async def stop(self) -> None:
         """Leaves the cards as they should be while there is no daemon."""
@@ -59,6 +79,7 @@ class Loop:
         rig = self._rig
         cards: list[Card] = []
         async with rig.turn:
+            self._passed_at = time.monotonic()
             with self._phase(_HOLDING_CAPS):
                 await self._hold_caps(writes_deadline_s)
             with self._phase("checking health"):
@@ -73,6 +94,9 @@ class Loop:
                     await self._start_ready_jobs(writes_deadline_s)
             with self._phase("keeping records"):
                 self._keep_records(cards or rig.cards())
+            rig.is_resting = False
+            if any(card.state == "foreign" or card.cap.state in ("pending", "failed") for card in cards):
+                rig.stirred_at = time.monotonic()
 
     @contextmanager
     def _phase(self, doing: str) -> Iterator[None]:

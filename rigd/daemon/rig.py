@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,6 +79,8 @@ class Rig:
         self.config_file = base.config_file
         self.turn = asyncio.Lock()  # The loop holds it, as does whatever else writes to cards.
         self.woken = asyncio.Event()
+        self.stirred_at = time.monotonic()  # This is when something last happened, or someone last asked.
+        self.is_resting = False  # True if the loop has left out a pass since its last one.
         self.failed_phases: dict[str, str] = {}  # The error of each of the loop's phases that fails.
         self.metrics_address: tuple[str, int] | None = None  # The metrics are served here.
         self._base = base
@@ -187,11 +190,27 @@ class Rig:
     def wake(self) -> None:
         self.woken.set()
 
+    async def attend(self, wants_readings: bool) -> None:
+        """Ends the loop's rest for a request."""
+        self.stirred_at = time.monotonic()
+        if self.is_resting and wants_readings:
+            await self.next_pass()
+        elif self.is_resting:
+            self.wake()
+
+    @property
+    def has_work(self) -> bool:
+        """Returns True while anything needs a pass each second."""
+        power_file = self._base.power_file
+        in_trouble = self.failed_phases or self.store.troubles or power_file.trouble
+        in_use = self.jobs.entries("running") or self.jobs.entries("queued") or self.prober.claims
+        return bool(in_trouble or in_use or power_file.memory.fans)
+
     async def next_pass(self) -> None:
         """Returns once the loop has made a pass that began after this call."""
         self.wake()
         while self.woken.is_set() and not self.jobs.stopping:
-            await asyncio.sleep(0.01)
+            await asyncio.sleep(0.002)
         async with self.turn:
             pass
 

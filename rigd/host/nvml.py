@@ -113,6 +113,11 @@ class Gpu:
             self._identity = None  # a card that comes back may need a new handle
             raise
 
+    def glance(self) -> tuple[float | None, int | None]:
+        """Returns the limit and the memory in use. It changes nothing here, so any thread may call it."""
+        memory = _memory(self._handle)
+        return _limit_w(self._handle), memory.used if memory else None
+
     def _has_turn(self, reading: str, every_s: int) -> bool:
         """Returns True once in each period, at a moment that differs from card to card."""
         before = self._rounds.get(reading)
@@ -249,7 +254,7 @@ def _sensors(handle: Any, with_memory_temperature: bool, traffic: Traffic) -> Se
     return Sensors(
         power_w=_watts(_optional(pynvml.nvmlDeviceGetPowerUsage, handle)),
         energy_j=energy_mj / 1000 if energy_mj else None,
-        limit_w=_watts(_optional(pynvml.nvmlDeviceGetPowerManagementLimit, handle)),
+        limit_w=_limit_w(handle),
         enforced_limit_w=_watts(_optional(pynvml.nvmlDeviceGetEnforcedPowerLimit, handle)),
         persistence=None if persistence is None else bool(persistence),
         temperature_c=_temperature_c(handle),
@@ -267,6 +272,10 @@ def _sensors(handle: Any, with_memory_temperature: bool, traffic: Traffic) -> Se
         pcie_rx_gb_per_s=traffic[0],
         pcie_tx_gb_per_s=traffic[1],
     )
+
+
+def _limit_w(handle: Any) -> float | None:
+    return _watts(_optional(pynvml.nvmlDeviceGetPowerManagementLimit, handle))
 
 
 def _memory(handle: Any) -> Any:

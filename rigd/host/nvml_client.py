@@ -13,7 +13,7 @@ from subprocess import PIPE
 import msgspec
 
 from rigd.errors import RigError
-from rigd.host.nvml_protocol import Answer, Hello, Notice, Peers, Question, Survey, Watching
+from rigd.host.nvml_protocol import Answer, Glance, Glimpse, Hello, Notice, Peers, Question, Survey, Watching
 from rigd.model.readings import MAX_CARDS, Change, Driver, Fault, Identity, Reading, Sensors
 
 WORKER_MODULE = "rigd.host.nvml_worker"
@@ -26,6 +26,7 @@ class Channel:
     """The latest answer from one card, and its open question."""
 
     asked_at: float  # When the latest answer was asked for, since a slow answer is old when it arrives.
+    glanced_at: float = 0  # When a glance last found the card as it was.
     identity: Identity | None = None
     sensors: Sensors | None = None
     fault: Fault | None = None  # Why the last read failed, if it did.
@@ -54,6 +55,7 @@ class Nvml:
         self._command = worker_command
         self._worker: asyncio.subprocess.Process | None = None
         self._greeted = asyncio.Event()
+        self._glimpse: asyncio.Future[Glimpse] | None = None  # It is set while a glance is open.
         self._surveying = asyncio.Lock()
         self._keeper: asyncio.Task[None] | None = None
 
@@ -78,6 +80,21 @@ class Nvml:
         )
         if asked := [self._ask(Question(index)) for index in ready]:
             await asyncio.wait(asked, timeout=deadline_s)
+
+    async def is_unchanged(self, deadline_s: float) -> bool:
+        """Returns True if every card has the limit and the memory in use that it had at its last reading."""
+        read = [each.sensors for each in self.channels if each.sensors]
+        if self._glimpse or self.xids or not (self.is_answering and len(read) == len(self.channels)):
+            return False
+        assert self._worker and self._worker.stdin
+        self._glimpse = glimpse = asyncio.get_running_loop().create_future()
+        self._worker.stdin.write(msgspec.json.encode(Glance()) + b"\n")
+        await asyncio.wait([glimpse], timeout=deadline_s)
+        expected = tuple((sensors.limit_w, sensors.memory_used_bytes) for sensors in read)
+        if is_same := glimpse.done() and glimpse.result().cards == expected:
+            for channel in self.channels:
+                channel.glanced_at = time.monotonic()
+        return is_same
 
     @property
     def library_removed(self) -> bool:
@@ -203,10 +220,10 @@ class Nvml:
             return hello.fault or ended
         self.driver, self.fault = hello.driver, None
         self.channels = [Channel(time.monotonic()) for _ in range(min(hello.driver.card_count, MAX_CARDS))]
-        self.watched = self.peers = None
+        self.watched = self.peers = self._glimpse = None
         self._library = _mapped_library(worker.pid)
         self._greeted.set()
-        decoder = msgspec.json.Decoder(Answer | Notice)
+        decoder = msgspec.json.Decoder(Answer | Glimpse | Notice)
         async for line in worker.stdout:
             answer = decoder.decode(line)
             if not isinstance(answer, Answer):
@@ -218,8 +235,12 @@ class Nvml:
                 pending.set_result(answer)
         return ended
 
-    def _note(self, notice: Notice) -> None:
-        if isinstance(notice, Watching):
+    def _note(self, notice: Glimpse | Notice) -> None:
+        if isinstance(notice, Glimpse):
+            assert self._glimpse
+            self._glimpse.set_result(notice)
+            self._glimpse = None
+        elif isinstance(notice, Watching):
             self.watched = notice.indices
         elif isinstance(notice, Peers):
             self.peers = notice.pairs

@@ -14,7 +14,7 @@ class Hello(Struct, frozen=True):
     fault: Fault | None = None
 
 
-class Question(Struct, frozen=True):
+class Question(Struct, frozen=True, tag=True):
     """A request to read a card, after making any change. A card has one open question at a time."""
 
     index: int
@@ -26,6 +26,16 @@ class Answer(Struct, frozen=True, tag=True):
     index: int
     reading: Reading | None = None
     fault: Fault | None = None
+
+
+class Glance(Struct, frozen=True, tag=True):
+    """A request for each card's limit and memory in use, which show whether anything has happened."""
+
+
+class Glimpse(Struct, frozen=True, tag=True):
+    """The answer to a glance. It is empty if a card has failed."""
+
+    cards: tuple[tuple[float | None, int | None], ...]
 
 
 class Watching(Struct, frozen=True, tag=True):

@@ -12,7 +12,7 @@ import msgspec
 import pynvml
 
 from rigd.host import nvml, nvml_survey, nvml_watch
-from rigd.host.nvml_protocol import FAN_LEASE_S, Answer, Hello, Notice, Question, Survey
+from rigd.host.nvml_protocol import FAN_LEASE_S, Answer, Glance, Glimpse, Hello, Notice, Question, Survey
 from rigd.model.readings import MAX_CARDS, Fault
 
 LEAVING_PATIENCE_S = 3
@@ -48,13 +48,20 @@ def _answer(gpu: nvml.Gpu, question: Question) -> Answer:
         return Answer(question.index, fault=Fault("failed", f"the NVML binding raised {error!r}"))
 
 
+def _glance(gpus: list[nvml.Gpu], send: Callable[[Glimpse], None]) -> None:
+    cards: tuple[tuple[float | None, int | None], ...] = ()
+    with suppress(Exception):  # The reading that follows shows the trouble.
+        cards = tuple(gpu.glance() for gpu in gpus)
+    send(Glimpse(cards))
+
+
 def main() -> None:
     # The library prints warnings of its own to standard output, where they would pass for answers.
     pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     lock = threading.Lock()
 
-    def send(message: Hello | Answer | Notice | Survey) -> None:
+    def send(message: Hello | Answer | Glimpse | Notice | Survey) -> None:
         with lock, suppress(BrokenPipeError):  # The daemon was killed, and the end of the questions follows.
             pipe.write(msgspec.json.encode(message) + b"\n")
             pipe.flush()
@@ -77,10 +84,13 @@ def main() -> None:
     queues = [queue.SimpleQueue[Question | None]() for _ in gpus]
     for gpu, questions in zip(gpus, queues, strict=True):
         threading.Thread(target=_serve, args=(gpu, questions, send), daemon=True).start()
+    decoder = msgspec.json.Decoder(Question | Glance)
     for line in sys.stdin.buffer:
         with suppress(msgspec.DecodeError):  # A daemon that is killed may leave half a line.
-            question = msgspec.json.decode(line, type=Question)
-            queues[question.index].put(question)
+            if isinstance(question := decoder.decode(line), Glance):
+                threading.Thread(target=_glance, args=(gpus, send), daemon=True).start()
+            else:
+                queues[question.index].put(question)
     for questions in queues:
         questions.put(None)
     deadline = time.monotonic() + LEAVING_PATIENCE_S

@@ -1,7 +1,9 @@
 import json
+import time
 
 import pytest
 
+from rigd.daemon.loop import REST_S
 from rigd.model.readings import Sensors
 from rigd.policy.power import heat
 from support.harness import assert_refused, eventually
@@ -186,3 +188,18 @@ def test_reload_names_a_limit_that_a_stored_one_overrides(rig):
     assert rig.true_limits_w() == [240, 240, 200, 200]
     rig.json("power", "reset")
     assert "is in force" in rig.ctl("reload").stdout
+
+
+def test_a_daemon_at_rest_holds_the_caps_and_answers_with_fresh_readings(start):
+    rig = start(config="[power]\nlimit = 240")
+    was_c = rig.column("temperature_c")[2]
+    time.sleep(REST_S + 2.5)  # Any request would end the rest.
+    rig.change(2, extra_heat_c=7)
+    assert rig.column("temperature_c")[2] == was_c + 7
+    draws_w = rig.client.call("GET", "history", seconds=REST_S + 1)["gpus"][0]["power_w"]
+    assert None not in draws_w[-3:]
+    time.sleep(REST_S + 1.5)
+    rig.change(1, limit_w=350)
+    eventually(lambda: rig.true_limits_w() == [240] * 4)
+    assert "changed from 240 to 350 W" in rig.events("drift")[-1]["message"]
+    assert (rig.findings(), rig.events("health")) == ([], [])

@@ -24,7 +24,7 @@ from rigd.daemon.lifecycle import Daemon
 from rigd.daemon.machine import Machine
 from rigd.daemon.rig import Rig
 from rigd.host.launchers import Spawn
-from rigd.host.nvml_protocol import Answer, Hello, Question
+from rigd.host.nvml_protocol import Answer, Glance, Glimpse, Hello, Question
 from rigd.host.probe import Failed
 from rigd.model.config import Config
 from rigd.model.health import HostFacts
@@ -128,6 +128,7 @@ class Card:
                 power_w=self.limit_w if self.busy else self.idle_w,
                 limit_w=self.limit_w,
                 persistence=self.persistence,
+                memory_used_bytes=2**33 * self.busy,
                 utilization_percent=0 if self.rests else None,
                 processes=(CardProcess(1, "other", None, None, False),) if self.busy else (),
             ),
@@ -346,10 +347,17 @@ class Worker:
         self.send(Hello(Driver("virtual", len(self.cards))))
 
     def write(self, line: bytes) -> None:
-        if self.returncode is None:
-            self._call(msgspec.json.decode(line, type=Question), self)
+        if self.returncode is not None:
+            return
+        if isinstance(question := msgspec.json.decode(line, type=Question | Glance), Question):
+            self._call(question, self)
+        elif any(card.fault in ("lost", "hung", "slow") or card.driver != "nvidia" for card in self.cards):
+            self.send(Glimpse(()))
+        else:
+            readings = (card.read().sensors for card in self.cards)
+            self.send(Glimpse(tuple((each.limit_w, each.memory_used_bytes) for each in readings)))
 
-    def send(self, message: Hello | Answer) -> bool:
+    def send(self, message: Hello | Answer | Glimpse) -> bool:
         if self.returncode is None:
             self.stdout.feed_data(msgspec.json.encode(message) + b"\n")
         return self.returncode is None

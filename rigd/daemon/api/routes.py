@@ -204,6 +204,7 @@ async def serving(daemon: Daemon, listener: socket.socket) -> AsyncIterator[None
             await limits.receive(caller, request)
             with limits.serving(caller, transport, _may_wait(request)):
                 call = Call(daemon, await daemon.current_rig(), caller, request)
+                await call.rig.attend(wants_readings=request.method == "GET")
                 if request.path.startswith(_NEED_THE_DATABASE):
                     await _await_database(call)
                 _authorize(call, access)
@@ -227,7 +228,9 @@ async def serving_metrics(daemon: Daemon, listener: socket.socket) -> AsyncItera
     """Serves the metrics and nothing else, since users on a network cannot be told apart."""
 
     async def respond(_: web.Request) -> web.Response:
-        return _scrape(await daemon.current_rig())
+        rig = await daemon.current_rig()
+        await rig.attend(wants_readings=True)
+        return _scrape(rig)
 
     app = web.Application(client_max_size=1)
     app.router.add_get("/metrics", respond)

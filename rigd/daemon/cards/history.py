@@ -19,6 +19,11 @@ class History:
     def __init__(self) -> None:
         self._rings: dict[tuple[str, str], array[float]] = {}  # by card or circuit, and by key
         self._second = 0  # This is the second of the latest reading.
+        self._stands_until = 0
+
+    def let_stand(self) -> None:
+        """Has the latest reading stand for the time up to now, in which nothing has happened."""
+        self._stands_until = int(time.monotonic())
 
     def record(self, cards: Sequence[Card], circuits: Sequence[Budget]) -> None:
         values = {(circuit.name, "draw_w"): circuit.draw_w for circuit in circuits}
@@ -31,7 +36,9 @@ class History:
         for key, value in values.items():
             ring = self._rings[key]
             for missed in skipped:
-                ring[missed % KEPT_S] = math.nan
+                ring[missed % KEPT_S] = (
+                    ring[self._second % KEPT_S] if missed <= self._stands_until else math.nan
+                )
             ring[second % KEPT_S] = math.nan if value is None else value
         self._second = second
 

@@ -151,7 +151,8 @@ class Inventory:
     def _answered(self, bus_id: str, index: int, channel: Channel) -> Sighting:
         fault = channel.fault
         # Against the last sample and not the clock: time spent waiting for one card is not the others' fault.
-        if self._asked_at - channel.asked_at > UNRESPONSIVE_AFTER_S or not (fault or channel.sensors):
+        silent_s = self._asked_at - max(channel.asked_at, channel.glanced_at)
+        if silent_s > UNRESPONSIVE_AFTER_S or not (fault or channel.sensors):
             fault = _SILENT
         sensors, doubts = channel.sensors or Sensors(), tuple[str, ...]()
         if channel.identity and channel.sensors:
