@@ -95,6 +95,15 @@ class JobFolder:
         """
         return os.path.lexists(self.path / jobfiles.OUTCOME_DRAFT) and not self.was_started()
 
+    def is_gone(self) -> bool:
+        return not os.path.lexists(self.path / jobfiles.CONTROL)
+
+    def make_again(self) -> None:
+        """Makes an empty folder, which a supervisor that still lives fills again."""
+        with suppress(OSError):
+            self.path.mkdir(mode=0o700, exist_ok=True)
+            os.chown(self.path, self._uid, -1, follow_symlinks=False)
+
     def remove(self) -> None:
         for name in self.names():
             with suppress(OSError):

@@ -82,6 +82,27 @@ def test_folders_that_were_deleted_are_made_again(rig, pattern):
     assert rig.ctl("wait", "1-5").returncode == 0
 
 
+@pytest.mark.parametrize("pattern", ["jobs", "jobs/*/*"])
+@pytest.mark.parametrize("daemon", ["runs", "is away", "restarts later"])
+def test_running_jobs_outlive_their_folders(rig, pattern, daemon):
+    ending = rig.submit(f"echo before; {until('end')}; exit 7")
+    lasting = rig.submit(f"echo before; {until('go')}; echo after; sleep 999")
+    eventually(lambda: rig.output(ending) and rig.output(lasting))
+    if daemon == "is away":
+        rig.stop(kill=True)
+    subprocess.run(f"rm -rf {pattern}", shell=True, cwd=rig.state)
+    rig.write("end", "")
+    if daemon == "restarts later":
+        rig.stop(kill=True)
+    if daemon != "runs":
+        rig.start()
+    assert rig.ended(ending)["exit_code"] == 7
+    eventually((rig.state / f"jobs/{lasting}/control").exists)
+    rig.write("go", "")
+    eventually(lambda: rig.output(lasting).endswith("after\n"))
+    assert rig.json("cancel", lasting)["exit_code"] == 130
+
+
 def test_a_fault_of_the_host_holds_the_queue_and_fails_no_job(rig):
     sweep(rig, 2, hold=True)
     (rig.state / "jobs").rmdir()

@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 BUSY_PERCENT = 5
 STRAYS_DEADLINE_S = 30
+MOVES_BACK_WITHIN_S = 10  # A supervisor whose folder was deleted gets this long to fill the new one.
 RESUME_AFTER_S = 2  # A supervisor that has not ended its job by then may have been stopped.
 KILL_AFTER_S = 40  # This counts from the end of the grace period, and exceeds the supervisor's own patience.
 
@@ -111,7 +112,7 @@ class Run:
             self.failure = str(error)
         if self.adopted or self.failure:
             self.folder.withdraw()
-        if (control := await _patiently(self.folder.open_control)) is not None:
+        while (control := await self._find_control()) is not None:
             self.launched = True
             on_change()
             await self._until_closed(control)
@@ -121,6 +122,17 @@ class Run:
             await self._end_strays(job)
         self.exited_at = time.monotonic()
         on_change()
+
+    async def _find_control(self) -> int | None:
+        """Returns the control FIFO's writing end, or None once the supervisor has ended."""
+        deadline = time.monotonic() + MOVES_BACK_WITHIN_S
+        while True:
+            was_gone = self.folder.is_gone()
+            control = await _patiently(self.folder.open_control)
+            if control is not None or not (was_gone or self.folder.is_gone()) or time.monotonic() > deadline:
+                return control
+            self.folder.make_again()
+            await asyncio.sleep(0.05)
 
     async def _until_closed(self, control: int) -> None:
         loop, closed = asyncio.get_running_loop(), asyncio.Event()

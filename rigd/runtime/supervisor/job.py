@@ -15,6 +15,7 @@ from rigd.base import prctl, procfs, sdnotify, source, text
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, EXIT_TIMED_OUT
 from rigd.runtime import jobfiles
 from rigd.runtime.supervisor import memory, mps, processes
+from rigd.runtime.supervisor.home import Home
 from rigd.runtime.supervisor.logfile import LogFile
 from rigd.runtime.supervisor.output import JobLog, RankOutput, Sink
 from rigd.runtime.supervisor.rank import RankProcess, first_failure
@@ -43,6 +44,7 @@ class Supervisor:
         control: int,
         out: Sink | None = None,
         rendezvous: Sidecar | None = None,
+        home: Home | None = None,
     ) -> None:
         """Prepares to run a job.
 
@@ -50,6 +52,7 @@ class Supervisor:
         """
         self._launch = launch
         self._control = control
+        self._home = home
         self._out = out
         self._rendezvous = rendezvous
         self._sidecars = [rendezvous] if rendezvous else []
@@ -76,6 +79,7 @@ class Supervisor:
         while self._outcome is None or processes.any_child():
             if not (self._ranks or self._outcome) and self._is_ready():
                 self._start(self._start_ranks)
+            self._mend_home()
             self._read_unless_backed_up()
             self._reap()
             now = time.monotonic()
@@ -111,6 +115,12 @@ class Supervisor:
         outcome["ended_unix_s"], outcome["ended_monotonic_s"] = time.time(), time.monotonic()
         outcome["unlogged_bytes"] = self._log_file.unwritten_bytes if self._log_file else 0
         return outcome
+
+    def _mend_home(self) -> None:
+        if self._home and self._home.is_gone():
+            self._selector.unregister(self._control)
+            self._home.move_back()
+            self._selector.register(self._control, selectors.EVENT_READ)
 
     def _is_ready(self) -> bool:
         if self._terminal:

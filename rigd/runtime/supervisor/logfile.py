@@ -54,11 +54,8 @@ class LogFile:
             return
         try:
             coming_bytes = len(lines) + len(open_line)
-            if (
-                self._size
-                and self._size + coming_bytes > self._part_bytes
-                and not self.is_backed_up(coming_bytes)
-            ):
+            is_full = self._size and self._size + coming_bytes > self._part_bytes
+            if (is_full and not self.is_backed_up(coming_bytes)) or self._is_deleted():
                 self._begin_part()
             self._replace_open_line(self._loss_notice() + lines, open_line)
             self._lost_bytes = 0
@@ -67,6 +64,9 @@ class LogFile:
             self.unwritten_bytes += len(lines)
             with suppress(OSError):
                 self._erase_open_line()
+
+    def _is_deleted(self) -> bool:
+        return not os.fstat(self._descriptor).st_nlink
 
     def _loss_notice(self) -> bytes:
         lost = f"[rigd: {text.size(self._lost_bytes)} of output could not be written here]\n"
@@ -88,13 +88,14 @@ class LogFile:
 
     def _begin_part(self) -> None:
         self._erase_open_line()
-        if len(self._starts) == PARTS_KEPT:
+        if len(self._starts) == PARTS_KEPT and self._size:
             with suppress(FileNotFoundError):
                 os.unlink(jobfiles.log_part(self._name, self._starts.pop(1)))
         start = self._starts[-1] + self._size
         finished, self._descriptor = self._descriptor, self._create(start)
         os.close(finished)
-        self._starts.append(start)
+        if self._size:  # Otherwise an empty part had been deleted, and is made again.
+            self._starts.append(start)
         self._size = 0
 
     def _create(self, start: int) -> int:
