@@ -4,6 +4,7 @@
 """
 
 import argparse
+import shutil
 import sys
 import tempfile
 import time
@@ -17,8 +18,12 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0)
     options, started = parser.parse_args(), time.monotonic()
-    with tempfile.TemporaryDirectory(prefix="rigd-kills-") as folder:
-        counts, faults = trial(options.kills, options.seed, Path(folder))
+    folder = Path(tempfile.mkdtemp(prefix="rigd-kills-"))
+    counts, faults = trial(options.kills, options.seed, folder)
+    if faults:
+        print(f"The state and the logs are kept in {folder}.")
+    else:
+        shutil.rmtree(folder)
     print(f"SIMULATED cards: {options.kills} kills in {time.monotonic() - started:.0f} s")
     kinds = [
         (kind, sum(fault.startswith(kind) for fault in faults)) for kind in ("lost", "doubled", "misreported")

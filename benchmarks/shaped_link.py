@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import shaped
+from rigd.costmodel.methods import SENT_BYTES
 
 WORKLOAD = Path(__file__).absolute().parent.parent / "tests" / "scripts" / "workload.py"
 GRADIENT_BYTES, MICRO_S = 4e6, 0.06
@@ -32,6 +33,24 @@ def sized(ranks: int, updates: int) -> tuple[float, str]:
         f"k = {job['plan']['accum']}, {predicted_s * 1000:.0f} ms predicted, {measured_s * 1000:.0f} measured"
     )
     return seen["passes_per_s"], f"{words} ({predicted_s / measured_s - 1:+.1%})"
+
+
+def codecs(ranks: int) -> None:
+    """Compares each method's step with what the job predicts, and what `plan` says after one --fast run."""
+    set_allreduce_s(4 * MICRO_S, ranks)
+    arguments = "--updates 40"
+    shaped.rigctl(WORKLOAD, ranks, arguments, "--fast")
+    plans = {
+        each: shaped.plan(WORKLOAD, ranks, arguments, f"--accum off --compress {each}") for each in SENT_BYTES
+    }
+    for method, plan in plans.items():
+        (seen,), job = shaped.rigctl(WORKLOAD, ranks, arguments, f"--compress {method}")
+        by_job, by_plan = (each["step_s"] / seen["step_s"] - 1 for each in (job["plan"], plan))
+        step_ms = seen["step_s"] * 1000
+        print(
+            f"{ranks} ranks, {method}: {step_ms:.0f} ms; the job {by_job:+.1%}, plan {by_plan:+.1%}",
+            flush=True,
+        )
 
 
 def compare(ranks: int) -> None:
@@ -74,4 +93,5 @@ def compare(ranks: int) -> None:
 if __name__ == "__main__":
     with shaped.rig():
         for count in map(int, sys.argv[1:] or (2, 4)):
+            codecs(count)
             compare(count)

@@ -53,7 +53,11 @@ class Workload:
         shaped.shape(None)
         pace = self.under_torchrun(0, f"--steps {max(4, self.steps // 4)} --validations 1")
         shaped.shape(2 * (RANKS - 1) * pace["bytes"] / (steps * pace["step_s"]))
-        say(self, f"a step takes {pace['step_s'] * 1000:.0f} ms, and an all-reduce {steps} steps")
+        step_ms, gauge_ms = pace["step_s"] * 1000, pace["gauge_s"] * 1000
+        say(
+            self,
+            f"a step takes {step_ms:.0f} ms at a gauge of {gauge_ms:.2f} ms, and an all-reduce {steps} steps",
+        )
 
 
 WORKLOADS = (
@@ -107,6 +111,12 @@ def compare(
             "seconds": [f"{run['seconds']:.1f}" for run, _ in pairs],
             "later steps in ms": [f"{run['step_s'] * 1000:.1f}" for run, _ in pairs],
             "speed": [f"{speedup:.2f}" for speedup in speedups],
+            "gauge in ms": [f"{run['gauge_s'] * 1000:.2f}" for run, _ in pairs],
+            "time over the gauge": [
+                f"{run['seconds'] / run['gauge_s'] / (reference['seconds'] / reference['gauge_s']) - 1:+.1%}"
+                for run, reference in pairs
+                if not allreduce_steps  # Waiting for a slow link does not depend on the host's speed.
+            ],
             "to the target": ["never" if each_s is None else f"{each_s:.1f}" for each_s in reached_s],
             "final loss": [*(f"{final_loss(run):.4f}" for run, _ in pairs), f"({change:+.2%})"],
             "ended with": [

@@ -51,6 +51,14 @@ def rate_share(step: int, steps: int) -> float:
     return min(1, (step + 1) / (steps / 20)) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
+def _gauge_s() -> float:
+    """Times a fixed piece of work, which shows how fast the host is just now."""
+    rows, weights = torch.ones(768, 128), torch.ones(128, 512)
+    began = time.thread_time()
+    torch.nn.functional.gelu(rows @ weights).sum()
+    return time.thread_time() - began
+
+
 class Stopwatch:
     """Runs from the first step, and stops for validation, of which each rank does its share."""
 
@@ -59,12 +67,14 @@ class Stopwatch:
     ) -> None:
         self._model, self._options, self._loss = model, options, loss
         self._steps_s: list[float] = []
+        self._gauges_s: list[float] = []
         self._curve: list[tuple[float, float]] = []
         dist.barrier()
         self._since = time.perf_counter()
 
     def after_step(self) -> None:
         self._steps_s.append(time.perf_counter() - self._since)
+        self._gauges_s.append(_gauge_s())
         if len(self._steps_s) % max(1, self._options.steps // self._options.validations) == 0:
             self._model.eval()
             with torch.no_grad():
@@ -76,7 +86,10 @@ class Stopwatch:
 
     def report(self) -> None:
         later_s = self._steps_s[len(self._steps_s) // 3 :]
+        gauges_s = torch.tensor(self._gauges_s)
+        dist.all_reduce(gauges_s, dist.ReduceOp.MAX)
         figures = {
+            "gauge_s": float(gauges_s.mean()),
             "seconds": sum(self._steps_s),
             "step_s": sum(later_s) / len(later_s),
             "curve": self._curve,

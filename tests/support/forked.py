@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -10,9 +11,14 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["rigd.daemon.main"])
 
 
-def _become_rigd(arguments: list[str], cwd: Path, env: dict[str, str], log: Path) -> None:
+def _become_rigd(
+    arguments: list[str], cwd: Path, env: dict[str, str], log: Path, date_moved_s: float
+) -> None:
     from rigd.daemon.main import main
 
+    if date_moved_s:
+        true_time = time.time
+        time.time = lambda: true_time() + date_moved_s
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
@@ -24,8 +30,17 @@ def _become_rigd(arguments: list[str], cwd: Path, env: dict[str, str], log: Path
 class Daemon:
     """A forked daemon, with as much of Popen's interface as its users need."""
 
-    def __init__(self, arguments: Sequence[object], cwd: Path, env: Mapping[str, str], log: Path) -> None:
-        process = _context.Process(target=_become_rigd, args=(list(map(str, arguments)), cwd, dict(env), log))
+    def __init__(
+        self,
+        arguments: Sequence[object],
+        cwd: Path,
+        env: Mapping[str, str],
+        log: Path,
+        date_moved_s: float = 0,
+    ) -> None:
+        process = _context.Process(
+            target=_become_rigd, args=(list(map(str, arguments)), cwd, dict(env), log, date_moved_s)
+        )
         process.start()
         self._process, self.pid = process, process.pid
         self.terminate, self.kill = process.terminate, process.kill
