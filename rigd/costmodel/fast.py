@@ -52,7 +52,8 @@ class Syncing:
         if not method:  # A timing that was disturbed must not make a fast link look slow.
             return replace(timing, allreduce_s=min(self.plain_s, sent_s))
         # Beside a backward pass a method takes longer than it did alone, and so will the others of its kind.
-        more_s = exposed_s + overlapped_s - timing.with_method(method).exposed_s
+        sent = timing.with_method(method)
+        more_s = sent.codec_for_s(exposed_s + overlapped_s) - sent.codec_s
         codecs_s = {
             each: max(0, codec_s + more_s)
             if methods.has_codec(each) == methods.has_codec(method)

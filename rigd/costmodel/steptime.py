@@ -6,7 +6,7 @@ The daemon plans with these functions and the ranks decide with them, so both re
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from rigd.base import text
@@ -20,6 +20,9 @@ FIRST_BUCKET_BYTES = 2**20
 GRADIENT_BYTES_PER_PARAM = 4
 AS_FAST = 1.05  # A step that takes at most this many times as long counts as equally fast.
 BACKWARD_SHARE = 2 / 3  # the backward pass's part of a micro-batch, where it was not measured
+# A busy link hides the codec's work on later buckets. With more than this share, a small error in the link's
+# time would pass for a slow codec.
+MOST_CODEC_HIDDEN = 0.5
 
 LANE_GB_PER_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
 # Published all-reduce runs through host memory reach 44% to 55% of a card's share of its link.
@@ -151,10 +154,16 @@ class Timing:
     @property
     def exposed_s(self) -> float:
         """Returns the part of a sync that the backward pass cannot hide: at least the last bucket."""
-        tails = _tails(self.gradient_bytes, self.buckets)
-        return self.codec_s + max(
-            self.allreduce_s * send - self.backward_s * compute for send, compute in tails
-        )
+        return max(link_s + self.codec_s * share for link_s, share in self._waits())
+
+    def codec_for_s(self, exposed_s: float) -> float:
+        """Returns the codec's time with which so much of a sync would be exposed."""
+        return min((exposed_s - link_s) / share for link_s, share in self._waits())
+
+    def _waits(self) -> Iterator[tuple[float, float]]:
+        """Yields the wait and the codec's share in it, for a link that is busy from each bucket on."""
+        for send, compute in _tails(self.gradient_bytes, self.buckets):
+            yield self.allreduce_s * send - self.backward_s * compute, 1 - min(compute, MOST_CODEC_HIDDEN)
 
     def with_method(self, method: Method | None) -> "Timing":
         share = methods.sent_share(method, self.value_bytes)

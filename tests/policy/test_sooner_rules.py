@@ -24,6 +24,16 @@ def test_auto_takes_the_gentlest_method_that_is_about_as_fast_as_any(allreduce_s
     assert fast.compressed(timing(allreduce_s), "auto")[1] == method
 
 
+def test_a_busy_link_hides_part_of_the_codec_and_a_free_one_none():
+    def exposed_s(allreduce_s):
+        return Timing(10**8, 3, 2, allreduce_s, buckets=(0.5, 0.5), codec_s=1).exposed_s
+
+    assert (exposed_s(0), exposed_s(10)) == (1, 10 - 1 + 0.5)
+    for plain_s in (1, 10, 100):
+        seen = fast.Syncing(10**8, buckets=(0.5, 0.5), plain_s=plain_s, codecs_s={"int4": 0.1})
+        assert seen.observed(3, 2, 20, "int4", 1).step_s(1) == pytest.approx(3 + 20)
+
+
 def test_a_codec_that_costs_more_than_it_saves_is_passed_over():
     assert fast.compressed(timing(4, codecs_s={"int8": 2, "int4": 2}), "auto")[1] == "bf16"
 
