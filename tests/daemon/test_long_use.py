@@ -8,8 +8,8 @@ import sqlite3
 import subprocess
 import time
 from contextlib import ExitStack, closing
-from pathlib import Path
 
+import psutil
 import pytest
 
 from rigd.daemon.store import steadyclock, store
@@ -222,11 +222,7 @@ def test_ctrl_c_ends_a_submission_to_a_frozen_daemon_and_no_job_runs(rig):
     os.kill(rig.process.pid, signal.SIGSTOP)
     try:
         with rig.spawn("run", "--launcher", "none", "--", "touch", "ran") as submitting:
-            eventually(
-                lambda: any(
-                    "socket" in os.readlink(fd) for fd in Path(f"/proc/{submitting.pid}/fd").iterdir()
-                )
-            )
+            eventually(lambda: psutil.Process(submitting.pid).net_connections("unix"))
             time.sleep(0.2)
             submitting.send_signal(signal.SIGINT)
             said = submitting.communicate(timeout=20)[0]
