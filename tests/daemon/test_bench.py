@@ -5,7 +5,6 @@ import signal
 import sys
 import time
 
-import psutil
 import pytest
 
 from rigd.runtime.probes import sharing
@@ -25,10 +24,7 @@ def switch(link, extra=""):
 
 
 def probes(rig):
-    children = psutil.Process(rig.process.pid).children()
-    return [
-        child for child in children if child.status() != "zombie" and "rigd.runtime.probes" in child.cmdline()
-    ]
+    return rig.children("rigd.runtime.probes")
 
 
 def test_the_card_on_the_chipset_is_found_and_placed_last(start):

@@ -86,6 +86,11 @@ def test_the_host_reads_nothing_and_scratch_is_no_larger_than_a_chunk(ranks, siz
     assert reads == 0 and 0.5 < largest < 1.05
 
 
+def test_with_two_models_all_ranks_step_back_at_the_same_bucket(ranks):
+    (method, gradients), (others_method, others) = (found["two models"] for found in ranks(2))
+    assert method == others_method != "int4" and torch.equal(gradients, others)
+
+
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_largest_value_keeps_the_outermost_code_however_its_step_is_rounded(bits):
     top = (2**bits - 1) / 2

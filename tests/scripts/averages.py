@@ -3,12 +3,13 @@
 import math
 import os
 import sys
+import time
 
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rigd.runtime.ddp import hooks
+from rigd.runtime.ddp import compress, hooks
 from rigd.runtime.ddp.lane import Lane
 
 ODD = ((67, 129), (1,), (5, 3), (0, 4), (1001, 7), (3, 2001), (33, 17, 3, 3), (1, 70, 65), (), (70_001,))
@@ -78,6 +79,25 @@ def average(lane, method, shapes, own):
     return lane.run(lambda: hooks.find(method)(lane, bucket, shapes), bucket).wait()
 
 
+def step_back_with_two_models(rank):
+    """The ranks' gradients cancel. One rank is late with the second model, and the other is not."""
+    models = [torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(128, 128)) for _ in range(2)]
+    compressor = compress.Compressor("auto", print)
+    compressor.method = "int4"
+    for model in models:
+        compressor.register(model)
+    inputs = torch.randn(128, 128, generator=torch.Generator().manual_seed(0))
+    for _ in range(8):
+        hidden = models[0](inputs)
+        hidden.register_hook(lambda _: time.sleep(0.1 * rank))
+        sign = 1 - 2 * rank
+        (models[1](hidden) * (sign * inputs + torch.randn(128, 128) / 100)).sum().backward()
+        gradients = torch.cat([model.module.weight.grad for model in models])
+        for model in models:
+            model.zero_grad()
+    return compressor.method, gradients
+
+
 def rank_main(rank, size):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{os.getcwd()}/store{size}", rank=rank, world_size=size)
@@ -99,6 +119,8 @@ def rank_main(rank, size):
         with Watch() as watch:
             hooks.int4(lane, large, ((2**10, 2**8),))()
         found["watch"] = watch.reads, watch.largest_bytes / (4 * lane.chunk_values)
+    if size == 2:
+        found["two models"] = step_back_with_two_models(rank)
     torch.save(found, f"{size}.{rank}.pt")
     dist.barrier()
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -237,8 +238,7 @@ class Rig:
         return b"".join(self.client.stream(f"jobs/{job_id}/log")).decode()
 
     def worker(self):
-        children = psutil.Process(self.process.pid).children()
-        return next(child for child in children if "rigd.host.nvml_worker" in child.cmdline())
+        return self.children("rigd.host.nvml_worker")[0]
 
     @property
     def hardware(self):
@@ -257,12 +257,14 @@ class Rig:
     def supervisors(self):
         """Waits until each has taken its job, since one that is killed sooner is simply started again."""
         eventually(lambda: not any(self.state.glob("jobs/*/ticket-*")))
-        children = psutil.Process(self.process.pid).children()
-        return [
-            child
-            for child in children
-            if child.status() != "zombie" and "rigd.runtime.supervisor" in child.cmdline()
-        ]
+        return self.children("rigd.runtime.supervisor")
+
+    def children(self, module):
+        found = []
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                found += [child] if module in child.cmdline() else []
+        return found
 
     def occupy(self, index, pid, memory_mib=8000):
         self.hardware.attach(self.hardware.boards[index], pid, memory_mib)

@@ -43,6 +43,9 @@ class Compressor:
         self._say = say
         self._too_coarse: set[Method | None] = set()
         self._watch = ErrorWatch()
+        self._may_step_back: Future[Tensor] | None = (
+            None  # A thread may change the method until this is done.
+        )
         self._lanes: dict[tuple[Any, torch.device], Lane] = {}
         self._hooked: weakref.WeakKeyDictionary[Any, _Hooked] = weakref.WeakKeyDictionary()
 
@@ -92,7 +95,13 @@ class Compressor:
             rest = hooks.find(self.method)(lane, gradients, shapes)
             return lambda: self._finish(lane, gradients, rest, is_last)
 
-        return lane.run(begin, gradients)
+        earlier, self._may_step_back = self._may_step_back, None
+        if earlier is not None:  # It is done already, unless one backward pass runs through several models.
+            earlier.wait()
+        sent = lane.run(begin, gradients)
+        if is_last and self.asked == methods.AUTO and not gradients.is_cuda:
+            self._may_step_back = sent
+        return sent
 
     def _finish(self, lane: Lane, gradients: Tensor, rest: Rest, is_last: bool) -> None:
         watched = self.asked == methods.AUTO and self.method and not collectives.is_capturing()

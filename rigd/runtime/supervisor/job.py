@@ -18,7 +18,7 @@ from rigd.runtime.supervisor import memory, mps, processes
 from rigd.runtime.supervisor.home import Home
 from rigd.runtime.supervisor.logfile import LogFile
 from rigd.runtime.supervisor.output import JobLog, RankOutput, Sink
-from rigd.runtime.supervisor.rank import RankProcess, first_failure
+from rigd.runtime.supervisor.rank import RankProcess, describe_failure, first_failure
 from rigd.runtime.supervisor.sidecar import Sidecar
 
 if TYPE_CHECKING:
@@ -358,15 +358,8 @@ class Supervisor:
             if rank is not first:
                 rank.output.mute()
         first.output.release()
-        code = first.process.returncode
-        who = f"rank {first.number}" if len(self._ranks) > 1 or self._rendezvous else "the command"
-        if code < 0:
-            self._end(128 - code, f"{who} was killed by {self._signal_name(-code)}", CLEANUP_GRACE_S)
-            return
-        reason, error = f"{who} exited with code {code}", first.output.exception()
-        quitter = next((rank for rank in self._ranks if rank.process.returncode == 0), None)
-        if quitter and first.output.lost_peer():
-            reason, error = f"{reason} after rank {quitter.number} had ended early", None
+        has_peers = len(self._ranks) > 1 or bool(self._rendezvous)
+        code, reason, error = describe_failure(first, self._ranks, has_peers, self._launch["memory_bytes"])
         self._end(code, reason, CLEANUP_GRACE_S, error=error)
 
     def _end(
@@ -393,14 +386,3 @@ class Supervisor:
         self._shutdown = processes.Shutdown(time.monotonic() + grace_s)
         if self._ctrl_c:
             self._shutdown.begin_with_ctrl_c(self._running_pids())
-
-    def _signal_name(self, number: int) -> str:
-        if number == signal.SIGKILL:
-            limit_bytes = self._launch["memory_bytes"]
-            guess = (
-                f"for its --mem of {text.gib(limit_bytes)}" if limit_bytes else "the host ran out of memory"
-            )
-            return f"SIGKILL (perhaps {guess})"
-        with suppress(ValueError):
-            return signal.Signals(number).name
-        return f"signal {number}"
