@@ -26,7 +26,8 @@ def main() -> None:
         shutil.rmtree(folder)
     print(f"SIMULATED cards: {options.kills} kills in {time.monotonic() - started:.0f} s")
     kinds = [
-        (kind, sum(fault.startswith(kind) for fault in faults)) for kind in ("lost", "doubled", "misreported")
+        (kind, sum(fault.startswith(kind) for fault in faults))
+        for kind in ("lost", "doubled", "misreported", "stuck")
     ]
     for name, count in (*counts.most_common(), *kinds):
         print(f"{count:>8,} {name}")

@@ -157,23 +157,27 @@ def systemd_run(spawn: Spawn) -> list[str]:
     return systemd.run(spawn.unit or "", properties, spawn.env, spawn.command)
 
 
-async def signal_supervisor(folder: Path, uid: int, unit: str | None, number: signal.Signals) -> None:
-    """Under systemd the signal goes to the whole job, and through systemd, as the daemon may send none."""
+async def signal_supervisor(folder: Path, uid: int, unit: str | None, number: signal.Signals) -> bool:
+    """Returns False if there is none.
+
+    Under systemd the signal goes to the whole job, and through systemd, as the daemon may send none.
+    """
     with suppress(OSError):
-        if unit:
-            words = "systemctl", "kill", f"--signal={number.name}", unit
-            await (
-                await asyncio.create_subprocess_exec(*words, env=systemd.ENV, stderr=subprocess.DEVNULL)
-            ).wait()
-        else:
-            await asyncio.to_thread(_signal_supervisor, folder, uid, number)
+        if not unit:
+            return await asyncio.to_thread(_signal_supervisor, folder, uid, number)
+        words = "systemctl", "kill", f"--signal={number.name}", unit
+        systemctl = await asyncio.create_subprocess_exec(*words, env=systemd.ENV, stderr=subprocess.DEVNULL)
+        return await systemctl.wait() == 0
+    return False
 
 
-def _signal_supervisor(folder: Path, uid: int, number: signal.Signals) -> None:
+def _signal_supervisor(folder: Path, uid: int, number: signal.Signals) -> bool:
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             if process.uids().real == uid and process.cmdline()[-3:-1] == [SUPERVISOR_MODULE, str(folder)]:
                 process.send_signal(number)
+                return True
+    return False
 
 
 async def kill_strays(folder: Path, uid: int, unit: str | None) -> int:

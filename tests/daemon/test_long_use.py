@@ -103,6 +103,17 @@ def test_running_jobs_outlive_their_folders(rig, pattern, daemon):
     assert rig.json("cancel", lasting)["exit_code"] == 130
 
 
+def test_a_stopped_supervisor_outlives_its_folder_and_a_killed_one_is_lost(rig):
+    stopped, killed = rig.submit(f"{until('go')}; exit 7"), rig.submit("sleep 999")
+    first, second = sorted(rig.supervisors(), key=lambda supervisor: supervisor.cmdline())
+    rig.stop(kill=True)
+    first.suspend()
+    second.kill()
+    shutil.rmtree(rig.state / "jobs")
+    rig.write("go", "")
+    assert (rig.start().ended(stopped)["exit_code"], rig.ended(killed)["state"]) == (7, "lost")
+
+
 def test_a_fault_of_the_host_holds_the_queue_and_fails_no_job(rig):
     sweep(rig, 2, hold=True)
     (rig.state / "jobs").rmdir()

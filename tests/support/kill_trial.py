@@ -20,6 +20,7 @@ from support.kill_users import SERVICE, Sent, Users
 
 SUBMITTERS = 3
 FAULT_SHARE = 0.2
+STUCK_AFTER_KILLS = 60  # A stuck job would block the queue, and leave the later kills nothing to harm.
 WRONG_DATES_S = (-3600, 5 * 365 * 86_400, -20 * 365 * 86_400)
 CONFIG = """
 [power]
@@ -64,7 +65,7 @@ def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]
     (folder / "rigd.toml").write_text(CONFIG)
     options = ["--sim", "demo", "--config", "rigd.toml", "--state-dir", "state", "--socket", "sock"]
     pick, host = random.Random(seed), Faults(folder)
-    users = Users(folder, host)
+    users, outlived = Users(folder, host), Counter[int]()
     counts, daemon = users.counts, forked.Daemon(options, folder, os.environ, folder / "rigd.log")
     others = (
         users.use_shells,
@@ -92,7 +93,8 @@ def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]
                             raise RuntimeError(
                                 f"rigd ended by itself: {(folder / 'rigd.log').read_text()[-2000:]}"
                             )
-                    counts["jobs running at a kill"] += len(running(folder))
+                    outlived.update(job_ids := running(folder))
+                    counts["jobs running at a kill"] += len(job_ids)
                     date_moved_s = pick.choice(WRONG_DATES_S) if pick.random() < 0.05 else 0
                     counts["times: set a wrong date"] += bool(date_moved_s)
                     daemon = forked.Daemon(options, folder, os.environ, folder / "rigd.log", date_moved_s)
@@ -123,6 +125,10 @@ def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]
     counts["jobs not judged, as their only trace was deleted"] = len(host.ends_deleted)
     if not (served["cancelling"] or served["reason"].startswith("cancelled before")):
         faults.append(f"lost: the service had ended, as {served['state']}: {served['reason']}")
+    del outlived[service]
+    faults += (
+        f"stuck: job {each} ran through {n} kills" for each, n in outlived.items() if n > STUCK_AFTER_KILLS
+    )
     if "Traceback" in log:
         faults.append("the daemon logged a traceback")
     return counts, faults

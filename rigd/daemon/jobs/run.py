@@ -61,7 +61,7 @@ class Run:
         self._resumed_at = math.inf
         is_stopping = job.cancelling or job.fault or job.stepping_aside_for
         self._stop_asked_at = time.monotonic() if is_stopping else math.inf
-        self._signals: dict[signal.Signals, asyncio.Task[None]] = {}  # These have been sent, once each.
+        self._signals: dict[signal.Signals, asyncio.Task[bool]] = {}  # These have been sent, once each.
         self._control: int | None = None  # open while its supervisor is known to live
         self._task = asyncio.create_task(self._follow(job, launch, on_change))
 
@@ -93,8 +93,10 @@ class Run:
         number = signal.SIGKILL if now - self._resumed_at >= grace_s + KILL_AFTER_S else signal.SIGCONT
         self.has_timed_out = number == signal.SIGKILL and now >= time_up_at
         if number not in self._signals:
-            sending = launchers.signal_supervisor(self.folder.path, self._job.uid, self._job.unit, number)
-            self._signals[number] = asyncio.create_task(sending)
+            self._signals[number] = asyncio.create_task(self._signal(number))
+
+    async def _signal(self, number: signal.Signals) -> bool:
+        return await launchers.signal_supervisor(self.folder.path, self._job.uid, self._job.unit, number)
 
     def stop(self, ctrl_c: bool = False) -> None:
         self._stop_asked_at = min(self._stop_asked_at, time.monotonic())
@@ -132,7 +134,9 @@ class Run:
             if control is not None or not (was_gone or self.folder.is_gone()) or time.monotonic() > deadline:
                 return control
             self.folder.make_again()
-            await asyncio.sleep(0.05)
+            if not await self._signal(signal.SIGCONT):  # One that is stopped could not fill the folder.
+                return None
+            await asyncio.sleep(0.2)
 
     async def _until_closed(self, control: int) -> None:
         loop, closed = asyncio.get_running_loop(), asyncio.Event()
