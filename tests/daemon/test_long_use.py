@@ -16,7 +16,7 @@ from rigd.daemon.store import steadyclock, store
 from rigd.errors import BadInput
 from rigd.model.events import Event
 from support.dates import DatedRig
-from support.harness import assert_refused, cards_toml, eventually, until
+from support.harness import BIN, assert_refused, cards_toml, eventually, until
 
 TRUE = ("--launcher", "none", "--", "true")
 
@@ -112,6 +112,22 @@ def test_a_stopped_supervisor_outlives_its_folder_and_a_killed_one_is_lost(rig):
     shutil.rmtree(rig.state / "jobs")
     rig.write("go", "")
     assert (rig.start().ended(stopped)["exit_code"], rig.ended(killed)["state"]) == (7, "lost")
+
+
+def test_a_shell_whose_folder_is_deleted_before_rigctl_comes_still_gets_its_input(rig):
+    blocker = rig.submit(until("go"), gpus="all")
+    command = [BIN / "rigctl", "shell"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, env=rig.env(SHELL="/bin/sh")) as shell:
+        eventually(lambda: len(rig.states()) == 2)
+        shell.send_signal(signal.SIGSTOP)
+        try:
+            rig.release("go", blocker)
+            eventually((rig.state / "jobs/2/terminal").exists)
+            subprocess.run(["rm", "-rf", rig.state / "jobs"])
+        finally:
+            shell.send_signal(signal.SIGCONT)
+        shell.communicate(b"exit 42\n", timeout=60)
+    assert shell.returncode == 42
 
 
 def test_a_fault_of_the_host_holds_the_queue_and_fails_no_job(rig):

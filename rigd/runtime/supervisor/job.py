@@ -121,10 +121,15 @@ class Supervisor:
             self._selector.unregister(self._control)
             self._home.move_back()
             self._selector.register(self._control, selectors.EVENT_READ)
+            if self._terminal:
+                self._terminal.listen_again()
 
     def _is_ready(self) -> bool:
-        if self._terminal:
+        if self._terminal and self._terminal.job_side is None:
             self._terminal.accept(POLL_S)
+        if self._home and self._home.is_gone():  # The ranks' logs could not be made.
+            return False
+        if self._terminal:
             return self._terminal.job_side is not None
         return self._rendezvous is None or bool(self._rendezvous.offers)
 

@@ -22,19 +22,34 @@ STUCK_READER_S = 300
 MOST_UNSENT_BYTES = 2**20
 
 
+def _listening() -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(jobfiles.TERMINAL)
+    listener.listen()
+    return listener
+
+
 class Terminal:
     def __init__(self) -> None:
         self.job_side: int | None = None  # Rank 0 gets this as its standard input.
         self.screen: int | None = None  # With a pseudo-terminal, rank 0's output is read from this.
         self._keyboard = -1
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(jobfiles.TERMINAL)
-        self._listener.listen()
+        self._listener = _listening()
         self._due_at = time.monotonic() + COMES_WITHIN_S
         self._peer: socket.socket | None = None
         self._frames: Iterator[tuple[bytes, bytes]] = iter(())
         self._unsent = b""
         self._may_wait = True
+
+    def listen_again(self) -> None:
+        """Makes the socket anew in a folder that has been made again, unless rigctl has come already."""
+        if self._peer is None:
+            self.accept(0)
+        if self._peer is None:
+            with suppress(OSError):
+                listener = _listening()
+                self._listener.close()
+                self._listener, self._due_at = listener, time.monotonic() + COMES_WITHIN_S
 
     def accept(self, timeout_s: float) -> None:
         if not select.select([self._listener], [], [], timeout_s)[0]:
