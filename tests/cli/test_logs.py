@@ -111,6 +111,16 @@ def test_an_attached_reader_gets_everything_however_slow_it_is_and_the_limit_hol
     assert (attached.returncode, log_bytes(rig) <= 2 * 2**20) == (0, True)
 
 
+def test_a_reader_of_a_job_that_has_ended_gets_the_rest_from_the_next_daemon(rig):
+    job = rig.ended(rig.submit("seq 300000"))["id"]
+    with rig.spawn("logs", "-f", job) as reader:
+        lines = [reader.stdout.readline()]
+        rig.stop(kill=True)
+        rig.start()
+        lines += reader.stdout.readlines()
+    assert [int(line) for line in lines if not line.startswith("rigctl: ")] == list(range(1, 300_001))
+
+
 def test_a_job_goes_on_when_its_attached_reader_has_gone(start):
     rig = start(config="[jobs]\nlog_limit_mib = 1")
     with rig.spawn("run", "--launcher", "none", "--", "seq", 2_000_000) as attached:

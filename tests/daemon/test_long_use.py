@@ -130,6 +130,16 @@ def test_a_shell_whose_folder_is_deleted_before_rigctl_comes_still_gets_its_inpu
     assert shell.returncode == 42
 
 
+def test_a_supervisor_needs_no_more_of_the_package_once_it_runs(rig):
+    job = rig.submit(f"echo up; {until('go')}", gpus=2, launcher="ddp")
+    eventually(lambda: rig.output(job))
+    rig.stop(kill=True)
+    shutil.rmtree(rig.state / "lib")
+    time.sleep(1.5)  # Each second it looks for launchers among its ranks.
+    rig.write("go", "")
+    assert rig.start().ended(job)["state"] == "succeeded"
+
+
 def test_a_fault_of_the_host_holds_the_queue_and_fails_no_job(rig):
     sweep(rig, 2, hold=True)
     (rig.state / "jobs").rmdir()

@@ -1,4 +1,7 @@
-"""Runs one job from its start to its outcome. The working directory is the job's folder."""
+"""Runs one job from its start to its outcome. The working directory is the job's folder.
+
+All of rigd's modules are imported at once, since their copy may be deleted while the job runs.
+"""
 
 import math
 import os
@@ -9,21 +12,18 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from rigd.base import prctl, procfs, sdnotify, source, text
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, EXIT_TIMED_OUT
 from rigd.runtime import jobfiles
-from rigd.runtime.supervisor import memory, mps, processes
+from rigd.runtime.supervisor import memory, mps, ownranks, processes, undo
+from rigd.runtime.supervisor.containers import Containers
 from rigd.runtime.supervisor.home import Home
 from rigd.runtime.supervisor.logfile import LogFile
 from rigd.runtime.supervisor.output import JobLog, RankOutput, Sink
 from rigd.runtime.supervisor.rank import RankProcess, describe_failure, first_failure
 from rigd.runtime.supervisor.sidecar import Sidecar
-
-if TYPE_CHECKING:
-    from rigd.runtime.supervisor.containers import Containers
-    from rigd.runtime.supervisor.terminal import Terminal
+from rigd.runtime.supervisor.terminal import Terminal
 
 POLL_S = 0.1
 READER_POLL_S = 0.01
@@ -136,8 +136,6 @@ class Supervisor:
     def _undo_measuring_run(self) -> None:
         if not os.path.exists(jobfiles.JOURNAL):
             return
-        from rigd.runtime.supervisor import undo
-
         if left := undo.undo(self._measuring_pids):
             more = f" and {len(left) - 3} more" if len(left) > 3 else ""
             names = text.printable(", ".join(left[:3]))
@@ -171,12 +169,8 @@ class Supervisor:
                 jobfiles.JOB_LOG, launch["log_limit_bytes"] // 2, may_have_reader=True
             )
         if launch.get("interactive"):
-            from rigd.runtime.supervisor.terminal import Terminal  # Other jobs start sooner without these.
-
             self._terminal = Terminal()
         if launch.get("may_start_containers"):
-            from rigd.runtime.supervisor.containers import Containers
-
             self._containers = Containers(launch)
         self._log = JobLog(self._out, self._terminal)
         setting = launch["python"] or "python3", launch["env"], launch["cwd"], launch["umask"]
@@ -324,8 +318,6 @@ class Supervisor:
                 self._end(128 + signal.SIGKILL, reason, grace_s=0)
 
     def _look_for_launchers(self) -> None:
-        from rigd.runtime.supervisor import ownranks  # The ranks have started by now, so it delays no job.
-
         if ownranks.any_launcher(self._running_pids()):
             self._halt = self._halt or "own_ranks"
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from rigd.base import commandline, prctl, procfs
 from rigd.runtime import jobfiles
+from rigd.runtime.supervisor.ctrlc import CtrlC
 
 UNKILLABLE_AFTER_S = 30
 _INTERACTIVE_SHELLS = (*commandline.SHELLS, "fish", "tcsh", "csh", "busybox")
@@ -86,8 +87,6 @@ class Shutdown:
 
     def begin_with_ctrl_c(self, rank_pids: list[int]) -> None:
         """Interrupts the job's scripts, and holds SIGTERM back until they have ended."""
-        from rigd.runtime.supervisor.ctrlc import CtrlC  # Other jobs start sooner without it.
-
         self._may_go_on = CtrlC(rank_pids).is_over
 
     def begin_once(self, may_go_on: Callable[[], bool]) -> None:
