@@ -1,14 +1,13 @@
 """Tells systemd how a service stands."""
 
 import os
+import socket
 from contextlib import suppress
 
 
 def send(*assignments: str) -> None:
     """Sends assignments such as READY=1 to systemd. It does nothing outside a service of Type=notify."""
     if address := os.environ.get("NOTIFY_SOCKET"):
-        import socket  # a detached supervisor starts sooner without it
-
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
             channel.settimeout(1)
             channel.sendto(

@@ -43,9 +43,8 @@ class Compressor:
         self._say = say
         self._too_coarse: set[Method | None] = set()
         self._watch = ErrorWatch()
-        self._may_step_back: Future[Tensor] | None = (
-            None  # A thread may change the method until this is done.
-        )
+        # The lane's thread may change the method until this is done.
+        self._may_step_back: Future[Tensor] | None = None
         self._lanes: dict[tuple[Any, torch.device], Lane] = {}
         self._hooked: weakref.WeakKeyDictionary[Any, _Hooked] = weakref.WeakKeyDictionary()
 

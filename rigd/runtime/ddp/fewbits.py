@@ -43,7 +43,8 @@ def average(lane: Lane, bucket: Tensor, shapes: tuple[Shape, ...], bits: int) ->
 
     def start_more() -> None:
         while waiting and len(running) < CHUNKS_AT_ONCE:
-            running.append((chunk := waiting.popleft(), next(chunk)))
+            steps = waiting.popleft()
+            running.append((steps, next(steps)))
 
     def finish() -> None:
         while running:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import socket
 import stat
 
 from rigd.runtime import jobfiles
@@ -17,8 +18,6 @@ def _is_running(folder: str) -> bool:
         return False
     if not stat.S_ISSOCK(status.st_mode):
         return stat.S_ISFIFO(status.st_mode)
-    import socket  # few rigs get this far, and jobs start sooner without it
-
     # A live socket of another type refuses the type, so the control daemon is not disturbed.
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
         return probe.connect_ex(control) in (0, errno.EPROTOTYPE)

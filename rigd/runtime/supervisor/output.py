@@ -6,13 +6,11 @@ traceback is held back from the job's log for a moment, until it is known whose 
 
 import math
 import re
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from rigd.runtime.supervisor.lines import Lines
 from rigd.runtime.supervisor.logfile import LogFile
-
-if TYPE_CHECKING:
-    from rigd.runtime.supervisor.terminal import Terminal
+from rigd.runtime.supervisor.terminal import Terminal
 
 TRACEBACK = b"Traceback (most recent call last):"
 LOST_PEER = re.compile(rb"gloo/transport/|Connection closed by peer|DistNetworkError|ncclRemoteError")
@@ -41,7 +39,7 @@ class JobLog:
     rank's.
     """
 
-    def __init__(self, file: Sink, terminal: "Terminal | None" = None) -> None:
+    def __init__(self, file: Sink, terminal: Terminal | None = None) -> None:
         self.terminal = terminal  # It gets rank 0's output as that comes, and all else as the log does.
         self._file = file
         self._open_lines: dict[int, bytes] = {}
