@@ -52,11 +52,11 @@ class _DelayedWork:
         self._work, self._arrives_at = work, arrives_at
 
     def get_future(self) -> Any:
-        def delay(done: Any) -> Any:
-            _sleep_until(self._arrives_at)
-            return done.value()
-
-        return self._work.get_future().then(delay)
+        """A timer ends the wait. A callback that slept would hold up a caller whose work is done already."""
+        arrived: torch.futures.Future[None] = torch.futures.Future()
+        threading.Timer(self._arrives_at - time.monotonic(), arrived.set_result, [None]).start()
+        done = self._work.get_future()
+        return torch.futures.collect_all([done, arrived]).then(lambda _: done.value())
 
     def is_completed(self) -> bool:
         return bool(self._work.is_completed()) and time.monotonic() >= self._arrives_at

@@ -93,6 +93,10 @@ def test_fast_leaves_no_rank_waiting_for_another(case):
     assert "Stopped: --fast cannot apply" in case("one fails", worst_code=125).said
 
 
+def test_the_simulated_link_delays_the_sync_and_not_the_pass_that_starts_it(case):
+    assert case("late to ask").ranks == [{"is_done": False}] * 2
+
+
 @pytest.mark.parametrize(("name", "sizes", "power"), [("noisy", [1, 2, 4], 1), ("noisy adam", [1, 2], 0.5)])
 def test_k_grows_with_the_noise_and_the_rate_follows_on_top_of_the_schedule(case, name, sizes, power):
     found = case(name)

@@ -105,6 +105,15 @@ def odd(how):
     return {}
 
 
+def late_to_ask():
+    """Asks for the future of an all-reduce that gloo has ended, and that the slow link has not."""
+    slow_down(100)
+    work = dist.all_reduce(torch.ones(1000), async_op=True)
+    time.sleep(0.1)
+    dist.barrier()
+    return {"is_done": work.get_future().done()}
+
+
 def noisy(link=2e4, noise=30, kind="SGD", steps=NOISY_STEPS, resume_at=None, habit=None):
     """Returns for each update its steps, its gradient's error, the script's rate and the rate used."""
     slow_down(link)
@@ -194,6 +203,7 @@ CASES = {
     "apart": (FAST, wide, {"link": SLOW, "apart": True, "steps": 6}, False),
     "fast join": (FAST, wide, {"join": True, "steps": 4}, True),
     **{how: (FAST, odd, {"how": how}, False) for how in ("alone", "all fail", "one fails")},
+    "late to ask": ({}, late_to_ask, {}, False),
     "noisy": (AUTO, noisy, {"link": FOR_K_OF_4}, False),
     "noisy adam": ({**AUTO, "sizing": {"max_accum": 2}}, noisy, {"kind": "Adam"}, False),
     "resumed": (AUTO, noisy, {"resume_at": "noisy", "steps": 8}, False),
