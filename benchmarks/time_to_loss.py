@@ -3,7 +3,8 @@
     .venv/bin/python benchmarks/time_to_loss.py [--workloads NAME,...] [--seeds N] [CASE ...]
 
 Two ranks train for real on the CPU, over gloo, on a link that the kernel slows until an all-reduce takes so
-many steps. The clock runs from the first step, includes rigd's own timing, and stops for validation.
+many steps. The clock runs from the first step, includes rigd's own timing, and stops for validation. The runs
+that are compared take turns, beside one on the fast link, by whose steps the slow link is set in each round.
 """
 
 import argparse
@@ -13,14 +14,17 @@ import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import shaped
+import turns
 
 RANKS = 2
+UNHINDERED = "torchrun on the fast link"
 Run = dict[str, Any]  # It is what workloads/common.py reports.
 
 
@@ -30,13 +34,15 @@ class Workload:
     steps: int
     rate: float  # It is the best of the case `tune`.
     validations: int
+    turn_steps: int  # Most steps have to follow no wait, or rigd would take the waits for the script's work.
 
     @property
     def script(self) -> Path:
         return Path(__file__).absolute().parent / "workloads" / f"{self.name}.py"
 
     def arguments(self, seed: int, more: str) -> str:
-        return f"--lr {self.rate} --steps {self.steps} --validations {self.validations} --seed {seed} {more}"
+        own = f"--lr {self.rate} --steps {self.steps} --validations {self.validations} --seed {seed}"
+        return f"{own} --turn-steps {self.turn_steps} {more}"
 
     def under_torchrun(self, seed: int, more: str = "") -> Run:
         return dict(shaped.torchrun(self.script, RANKS, self.arguments(seed, more))[0])
@@ -45,26 +51,26 @@ class Workload:
         (run,), job = shaped.rigctl(self.script, RANKS, self.arguments(seed, more), options)
         return {**run, "plan": job["plan"]}
 
+    def under(self, way: str, seed: int, more: str) -> Run:
+        """Runs it with rigctl's options, or under torchrun and perhaps with one of torch's hooks."""
+        if way.startswith("--"):
+            return self.under_rigd(seed, way, more)
+        return self.under_torchrun(seed, f"{more} --hook {way}" if way in HOOKS else more)
+
     def briefly(self) -> str:
         return f"--steps {min(self.steps, 40)} --validations 1"
 
-    def slow_the_link(self, steps: float) -> None:
-        """Sets the link by the step's time just now, since the host's speed drifts."""
-        shaped.shape(None)
-        pace = self.under_torchrun(0, f"--steps {max(4, self.steps // 4)} --validations 1")
-        shaped.shape(2 * (RANKS - 1) * pace["bytes"] / (steps * pace["step_s"]))
-        step_ms, gauge_ms = pace["step_s"] * 1000, pace["gauge_s"] * 1000
-        say(
-            self,
-            f"a step takes {step_ms:.0f} ms at a gauge of {gauge_ms:.2f} ms, and an all-reduce {steps} steps",
-        )
 
-
+HOOKS = ("fp16", "powersgd")
 WORKLOADS = (
-    Workload("transformer", 240, 6e-3, 12),
-    Workload("images", 240, 0.2, 12),
-    Workload("finetune", 9, 1e-4, 9),
+    Workload("transformer", 240, 6e-3, 12, 10),
+    Workload("images", 240, 0.2, 12, 10),
+    Workload("finetune", 9, 1e-4, 9, 3),
 )
+
+
+def slow_the_link(allreduce_s: float, gradient_bytes: int) -> None:
+    shaped.shape(2 * (RANKS - 1) * gradient_bytes / allreduce_s if allreduce_s else None)
 
 
 def say(workload: Workload, line: str) -> None:
@@ -87,41 +93,35 @@ def seconds_to(run: Run, loss: float) -> float | None:
     return None
 
 
-def compare(
-    workload: Workload,
-    seeds: Sequence[int],
-    ways: dict[str, Callable[[int], Run]],
-    allreduce_steps: float | None = None,
-) -> None:
-    """Takes turns between the ways for each seed. Those that wait least for the link should come first."""
-    runs = []
-    for seed in seeds:
-        if allreduce_steps:
-            workload.slow_the_link(allreduce_steps)
-        else:
+def in_turns(workload: Workload, seed: int, ways: Sequence[str], allreduce_steps: float) -> dict[str, Run]:
+    names = (UNHINDERED, *ways)
+    shaped.shape(None)
+    with turns.started([partial(workload.under, name, seed) for name in names]) as runners:
+        for _ in range(workload.steps // workload.turn_steps):
+            step_s, gradient_bytes = runners[0].take_turn()
+            slow_the_link(allreduce_steps * step_s, gradient_bytes)
+            for runner in runners[1:]:
+                runner.take_turn()
             shaped.shape(None)
-        runs.append({name: way(seed) for name, way in ways.items()})
-    references = [each["torchrun"] for each in runs]
-    for name in ways:
-        pairs = [(each[name], reference) for each, reference in zip(runs, references, strict=True)]
-        speedups = (reference["seconds"] / run["seconds"] for run, reference in pairs)
-        reached_s = (seconds_to(run, target_loss(reference)) for run, reference in pairs)
-        change = statistics.mean(final_loss(run) / final_loss(reference) - 1 for run, reference in pairs)
+    return {name: runner.figures.result() for name, runner in zip(names, runners, strict=True)}
+
+
+def compare(workload: Workload, seeds: Sequence[int], ways: Sequence[str], allreduce_steps: float) -> None:
+    """Speeds are against the first way, or on the fast link against torchrun. Losses are against torchrun."""
+    trials = [in_turns(workload, seed, ways, allreduce_steps) for seed in seeds]
+    first = ways[0] if allreduce_steps else UNHINDERED
+    for name in trials[0]:
+        runs = [each[name] for each in trials]
+        reached_s = (seconds_to(each[name], target_loss(each[UNHINDERED])) for each in trials)
+        change = statistics.mean(final_loss(each[name]) / final_loss(each[UNHINDERED]) - 1 for each in trials)
         figures = {
-            "seconds": [f"{run['seconds']:.1f}" for run, _ in pairs],
-            "later steps in ms": [f"{run['step_s'] * 1000:.1f}" for run, _ in pairs],
-            "speed": [f"{speedup:.2f}" for speedup in speedups],
-            "gauge in ms": [f"{run['gauge_s'] * 1000:.2f}" for run, _ in pairs],
-            "time over the gauge": [
-                f"{run['seconds'] / run['gauge_s'] / (reference['seconds'] / reference['gauge_s']) - 1:+.1%}"
-                for run, reference in pairs
-                if not allreduce_steps  # Waiting for a slow link does not depend on the host's speed.
-            ],
-            "to the target": ["never" if each_s is None else f"{each_s:.1f}" for each_s in reached_s],
-            "final loss": [*(f"{final_loss(run):.4f}" for run, _ in pairs), f"({change:+.2%})"],
-            "ended with": [
-                f"{run['plan']['compress']}/{run['plan']['accum']}" for run, _ in pairs if "plan" in run
-            ],
+            "seconds": [f"{run['seconds']:.2f}" for run in runs],
+            "later steps in ms": [f"{run['step_s'] * 1000:.1f}" for run in runs],
+            "speed": [f"{each[first]['seconds'] / each[name]['seconds']:.3f}" for each in trials],
+            "to the target": ["never" if each_s is None else f"{each_s:.2f}" for each_s in reached_s],
+            "final loss": [*(f"{final_loss(run):.4f}" for run in runs), f"({change:+.2%})"],
+            "method": [str(run["plan"]["compress"]) for run in runs if run.get("plan")],
+            "last k": [str(run["plan"]["accum"] or 1) for run in runs if run.get("plan")],
         }
         say(
             workload,
@@ -135,49 +135,18 @@ def tune(workload: Workload, _seeds: Sequence[int]) -> None:
         say(workload, f"rate {rate:g} ends at {final_loss(workload.under_torchrun(0, f'--lr {rate}')):.4f}")
 
 
-def fast(workload: Workload, seeds: Sequence[int]) -> None:
-    ways: dict[str, Callable[[int], Run]] = {
-        "--fast": lambda seed: workload.under_rigd(seed, "--fast"),
-        "torch's PowerSGD hook": lambda seed: workload.under_torchrun(seed, "--hook powersgd"),
-        "torch's fp16 hook": lambda seed: workload.under_torchrun(seed, "--hook fp16"),
-        "torchrun": workload.under_torchrun,
-    }
-    compare(workload, seeds, ways, 4)
-
-
-def loss_alone(workload: Workload, seeds: Sequence[int], length: int) -> None:
+def long(workload: Workload, seeds: Sequence[int]) -> None:
     """A loss does not depend on the link, so this case leaves it fast and names the method."""
-    longer = f"--steps {length * workload.steps}"
-    ways: dict[str, Callable[[int], Run]] = {
-        "torchrun": lambda seed: workload.under_torchrun(seed, longer),
-        "--compress int4": lambda seed: workload.under_rigd(seed, "--compress int4", longer),
-    }
-    compare(workload, seeds, ways)
-
-
-def fast_link(workload: Workload, seeds: Sequence[int]) -> None:
-    compare(
-        workload,
-        seeds,
-        {"torchrun": workload.under_torchrun, "--fast": lambda seed: workload.under_rigd(seed, "--fast")},
-    )
-
-
-def accum(workload: Workload, seeds: Sequence[int], steps: float) -> None:
-    ways: dict[str, Callable[[int], Run]] = {
-        "--fast": lambda seed: workload.under_rigd(seed, "--fast"),
-        "--fast --accum auto": lambda seed: workload.under_rigd(seed, "--fast --accum auto"),
-        "--accum auto": lambda seed: workload.under_rigd(seed, "--accum auto"),
-        "torchrun": workload.under_torchrun,
-    }
-    compare(workload, seeds, ways, steps)
+    compare(replace(workload, steps=10 * workload.steps), seeds[:1], ["--compress int4"], 0)
 
 
 def predict(workload: Workload, seeds: Sequence[int]) -> None:
     """Compares the step with what the job predicts, and with what `plan` says after one --fast run."""
     errors: dict[str, list[str]] = defaultdict(list)
     for seed in seeds:
-        workload.slow_the_link(4)
+        shaped.shape(None)
+        pace = workload.under_torchrun(seed, workload.briefly())
+        slow_the_link(4 * pace["step_s"], pace["bytes"])
         workload.under_rigd(seed, "--fast", workload.briefly())
         arguments = workload.arguments(seed, workload.briefly())
         plans = {
@@ -194,12 +163,18 @@ def predict(workload: Workload, seeds: Sequence[int]) -> None:
 
 CASES: dict[str, Callable[[Workload, Sequence[int]], None]] = {
     "tune": tune,
-    "fast": fast,
-    "loss": lambda workload, seeds: loss_alone(workload, seeds, 1),
-    "long": lambda workload, seeds: loss_alone(workload, seeds[:1], 10),
-    "fast-link": fast_link,
-    "accum-3": lambda workload, seeds: accum(workload, seeds, 3),
-    "accum-16": lambda workload, seeds: accum(workload, seeds, 16),
+    "fast": partial(compare, ways=["torchrun", "--fast"], allreduce_steps=4),
+    "hooks": partial(compare, ways=["--fast", *HOOKS], allreduce_steps=4),
+    "long": long,
+    "fast-link": partial(compare, ways=["--fast"], allreduce_steps=0),
+    **{
+        f"{name}-{steps}": partial(compare, ways=ways, allreduce_steps=steps)
+        for name, ways in (
+            ("accum", ["torchrun", "--accum auto"]),
+            ("both", ["--fast", "--fast --accum auto"]),
+        )
+        for steps in (3, 16)
+    },
     "predict": predict,
 }
 

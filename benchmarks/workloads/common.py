@@ -4,6 +4,8 @@ import argparse
 import json
 import math
 import os
+import socket
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -28,6 +30,8 @@ def parse_options(steps: int) -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--hook", choices=("fp16", "powersgd"))
     parser.add_argument("--validations", type=int, default=VALIDATIONS)
+    parser.add_argument("--turns", help="the socket on which ../turns.py gives this run its turns")
+    parser.add_argument("--turn-steps", type=int, default=1)
     return parser.parse_args()
 
 
@@ -51,30 +55,26 @@ def rate_share(step: int, steps: int) -> float:
     return min(1, (step + 1) / (steps / 20)) * (0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
-def _gauge_s() -> float:
-    """Times a fixed piece of work, which shows how fast the host is just now."""
-    rows, weights = torch.ones(768, 128), torch.ones(128, 512)
-    began = time.thread_time()
-    torch.nn.functional.gelu(rows @ weights).sum()
-    return time.thread_time() - began
-
-
 class Stopwatch:
-    """Runs from the first step, and stops for validation, of which each rank does its share."""
+    """Runs from the first step. It stops for validation, which the ranks share, and for other runs' turns."""
 
     def __init__(
         self, model: torch.nn.Module, options: argparse.Namespace, loss: Callable[[], float]
     ) -> None:
         self._model, self._options, self._loss = model, options, loss
+        self._bytes = sum(4 * parameter.numel() for parameter in model.parameters())
         self._steps_s: list[float] = []
-        self._gauges_s: list[float] = []
         self._curve: list[tuple[float, float]] = []
+        self._turns = socket.socket(socket.AF_UNIX) if options.turns and not dist.get_rank() else None
+        dist.barrier()
+        if self._turns:
+            self._turns.connect(options.turns)
+            self._turns.recv(1)
         dist.barrier()
         self._since = time.perf_counter()
 
     def after_step(self) -> None:
         self._steps_s.append(time.perf_counter() - self._since)
-        self._gauges_s.append(_gauge_s())
         if len(self._steps_s) % max(1, self._options.steps // self._options.validations) == 0:
             self._model.eval()
             with torch.no_grad():
@@ -82,18 +82,25 @@ class Stopwatch:
             dist.all_reduce(loss)
             self._curve.append((sum(self._steps_s), float(loss)))
             self._model.train()
+        if self._options.turns and len(self._steps_s) % self._options.turn_steps == 0:
+            self._wait_for_turn()
         self._since = time.perf_counter()
+
+    def _wait_for_turn(self) -> None:
+        dist.barrier()
+        if self._turns:
+            step_s = statistics.median(self._steps_s[-self._options.turn_steps :])
+            self._turns.sendall(f"{step_s} {self._bytes}".encode())
+            self._turns.recv(1)
+        dist.barrier()
 
     def report(self) -> None:
         later_s = self._steps_s[len(self._steps_s) // 3 :]
-        gauges_s = torch.tensor(self._gauges_s)
-        dist.all_reduce(gauges_s, dist.ReduceOp.MAX)
         figures = {
-            "gauge_s": float(gauges_s.mean()),
             "seconds": sum(self._steps_s),
             "step_s": sum(later_s) / len(later_s),
             "curve": self._curve,
-            "bytes": sum(4 * parameter.numel() for parameter in self._model.parameters()),
+            "bytes": self._bytes,
         }
         if dist.get_rank() == 0:
             print("\n" + json.dumps(figures), flush=True)
