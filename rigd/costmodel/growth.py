@@ -11,6 +11,7 @@ REVIEW_EVERY = 8
 RAREST_CHANGE = 16  # k then rests for this part of the steps so far.
 MARGIN = 1.5  # k is lowered only if it would be too large even with this much more noise and sync time.
 RATE_SLACK = 1.15
+RAREST_READING = 4  # While k is far from growing, the noise is read for one in so many reviews.
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,13 @@ class Growth:
     def at(self, accum: int, own_batch: int) -> "Growth":
         gain = noise.gain(self.noise.scale(own_batch) or 0, own_batch, own_batch * accum)
         return replace(self, accum=accum, gain=gain, changed_at=self.steps)
+
+    def can_skip_readings(self, own_batch: int, timing: Timing) -> bool:
+        """Returns True if the steps up to the next review need not pay for measuring their noise."""
+        scale, is_due = self.noise.scale(own_batch), self.steps // REVIEW_EVERY % RAREST_READING == 0
+        if scale is None or is_due or self.accum > 1 or self.steps < FIRST_CHANGE:
+            return False
+        return noise.permitted_accum(scale * MARGIN, own_batch, timing.exposed_s / timing.micro_s) == 1
 
     def review(self, sizing: Sizing, own_batch: int, timing: Timing) -> "tuple[Growth, Choice] | None":
         """Returns what follows, if k or the rate should change. The timing is that of the script's batch."""

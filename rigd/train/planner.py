@@ -108,6 +108,7 @@ class Planner:
             )
             plan = replace(plan, reasons=(*plan.reasons, rate))
             reporter.change(plan, timing, plan.reasons)
+        self.meter.rests = progress.growth.can_skip_readings(own_batch, own)
 
     def close(self, has_failed: bool) -> None:
         while self._step_hooks:

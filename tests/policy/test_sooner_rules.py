@@ -91,6 +91,15 @@ def test_the_noisiest_gradient_leaves_k_at_1_on_a_fast_link_and_in_the_first_ste
     assert late.review(Sizing(), 2, timing(3))[0].accum == 2
 
 
+def test_noise_is_read_rarely_only_while_k_is_far_from_growing():
+    def skipped(scale, accum=1):
+        runs = (Growth(accum).after(steps, Noise(1 / scale, 1000)) for steps in range(8, 136, 8))
+        return [run.steps for run in runs if run.can_skip_readings(2, timing(3))]
+
+    assert skipped(scale=2) == [48, 56, 72, 80, 88, 104, 112, 120]
+    assert skipped(scale=5) == skipped(scale=2, accum=2) == []
+
+
 def test_a_wavering_noise_changes_k_rarely_in_a_long_run():
     draw, growth, changes = random.Random(0), Growth(), 0
     for _ in range(5000):

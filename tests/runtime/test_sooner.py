@@ -71,6 +71,10 @@ def test_on_a_slow_link_it_takes_few_bits_and_says_why(case):
     assert method(slow) in ("int4", "int8") and re.search(r"with none, .* with bf16, .* with int4", slow.said)
 
 
+def test_a_slow_first_pass_does_not_put_compression_off(case):
+    assert method(case("warming up")) in ("int4", "int8")
+
+
 def test_it_drops_the_syncs_of_a_script_without_no_sync(case):
     fixed = case("no no_sync")
     assert (fixed.observed[0]["syncs"], fixed.observed[0]["asked_syncs"]) == (1, 3)

@@ -86,6 +86,20 @@ def wide(link=None, steps=12, passes=1, pass_s=0.002, hook_at=None, cancels=0, a
     return {"weights": model.module.state_dict(), "calls": len(calls)}
 
 
+def warming_up():
+    """Its first forward pass takes far longer than the all-reduce, as one that compiles does."""
+    slow_down(SLOW)
+    net = nn.Linear(128, 128)
+    pauses_s = [1]
+    net.register_forward_hook(lambda *_: time.sleep(pauses_s.pop() if pauses_s else 0))
+    model, optimizer = DistributedDataParallel(net), torch.optim.SGD(net.parameters(), 0.1)
+    for _ in range(4):
+        (model(torch.randn(32, 128)) - 1).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return {}
+
+
 def odd(how):
     """One rank tries the model alone before the first step, or rigd's timing fails on some ranks."""
     from rigd.runtime.ddp import synctimes
@@ -198,6 +212,7 @@ CASES = {
     "join": ({"compress": "int4"}, wide, {"join": True}, False),
     "fast link": (FAST, wide, {"pass_s": 0.15, "steps": 9}, True),
     "slow link": (FAST, wide, {"link": SLOW}, False),
+    "warming up": (FAST, warming_up, {}, False),
     "no no_sync": (FAST, wide, {"passes": 3, "pass_s": 0.03, "steps": 5}, True),
     "cancelling": (FAST, wide, {"link": SLOW, "cancels": 10, "steps": 9}, False),
     "apart": (FAST, wide, {"link": SLOW, "apart": True, "steps": 6}, False),

@@ -16,6 +16,7 @@ from rigd.runtime.ddp.collectives import World
 
 class NoiseMeter:
     def __init__(self) -> None:
+        self.rests = False  # It then only counts the steps.
         self._hooks: list[Any] = []
         self._own_norms: dict[Tensor, Tensor] = {}
         self._powers: Tensor | None = None  # It holds this step's mean power and spread so far.
@@ -29,6 +30,8 @@ class NoiseMeter:
         """Arranges to see each gradient in the next backward call, just before DDP takes it."""
         self._unhook()
         self._own_norms = {}
+        if self.rests:
+            return
         trained = (parameter for parameter in parameters if parameter.requires_grad)
         self._hooks = [parameter.register_post_accumulate_grad_hook(self._note) for parameter in trained]
 

@@ -1,9 +1,10 @@
 """Compresses an unedited script's syncs, and with `auto` chooses the method by the script's own steps.
 
-The methods are timed before the first sync. A first choice rests on that pass's forward time, and is made
-only where the links are plainly too slow. The lasting one follows a few steps later.
+The methods are timed before the first sync. An early choice rests on the first passes' forward times, and is
+made only where the links are plainly too slow. The lasting one follows a few steps later.
 """
 
+import math
 import weakref
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,7 @@ from rigd.runtime.unedited.observer import Observer
 from rigd.runtime.unedited.state import RankState
 
 PLAINLY_FASTER = 1.5
+EARLY_SYNCS = 3  # The first pass compiles and tunes kernels, and DDP regroups its buckets in the second.
 
 
 class Compressing:
@@ -28,8 +30,8 @@ class Compressing:
         self._compressor = compress.Compressor(asked, self._say)
         # Each model that has been met is here, with False if it is left alone.
         self._models: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
-        self._among: list[str | None] = []
         self._began: Mark = None
+        self._quickest_forward_s = math.inf
         self._syncs = 0
         self._settled = False
 
@@ -45,7 +47,7 @@ class Compressing:
         rank = self._rank
         if rank.measuring or rank.sizing.efficiency:  # A trial comes next, and needs the methods' times.
             self._take(model)
-        if self._began is None and not collectives.is_capturing():
+        if self._began is None and self._syncs < EARLY_SYNCS and not collectives.is_capturing():
             self._began = rank.world().mark()
 
     def _take(self, model: Any) -> None:
@@ -61,10 +63,10 @@ class Compressing:
         if obstacle:
             self._leave_alone(obstacle)
             return
-        if not (self._among or internals.is_under_join(model) or collectives.is_capturing()):
+        if not (rank.syncing or internals.is_under_join(model) or collectives.is_capturing()):
             parameters = rank.synced_parameters()
-            self._among = self._compressor.candidates(model, compress.describe(parameters).value_bytes)
-            rank.syncing = synctimes.time_methods(self._compressor.lane(model), parameters, self._among)
+            among = self._compressor.candidates(model, compress.describe(parameters).value_bytes)
+            rank.syncing = synctimes.time_methods(self._compressor.lane(model), parameters, among)
         self._use(self._compressor.method)
 
     def take_scripts_hook(self, model: Any, state: Any, hook: Any) -> bool:
@@ -76,20 +78,28 @@ class Compressing:
 
     def before_sync(self) -> None:
         rank = self._rank
-        is_first = not (self._syncs or rank.measuring or collectives.is_capturing())
-        forward_ended = rank.world().mark() if is_first else None
+        is_early = self._syncs < EARLY_SYNCS and not (self._settled or rank.measuring)
+        forward_ended = rank.world().mark() if is_early and not collectives.is_capturing() else None
         for model, state in list(rank.models.items()):
             if state.will_sync:
                 self._take(model)
-        if is_first and rank.syncing:
-            self._choose_at_first(rank.syncing, rank.world().seconds(self._began, forward_ended))
+        began, self._began = self._began, None
+        taken = self._taken() if began and forward_ended else []
+        if taken and rank.syncing and not any(map(internals.is_under_join, taken)):
+            self._choose_early(taken[0], rank.syncing, rank.world().seconds(began, forward_ended))
 
-    def _choose_at_first(self, syncing: Syncing, own_forward_s: float) -> None:
+    def _taken(self) -> list[Any]:
+        return [model for model, is_taken in self._models.items() if is_taken]
+
+    def _choose_early(self, model: Any, syncing: Syncing, own_forward_s: float) -> None:
         rank = self._rank
-        forward_s = max(*rank.world().gather([own_forward_s])[0], 1e-6)
+        slowest_s = max(*rank.world().gather([own_forward_s])[0], 1e-6)
+        self._quickest_forward_s = forward_s = min(self._quickest_forward_s, slowest_s)
         micro_s = forward_s / (1 - steptime.BACKWARD_SHARE)
         timing = syncing.timing(micro_s, micro_s - forward_s)
-        method = fast.choose(timing, self._among, rank.merged_steps)
+        method = fast.choose(
+            timing, self._compressor.candidates(model, timing.value_bytes), rank.merged_steps
+        )
         if (
             method != self._compressor.method
             and fast.speedup(timing, method, rank.merged_steps) >= PLAINLY_FASTER
@@ -100,14 +110,14 @@ class Compressing:
     def after_sync(self) -> None:
         rank = self._rank
         self._syncs += 1
-        if not (taken := [model for model, is_taken in self._models.items() if is_taken]):
+        if not (taken := self._taken()):
             return
         if rank.compression and rank.method != self._compressor.method:  # It has stepped back.
             rank.compression = replace(rank.compression, efficiency=None, step_s=None)
             self._use(self._compressor.method)
         # A script with many passes in a step, or with no optimizer, is asked ever more rarely.
         is_due = self._syncs % 8 == 0 and (self._syncs < 64 or self._syncs.bit_count() == 1)
-        if self._settled or not (is_due and self._among) or collectives.is_capturing():
+        if self._settled or not (is_due and rank.syncing) or collectives.is_capturing():
             return
         if not any(map(internals.is_under_join, taken)) and (pace := self._observer.agree_on_pace()):
             self._settle(taken[0], pace.timing(pace.merged * pace.syncs), pace.merged, pace.syncs)
@@ -133,12 +143,11 @@ class Compressing:
         if method != rank.method:
             self._observer.start_afresh()
         rank.compression = replace(rank.compression or Plan(), compress=method)
-        for model, is_taken in self._models.items():
-            if is_taken:
-                self._compressor.register(model)
+        for model in self._taken():
+            self._compressor.register(model)
 
     def _leave_alone(self, why: str) -> None:
-        if not any(self._models.values()):
+        if not self._taken():
             self._rank.compression = replace(self._rank.compression or Plan(), compress=None, step_s=None)
         self._say(f"Compression is left out, since {why}.")
 

@@ -90,6 +90,7 @@ class Growing:
             if not self._change and (found := self._growth.review(rank.sizing, rank.size, timing)):
                 self._growth, self._change = found[0], (found[1], timing)
                 rank.grows_next = True
+            self._meter.rests = self._growth.can_skip_readings(rank.size, timing)
         if not self._change:
             self._save()
 
