@@ -137,7 +137,7 @@ def tune(workload: Workload, _seeds: Sequence[int]) -> None:
 
 def long(workload: Workload, seeds: Sequence[int]) -> None:
     """A loss does not depend on the link, so this case leaves it fast and names the method."""
-    compare(replace(workload, steps=10 * workload.steps), seeds[:1], ["--compress int4"], 0)
+    compare(replace(workload, steps=10 * workload.steps), seeds[:1], ["--compress int4", "--fast"], 0)
 
 
 def predict(workload: Workload, seeds: Sequence[int]) -> None:

@@ -62,6 +62,11 @@ class Accumulator:
         """While k is 1 and may yet grow, the checks run, so that a script that cannot be merged shows."""
         return self._k == 1 and (self._rank.stays_at_one or not self._rank.may_grow)
 
+    @property
+    def _only_checks(self) -> bool:
+        """Returns True at k = 1 with no sum left over, where no parameter needs to be visited."""
+        return self._k == 1 and not (self._sums.earlier or self._sums.lifted or self._sums.mixed)
+
     def _withholds(self, parameter: Tensor) -> bool:
         return parameter in self._skipped and self._skipped[parameter] < self._k - 1
 
@@ -74,13 +79,13 @@ class Accumulator:
         return withheld
 
     def skips(self, optimizer: Optimizer) -> bool:
-        return any(map(self._withholds, parameters_of(optimizer)))
+        return self._k > 1 and any(map(self._withholds, parameters_of(optimizer)))
 
     def should_sync(self, model: Any, args: Any, kwargs: Any) -> bool:
         self._track()
         if self._merging.choose_before_sync(model, args, kwargs):
             self._begin_merging()
-        if self._is_idle or self.checks.must_sync(model):
+        if self._is_idle or self.checks.must_sync(model) or self._k == 1:
             return True
         tracked = [
             parameter for parameter in self._rank.models[model].parameters if parameter in self._skipped
@@ -130,8 +135,10 @@ class Accumulator:
             self._begin_merging()
         if self._is_idle:
             return tensors
-        self.checks.before_backward([each for each in self._skipped if self._withholds(each)])
+        self.checks.before_backward(list(filter(self._withholds, self._skipped)) if self._k > 1 else [])
         self.checks.note_changes(self._fresh)
+        if self._only_checks:
+            return tensors
         waiting = {each for state in rank.models.values() if not state.will_sync for each in state.parameters}
         for parameter in self._skipped:
             due = not (self._withholds(parameter) or parameter in waiting)
@@ -146,7 +153,7 @@ class Accumulator:
         self._found_none, self._ready = False, set()
         if self._is_idle:
             return
-        for parameter in self._skipped:
+        for parameter in () if self._only_checks else self._skipped:
             if parameter in self._sums.mixed and parameter not in self._fresh:
                 self._sums.take_back(parameter)
             elif parameter in self._fresh and self._withholds(parameter):  # Any other may yet be zeroed.
@@ -171,6 +178,8 @@ class Accumulator:
             self._begin_merging()
             for model in rank.models if self._k > 1 else ():
                 internals.set_buffer_sync(model, False)  # So it is after a pass under no_sync.
+        if self._only_checks:
+            return
         self._found_none |= not stepping and any(map(self._withholds, parameters))
         waiting = [each for each in parameters if not (self._withholds(each) or each in self._ready)]
         if not (waiting and self._sums.earlier):
@@ -238,7 +247,7 @@ class Accumulator:
         # Parameters that no optimizer holds follow their model, since the script may clip them with it.
         idle = self._skipped.keys() - set(self._rank.stepped_parameters())
         self._fresh -= idle
-        for parameter in stepped | idle:
+        for parameter in () if self._only_checks else stepped | idle:
             self._sums.end_step(parameter)
         for parameter in stepped & self._skipped.keys():
             self._skipped[parameter] = (self._skipped[parameter] + 1) % self._k
