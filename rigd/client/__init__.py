@@ -29,7 +29,12 @@ class Client:
     def frames(self, job_id: int, **query: object) -> Iterator[Any]:
         """Yields a job's log as it grows: finished `lines`, the `open_line`, and the next `offset`."""
         with self._exchange("GET", f"jobs/{job_id}/log", None, {**query, "frames": 1}, None) as answer:
-            yield from (json.loads(line) for line in answer if line.endswith(b"\n"))
+            while (
+                True
+            ):  # A stream that is cut off before its last frame fails to decode, and so raises HungUp.
+                yield (frame := json.loads(answer.readline()))
+                if frame["last"]:
+                    return
 
     def stream(self, path: str, **query: object) -> Iterator[bytes]:
         with self._exchange("GET", path, None, query, None) as answer:

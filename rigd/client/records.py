@@ -633,6 +633,7 @@ class LogFrame(TypedDict):
     offset: int
     lines: str
     open_line: str
+    last: bool
 
 
 class Power(Answer):

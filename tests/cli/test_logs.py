@@ -111,9 +111,10 @@ def test_an_attached_reader_gets_everything_however_slow_it_is_and_the_limit_hol
     assert (attached.returncode, log_bytes(rig) <= 2 * 2**20) == (0, True)
 
 
-def test_a_reader_of_a_job_that_has_ended_gets_the_rest_from_the_next_daemon(rig):
+@pytest.mark.parametrize("options", [["-f"], []])
+def test_a_reader_of_a_job_that_has_ended_gets_the_rest_from_the_next_daemon(rig, options):
     job = rig.ended(rig.submit("seq 300000"))["id"]
-    with rig.spawn("logs", "-f", job) as reader:
+    with rig.spawn("logs", *options, job) as reader:
         lines = [reader.stdout.readline()]
         rig.stop(kill=True)
         rig.start()

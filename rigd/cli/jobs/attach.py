@@ -135,13 +135,10 @@ class Relay(Screen):
         """Returns the job once it has ended or is held, and all of its output is out."""
         while True:
             job = wait_for(self._client, self._job_id, "ended", timeout_s=0)
-            offset_before = self._offset
             try:
                 retry_until_back(lambda: self.copy(follow=True))
             except TooMany:
                 retry_until_back(self.copy)
-            if self._offset != offset_before:  # A stream that was cut off looks like one that has ended.
-                continue
             if job["attempt"] > self._attempt:
                 self.finish(more_follows=True)
                 why = next(

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from rigd.base.options import Parser
 from rigd.cli.common import ending, job_parser, note, note_missing_output, print_json, whole_number
-from rigd.cli.jobs.attach import Relay
+from rigd.cli.jobs.attach import Relay, retry_if_cut_off
 from rigd.client import Client
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> int:
     if options.follow and attempt == job["attempt"]:
         note_missing_output(relay.follow())
     else:
-        relay.copy()
+        retry_if_cut_off(relay.copy)
         relay.finish()
     if options.json:
         print_json({"id": options.id, "rank": options.rank, "text": collected.getvalue()})

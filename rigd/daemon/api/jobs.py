@@ -280,7 +280,7 @@ async def _send_log(
             lines, open_line = (open_line and open_line + b"\n") + notice.encode(), b""
         if not asked.frames:
             await response.write(lines + open_line if last else lines)
-        elif lines or (open_line and (open_line != drawn or last)):
+        elif lines or last or (open_line and open_line != drawn):
             await response.write(_frame(reader.offset, lines, open_line, last))
             drawn = open_line
         if last:
@@ -297,5 +297,6 @@ def _frame(offset: int, lines: bytes, open_line: bytes, last: bool) -> bytes:
         "offset": offset,
         "lines": lines.decode(errors="backslashreplace"),
         "open_line": whole_characters,
+        "last": last,
     }
     return msgspec.json.encode(frame) + b"\n"
