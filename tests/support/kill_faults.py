@@ -5,6 +5,7 @@ import shutil
 import socket
 import sqlite3
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
@@ -16,9 +17,8 @@ _ANY_SIZE = resource.RLIM_INFINITY, resource.RLIM_INFINITY
 
 class Faults:
     def __init__(self, folder: Path) -> None:
-        self.ends_deleted: set[int] = (
-            set()
-        )  # These jobs had just ended or not begun, and left no other trace.
+        # These jobs had just ended or not begun, and left no other trace.
+        self.ends_deleted: set[int] = set()
         self.logs_deleted: set[int] = set()
         self.undo = ExitStack()
         self._folder = folder
@@ -75,15 +75,16 @@ class Faults:
 
         self.undo.callback(restore)
 
-    ALL = (
-        delete_the_database,
-        delete_the_package,
-        delete_the_job_folders,
-        fill_the_disk,
-        freeze_the_daemon,
-        crowd_with_waiters,
-        restore_a_backup,
-    )
+    def all(self) -> tuple[Callable[[psutil.Process], None], ...]:
+        return (
+            self.delete_the_database,
+            self.delete_the_package,
+            self.delete_the_job_folders,
+            self.fill_the_disk,
+            self.freeze_the_daemon,
+            self.crowd_with_waiters,
+            self.restore_a_backup,
+        )
 
 
 def _reading(folder: Path) -> sqlite3.Connection:

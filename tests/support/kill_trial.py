@@ -16,7 +16,7 @@ import psutil
 
 from support import forked
 from support.kill_faults import Faults, running
-from support.kill_users import SERVICE, Sent, Users
+from support.kill_users import SERVICE, SWEPT, Sent, Users
 
 SUBMITTERS = 3
 FAULT_SHARE = 0.2
@@ -28,7 +28,7 @@ limit = 240
 [bench]
 auto = false
 [jobs]
-keep_ended = 1000000
+keep_ended = {keep_ended}
 keep_days = 1
 log_limit_mib = 1
 """
@@ -46,6 +46,8 @@ def audit(sent: Sequence[Sent], jobs: Sequence[dict[str, Any]], ledger: str) -> 
     for each in sent:
         job = by_id.get(each.job_id)
         starts, ends = marks[f"{each.name} start"], marks[f"{each.name} end"]
+        if job is None and each.cancel_answer and not starts:
+            continue  # It never ran, and the sweeps have pushed it out.
         if job is None or job["name"] != each.name or job["state"] == "lost":
             faults.append(f"lost: {each}")
         elif starts > 1 or marks[f"{each.name} clash"]:
@@ -62,14 +64,17 @@ def audit(sent: Sequence[Sent], jobs: Sequence[dict[str, Any]], ledger: str) -> 
 
 
 def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]:
-    (folder / "rigd.toml").write_text(CONFIG)
+    # That is room for all the jobs that run, but not for the sweeps that are cancelled.
+    (folder / "rigd.toml").write_text(CONFIG.format(keep_ended=4 * kills + 2 * SWEPT))
     options = ["--sim", "demo", "--config", "rigd.toml", "--state-dir", "state", "--socket", "sock"]
     pick, host = random.Random(seed), Faults(folder)
     users, outlived = Users(folder, host), Counter[int]()
     counts, daemon = users.counts, forked.Daemon(options, folder, os.environ, folder / "rigd.log")
+    mishaps = (*host.all(), users.interrupt_a_submission)
     others = (
         users.use_shells,
         users.read_attached,
+        users.come_through_other_shells,
         users.retry_chains,
         users.cancel_sweeps,
         users.stop_supervisors,
@@ -85,7 +90,7 @@ def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]
                         if pick.random() < 0.8:  # Otherwise the kill most often comes while it starts.
                             users.call("GET", "status")
                             if pick.random() < FAULT_SHARE:
-                                (fault := pick.choice(Faults.ALL))(host, psutil.Process(daemon.pid))
+                                (fault := pick.choice(mishaps))(psutil.Process(daemon.pid))
                                 counts[f"times: {fault.__name__.replace('_', ' ')}"] += 1
                         time.sleep(pick.uniform(0, 0.5))
                         daemon.kill()
@@ -116,12 +121,20 @@ def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]
     log = (folder / "rigd.log").read_text()
     counts["launches cut short, and queued again"] = log.count("cut short")
     counts.update(f"jobs {job['state']}" for job in jobs)
+    counts["jobs pruned"] = max(job["id"] for job in jobs) - len(jobs)
     faults = audit(
         [each for each in users.sent if each.job_id not in host.ends_deleted],
         jobs,
         (folder / "ledger").read_text(),
     )
     faults += (fault for job_ids, fault in users.faults if job_ids.isdisjoint(host.ends_deleted))
+    faults += (
+        f"misreported: job {job['id']} was interrupted, and is {job['state']}"
+        for job in jobs
+        if job["name"] in users.interrupted
+        and job["state"] != "cancelled"
+        and job["id"] not in host.ends_deleted
+    )
     counts["jobs not judged, as their only trace was deleted"] = len(host.ends_deleted)
     if not (served["cancelling"] or served["reason"].startswith("cancelled before")):
         faults.append(f"lost: the service had ended, as {served['state']}: {served['reason']}")

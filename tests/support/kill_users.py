@@ -4,6 +4,8 @@ import itertools
 import os
 import random
 import re
+import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -15,12 +17,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from rigd.client import Client
 from rigd.errors import BadInput, HungUp, NoDaemon, RigError
 from support.kill_faults import Faults
 
 MOST_OPEN = 24
-SWEPT, COUNTED = 40, 300_000
+SWEPT, COUNTED = 150, 300_000
+LOGIN_SHELLS = list(filter(shutil.which, ("sh", "fish", "tcsh")))
+SSH = (
+    """sh -c 'for last; do :; done; exec "$0" -c "$last"' {}"""  # It hands the command to a login shell here.
+)
+ODD_WORD = "s/\\\\/x/ a!b\n'"
 SERVICE = """
     exec 3> $CUDA_VISIBLE_DEVICES.lock
     flock -n 3 || echo "service clash" >> ledger
@@ -53,6 +62,7 @@ class Users:
     def __init__(self, folder: Path, host: Faults) -> None:
         self.sent: list[Sent] = []
         self.faults: list[tuple[set[int], str]] = []  # Each has the jobs that it concerns.
+        self.interrupted: set[str] = set()  # Jobs of these names are cancelled, if they were made at all.
         self.counts: Counter[str] = Counter()
         self.stop = threading.Event()
         self.client = Client(str(folder / "sock"))
@@ -124,6 +134,32 @@ class Users:
                     said = f"{len(done.stdout)} of {len(whole)} bytes, and {done.stderr[-300:]!r}"
                     self.faults.append(({job_id}, f"lost: the reader of job {job_id} got {said}"))
 
+    def come_through_other_shells(self) -> None:
+        """Sweeps a shell command that has odd words and braces of its own, through -H."""
+        command = ["sh", "-c", 'lr=own; printf "%s\\n" "{lr} ${lr} $1"', "-", ODD_WORD]
+        for name, shell in zip(self._turns("remote", 10), itertools.cycle(LOGIN_SHELLS)):
+            words = ["--sweep", "lr=1", "--launcher", "none", "--", *command]
+            done, job_id = self._rigctl(name, "run", *words, login_shell=shell)
+            if job_id and job_id not in self._host.logs_deleted:
+                self.counts["runs through -H"] += 1
+                if done.stdout != f"1 own {ODD_WORD}\n":
+                    said = f"{done.stdout!r} and {done.stderr[-300:]!r}"
+                    self.faults.append(({job_id}, f"misreported: through {shell}, job {job_id} gave {said}"))
+
+    def interrupt_a_submission(self, daemon: psutil.Process) -> None:
+        """Presses Ctrl-C while the daemon is frozen, which then wakes to the request just before its kill."""
+        self.interrupted.add(name := f"interrupted-{len(self.interrupted)}")
+        daemon.suspend()
+        with self._start_rigctl(name, "run", "--launcher", "none", "--", "sleep", "60") as submitting:
+            while not psutil.Process(submitting.pid).net_connections("unix"):
+                time.sleep(0.02)
+            time.sleep(0.2)
+            submitting.send_signal(signal.SIGINT)
+            said = submitting.communicate(timeout=30)[1]
+        daemon.resume()
+        if submitting.returncode != 130 or "the daemon does not answer" not in said:
+            self.faults.append((set(), f"misreported: {name} ended with {submitting.returncode}: {said}"))
+
     def retry_chains(self) -> None:
         """Runs a job after another, and then retries both."""
         for name in self._turns("chain", 1):
@@ -147,15 +183,22 @@ class Users:
                 )
 
     def cancel_sweeps(self) -> None:
-        """Submits a held sweep that is named by its values, one of them empty, and cancels it."""
+        """Submits a held sweep that is named by its values, one of them empty, and cancels it.
+
+        A job that is older than the sweep and ends after it has to be among the latest endings.
+        """
         for name in self._turns("sweep", 5):
             sweep = {"tag": [f"{name}-{number}" for number in range(SWEPT)]}
             with suppress(BadInput):
                 empty = self.submit("{tag}", ["true", "{tag}"], token=f"{name}-empty", sweep={"tag": [""]})
                 self.ended(empty["id"])
+            older = self.submit(f"{name}-older", ["true"], hold=True)["id"]
             ids = self.submit("{tag}", ["touch", "{tag}"], token=name, sweep=sweep, hold=True)["ids"]
             self.call("POST", "jobs/cancel", {"ids": ids})
             states = {self.call("GET", f"jobs/{job_id}")["state"] for job_id in (ids[0], ids[-1])}
+            self.call("POST", "jobs/cancel", {"ids": [older]})
+            if older not in (job["id"] for job in self.call("GET", "jobs", ended=SWEPT // 2)["jobs"]):
+                self.faults.append(({older}, f"misreported: job {older} is not among the latest endings"))
             self.counts["sweeps cancelled"] += 1
             if len(ids) != SWEPT or states != {"cancelled"} or any(self._folder.glob(f"{name}-*")):
                 self.faults.append((set(ids), f"misreported: the sweep from job {ids[0]} is {states}"))
@@ -178,11 +221,30 @@ class Users:
             if self.stop.wait(pause_s):
                 return
 
-    def _rigctl(self, name: str, verb: str, *words: str, stdin: str = "") -> tuple[Any, int | None]:
+    def _start_rigctl(
+        self, name: str, verb: str, *words: str, login_shell: str = ""
+    ) -> "subprocess.Popen[str]":
+        env = {
+            **os.environ,
+            "RIGD_SOCKET": self.client.socket_path,
+            "RIGD_SSH": SSH.format(login_shell),
+            "SHELL": "/bin/sh",
+            "PATH": os.pathsep.join((os.path.dirname(sys.executable), os.defpath)),
+        }
+        host = ["-H", "here"] if login_shell else []
+        command = [sys.executable, "-m", "rigd.cli", *host, verb, "--name", name, *words]
+        pipe = subprocess.PIPE
+        return subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=pipe, env=env, cwd=self._folder, text=True
+        )
+
+    def _rigctl(
+        self, name: str, *words: str, stdin: str = "", login_shell: str = ""
+    ) -> tuple[Any, int | None]:
         """Returns what it printed, and its job. It makes none between two daemons, or on a full disk."""
-        env = {**os.environ, "RIGD_SOCKET": self.client.socket_path, "SHELL": "/bin/sh"}
-        command = [sys.executable, "-m", "rigd.cli", verb, "--name", name, *words]
-        done = subprocess.run(command, input=stdin, env=env, cwd=self._folder, capture_output=True, text=True)
+        with self._start_rigctl(name, *words, login_shell=login_shell) as process:
+            printed = process.communicate(stdin)
+        done = subprocess.CompletedProcess(process.args, process.returncode, *printed)
         named = re.search(r"\bjob (\d+)", done.stderr)
         if not (named or re.search("no daemon is listening|so nothing was changed", done.stderr)):
             self.faults.append((set(), f"lost: {name} ended with {done.returncode}: {done.stderr}"))
