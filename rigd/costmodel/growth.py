@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 
-from rigd.costmodel import noise, steptime
+from rigd.costmodel import batchplan, noise
+from rigd.costmodel.batchplan import Choice, Sizing
 from rigd.costmodel.noise import Noise
-from rigd.costmodel.steptime import Choice, Sizing, Timing
+from rigd.costmodel.steptime import Timing
 
 FIRST_CHANGE = 48  # A new model's gradient looks noisy, and yet needs each of so many first steps.
 REVIEW_EVERY = 8
@@ -52,7 +53,7 @@ class Growth:
 
         def wanted(margin: float) -> Choice:
             slower = replace(timing, allreduce_s=timing.allreduce_s * margin, noise_scale=scale * margin)
-            return steptime.least_needed(sizing, own_batch, slower)
+            return batchplan.least_needed(sizing, own_batch, slower)
 
         choice = wanted(1)
         accum = round(choice.accum)
@@ -69,7 +70,7 @@ class Growth:
 
 
 def opening(sizing: Sizing) -> Choice:
-    most = steptime.most_accum(sizing)
+    most = batchplan.most_accum(sizing)
     return Choice(
         1, f"to begin with; it grows, up to {most}, only if the links and the gradient's noise call for it"
     )

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
-from rigd.costmodel import fast, steptime
+from rigd.costmodel import batchplan, fast, steptime
+from rigd.costmodel.batchplan import Sizing
 from rigd.costmodel.methods import Compress
-from rigd.costmodel.steptime import Sizing, Timing
+from rigd.costmodel.steptime import Timing
 
 # These are assumed, not measured: what a network carries of its line rate, and the delay of one hop.
 NETWORK_SHARE = 0.9
@@ -94,8 +95,8 @@ def _pays_up_to(layout: Layout, work: Work, micro_batches: int) -> int:
 
 def outlook(layout: Layout, work: Work, sizing: Sizing) -> Outlook:
     cards, own = layout.cards, timing(layout, layout.cards, work)
-    choice = steptime.choose_accum(sizing, cards, own)
-    ideal = steptime.choose_accum(Sizing(max_accum=2**31 - 1, efficiency=sizing.efficiency), cards, own)
+    choice = batchplan.choose_accum(sizing, cards, own)
+    ideal = batchplan.choose_accum(Sizing(max_accum=2**31 - 1, efficiency=sizing.efficiency), cards, own)
     assert choice and ideal
     micro_batches, hop = round(choice.accum * cards), _hop(layout, layout.boxes) if cards > 1 else None
     return Outlook(

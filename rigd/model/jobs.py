@@ -6,8 +6,9 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from rigd.base import placeholders
+from rigd.costmodel.batchplan import Measured, Plan, Sizing
 from rigd.costmodel.methods import AUTO, Compress
-from rigd.costmodel.steptime import Measured, Plan, Sizing, Timing
+from rigd.costmodel.steptime import Timing
 from rigd.model.multirig import Batch, Seat, Word
 from rigd.model.tuning import Setpoint, TuneSettings, Tuning
 from rigd.model.values import PowerLimit

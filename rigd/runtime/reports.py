@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from rigd.costmodel.batchplan import Measured, Plan
 from rigd.costmodel.fast import Syncing
-from rigd.costmodel.steptime import Measured, Plan, Timing
+from rigd.costmodel.steptime import Timing
 from rigd.runtime.jobfiles import Parallelism
 
 

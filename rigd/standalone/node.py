@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 import rigd
 from rigd.base import cudafit
-from rigd.costmodel.steptime import Plan
+from rigd.costmodel.batchplan import Plan
 from rigd.errors import RigError
 from rigd.host import sockets
 from rigd.host.jobfolder import JobFolder

@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rigd.costmodel.accum import parse_accum
+from rigd.costmodel.batchplan import Plan, Sizing
 from rigd.costmodel.growth import Growth
-from rigd.costmodel.steptime import Plan, Sizing
 from rigd.errors import BadInput
 from rigd.runtime.ddp import ownership
 from rigd.train import checkpoint, settings

@@ -8,9 +8,10 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from rigd.costmodel import fast, growth, steptime
+from rigd.costmodel import batchplan, fast, growth, steptime
+from rigd.costmodel.batchplan import Choice, Plan, Sizing
 from rigd.costmodel.fast import Syncing
-from rigd.costmodel.steptime import Choice, Plan, Sizing, Timing
+from rigd.costmodel.steptime import Timing
 from rigd.runtime.ddp import compress, job, rates, synctimes
 from rigd.runtime.ddp.collectives import World
 from rigd.runtime.ddp.noisemeter import NoiseMeter
@@ -48,7 +49,7 @@ class Planner:
         counted = round(max(world.gather([count_samples(batch) or 0])[0]))
         sizing = self._sizing = replace(self._sizing, micro_batch=progress.micro_batch or counted or None)
         if self._compressor:
-            fixed = steptime.choose_accum(sizing, world.size, None) if sizing.fixed else None
+            fixed = batchplan.choose_accum(sizing, world.size, None) if sizing.fixed else None
             accum = fixed.accum if fixed else 1
             self._compressor.method = method = fast.choose(timing, among, accum)
             self._compressor.register(self._objective.ddp)
@@ -131,7 +132,7 @@ class Planner:
         return syncing, among, []
 
     def _plan(self, progress: Progress, choice: Choice, timing: Timing) -> Plan:
-        plan = steptime.make_plan(choice, self._world.size, self._sizing.micro_batch, timing, self._sizing)
+        plan = batchplan.make_plan(choice, self._world.size, self._sizing.micro_batch, timing, self._sizing)
         method = self._compressor.method if self._compressor else None
         return replace(plan, compress=method, own_batch=progress.own_batch, rate_gain=self._rates.gain)
 
@@ -145,7 +146,7 @@ class Planner:
     def _follow_noise(self, gain: float, timing: Timing) -> None:
         """Measures the noise, unless the links are so fast that it decides nothing."""
         self._rates.gain = gain
-        if gain == 1 == steptime.least_needed(self._sizing, self._world.size, timing).accum:
+        if gain == 1 == batchplan.least_needed(self._sizing, self._world.size, timing).accum:
             return
         self.meter = NoiseMeter() if self._world.size > 1 else None
         if not self._step_hooks:

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from rigd.base import text
-from rigd.costmodel import growth, steptime
+from rigd.costmodel import batchplan, growth
+from rigd.costmodel.batchplan import Choice, Sizing
 from rigd.costmodel.growth import Growth
-from rigd.costmodel.steptime import Choice, Sizing, Timing
+from rigd.costmodel.steptime import Timing
 from rigd.errors import BadInput
 
 FORMAT = 2
@@ -86,7 +87,7 @@ class Progress:
             self.window = _kept_window(*kept, sizing.micro_batch) * (self.growth.accum if self.growth else 1)
         elif self.growth and not sizing.follows_noise:
             self.growth, self.window = None, self.window if sizing.fixed else None
-        if self.growth and self.own_batch and self.growth.accum > (most := steptime.most_accum(sizing)):
+        if self.growth and self.own_batch and self.growth.accum > (most := batchplan.most_accum(sizing)):
             self.grow(self.growth.at(most, self.own_batch))
         if self.window and (kept or not sizing.fixed):
             whole, rest = divmod(self.window, ranks)
@@ -95,7 +96,7 @@ class Progress:
         if sizing.follows_noise and ranks > 1:
             self.window, self.growth = ranks, Growth()
             return growth.opening(sizing)
-        choice = steptime.choose_accum(sizing, ranks, timing)
+        choice = batchplan.choose_accum(sizing, ranks, timing)
         if choice is None:
             raise BadInput("the samples in a micro-batch cannot be counted.", "Pass micro_batch= to Loop.")
         window, self.window = self.window, round(choice.accum * ranks)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 
-from rigd.costmodel import fast, methods, steptime
-from rigd.costmodel.steptime import Measured, Plan, Timing
+from rigd.costmodel import batchplan, fast, methods
+from rigd.costmodel.batchplan import Measured, Plan
+from rigd.costmodel.steptime import Timing
 from rigd.runtime import jobfiles
 from rigd.runtime.ddp import job, plans
 from rigd.runtime.ddp.collectives import World
@@ -75,7 +76,7 @@ class Reporter:
     def finish(self, asked: str | None) -> None:
         """`asked` is the compression that was asked for."""
         if measured := self.measured:
-            self.say(steptime.compare(measured, self.plan), *self._gains(measured, asked))
+            self.say(batchplan.compare(measured, self.plan), *self._gains(measured, asked))
             self._write()
 
     def _gains(self, measured: Measured, asked: str | None) -> list[str]:

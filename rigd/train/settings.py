@@ -6,7 +6,7 @@ from typing import Any
 
 from rigd.costmodel import methods
 from rigd.costmodel.accum import parse_accum
-from rigd.costmodel.steptime import Sizing
+from rigd.costmodel.batchplan import Sizing
 from rigd.errors import BadInput
 from rigd.runtime.ddp import job
 

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from rigd.base import text
 from rigd.cli import amounts
-from rigd.costmodel import steptime
-from rigd.costmodel.steptime import Sizing, Timing, Wire
+from rigd.costmodel import batchplan, steptime
+from rigd.costmodel.batchplan import Sizing
+from rigd.costmodel.steptime import Timing, Wire
 from rigd.model.config import GpuSettings, Psu
 from rigd.model.jobs import Request, Want
 from rigd.model.power import Cap
@@ -51,7 +52,7 @@ def test_k_is_the_smallest_that_reaches_the_target_and_grows_as_links_slow():
         for allreduce_s in sorted(10 ** generator.uniform(-4, 1) for _ in range(4)):
             timing = Timing(size, micro_s, micro_s * 0.6, allreduce_s)
             enough = (k for k in range(1, sizing.max_accum) if timing.efficiency(k) >= sizing.efficiency)
-            chosen.append(steptime.choose_accum(sizing, 4, timing).accum)
+            chosen.append(batchplan.choose_accum(sizing, 4, timing).accum)
             assert chosen[-1] == next(enough, sizing.max_accum)
         assert chosen == sorted(chosen)
 

@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from rigd.costmodel import fast, noise, steptime
+from rigd.costmodel import batchplan, fast, noise, steptime
+from rigd.costmodel.batchplan import Plan, Sizing
 from rigd.costmodel.growth import Growth
 from rigd.costmodel.noise import Noise
-from rigd.costmodel.steptime import Plan, Sizing, Timing
+from rigd.costmodel.steptime import Timing
 from rigd.model.jobs import Job, Request
 from rigd.policy.jobs import retry
 
@@ -73,15 +74,15 @@ def test_k_is_the_least_of_three_bounds_and_never_slows_the_progress():
     for _ in range(500):
         sizing, ranks = Sizing(max_accum=draw.randint(1, 64)), draw.randint(2, 32)
         scale, links = 10 ** draw.uniform(-1, 4), timing(10 ** draw.uniform(-2, 2))
-        accum = steptime.choose_accum(sizing, ranks, replace(links, noise_scale=scale)).accum
-        assert 1 <= accum <= steptime.choose_accum(sizing, ranks, links).accum <= sizing.max_accum
+        accum = batchplan.choose_accum(sizing, ranks, replace(links, noise_scale=scale)).accum
+        assert 1 <= accum <= batchplan.choose_accum(sizing, ranks, links).accum <= sizing.max_accum
         gain = noise.gain(scale, ranks, ranks * accum)
         assert (
             gain / links.step_s(accum) >= 1 / links.step_s(1) and gain / accum >= noise.KEPT_PROGRESS - 1e-9
         )
         asked = replace(sizing, efficiency=0.9)
-        assert steptime.choose_accum(asked, ranks, replace(links, noise_scale=scale)) == (
-            steptime.choose_accum(sizing, ranks, links)
+        assert batchplan.choose_accum(asked, ranks, replace(links, noise_scale=scale)) == (
+            batchplan.choose_accum(sizing, ranks, links)
         )
 
 

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from rigd.costmodel.steptime import Plan
+from rigd.costmodel.batchplan import Plan
 from rigd.model.jobs import Request
 from rigd.policy.jobs import observation
 from rigd.runtime.reports import Observation

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from rigd.costmodel.steptime import Sizing, Timing
+from rigd.costmodel.batchplan import Sizing
+from rigd.costmodel.steptime import Timing
 from rigd.errors import BadInput
 from rigd.train.progress import Progress
 from scripts import scenarios

@@ -210,7 +210,7 @@ def _sizing(options: argparse.Namespace) -> "records.Sizing":
         "accum": parse_accum(options.accum or "auto"),
     }
     if set(sizing.values()) != {None}:
-        from rigd.costmodel.steptime import Sizing
+        from rigd.costmodel.batchplan import Sizing
 
         Sizing(**sizing)  # it refuses what is impossible
     return sizing

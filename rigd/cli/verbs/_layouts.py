@@ -9,7 +9,7 @@ from rigd.base.options import Parser
 from rigd.cli.common import print_json, print_table, say
 from rigd.costmodel import methods, steptime, whatif
 from rigd.costmodel.accum import DEFAULT_EFFICIENCY
-from rigd.costmodel.steptime import Sizing
+from rigd.costmodel.batchplan import Sizing
 from rigd.costmodel.whatif import Layout, Outlook, Work
 from rigd.errors import BadInput
 from rigd.model.readings import MAX_CARDS

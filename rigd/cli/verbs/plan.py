@@ -5,7 +5,7 @@ from rigd.cli.common import label_simulated, print_json, say
 from rigd.cli.jobs import jobargs
 from rigd.cli.verbs import _layouts
 from rigd.client import Client
-from rigd.costmodel.steptime import Sizing
+from rigd.costmodel.batchplan import Sizing
 from rigd.errors import BadInput
 
 if TYPE_CHECKING:

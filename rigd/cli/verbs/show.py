@@ -7,7 +7,7 @@ from rigd.base.options import Parser
 from rigd.cli.common import job_parser, print_json, say
 from rigd.cli.verbs._tuning import print_tuning
 from rigd.client import Client, rows
-from rigd.costmodel import steptime
+from rigd.costmodel import batchplan
 
 if TYPE_CHECKING:
     from rigd.client import records
@@ -61,8 +61,8 @@ def main(arguments: list[str]) -> int:
     earlier = (f"Attempt {run['attempt']}: {run['reason'] or 'it succeeded'}." for run in job["earlier"])
     lines = [*filter(None, [change]), *earlier, *job["notes"], *job["plan"]["reasons"]]
     if job["measured"]:
-        predicted = steptime.Plan(efficiency=job["plan"]["efficiency"], step_s=job["plan"]["step_s"])
-        lines.append(steptime.compare(steptime.Measured(**job["measured"]), predicted))
+        predicted = batchplan.Plan(efficiency=job["plan"]["efficiency"], step_s=job["plan"]["step_s"])
+        lines.append(batchplan.compare(batchplan.Measured(**job["measured"]), predicted))
     if lines := [*lines, *job["advice"]]:
         say("", *lines)
     if job["stall"]:

@@ -11,7 +11,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from rigd.base import text
-from rigd.costmodel.steptime import Plan
+from rigd.costmodel.batchplan import Plan
 from rigd.daemon.cards.inventory import Inventory
 from rigd.daemon.events import Events
 from rigd.daemon.health import Health

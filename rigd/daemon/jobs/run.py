@@ -10,7 +10,8 @@ from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from rigd.costmodel.steptime import Plan, Timing
+from rigd.costmodel.batchplan import Plan
+from rigd.costmodel.steptime import Timing
 from rigd.daemon.jobs.tuner import Tuner
 from rigd.errors import RigError
 from rigd.host import launchers

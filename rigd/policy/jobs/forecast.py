@@ -10,8 +10,9 @@ from typing import Literal
 from msgspec import structs
 
 from rigd.base import text
-from rigd.costmodel import fast, steptime
-from rigd.costmodel.steptime import GRADIENT_BYTES_PER_PARAM, Choice, Sizing, Timing
+from rigd.costmodel import batchplan, fast, steptime
+from rigd.costmodel.batchplan import Choice, Sizing
+from rigd.costmodel.steptime import GRADIENT_BYTES_PER_PARAM, Timing
 from rigd.model.cards import Card, name_cards
 from rigd.model.jobs import Forecast, Profile, Request
 from rigd.model.links import Allreduce
@@ -85,7 +86,7 @@ def forecast(
             timing = over_links(work, ranks, bandwidth.gb_per_s)
     if work:
         origin = _workload_origin(request, profile)
-        reasons.append(f"Model, {origin}: {steptime.describe_timing(timing or work, ranks)}.")
+        reasons.append(f"Model, {origin}: {batchplan.describe_timing(timing or work, ranks)}.")
         reasons += _too_large(work.gradient_bytes, request, cards)
 
     micro_batch = request.sizing.micro_batch
@@ -111,15 +112,15 @@ def size(
     """Chooses the compression, and then k for what is left. The caller adds the cards and the bandwidth."""
     method, reasons = None, []
     if timing and ranks > 1:
-        fixed = steptime.choose_accum(sizing, ranks, None) if sizing.fixed else None
+        fixed = batchplan.choose_accum(sizing, ranks, None) if sizing.fixed else None
         accum, asked = fixed.accum if fixed else 1, request.compression
         timing, method = fast.compressed(timing, asked, accum)
         reasons = [fast.explain(timing, asked, method, accum)] if asked else []
-    choice = kept or steptime.choose_accum(sizing, ranks, timing)
+    choice = kept or batchplan.choose_accum(sizing, ranks, timing)
     plan = (
-        steptime.make_plan(choice, ranks, sizing.micro_batch, timing, request.sizing)
+        batchplan.make_plan(choice, ranks, sizing.micro_batch, timing, request.sizing)
         if choice
-        else steptime.Plan()
+        else batchplan.Plan()
     )
     noise_scale = timing.noise_scale if timing else None
     return Forecast(

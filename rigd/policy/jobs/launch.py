@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 import msgspec
 
 from rigd.base import commandline, placeholders, text
-from rigd.costmodel.steptime import Plan
+from rigd.costmodel.batchplan import Plan
 from rigd.errors import BadInput
 from rigd.model.cards import Card
 from rigd.model.config import JobSettings

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from rigd.base import text
-from rigd.costmodel import steptime
+from rigd.costmodel import batchplan
 from rigd.costmodel.steptime import Timing
 from rigd.errors import BadInput, RigError
 from rigd.model.cards import Card
@@ -57,14 +57,14 @@ def _timing(request: Request, seat: Seat) -> tuple[Timing | None, list[str]]:
     # The slowest machine waits for nobody, so what it saw is the all-reduce alone.
     if seen := [offer.timing for offer in seat.offers if offer.timing]:
         slowest = max(seen, key=lambda timing: timing.micro_s)
-        return slowest, [f"Model, as measured: {steptime.describe_timing(slowest, seat.world_size)}."]
+        return slowest, [f"Model, as measured: {batchplan.describe_timing(slowest, seat.world_size)}."]
     if not (hop := _slowest_hop(seat)):
         return None, []
     lines = [f"All-reduce: at most {text.size(hop[0] * 1e9)}/s, since the slowest hop is {hop[1]}."]
     if not (work := workload(request, None)):
         return None, lines
     timing = over_links(work, seat.world_size, hop[0])
-    return timing, [*lines, f"Model, as given: {steptime.describe_timing(timing, seat.world_size)}."]
+    return timing, [*lines, f"Model, as given: {batchplan.describe_timing(timing, seat.world_size)}."]
 
 
 def forecast(request: Request, seat: Seat, gpus: Sequence[str] = ()) -> Forecast:

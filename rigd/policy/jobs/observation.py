@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from rigd.base import text
-from rigd.costmodel import fast, methods, steptime
+from rigd.costmodel import batchplan, fast, methods, steptime
+from rigd.costmodel.batchplan import Measured, Plan, Sizing
 from rigd.costmodel.fast import WORTH_CHANGING, Syncing
-from rigd.costmodel.steptime import Measured, Plan, Sizing, Timing
+from rigd.costmodel.steptime import Timing
 from rigd.model.jobs import Job, Observed, Request, Stall
 from rigd.runtime.reports import Observation
 
@@ -158,7 +159,7 @@ def _gains(seen: Observed, lost_s: float, unit: Timing, request: Request, accum:
     now = working_s / seen.step_s
     lines = [] if request.fast else _gains_at_this_batch(seen, lost_s, unit, request)
     sizing, own_accum = request.sizing, seen.passes if seen.framework or request.fills_accum else accum or 1
-    best = steptime.choose_accum(
+    best = batchplan.choose_accum(
         Sizing(None, None, None, sizing.max_accum, sizing.efficiency), seen.ranks, unit
     )
     is_sized = (request.accumulate or request.fills_accum) and sizing.follows_noise

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from rigd.costmodel.steptime import Plan, Timing
+from rigd.costmodel.batchplan import Plan
+from rigd.costmodel.steptime import Timing
 from rigd.model.jobs import Job, Order
 from rigd.policy.jobs import observation
 from rigd.policy.jobs.observation import Observations

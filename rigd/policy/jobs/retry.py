@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from rigd.base import commandline, text
-from rigd.costmodel.steptime import Sizing
+from rigd.costmodel.batchplan import Sizing
 from rigd.errors import BadInput, RigError
 from rigd.model.cards import Card
 from rigd.model.jobs import Job, Order, Request

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from rigd.costmodel import steptime
-from rigd.costmodel.steptime import Plan, Timing
+from rigd.costmodel import batchplan
+from rigd.costmodel.batchplan import Plan
+from rigd.costmodel.steptime import Timing
 from rigd.runtime import jobfiles
 from rigd.runtime.ddp.collectives import World
 
@@ -20,7 +21,7 @@ def announce(
     """Says the rig, the timing, the plan and the notes, and returns the plan with those as its reasons."""
     lines = list(brief["rig"]) if brief else []
     if timing:
-        lines.append(f"Measured with {world.describe()}: {steptime.describe_timing(timing, world.size)}.")
+        lines.append(f"Measured with {world.describe()}: {batchplan.describe_timing(timing, world.size)}.")
     lines += [*plan.reasons, *notes]
     say(*lines)
     return replace(plan, reasons=tuple(lines))

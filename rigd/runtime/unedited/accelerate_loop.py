@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rigd.costmodel.steptime import Choice
+from rigd.costmodel.batchplan import Choice
 from rigd.runtime.unedited import process
 from rigd.runtime.unedited.dividing import Divider, is_ordinary
 from rigd.runtime.unedited.patching import patch

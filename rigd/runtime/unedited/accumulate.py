@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from rigd.base import text
-from rigd.costmodel.steptime import Choice
+from rigd.costmodel.batchplan import Choice
 from rigd.runtime.ddp import internals
 from rigd.runtime.unedited import process
 from rigd.runtime.unedited.dividing import Divider

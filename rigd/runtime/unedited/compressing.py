@@ -10,8 +10,9 @@ from dataclasses import replace
 from typing import Any
 
 from rigd.costmodel import fast, methods, steptime
+from rigd.costmodel.batchplan import Plan
 from rigd.costmodel.fast import Syncing
-from rigd.costmodel.steptime import Plan, Timing
+from rigd.costmodel.steptime import Timing
 from rigd.runtime.ddp import collectives, compress, internals, synctimes
 from rigd.runtime.ddp.collectives import Mark
 from rigd.runtime.unedited import parallelism

@@ -9,7 +9,7 @@ from typing import Any
 
 from rigd.base import text
 from rigd.costmodel import noise
-from rigd.costmodel.steptime import Choice
+from rigd.costmodel.batchplan import Choice
 from rigd.runtime.ddp import collectives, job
 from rigd.runtime.unedited import listeners, sizing
 from rigd.runtime.unedited.accelerate_loop import AccelerateLoop

@@ -5,9 +5,10 @@ A framework or {accum} has its k before it starts. There the noise is only measu
 
 from dataclasses import asdict, replace
 
-from rigd.costmodel import growth, steptime
+from rigd.costmodel import batchplan, growth
+from rigd.costmodel.batchplan import Choice
 from rigd.costmodel.growth import Growth
-from rigd.costmodel.steptime import Choice, Timing
+from rigd.costmodel.steptime import Timing
 from rigd.runtime.ddp import collectives, internals, rates
 from rigd.runtime.ddp.noisemeter import NoiseMeter
 from rigd.runtime.unedited import listeners, sizing
@@ -44,7 +45,7 @@ class Growing:
         saved = next(filter(None, (group.get(STATE_KEY) for group in groups)), None)
         if not saved:
             return growth.opening(rank.sizing)
-        self._growth, most = Growth(**saved), steptime.most_accum(rank.sizing)
+        self._growth, most = Growth(**saved), batchplan.most_accum(rank.sizing)
         if self._growth.accum > most:
             self._growth = self._growth.at(most, rank.size)
         rank.rates.gain = self._growth.gain
@@ -85,7 +86,7 @@ class Growing:
         elif paced := self._observer.agree_on_pace():
             timing = paced.timing(paced.merged)
             # Where the links are fast enough, the noise decides nothing.
-            needed = steptime.least_needed(rank.sizing, rank.size, timing).accum
+            needed = batchplan.least_needed(rank.sizing, rank.size, timing).accum
             self._measures = needed > 1 or rank.merged_steps > 1
             if not self._change and (found := self._growth.review(rank.sizing, rank.size, timing)):
                 self._growth, self._change = found[0], (found[1], timing)

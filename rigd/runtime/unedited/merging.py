@@ -3,7 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from rigd.costmodel.steptime import Choice, Timing
+from rigd.costmodel.batchplan import Choice
+from rigd.costmodel.steptime import Timing
 from rigd.runtime.unedited import sizing
 from rigd.runtime.unedited.state import COUNTED_STEPS, RankState
 from rigd.runtime.unedited.timing import time_model

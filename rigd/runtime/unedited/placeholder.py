@@ -3,8 +3,8 @@
 import os
 from dataclasses import replace
 
-from rigd.costmodel import steptime
-from rigd.costmodel.steptime import Choice
+from rigd.costmodel import batchplan
+from rigd.costmodel.batchplan import Choice
 from rigd.runtime.unedited.state import COUNTED_STEPS, RankState
 
 
@@ -38,7 +38,7 @@ class Placeholder:
             return
         how = f"divides it among its {rank.size} ranks" if is_total else f"makes {passes} on each rank"
         choice = Choice(passes, f"as counted: {{accum}} was {filled}, and the script {how}")
-        plan = steptime.make_plan(choice, rank.size, rank.sizing.micro_batch, None, rank.sizing)
+        plan = batchplan.make_plan(choice, rank.size, rank.sizing.micro_batch, None, rank.sizing)
         lines = list(plan.reasons)
         if rank.sizing.global_batch not in (None, plan.global_batch):
             lines.append(

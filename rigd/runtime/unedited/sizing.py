@@ -3,8 +3,9 @@
 import dataclasses
 import math
 
-from rigd.costmodel import fast, methods, steptime
-from rigd.costmodel.steptime import Choice, Plan, Timing
+from rigd.costmodel import batchplan, fast, methods
+from rigd.costmodel.batchplan import Choice, Plan
+from rigd.costmodel.steptime import Timing
 from rigd.errors import BadInput
 from rigd.runtime.ddp import plans, rates
 from rigd.runtime.unedited.state import RankState
@@ -17,7 +18,7 @@ def choose(rank: RankState, ranks: int, passes: int, timing: Timing | None) -> C
         return Choice(*settled)
     micro_batch = sizing.micro_batch and sizing.micro_batch * passes
     try:
-        return steptime.choose_accum(dataclasses.replace(sizing, micro_batch=micro_batch), ranks, timing)
+        return batchplan.choose_accum(dataclasses.replace(sizing, micro_batch=micro_batch), ranks, timing)
     except BadInput as error:
         own = f", as the script itself makes {passes} passes in a step" if passes > 1 else ""
         rank.stop(error.cause.removesuffix(".") + own, error.advice, what="the batch cannot be met")
@@ -50,7 +51,7 @@ def compressed(rank: RankState, timing: Timing) -> Timing:
 def _make_plan(rank: RankState, choice: Choice, passes: int, timing: Timing | None) -> Plan:
     micro_batch = rank.sizing.micro_batch and rank.sizing.micro_batch * passes
     unit = "the script's micro-batch" if passes == 1 else f"the script's {passes} micro-batches"
-    plan = steptime.make_plan(choice, rank.size, micro_batch, timing, rank.sizing, unit)
+    plan = batchplan.make_plan(choice, rank.size, micro_batch, timing, rank.sizing, unit)
     return dataclasses.replace(
         plan, own_batch=rank.size if rank.may_grow else None, rate_gain=rank.rates.gain
     )

@@ -13,8 +13,9 @@ from typing import Any, Final, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
+from rigd.costmodel.batchplan import Plan, Sizing
 from rigd.costmodel.fast import Syncing
-from rigd.costmodel.steptime import Plan, Sizing, Timing
+from rigd.costmodel.steptime import Timing
 from rigd.runtime import jobfiles
 from rigd.runtime.ddp import collectives, job
 from rigd.runtime.ddp.collectives import World
