@@ -25,7 +25,9 @@ class LogReader:
         data = self._read_part(start)
         if following and not data:
             left_out, self.offset = following - self.offset, following
-            return f"[rigd: {text.size(left_out)} of output left out here, to bound the log]\n".encode(), b""
+            is_bounded = self._name in self._folder.names()  # The limit never takes a log's first part.
+            why = "left out here, to bound the log" if is_bounded else "missing here, as its file was deleted"
+            return f"[rigd: {text.size(left_out)} of output {why}]\n".encode(), b""
         # Only a file that its user has changed has so long a line.
         endless = following or len(data) > 2 * jobfiles.LONGEST_LINE_BYTES
         lines = data[: data.rfind(b"\n") + 1] or (data if endless else b"")

@@ -100,6 +100,7 @@ def test_running_jobs_outlive_their_folders(rig, pattern, daemon):
     eventually((rig.state / f"jobs/{lasting}/control").exists)
     rig.write("go", "")
     eventually(lambda: rig.output(lasting).endswith("after\n"))
+    assert "of output missing here, as its file was deleted" in rig.output(lasting)
     assert rig.json("cancel", lasting)["exit_code"] == 130
 
 
