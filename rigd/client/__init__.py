@@ -29,9 +29,8 @@ class Client:
     def frames(self, job_id: int, **query: object) -> Iterator[Any]:
         """Yields a job's log as it grows: finished `lines`, the `open_line`, and the next `offset`."""
         with self._exchange("GET", f"jobs/{job_id}/log", None, {**query, "frames": 1}, None) as answer:
-            while (
-                True
-            ):  # A stream that is cut off before its last frame fails to decode, and so raises HungUp.
+            # A stream that is cut off before its last frame fails to decode, and so raises HungUp.
+            while True:
                 yield (frame := json.loads(answer.readline()))
                 if frame["last"]:
                     return
