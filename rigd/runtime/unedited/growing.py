@@ -27,12 +27,12 @@ class Growing:
         self._growth = Growth()
         self._change: tuple[Choice, Timing] | None = None  # It is agreed, and begins with the next batch.
         self._scales: list[float] = []
-        self._is_on = self._measures = False
+        self._is_on = False
         self._merged = 0
 
     def begin(self) -> None:
         rank = self._rank
-        self._is_on = self._measures = rank.parallelism == "ddp" and rank.size > 1
+        self._is_on = rank.parallelism == "ddp" and rank.size > 1
         rank.exchanges |= self._is_on
         rank.noise_scale = rank.brief["noise_scale"]
 
@@ -52,14 +52,14 @@ class Growing:
         return Choice(self._growth.accum, "as in the checkpoint")
 
     def before_sync(self) -> None:
-        if self._measures and not collectives.is_capturing():
+        if self._is_on and not collectives.is_capturing():
             self._meter.before_sync(self._rank.synced_parameters())
 
     def after_sync(self) -> None:
         rank = self._rank
         self._meter.after_sync()
         if any(map(internals.is_under_join, rank.models)):  # Some ranks may have left already.
-            self._is_on = self._measures = False
+            self._is_on = False
         if self._is_on and self._meter.unread_steps >= growth.REVIEW_EVERY and not collectives.is_capturing():
             self._review()
 
@@ -82,16 +82,16 @@ class Growing:
             return
         if any(rank.world().gather([bool(rank.stays_at_one or rank.reads_gradients_unguarded)])[0]):
             rank.stay_at_one("the script uses .grad without allowing for None")
-            self._is_on = self._measures = False
+            self._is_on = False
         elif paced := self._observer.agree_on_pace():
             timing = paced.timing(paced.merged)
             # Where the links are fast enough, the noise decides nothing.
             needed = batchplan.least_needed(rank.sizing, rank.size, timing).accum
-            self._measures = needed > 1 or rank.merged_steps > 1
+            is_moot = needed == rank.merged_steps == 1
             if not self._change and (found := self._growth.review(rank.sizing, rank.size, timing)):
                 self._growth, self._change = found[0], (found[1], timing)
                 rank.grows_next = True
-            self._meter.rests = self._growth.can_skip_readings(rank.size, timing)
+            self._meter.rests = is_moot or self._growth.can_skip_readings(rank.size, timing)
         if not self._change:
             self._save()
 
