@@ -26,9 +26,8 @@ from support.kill_faults import Faults
 MOST_OPEN = 24
 SWEPT, COUNTED = 150, 300_000
 LOGIN_SHELLS = list(filter(shutil.which, ("sh", "fish", "tcsh")))
-SSH = (
-    """sh -c 'for last; do :; done; exec "$0" -c "$last"' {}"""  # It hands the command to a login shell here.
-)
+# This stands in for ssh, and hands the command to a login shell here.
+SSH = """sh -c 'for last; do :; done; exec "$0" -c "$last"' {}"""
 ODD_WORD = "s/\\\\/x/ a!b\n'"
 SERVICE = """
     exec 3> $CUDA_VISIBLE_DEVICES.lock

@@ -114,7 +114,7 @@ def _doing(tuning: "records.Tuning") -> str:
 def _show_last_lines(client: Client, job: "records.JobAnswer") -> None:
     output = io.StringIO()
     relay = attach.Relay(client, job["id"], output, job["attempt"])
-    relay.copy()
+    attach.retry_if_cut_off(relay.copy)
     relay.finish()
     for line in output.getvalue().splitlines()[-LAST_LINES:]:
         print(line, file=sys.stderr)
