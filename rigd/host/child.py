@@ -45,6 +45,13 @@ def can_reach(uid: int, paths: Iterable[str]) -> bool:
     return True
 
 
+def kill(process: asyncio.subprocess.Process) -> None:
+    """asyncio's own `kill` may reap a process that has just ended, and then logs it as unknown."""
+    if process.returncode is None:
+        with suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGKILL)
+
+
 @dataclass(frozen=True)
 class Child:
     process: asyncio.subprocess.Process
@@ -83,7 +90,7 @@ async def running(
             if child.process.returncode is None:
                 # One that is stuck in the driver may not die; it is abandoned.
                 with suppress(asyncio.TimeoutError, OSError):
-                    await asyncio.wait_for(_kill(child.process, unit), EXIT_WAIT_S)
+                    await asyncio.wait_for(_stop(child.process, unit), EXIT_WAIT_S)
 
 
 async def _start_process(
@@ -162,7 +169,7 @@ def _properties(user: pwd.struct_passwd | None, gids: Sequence[int]) -> list[str
     ]
 
 
-async def _kill(process: asyncio.subprocess.Process, unit: str | None) -> None:
+async def _stop(process: asyncio.subprocess.Process, unit: str | None) -> None:
     while unit and process.returncode is None:  # It repeats in case the unit was not there yet.
         stop = await asyncio.create_subprocess_exec(
             "systemctl", "stop", unit, env=systemd.ENV, stderr=DEVNULL

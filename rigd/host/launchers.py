@@ -123,7 +123,7 @@ class Systemd:
         try:
             said, _ = await asyncio.wait_for(process.communicate(), START_DEADLINE_S)
         except asyncio.TimeoutError:
-            process.kill()
+            child.kill(process)
             raise RigError(f"systemd did not start it within {START_DEADLINE_S} s") from None
         if process.returncode:
             first_line = said.decode(errors="replace").partition("\n")[0]

@@ -13,6 +13,7 @@ from subprocess import PIPE
 import msgspec
 
 from rigd.errors import RigError
+from rigd.host import child
 from rigd.host.nvml_protocol import Answer, Glance, Glimpse, Hello, Notice, Peers, Question, Survey, Watching
 from rigd.model.readings import MAX_CARDS, Change, Driver, Fault, Identity, Reading, Sensors
 
@@ -141,8 +142,7 @@ class Nvml:
                 await asyncio.wait_for(process.stdout.readline(), deadline_s) for _ in range(line_number)
             ][-1]
         finally:
-            with suppress(ProcessLookupError):
-                process.kill()
+            child.kill(process)
 
     async def wait_for_turn(self, index: int, deadline_s: float) -> bool:
         """Waits out the card's open question. Returns whether there was one."""
@@ -248,6 +248,5 @@ class Nvml:
             self.xids.append((identity.bus_id, notice.code))
 
     def _kill(self) -> None:
-        if self._worker and self._worker.returncode is None:
-            with suppress(ProcessLookupError):
-                self._worker.kill()
+        if self._worker:
+            child.kill(self._worker)
