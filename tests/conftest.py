@@ -19,6 +19,14 @@ def folder():
     shutil.rmtree(path)
 
 
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """What a script's ranks run on. See scripts/devices.py."""
+    if request.param == "cuda" and not Path("/dev/nvidiactl").exists():
+        pytest.skip("there is no NVIDIA driver")
+    return request.param
+
+
 @pytest.fixture
 def start(folder):
     """Starts a daemon on a built-in rig, or on the text of a rig file."""

@@ -10,7 +10,7 @@ from rigd.costmodel.methods import SENT_BYTES
 from rigd.runtime.ddp import codec, hooks, routes, tiles
 from rigd.runtime.ddp.errorwatch import MOST_ERROR
 from scripts import averages
-from support.harness import SCRIPTS, run
+from support.harness import SCRIPTS, environment, run
 
 pytestmark = pytest.mark.xdist_group("codecs")
 
@@ -20,14 +20,17 @@ SIZES = [*FEW, *(pytest.param(size, marks=pytest.mark.slow) for size in MANY)]
 
 
 @pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
+def ranks(tmp_path_factory, device):
     folder = tmp_path_factory.mktemp("codecs")
 
     def results(size):
+        if device == "cuda" and size in MANY:
+            pytest.skip("so many CUDA contexts do not fit on one consumer card")
         if not (folder / f"{size}.0.pt").exists():
-            done = run("python", SCRIPTS / "averages.py", *(FEW if size in FEW else MANY), cwd=folder)
+            sizes, env = FEW if size in FEW else MANY, environment(RIGD_TEST_DEVICE=device)
+            done = run("python", SCRIPTS / "averages.py", *sizes, cwd=folder, env=env)
             assert done.returncode == 0, done.stderr
-        return [torch.load(folder / f"{size}.{rank}.pt") for rank in range(size)]
+        return [torch.load(folder / f"{size}.{rank}.pt", "cpu") for rank in range(size)]
 
     return results
 

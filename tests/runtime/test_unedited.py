@@ -10,8 +10,8 @@ pytestmark = pytest.mark.xdist_group("train")
 
 
 @pytest.fixture(scope="module")
-def case(tmp_path_factory):
-    return read_pairs("unedited.py", tmp_path_factory.mktemp("unedited"))
+def case(tmp_path_factory, device):
+    return read_pairs("unedited.py", tmp_path_factory.mktemp("unedited"), device)
 
 
 def assert_same(case, name, atol=1e-6):

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 
+import devices
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -43,7 +44,10 @@ CASES = {
     "odd sizes": lambda: (ODD, noise(ODD)),
     "rare rows": lambda: rare_rows(96),
     "inf": lambda: spoiled(math.inf, 100),
-    "alike": lambda: (MATRIX, torch.randn(192 * 128, generator=torch.Generator().manual_seed(0))),
+    "alike": lambda: (
+        MATRIX,
+        torch.randn(192 * 128, generator=torch.Generator(devices.DEVICE).manual_seed(0)),
+    ),
     "short rare rows": lambda: rare_rows(16),
     "odd columns": odd_columns,
     "zeros": lambda: (ODD, noise(ODD) * 0),
@@ -86,7 +90,7 @@ def step_back_with_two_models(rank):
     compressor.method = "int4"
     for model in models:
         compressor.register(model)
-    inputs = torch.randn(128, 128, generator=torch.Generator().manual_seed(0))
+    inputs = torch.randn(128, 128, generator=torch.Generator(devices.DEVICE).manual_seed(0))
     for _ in range(8):
         hidden = models[0](inputs)
         hidden.register_hook(lambda _: time.sleep(0.1 * rank))
@@ -100,9 +104,9 @@ def step_back_with_two_models(rank):
 
 def rank_main(rank, size):
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{os.getcwd()}/store{size}", rank=rank, world_size=size)
+    devices.join(f"file://{os.getcwd()}/store{size}", rank, size)
     torch.manual_seed(1 + rank)
-    lane, found = Lane(dist.group.WORLD, torch.device("cpu")), {}
+    lane, found = Lane(dist.group.WORLD, torch.empty(0).device), {}
     lane.chunk_values = 2**15 if size < 8 else 2**17
     for name in CASES if size < 8 else FOR_MANY_RANKS:
         shapes, own = CASES[name]()

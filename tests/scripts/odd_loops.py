@@ -2,6 +2,7 @@
 
 import torch
 import torch.distributed as dist
+from devices import DEVICE
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -59,7 +60,7 @@ def lbfgs(k):
 def two_paces(k):
     """One model steps half as often as the other, under one scaler whose scale keeps growing."""
     models, optimizers = build(linear, linear)
-    scaler = torch.amp.GradScaler("cpu", init_scale=4, growth_interval=1, enabled=k == 1)
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=4, growth_interval=1, enabled=k == 1)
     for step in range(1, STEPS + 1):
         for pace, model, optimizer in zip((1, 2), models, optimizers, strict=True):
             if step % pace == 0:

@@ -9,6 +9,7 @@ import time
 from contextlib import nullcontext
 from pathlib import Path
 
+import devices
 import torch
 import torch._dynamo
 import torch.distributed as dist
@@ -86,7 +87,7 @@ def train(k=1, passes=1, steps=STEPS, **style):
         ]
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizers[0], steps, eta_min=0.001)
     scaler = torch.amp.GradScaler(
-        "cpu", init_scale=1024, growth_interval=2, enabled=bool(style.get("scaler"))
+        devices.DEVICE, init_scale=1024, growth_interval=2, enabled=bool(style.get("scaler"))
     )
     torch.manual_seed(1 + dist.get_rank())
     collectives = dist.group.WORLD._get_sequence_number_for_group
@@ -247,7 +248,7 @@ def rank_main(folder, rank, asked, style, loop):
         brief |= {"stall_s": 100, **dict.fromkeys(nothing), **dict.fromkeys(off, False), **asked}
         os.environ["RIGD_BRIEF"] = json.dumps(brief)
         entry.on_torch(torch)
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    devices.join(f"file://{folder}/store", rank, 2)
     torch.save(loop(**style), folder / f"result{rank}.pt")
     dist.barrier()
 
@@ -270,13 +271,26 @@ def pair(folder, asked, style, loop=train):
     (folder / "codes").write_text(json.dumps(codes))
 
 
-if __name__ == "__main__":
+def run_pairs(pairs):
+    """Runs `pair` with each of these arguments. On cards most of the time goes into starting CUDA."""
     torch.set_num_threads(1)
-    torch.compile(lambda value: value + 1, backend="eager")(
-        torch.ones(1)
-    )  # so that each child need not load it
     gc.freeze()
-    for name, (asked, style, by_hand) in CASES.items():
-        pair(Path(f"{name}.patched").absolute(), asked, style)
-        if by_hand is not None:
-            pair(Path(f"{name}.by hand").absolute(), None, by_hand)
+    at_once = 1 if devices.DEVICE == "cpu" else max(1, os.cpu_count() // 2)
+    for number, (name, *rest) in enumerate(pairs):
+        if number >= at_once:
+            os.wait()
+        if not os.fork():
+            pair(Path(name).absolute(), *rest)
+            os._exit(0)
+    for _ in pairs[:at_once]:
+        os.wait()
+
+
+if __name__ == "__main__":
+    if devices.DEVICE == "cpu":  # Each child then need not load the compiler. It would start CUDA.
+        torch.set_num_threads(1)
+        torch.compile(lambda value: value + 1, backend="eager")(torch.ones(1))
+    run_pairs(
+        [(f"{name}.patched", asked, style) for name, (asked, style, _) in CASES.items()]
+        + [(f"{name}.by hand", None, style) for name, (*_, style) in CASES.items() if style is not None]
+    )

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import torch
 
-from support.harness import SCRIPTS, run
+from support.harness import SCRIPTS, environment, run
 
 
-def read_pairs(script, folder):
-    result = run("python", SCRIPTS / script, cwd=folder)
+def read_pairs(script, folder, device):
+    result = run("python", SCRIPTS / script, cwd=folder, env=environment(RIGD_TEST_DEVICE=device))
     assert result.returncode == 0, result.stderr
 
     def read(name, how="patched"):
@@ -17,7 +17,7 @@ def read_pairs(script, folder):
         return SimpleNamespace(
             codes=json.loads((own / "codes").read_text()),
             said="".join(file.read_text() for file in sorted(own.glob("said*"))),
-            ranks=[torch.load(file) for file in sorted(own.glob("result*"))],
+            ranks=[torch.load(file, "cpu") for file in sorted(own.glob("result*"))],
             observed=[json.loads(file.read_text()) for file in sorted(own.glob("observed?.json"))],
         )
 

@@ -1,0 +1,19 @@
+"""Puts a test script's ranks on the CPU over gloo or, with RIGD_TEST_DEVICE=cuda, on real cards over NCCL."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+DEVICE = os.environ.get("RIGD_TEST_DEVICE", "cpu")
+
+
+def join(store, rank, size):
+    if DEVICE == "cuda":
+        cards = torch.cuda.device_count()
+        if size > cards:  # NCCL lets ranks share a card only if it takes them for different hosts.
+            os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+        torch.cuda.set_device(rank % cards)
+        torch.set_default_device(DEVICE)
+        torch.backends.cudnn.deterministic = True
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", store, rank=rank, world_size=size)
