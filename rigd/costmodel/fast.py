@@ -83,7 +83,18 @@ def speedup(timing: Timing, method: Method | None, accum: float = 1) -> float:
     return timing.with_method(None).step_s(accum) / timing.with_method(method).step_s(accum)
 
 
+def most_speedup(timing: Timing, accum: float = 1) -> float:
+    """Returns what a sync that took no time would gain. Where that is little, no codec needs timing."""
+    return 1 / timing.with_method(None).efficiency(accum)
+
+
 def explain(timing: Timing, asked: Compress, method: Method | None, accum: float = 1) -> str:
+    if not method and most_speedup(timing, accum) < WORTH_CHANGING:
+        plain = timing.with_method(None)
+        return (
+            f"Compression: none, since it would gain little. The all-reduce takes up "
+            f"{text.duration(plain.exposed_s)} of a step of {text.duration(plain.step_s(accum))}."
+        )
     among = dict.fromkeys((None, *methods.candidates(asked, timing.value_bytes)))
     steps = ", ".join(
         f"{text.duration(timing.with_method(each).step_s(accum))} with {each or 'none'}" for each in among

@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from rigd.costmodel import batchplan, fast, growth, steptime
+from rigd.costmodel import batchplan, fast, growth, methods, steptime
 from rigd.costmodel.batchplan import Choice, Plan, Sizing
 from rigd.costmodel.fast import Syncing
 from rigd.costmodel.steptime import Timing
@@ -44,13 +44,17 @@ class Planner:
 
     def begin(self, progress: Progress, feed: Feed) -> None:
         world, batch, brief = self._world, feed.peek() if feed.has_next else NOTHING, job.read_brief()
-        syncing, among, notes = self._time_methods()
+        syncing, among, notes = self._time_plain()
         timing, self.items_per_batch = time_model(self._objective, batch, world, syncing, feed.can_be_dealt)
         counted = round(max(world.gather([count_samples(batch) or 0])[0]))
         sizing = self._sizing = replace(self._sizing, micro_batch=progress.micro_batch or counted or None)
         if self._compressor:
             fixed = batchplan.choose_accum(sizing, world.size, None) if sizing.fixed else None
             accum = fixed.accum if fixed else 1
+            if self._asked != methods.AUTO or fast.most_speedup(timing, accum) >= fast.WORTH_CHANGING:
+                lane = self._compressor.lane(self._objective.ddp)
+                timed = synctimes.time_codecs(lane, self._objective.parameters, syncing, among)
+                timing = replace(timing, codecs_s=timed.codecs_s)
             self._compressor.method = method = fast.choose(timing, among, accum)
             self._compressor.register(self._objective.ddp)
             notes.append(fast.explain(timing, self._compressor.asked, method, accum))
@@ -117,8 +121,8 @@ class Planner:
         if self.reporter and not has_failed:
             self.reporter.finish(self._asked)
 
-    def _time_methods(self) -> tuple[Syncing, list[str | None], list[str]]:
-        """Returns the methods' times, those to choose from, and a line if compression is left out."""
+    def _time_plain(self) -> tuple[Syncing, list[str | None], list[str]]:
+        """Returns the sync's time, the methods to choose from, and a line if compression is left out."""
         parameters, ddp = self._objective.parameters, self._objective.ddp
         syncing = compress.describe(parameters)
         if not self._compressor:
@@ -127,7 +131,7 @@ class Planner:
             self._compressor = None
             return syncing, [], [f"Compression is left out, since {obstacle}."]
         among = self._compressor.candidates(ddp, syncing.value_bytes)
-        syncing = synctimes.time_methods(self._compressor.lane(ddp), parameters, among)
+        syncing = synctimes.time_plain(self._compressor.lane(ddp), parameters)
         self._compressor.register(ddp)
         return syncing, among, []
 

@@ -60,9 +60,10 @@ def test_ranks_that_have_joined_still_take_part(case):
     assert "left out, since under DDP's join()" in case("fast join").said
 
 
-def test_on_a_fast_link_no_bit_changes(case):
+def test_on_a_fast_link_no_bit_changes_and_no_codec_is_timed(case):
     assert_identical(case("fast link").ranks, case("fast link", "by hand").ranks)
     assert "Compression: none, since it would gain little" in case("fast link").said
+    assert case("fast link").observed[0]["syncing"]["codecs_s"] == {}
 
 
 def test_on_a_slow_link_it_takes_few_bits_and_says_why(case):

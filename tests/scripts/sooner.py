@@ -109,7 +109,7 @@ def odd(how):
     model = DistributedDataParallel(nn.Linear(8, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     if how == "all fail" or (how == "one fails" and dist.get_rank()):
-        synctimes.time_methods = None
+        synctimes.time_plain = None
     elif how == "alone" and dist.get_rank():
         model(torch.ones(8))
     dist.barrier()

@@ -22,28 +22,42 @@ TIME_FOR_S, MOST_ROUNDS = 0.05, 5
 LONGEST_ROUND_S = 0.1  # On a link so slow that a round would take longer, fewer values are timed.
 
 
-def time_methods(lane: Lane, parameters: Sequence[Tensor], among: Sequence[Method | None]) -> Syncing:
-    syncing = compress.describe(parameters)
-    values, dtype = syncing.gradient_bytes / syncing.value_bytes, max(parameters, key=Tensor.numel).real.dtype
-    shares = {method: methods.sent_share(method, syncing.value_bytes) for method in (*among, None)}
-    times_s: dict[Method | None, float] = {}
-    most_sent = math.inf  # This counts values that are sent whole.
-    for method in sorted(shares, key=shares.__getitem__):
-        shapes = _sample(parameters, round(max(min(TIMED_VALUES, most_sent / shares[method]), FEWEST_VALUES)))
-        times_s[method] = _time(lane, method, shapes, dtype) * values / sum(map(math.prod, shapes))
-        most_sent = LONGEST_ROUND_S / times_s[method] * values * shares[method]
-    plain_s = times_s[None]
-    codecs_s = {
-        method: max(0, each_s - plain_s * shares[method]) for method, each_s in times_s.items() if method
-    }
+def time_plain(lane: Lane, parameters: Sequence[Tensor]) -> Syncing:
+    """Times the plain all-reduce. A small round first shows how many values the link has time for."""
+    first_s = _time(lane, parameters, None, FEWEST_VALUES, most_rounds=1)
+    plain_s = _time(lane, parameters, None, _affordable_values(parameters, first_s))
+    return replace(compress.describe(parameters), plain_s=plain_s)
+
+
+def time_codecs(
+    lane: Lane, parameters: Sequence[Tensor], syncing: Syncing, among: Sequence[Method | None]
+) -> Syncing:
+    """Returns the result of `time_plain` with the time that each method adds to its part of the link's."""
+    codecs_s = {}
+    for method in filter(None, among):
+        link_s = (syncing.plain_s or 0) * methods.sent_share(method, syncing.value_bytes)
+        whole_s = _time(lane, parameters, method, _affordable_values(parameters, link_s))
+        codecs_s[method] = max(0, whole_s - link_s)
     # The codecs do the same work, so a disturbed timing of one must not decide between them.
     coded = list(filter(methods.has_codec, codecs_s))
     codecs_s |= dict.fromkeys(coded, min((codecs_s[method] for method in coded), default=0))
-    return replace(syncing, plain_s=plain_s, codecs_s=codecs_s)
+    return replace(syncing, codecs_s=codecs_s)
 
 
-def _time(lane: Lane, method: Method | None, shapes: tuple[Shape, ...], dtype: torch.dtype) -> float:
-    world = World(lane.device)
+def _affordable_values(parameters: Sequence[Tensor], whole_s: float) -> int:
+    values = sum(map(Tensor.numel, parameters)) * LONGEST_ROUND_S / max(whole_s, 1e-9)
+    return round(max(min(values, TIMED_VALUES), FEWEST_VALUES))
+
+
+def _time(
+    lane: Lane,
+    parameters: Sequence[Tensor],
+    method: Method | None,
+    most_values: int,
+    most_rounds: int = MOST_ROUNDS,
+) -> float:
+    """Returns the time for all the parameters, judged by so many of their values."""
+    world, dtype = World(lane.device), max(parameters, key=Tensor.numel).real.dtype
 
     def run(shapes: tuple[Shape, ...]) -> float:
         bucket = torch.ones(sum(map(math.prod, shapes)), dtype=dtype, device=lane.device)
@@ -53,11 +67,13 @@ def _time(lane: Lane, method: Method | None, shapes: tuple[Shape, ...], dtype: t
         return max(world.gather([world.seconds(start, world.mark())])[0])
 
     run((WARM_UP_SHAPE,))  # This connects the ranks and loads the kernels.
+    shapes = _sample(parameters, most_values)
     # On a card, the first round waits for the allocator.
     rounds_s = [run(shapes) for _ in range(1 + world.on_cuda)]
-    while sum(rounds_s) < TIME_FOR_S and len(rounds_s) < MOST_ROUNDS:
+    while sum(rounds_s) < TIME_FOR_S and len(rounds_s) < most_rounds:
         rounds_s.append(run(shapes))
-    return min(rounds_s)  # Whatever disturbs a round makes it longer.
+    quickest_s = min(rounds_s)  # Whatever disturbs a round makes it longer.
+    return quickest_s * sum(map(Tensor.numel, parameters)) / sum(map(math.prod, shapes))
 
 
 def _sample(parameters: Sequence[Tensor], most_values: int) -> tuple[Shape, ...]:

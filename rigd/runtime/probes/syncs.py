@@ -60,7 +60,8 @@ def _check(world: World, method: str) -> tuple[str, bool]:
     found = [
         fault for fault, seen in zip(faults, world.gather(list(faults.values())), strict=True) if any(seen)
     ]
-    timing = synctimes.time_methods(compressor.lane(model), list(net.weights), [method]).timing(1, 0)
+    lane, weights = compressor.lane(model), list(net.weights)
+    timing = synctimes.time_codecs(lane, weights, synctimes.time_plain(lane, weights), [method]).timing(1, 0)
     sent = timing.with_method(method)
     line = (
         f"{method}: an error of {error:.2g} of the average's power; {text.size(timing.gradient_bytes)} take "

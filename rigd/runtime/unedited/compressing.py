@@ -1,7 +1,8 @@
 """Compresses an unedited script's syncs, and with `auto` chooses the method by the script's own steps.
 
-The methods are timed before the first sync. An early choice rests on the first passes' forward times, and is
-made only where the links are plainly too slow. The lasting one follows a few steps later.
+The plain all-reduce is timed before the first sync, and the methods once it shows that they could pay. An
+early choice rests on the first passes' forward times, and is made only where the links are plainly too slow.
+The lasting one follows a few steps later.
 """
 
 import math
@@ -12,11 +13,11 @@ from typing import Any
 from rigd.costmodel import fast, methods, steptime
 from rigd.costmodel.batchplan import Plan
 from rigd.costmodel.fast import Syncing
-from rigd.costmodel.steptime import Timing
 from rigd.runtime.ddp import collectives, compress, internals, synctimes
 from rigd.runtime.ddp.collectives import Mark
 from rigd.runtime.unedited import parallelism
 from rigd.runtime.unedited.observer import Observer
+from rigd.runtime.unedited.pace import Pace
 from rigd.runtime.unedited.state import RankState
 
 PLAINLY_FASTER = 1.5
@@ -46,10 +47,15 @@ class Compressing:
 
     def before_forward(self, model: Any) -> None:
         rank = self._rank
-        if rank.measuring or rank.sizing.efficiency:  # A trial comes next, and needs the methods' times.
+        if self._has_trial:
             self._take(model)
         if self._began is None and self._syncs < EARLY_SYNCS and not collectives.is_capturing():
             self._began = rank.world().mark()
+
+    @property
+    def _has_trial(self) -> bool:
+        """A trial comes before the first pass, and needs the methods' times."""
+        return bool(self._rank.measuring or self._rank.sizing.efficiency)
 
     def _take(self, model: Any) -> None:
         """Every rank has to come here, which a forward pass alone does not promise."""
@@ -65,10 +71,19 @@ class Compressing:
             self._leave_alone(obstacle)
             return
         if not (rank.syncing or internals.is_under_join(model) or collectives.is_capturing()):
-            parameters = rank.synced_parameters()
-            among = self._compressor.candidates(model, compress.describe(parameters).value_bytes)
-            rank.syncing = synctimes.time_methods(self._compressor.lane(model), parameters, among)
+            rank.syncing = synctimes.time_plain(self._compressor.lane(model), rank.synced_parameters())
+            if self._has_trial or self._compressor.asked != methods.AUTO:
+                self._time_codecs(model)
         self._use(self._compressor.method)
+
+    def _time_codecs(self, model: Any) -> Syncing:
+        rank = self._rank
+        assert rank.syncing
+        if not rank.syncing.codecs_s:
+            lane = self._compressor.lane(model)
+            among = self._compressor.candidates(model, rank.syncing.value_bytes)
+            rank.syncing = synctimes.time_codecs(lane, rank.synced_parameters(), rank.syncing, among)
+        return rank.syncing
 
     def take_scripts_hook(self, model: Any, state: Any, hook: Any) -> bool:
         """Stands back for a hook that comes after the first pass. Returns True if that is in place now."""
@@ -97,7 +112,12 @@ class Compressing:
         slowest_s = max(*rank.world().gather([own_forward_s])[0], 1e-6)
         self._quickest_forward_s = forward_s = min(self._quickest_forward_s, slowest_s)
         micro_s = forward_s / (1 - steptime.BACKWARD_SHARE)
-        timing = syncing.timing(micro_s, micro_s - forward_s)
+        if (
+            fast.most_speedup(syncing.timing(micro_s, micro_s - forward_s), rank.merged_steps)
+            < PLAINLY_FASTER
+        ):
+            return
+        timing = self._time_codecs(model).timing(micro_s, micro_s - forward_s)
         method = fast.choose(
             timing, self._compressor.candidates(model, timing.value_bytes), rank.merged_steps
         )
@@ -121,14 +141,17 @@ class Compressing:
         if self._settled or not (is_due and rank.syncing) or collectives.is_capturing():
             return
         if not any(map(internals.is_under_join, taken)) and (pace := self._observer.agree_on_pace()):
-            self._settle(taken[0], pace.timing(pace.merged * pace.syncs), pace.merged, pace.syncs)
+            self._settle(taken[0], pace)
 
     def stand_down(self) -> None:
         self._settled = True
         self._use(None)
 
-    def _settle(self, model: Any, timing: Timing, accum: int, syncs: int) -> None:
-        rank, self._settled = self._rank, True
+    def _settle(self, model: Any, pace: Pace) -> None:
+        rank, self._settled, accum, syncs = self._rank, True, pace.merged, pace.syncs
+        if fast.most_speedup(pace.timing(accum * syncs), accum) >= fast.WORTH_CHANGING:
+            pace = replace(pace, syncing=self._time_codecs(model))
+        timing = pace.timing(accum * syncs)
         self._compressor.syncs_in_a_step = syncs
         method = fast.choose(timing, self._compressor.candidates(model, timing.value_bytes), accum)
         self._use(method)

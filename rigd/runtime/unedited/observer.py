@@ -165,7 +165,7 @@ class Observer:
             "layout": rank.parallelism,
             "gradient_bytes": collectives.size_bytes(trained)
             * (rank.size if parallelism.is_local_shard(trained) else 1),
-            "syncing": rank.syncing or (compress.describe(trained) if rank.uses_ddp else None),
+            "syncing": compress.describe(trained) if rank.uses_ddp else None,
         }
 
     def _take_finished(self) -> None:
@@ -220,7 +220,7 @@ class Observer:
                 stack=_main_stack() if idle_s >= patience_s and not ended else None,
                 compression=rank.compression,
                 noise_scale=rank.noise_scale,
-                **self._model,
+                **(self._model | {"syncing": rank.syncing} if self._model and rank.syncing else self._model),
                 **(asdict(times) if times else {"merged_steps": rank.merged_steps}),
             )
             jobfiles.write_json(self._path(), asdict(observation), durable=False)
