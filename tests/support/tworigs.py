@@ -5,12 +5,13 @@ the sshd that `make tools` unpacks.
 """
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +100,7 @@ class Lab:
             holder = self.spawn(boot, cwd=self.folder, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             assert holder.stdout and holder.stdout.readline() == "ready\n"
             self._pids[rig] = holder.pid
+            self._stack.callback(_end_logins, holder.pid)
         self.run(
             "a", *f"ip link add wire type veth peer name wire netns {self._pids['b']}".split(), check=True
         )
@@ -115,6 +117,16 @@ class Lab:
         ]:
             assert time.monotonic() < deadline, failed
             time.sleep(0.2)
+
+
+def _end_logins(holder_pid: int) -> None:
+    """Ends what is left in a rig's network. A login whose cable was pulled would wait for hours."""
+    network = os.readlink(f"/proc/{holder_pid}/ns/net")
+    assert network != os.readlink("/proc/self/ns/net")
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        with suppress(OSError):
+            if pid != holder_pid and os.readlink(f"/proc/{pid}/ns/net") == network:
+                os.kill(pid, signal.SIGKILL)
 
 
 @contextmanager
