@@ -12,7 +12,7 @@ REVIEW_EVERY = 8
 RAREST_CHANGE = 16  # k then rests for this part of the steps so far.
 MARGIN = 1.5  # k is lowered only if it would be too large even with this much more noise and sync time.
 RATE_SLACK = 1.15
-RAREST_READING = 4  # While k is far from growing, the noise is read for one in so many reviews.
+REST_STEPS = 24  # While k is far from growing, so many steps go unmeasured after each review.
 
 
 @dataclass(frozen=True)
@@ -38,9 +38,9 @@ class Growth:
         return replace(self, accum=accum, gain=gain, changed_at=self.steps)
 
     def can_skip_readings(self, own_batch: int, timing: Timing) -> bool:
-        """Returns True if the steps up to the next review need not pay for measuring their noise."""
-        scale, is_due = self.noise.scale(own_batch), self.steps // REVIEW_EVERY % RAREST_READING == 0
-        if scale is None or is_due or self.accum > 1 or self.steps < FIRST_CHANGE:
+        """Returns True if the next steps need not pay for measuring their noise."""
+        scale = self.noise.scale(own_batch)
+        if scale is None or self.accum > 1 or self.steps < FIRST_CHANGE:
             return False
         return noise.permitted_accum(scale * MARGIN, own_batch, timing.exposed_s / timing.micro_s) == 1
 

@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from rigd.costmodel import batchplan, fast, growth, methods, steptime
+from rigd.costmodel import batchplan, fast, methods, steptime
 from rigd.costmodel.batchplan import Choice, Plan, Sizing
 from rigd.costmodel.fast import Syncing
 from rigd.costmodel.steptime import Timing
@@ -90,10 +90,7 @@ class Planner:
             if progress.growth and not self.meter:
                 self._follow_noise(progress.growth.gain, timing)
         own_batch = progress.own_batch
-        if (
-            not (self.meter and progress.growth and own_batch)
-            or self.meter.unread_steps < growth.REVIEW_EVERY
-        ):
+        if not (self.meter and progress.growth and own_batch) or not self.meter.is_due:
             return
         steps = self.meter.unread_steps
         progress.growth = progress.growth.after(steps, self.meter.read(self._world, progress.growth.noise))
@@ -113,7 +110,7 @@ class Planner:
             )
             plan = replace(plan, reasons=(*plan.reasons, rate))
             reporter.change(plan, timing, plan.reasons)
-        self.meter.rests = progress.growth.can_skip_readings(own_batch, own)
+        self.meter.rests = not self.meter.rests and progress.growth.can_skip_readings(own_batch, own)
 
     def close(self, has_failed: bool) -> None:
         while self._step_hooks:

@@ -97,7 +97,7 @@ def test_noise_is_read_rarely_only_while_k_is_far_from_growing():
         runs = (Growth(accum).after(steps, Noise(1 / scale, 1000)) for steps in range(8, 136, 8))
         return [run.steps for run in runs if run.can_skip_readings(2, timing(3))]
 
-    assert skipped(scale=2) == [48, 56, 72, 80, 88, 104, 112, 120]
+    assert skipped(scale=2) == list(range(48, 136, 8))
     assert skipped(scale=5) == skipped(scale=2, accum=2) == []
 
 

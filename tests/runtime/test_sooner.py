@@ -132,6 +132,10 @@ def test_where_it_does_not_pay_k_stays_at_1_and_no_bit_changes(case):
     assert_identical(case("quiet").ranks, case("quiet", "by hand").ranks)
 
 
+def test_far_from_growing_the_noise_is_measured_in_one_step_of_four(case):
+    assert case("resting").ranks == [[*range(49), *range(73, 81), *range(105, 112)]] * 2
+
+
 @pytest.mark.parametrize(
     ("habit", "why"), [("unguarded", "without allowing for None"), ("decays", "outside its optimizer")]
 )

@@ -171,6 +171,19 @@ def noisy(link=2e4, noise=30, kind="SGD", steps=NOISY_STEPS, resume_at=None, hab
     }
 
 
+def measured_steps():
+    """Returns the steps whose noise is measured, on a slow link and with a gradient that has little."""
+    slow_down(2e4)
+    net = nn.Linear(256, 1, bias=False)
+    model, optimizer, measured = DistributedDataParallel(net), torch.optim.SGD(net.parameters(), 0.01), []
+    net.weight.register_hook(lambda _: measured.append(bool(net.weight._post_accumulate_grad_hooks)))
+    for _ in range(112):
+        model(1 + 0.3 * torch.randn(256)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [step for step, is_measured in enumerate(measured) if is_measured]
+
+
 def looped(resume=None, steps=80, **options):
     from rigd.train import Loop
 
@@ -222,6 +235,7 @@ CASES = {
     "noisy": (AUTO, noisy, {"link": FOR_K_OF_4}, False),
     "noisy adam": ({**AUTO, "sizing": {"max_accum": 2}}, noisy, {"kind": "Adam"}, False),
     "resumed": (AUTO, noisy, {"resume_at": "noisy", "steps": 8}, False),
+    "resting": (AUTO, measured_steps, {}, False),
     "quiet": (AUTO, noisy, {"noise": 0.3, "steps": 58}, True),
     **{
         habit: (AUTO, noisy, {"habit": habit, "steps": 54}, False)

@@ -130,6 +130,13 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def gradient_of(parameter: Tensor) -> Tensor | None:
+    """Reads .grad past the property that rigd may have put on parameters."""
+    descriptor: Any = Tensor.grad
+    gradient: Tensor | None = descriptor.__get__(parameter)
+    return gradient
+
+
 def version(tensor: Tensor) -> int:
     """Returns a number that grows whenever the tensor is changed in place."""
     return tensor._version

@@ -10,7 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rigd.costmodel import growth
 from rigd.costmodel.noise import Noise
+from rigd.runtime.ddp import internals
 from rigd.runtime.ddp.collectives import World
 
 
@@ -26,6 +28,10 @@ class NoiseMeter:
     def unread_steps(self) -> int:
         return len(self._steps)
 
+    @property
+    def is_due(self) -> bool:
+        return len(self._steps) >= (growth.REST_STEPS if self.rests else growth.REVIEW_EVERY)
+
     def before_sync(self, parameters: Sequence[Tensor]) -> None:
         """Arranges to see each gradient in the next backward call, just before DDP takes it."""
         self._unhook()
@@ -39,7 +45,7 @@ class NoiseMeter:
         self._unhook()
         own, self._own_norms = self._own_norms, {}
         if own:
-            mean_power = _power([_row_norms(parameter) for parameter in own])
+            mean_power = _power([_row_norms(internals.gradient_of(parameter)) for parameter in own])
             # A step's passes may be synced one by one. Then each adds its own spread.
             spread = (
                 _power(list(own.values())) - mean_power + (0 if self._powers is None else self._powers[1])
@@ -63,21 +69,20 @@ class NoiseMeter:
         return noise
 
     def _note(self, parameter: Tensor) -> None:
-        if parameter.grad is not None and not parameter.grad.is_sparse:
-            self._own_norms[parameter] = _row_norms(parameter)
+        if (gradient := internals.gradient_of(parameter)) is not None and not gradient.is_sparse:
+            self._own_norms[parameter] = _row_norms(gradient)
 
     def _unhook(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
 
-def _row_norms(parameter: Tensor) -> Tensor:
+def _row_norms(gradient: Tensor | None) -> Tensor:
     """One sum over millions of values would round away the small difference that is looked for."""
-    assert parameter.grad is not None
-    gradient = parameter.grad.detach()
+    assert gradient is not None
     wide = torch.promote_types(gradient.dtype, torch.float32)
     norms: Tensor = torch.linalg.vector_norm(
-        gradient, dim=tuple(range(1, gradient.dim())) or None, dtype=wide
+        gradient.detach(), dim=tuple(range(1, gradient.dim())) or None, dtype=wide
     )
     return norms.flatten()
 

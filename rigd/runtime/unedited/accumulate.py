@@ -5,6 +5,7 @@ pass the gradients are lifted off the parameters. So the script's own clipping, 
 nothing to work on, and in the last step they find the whole sum. Each optimizer counts its own k steps.
 """
 
+import operator
 import sys
 import weakref
 from collections.abc import Iterator
@@ -51,6 +52,7 @@ class Accumulator:
         self._apart = False
         self._found_none = False  # The script has read a withheld .grad since the last pass.
         self._tracked_at: tuple[int, ...] = ()
+        self._listed_at_one: list[Tensor] = []  # These were all the parameters then, if k was 1.
         process.at_exit(self._finish)
 
     @property
@@ -101,6 +103,10 @@ class Accumulator:
         if (moment := (rank.steps, len(rank.optimizers), len(rank.models))) == self._tracked_at:
             return
         self._tracked_at = moment
+        listed = [*rank.stepped_parameters(), *rank.synced_parameters()] if self._k == 1 else []
+        before, self._listed_at_one = self._listed_at_one, listed
+        if listed and len(before) == len(listed) and all(map(operator.is_, before, listed)):
+            return  # No step is skipped, so none has a pace to keep.
         stepped = set(rank.stepped_parameters())
         models = [
             state.parameters for state in rank.models.values() if not stepped.isdisjoint(state.parameters)
@@ -217,12 +223,12 @@ class Accumulator:
             self._sums.lifted.pop(parameter, None)
 
     def count_step(self, optimizer: Optimizer) -> None:
-        rank, held = self._rank, [each for each in parameters_of(optimizer) if each in self._skipped]
+        rank, held = self._rank, self._skipped.keys() & parameters_of(optimizer)
         if not rank.backwards or self._stepped.issuperset(held):
             return
         self._merging.count_step()
         if not self._is_idle:
-            if len({self._skipped[each] for each in held}) > 1:
+            if self._k > 1 and len({self._skipped[each] for each in held}) > 1:
                 rank.stop("its optimizers take turns, and step some of the same parameters")
             self.checks.step(held, skipped=self.skips(optimizer))
             self._apart |= rank.backwards > 1
@@ -230,7 +236,7 @@ class Accumulator:
         self._fresh.difference_update(held)
         was_waiting = bool(self._never_updated)
         if self.skips(optimizer):
-            self._never_updated.update(each for each in held if each not in self._updated)
+            self._never_updated.update(held - self._updated)
         else:
             self._updated.update(held)
             self._never_updated.difference_update(held)
@@ -249,7 +255,7 @@ class Accumulator:
         self._fresh -= idle
         for parameter in () if self._only_checks else stepped | idle:
             self._sums.end_step(parameter)
-        for parameter in stepped & self._skipped.keys():
+        for parameter in stepped & self._skipped.keys() if self._k > 1 else ():
             self._skipped[parameter] = (self._skipped[parameter] + 1) % self._k
         if self._growing and not any(
             count for each, count in self._skipped.items() if self._has_stepped(each)

@@ -52,7 +52,8 @@ class Checks:
     def after_backward(self, reached: set[Tensor], fresh: set[Tensor]) -> None:
         if self._changed & reached:
             self._rank.cannot_merge("the script changes its gradients between the passes of a step")
-        self._versions = {each: internals.version(each.grad) for each in fresh if each.grad is not None}
+        gradients = ((each, internals.gradient_of(each)) for each in fresh)
+        self._versions = {each: internals.version(its) for each, its in gradients if its is not None}
 
     def note_turn(self, parameters: set[Tensor]) -> None:
         """Notes parameters that got gradients in a step which was another optimizer's."""
@@ -60,11 +61,10 @@ class Checks:
 
     def before_update(self, parameters: list[Tensor]) -> None:
         """At k = 1 no step is skipped, so a change of the weights has to show between two updates."""
-        self._compare(
-            {each: self._updated_norms.pop(each) for each in parameters if each in self._updated_norms}
-        )
+        if norms := self._updated_norms:
+            self._compare({each: norms.pop(each) for each in parameters if each in norms})
 
-    def step(self, parameters: list[Tensor], skipped: bool) -> None:
+    def step(self, parameters: set[Tensor], skipped: bool) -> None:
         rank = self._rank
         if not self._passed_over.isdisjoint(parameters):
             rank.cannot_merge(
@@ -74,13 +74,12 @@ class Checks:
             rank.cannot_merge("the script sets .grad itself")
         if rank.merged_steps == 1 and rank.steps < CHECKED_STEPS:
             self._updated_norms |= {parameter: _norm(parameter) for parameter in parameters}
-        held = set(parameters)
         for state in rank.models.values():
             if (
                 not skipped
                 and state.passes
                 and not state.wanted_sync
-                and not held.isdisjoint(state.parameters)
+                and not parameters.isdisjoint(state.parameters)
             ):
                 rank.cannot_merge("the script stepped without a pass that DDP syncs")
 

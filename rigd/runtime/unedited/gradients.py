@@ -290,7 +290,7 @@ def _compares_with_none(code: CodeType, offset: int) -> bool:
 
 def _version(parameter: Tensor) -> tuple[Tensor | None, int]:
     """Returns what changes whenever a gradient is replaced or added to."""
-    gradient = _GRAD.__get__(parameter)
+    gradient = internals.gradient_of(parameter)
     return gradient, 0 if gradient is None else internals.version(gradient)
 
 

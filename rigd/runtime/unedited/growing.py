@@ -60,7 +60,7 @@ class Growing:
         self._meter.after_sync()
         if any(map(internals.is_under_join, rank.models)):  # Some ranks may have left already.
             self._is_on = False
-        if self._is_on and self._meter.unread_steps >= growth.REVIEW_EVERY and not collectives.is_capturing():
+        if self._is_on and self._meter.is_due and not collectives.is_capturing():
             self._review()
 
     def end_step(self) -> None:
@@ -91,7 +91,8 @@ class Growing:
             if not self._change and (found := self._growth.review(rank.sizing, rank.size, timing)):
                 self._growth, self._change = found[0], (found[1], timing)
                 rank.grows_next = True
-            self._meter.rests = is_moot or self._growth.can_skip_readings(rank.size, timing)
+            may_rest = not self._meter.rests and self._growth.can_skip_readings(rank.size, timing)
+            self._meter.rests = is_moot or may_rest
         if not self._change:
             self._save()
 

@@ -35,7 +35,7 @@ class _Journal:
         self._busy = threading.local()
         self._numbers = itertools.count()
         self._copied_bytes = 0
-        self._handlers: dict[str, Callable[..., None]] = {
+        self.handlers: dict[str, Callable[..., None]] = {
             "open": self._on_open,
             "os.mkdir": lambda name, _, folder: self._on_new_name(name, folder),
             "os.remove": self._on_remove,
@@ -46,11 +46,11 @@ class _Journal:
         }
 
     def audit(self, event: str, args: tuple[Any, ...]) -> None:
-        if event in self._handlers and self.recording and not getattr(self._busy, "now", False):
+        if self.recording and not getattr(self._busy, "now", False):
             self._busy.now = True
             try:
                 with suppress(OSError, ValueError, TypeError):  # The call itself is about to fail too.
-                    self._handlers[event](*args)
+                    self.handlers[event](*args)
             finally:
                 self._busy.now = False
 
@@ -140,8 +140,14 @@ class _Journal:
 def attach(_builtins: object) -> None:
     global _journal
     _journal = journal = _Journal(os.path.realpath(os.environ[jobfiles.JOURNAL_VARIABLE]))
-    sys.addaudithook(journal.audit)
-    plain_open = io.open
+    events, plain_open = frozenset(journal.handlers), io.open
+
+    def audit(event: str, args: tuple[Any, ...]) -> None:
+        """Python keeps it for good and calls it for each id(), where a method takes four times as long."""
+        if event in events:
+            journal.audit(event, args)
+
+    sys.addaudithook(audit)
 
     class CountingOpen:
         """This is no function, since a function would become a method where a class keeps `open`."""
