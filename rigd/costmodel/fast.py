@@ -9,6 +9,9 @@ from rigd.costmodel.methods import Compress, Method
 from rigd.costmodel.steptime import Timing
 
 WORTH_CHANGING = 1.1  # A smaller gain is worth no change of arithmetic, and no advice.
+# Steps in 16 bits may show that the link takes only this share of its timing. They can show no less, since a
+# sync that the backward pass hides says little about the link.
+LEAST_SHOWN = 0.8
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,9 @@ class Syncing:
         timing = self.timing((working_s - overlapped_s) / units, backward_s - overlapped_s)
         if not method:  # A timing that was disturbed must not make a fast link look slow.
             return replace(timing, allreduce_s=min(self.plain_s, sent_s))
+        if not methods.has_codec(method):  # It runs the same collective, and so tells of the plain one.
+            shown_s = sent_s / methods.sent_share(method, self.value_bytes)
+            timing = replace(timing, allreduce_s=min(self.plain_s, max(shown_s, LEAST_SHOWN * self.plain_s)))
         # Beside a backward pass a method takes longer than it did alone, and so will the others of its kind.
         sent = timing.with_method(method)
         more_s = sent.codec_for_s(exposed_s + overlapped_s) - sent.codec_s

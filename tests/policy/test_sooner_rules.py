@@ -35,6 +35,12 @@ def test_a_busy_link_hides_part_of_the_codec_and_a_free_one_none():
         assert seen.observed(3, 2, 20, "int4", 1).step_s(1) == pytest.approx(3 + 20)
 
 
+def test_steps_in_16_bits_correct_a_links_timing_but_cannot_make_a_slow_link_look_fast():
+    seen = fast.Syncing(10**6, plain_s=10, codecs_s={"bf16": 0, "int8": 0, "int4": 0})
+    assert seen.observed(1, 0.6, 4.5, "bf16", 1).step_s(1) == pytest.approx(1 + 4.5)
+    assert fast.compressed(seen.observed(1, 0.6, 0, "bf16", 1), "auto")[1] == "int4"
+
+
 def test_a_codec_that_costs_more_than_it_saves_is_passed_over():
     assert fast.compressed(timing(4, codecs_s={"int8": 2, "int4": 2}), "auto")[1] == "bf16"
 

@@ -49,13 +49,18 @@ class Compressing:
         rank = self._rank
         if self._has_trial:
             self._take(model)
-        if self._began is None and self._syncs < EARLY_SYNCS and not collectives.is_capturing():
+        if self._began is None and self._is_early and not collectives.is_capturing():
             self._began = rank.world().mark()
 
     @property
     def _has_trial(self) -> bool:
         """A trial comes before the first pass, and needs the methods' times."""
         return bool(self._rank.measuring or self._rank.sizing.efficiency)
+
+    @property
+    def _is_early(self) -> bool:
+        is_open = self._compressor.asked == methods.AUTO and not (self._settled or self._rank.measuring)
+        return is_open and self._syncs < EARLY_SYNCS
 
     def _take(self, model: Any) -> None:
         """Every rank has to come here, which a forward pass alone does not promise."""
@@ -94,8 +99,7 @@ class Compressing:
 
     def before_sync(self) -> None:
         rank = self._rank
-        is_early = self._syncs < EARLY_SYNCS and not (self._settled or rank.measuring)
-        forward_ended = rank.world().mark() if is_early and not collectives.is_capturing() else None
+        forward_ended = rank.world().mark() if self._is_early and not collectives.is_capturing() else None
         for model, state in list(rank.models.items()):
             if state.will_sync:
                 self._take(model)
