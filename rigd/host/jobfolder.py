@@ -30,6 +30,7 @@ _MOST_FILES = 1000  # A job of 32 ranks makes about 170.
 _MOST_RANKS = 64
 _OBSERVATION = re.compile(r"observed([0-9]{1,6})\.json")
 READER_COMES_WITHIN_S = 30
+SPARE_OUTCOMES = "outcomes"  # This folder lies beside that of the jobs.
 
 
 def _reader_line(offset: int, patience_s: float) -> bytes:
@@ -39,6 +40,7 @@ def _reader_line(offset: int, patience_s: float) -> bytes:
 class JobFolder:
     def __init__(self, jobs_dir: Path, job_id: int, attempt: int, uid: int) -> None:
         self.path = jobs_dir / (str(job_id) if attempt == 1 else f"{job_id}.{attempt}")
+        self._spare_outcome = jobs_dir.with_name(SPARE_OUTCOMES).absolute() / self.path.name
         self._uid = uid
 
     def prepare(self, launch: jobfiles.Launch, ticket: str, caller: Caller, is_attached: bool) -> None:
@@ -49,6 +51,9 @@ class JobFolder:
         self.path.mkdir(mode=0o700)
         (self.path / jobfiles.ticket_file(ticket)).write_text(json.dumps(launch))
         (self.path / jobfiles.OUTCOME_DRAFT).write_text(" " * jobfiles.OUTCOME_BYTES)
+        with suppress(OSError):  # The jobs' folder may be on a disk of its own.
+            self._spare_outcome.parent.mkdir(mode=0o700, exist_ok=True)
+            os.link(self.path / jobfiles.OUTCOME_DRAFT, self._spare_outcome)
         (self.path / jobfiles.SUPERVISOR_LOG).touch()
         if is_attached:
             (self.path / jobfiles.READER).write_bytes(_reader_line(0, READER_COMES_WITHIN_S))
@@ -89,11 +94,20 @@ class JobFolder:
         return os.path.lexists(self.path / jobfiles.LAUNCH)
 
     def is_unused(self) -> bool:
-        """Returns True if the folder was prepared and no supervisor has taken the job.
+        """Returns True if the folder was prepared and no supervisor has taken the job."""
+        if self.was_started():
+            return False
+        if os.path.lexists(self.path / jobfiles.OUTCOME_DRAFT):
+            return True
+        if not (spare := self.open_file(self._spare_outcome)):
+            return False
+        with spare:
+            return spare.read(len(jobfiles.TAKEN)).isspace()
 
-        A folder that someone has deleted does not count as unused, since its job may well have run.
-        """
-        return os.path.lexists(self.path / jobfiles.OUTCOME_DRAFT) and not self.was_started()
+    def outcome(self) -> jobfiles.Outcome | None:
+        return self.read(jobfiles.OUTCOME, jobfiles.Outcome) or self.read(
+            self._spare_outcome, jobfiles.Outcome
+        )
 
     def is_gone(self) -> bool:
         return not os.path.lexists(self.path / jobfiles.CONTROL)
@@ -105,9 +119,9 @@ class JobFolder:
             os.chown(self.path, self._uid, -1, follow_symlinks=False)
 
     def remove(self) -> None:
-        for name in self.names():
+        for path in (*(self.path / name for name in self.names()), self._spare_outcome):
             with suppress(OSError):
-                (self.path / name).unlink()
+                path.unlink()
         with suppress(OSError):
             self.path.rmdir()
 
@@ -125,11 +139,11 @@ class JobFolder:
             os.close(control)
         return control is not None
 
-    def open_file(self, name: str) -> BinaryIO | None:
+    def open_file(self, name: str | Path) -> BinaryIO | None:
         descriptor = self._open(name, os.O_RDONLY, stat.S_ISREG)
         return None if descriptor is None else open(descriptor, "rb", buffering=0)
 
-    def read(self, name: str, record: type[T]) -> T | None:
+    def read(self, name: str | Path, record: type[T]) -> T | None:
         """Returns the record in a JSON file, or None if the file is absent or makes no sense."""
         if not (file := self.open_file(name)):
             return None
@@ -155,7 +169,7 @@ class JobFolder:
             lines = file.read(_RECORD_LIMIT_BYTES).decode(errors="replace").strip().splitlines()
         return lines[-1][:300] if lines else None
 
-    def _open(self, name: str, access: int, is_kind: Callable[[int], bool]) -> int | None:
+    def _open(self, name: str | Path, access: int, is_kind: Callable[[int], bool]) -> int | None:
         try:
             descriptor = os.open(self.path / name, access | os.O_NOFOLLOW | os.O_NONBLOCK)
         except OSError as error:

@@ -15,7 +15,10 @@ from rigd.base.source import Source
 LAUNCH = "launch.json"
 CONTROL = "control"  # A FIFO that has a reader while the supervisor lives. The bytes below end the job.
 OUTCOME = "outcome.json"  # The supervisor writes it last. A job that ended without one is lost.
-OUTCOME_DRAFT = "outcome.draft"  # It is written at the launch, so that the outcome has room on a full disk.
+# It is blank at the launch, so that the outcome has room on a full disk. The supervisor writes TAKEN into it,
+# and later the outcome. The daemon keeps a second link to it, which tells both if the folder is deleted.
+OUTCOME_DRAFT = "outcome.draft"
+TAKEN = b"taken"
 REPORT = "report.json"  # rigd.train writes it in rank 0.
 REFUSAL = "refusal.json"  # It says why a rank stopped the job rather than train something else.
 NEVER_UPDATED = "never-updated.json"  # It is there while --accum has kept the script from every update.

@@ -16,7 +16,7 @@ from rigd.daemon.store import steadyclock, store
 from rigd.errors import BadInput
 from rigd.model.events import Event
 from support.dates import DatedRig
-from support.harness import BIN, assert_refused, cards_toml, eventually, until
+from support.harness import BIN, alive, assert_refused, cards_toml, eventually, until
 
 TRUE = ("--launcher", "none", "--", "true")
 
@@ -102,6 +102,35 @@ def test_running_jobs_outlive_their_folders(rig, pattern, daemon):
     eventually(lambda: rig.output(lasting).endswith("after\n"))
     assert "of output missing here, as its file was deleted" in rig.output(lasting)
     assert rig.json("cancel", lasting)["exit_code"] == 130
+
+
+def test_a_job_that_ended_unseen_keeps_its_exit_code_when_its_folder_is_deleted(rig):
+    job = rig.submit(f"{until('go')}; exit 7")
+    (supervisor,) = rig.supervisors()
+    rig.stop(kill=True)
+    rig.write("go", "")
+    eventually(lambda: not alive(supervisor.pid))
+    shutil.rmtree(rig.state / "jobs")
+    assert rig.start().ended(job)["exit_code"] == 7
+
+
+@pytest.mark.parametrize(
+    "before", ["os.chdir(folder)", "home = Home(", "launch = home.take(", "home.record("]
+)
+@pytest.mark.parametrize("daemon", ["runs", "is away"])
+def test_a_job_whose_folder_is_deleted_as_it_starts_runs_once(rig, before, daemon):
+    main = next(rig.state.glob("lib/*/rigd/runtime/supervisor/__main__.py"))
+    pause = f"os.system('cd {rig.folder}; touch paused; {until('go')}'); "
+    main.write_text(main.read_text().replace(before, pause + before))
+    job = rig.submit("echo ran >> ledger; exit 7")
+    eventually((rig.folder / "paused").exists)
+    if daemon == "is away":
+        rig.stop(kill=True)
+    subprocess.run(["rm", "-rf", rig.state / "jobs"])
+    rig.write("go", "")
+    if daemon == "is away":
+        rig.start()
+    assert (rig.ended(job)["exit_code"], (rig.folder / "ledger").read_text()) == (7, "ran\n")
 
 
 def test_a_stopped_supervisor_outlives_its_folder_and_a_killed_one_is_lost(rig):

@@ -55,6 +55,7 @@ def start_part(folder, position, port, command):
     folder.mkdir()
     os.mkfifo(folder / jobfiles.CONTROL)
     (folder / jobfiles.SUPERVISOR_LOG).touch()
+    (folder / jobfiles.OUTCOME_DRAFT).touch()
     (folder / jobfiles.ticket_file("1")).write_text(json.dumps(launch))
     return subprocess.Popen([sys.executable, "-m", "rigd.runtime.supervisor", folder, "1"])
 

@@ -17,8 +17,6 @@ _ANY_SIZE = resource.RLIM_INFINITY, resource.RLIM_INFINITY
 
 class Faults:
     def __init__(self, folder: Path) -> None:
-        # These jobs had just ended or not begun, and left no other trace.
-        self.ends_deleted: set[int] = set()
         self.logs_deleted: set[int] = set()
         self.undo = ExitStack()
         self._folder = folder
@@ -37,12 +35,7 @@ class Faults:
 
     def delete_the_job_folders(self, _daemon: psutil.Process) -> None:
         doomed = (self._state / "jobs").rename(self._folder / "doomed")
-        unfinished = running(self._folder)
-        for folder in doomed.iterdir():
-            job_id = int(folder.name.partition(".")[0])
-            self.logs_deleted.add(job_id)
-            if job_id in unfinished and ((folder / "outcome.json").exists() or any(folder.glob("ticket-*"))):
-                self.ends_deleted.add(job_id)
+        self.logs_deleted.update(int(folder.name.partition(".")[0]) for folder in doomed.iterdir())
         while doomed.exists():
             shutil.rmtree(doomed, ignore_errors=True)
 

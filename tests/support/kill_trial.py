@@ -122,20 +122,12 @@ def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]
     counts["launches cut short, and queued again"] = log.count("cut short")
     counts.update(f"jobs {job['state']}" for job in jobs)
     counts["jobs pruned"] = max(job["id"] for job in jobs) - len(jobs)
-    faults = audit(
-        [each for each in users.sent if each.job_id not in host.ends_deleted],
-        jobs,
-        (folder / "ledger").read_text(),
-    )
-    faults += (fault for job_ids, fault in users.faults if job_ids.isdisjoint(host.ends_deleted))
+    faults = audit(users.sent, jobs, (folder / "ledger").read_text()) + users.faults
     faults += (
         f"misreported: job {job['id']} was interrupted, and is {job['state']}"
         for job in jobs
-        if job["name"] in users.interrupted
-        and job["state"] != "cancelled"
-        and job["id"] not in host.ends_deleted
+        if job["name"] in users.interrupted and job["state"] != "cancelled"
     )
-    counts["jobs not judged, as their only trace was deleted"] = len(host.ends_deleted)
     if not (served["cancelling"] or served["reason"].startswith("cancelled before")):
         faults.append(f"lost: the service had ended, as {served['state']}: {served['reason']}")
     del outlived[service]

@@ -60,7 +60,7 @@ class Sent:
 class Users:
     def __init__(self, folder: Path, host: Faults) -> None:
         self.sent: list[Sent] = []
-        self.faults: list[tuple[set[int], str]] = []  # Each has the jobs that it concerns.
+        self.faults: list[str] = []
         self.interrupted: set[str] = set()  # Jobs of these names are cancelled, if they were made at all.
         self.counts: Counter[str] = Counter()
         self.stop = threading.Event()
@@ -131,7 +131,7 @@ class Users:
                 self.counts["attached runs"] += 1
                 if (done.returncode, done.stdout) != (0, whole):
                     said = f"{len(done.stdout)} of {len(whole)} bytes, and {done.stderr[-300:]!r}"
-                    self.faults.append(({job_id}, f"lost: the reader of job {job_id} got {said}"))
+                    self.faults.append(f"lost: the reader of job {job_id} got {said}")
 
     def come_through_other_shells(self) -> None:
         """Sweeps a shell command that has odd words and braces of its own, through -H."""
@@ -143,7 +143,7 @@ class Users:
                 self.counts["runs through -H"] += 1
                 if done.stdout != f"1 own {ODD_WORD}\n":
                     said = f"{done.stdout!r} and {done.stderr[-300:]!r}"
-                    self.faults.append(({job_id}, f"misreported: through {shell}, job {job_id} gave {said}"))
+                    self.faults.append(f"misreported: through {shell}, job {job_id} gave {said}")
 
     def interrupt_a_submission(self, daemon: psutil.Process) -> None:
         """Presses Ctrl-C while the daemon is frozen, which then wakes to the request just before its kill."""
@@ -157,7 +157,7 @@ class Users:
             said = submitting.communicate(timeout=30)[1]
         daemon.resume()
         if submitting.returncode != 130 or "the daemon does not answer" not in said:
-            self.faults.append((set(), f"misreported: {name} ended with {submitting.returncode}: {said}"))
+            self.faults.append(f"misreported: {name} ended with {submitting.returncode}: {said}")
 
     def retry_chains(self) -> None:
         """Runs a job after another, and then retries both."""
@@ -177,9 +177,7 @@ class Users:
                 marks = "".join(file.read().split())
             self.counts["chains retried"] += 1
             if marks != "aAbaAb":
-                self.faults.append(
-                    ({first, second}, f"doubled: the chain of jobs {first} and {second} ran {marks}")
-                )
+                self.faults.append(f"doubled: the chain of jobs {first} and {second} ran {marks}")
 
     def cancel_sweeps(self) -> None:
         """Submits a held sweep that is named by its values, one of them empty, and cancels it.
@@ -197,10 +195,10 @@ class Users:
             states = {self.call("GET", f"jobs/{job_id}")["state"] for job_id in (ids[0], ids[-1])}
             self.call("POST", "jobs/cancel", {"ids": [older]})
             if older not in (job["id"] for job in self.call("GET", "jobs", ended=SWEPT // 2)["jobs"]):
-                self.faults.append(({older}, f"misreported: job {older} is not among the latest endings"))
+                self.faults.append(f"misreported: job {older} is not among the latest endings")
             self.counts["sweeps cancelled"] += 1
             if len(ids) != SWEPT or states != {"cancelled"} or any(self._folder.glob(f"{name}-*")):
-                self.faults.append((set(ids), f"misreported: the sweep from job {ids[0]} is {states}"))
+                self.faults.append(f"misreported: the sweep from job {ids[0]} is {states}")
 
     def stop_supervisors(self) -> None:
         """Runs jobs that stop their own supervisors, and so depend on the daemon for their time limit."""
@@ -210,9 +208,7 @@ class Users:
             )
             self.counts["supervisors stopped"] += 1
             if job["state"] != "timed_out":
-                self.faults.append(
-                    ({job["id"]}, f"misreported: job {job['id']} is {job['state']}: {job['reason']}")
-                )
+                self.faults.append(f"misreported: job {job['id']} is {job['state']}: {job['reason']}")
 
     def _turns(self, kind: str, pause_s: float) -> Iterator[str]:
         for number in itertools.count():
@@ -246,5 +242,5 @@ class Users:
         done = subprocess.CompletedProcess(process.args, process.returncode, *printed)
         named = re.search(r"\bjob (\d+)", done.stderr)
         if not (named or re.search("no daemon is listening|so nothing was changed", done.stderr)):
-            self.faults.append((set(), f"lost: {name} ended with {done.returncode}: {done.stderr}"))
+            self.faults.append(f"lost: {name} ended with {done.returncode}: {done.stderr}")
         return done, int(named[1]) if named else None

@@ -45,11 +45,7 @@ class JobMonitor:
     def interrupted(self) -> list[OpenJob]:
         """Returns the running jobs that have left no outcome. Call it after a reboot, before `adopt`."""
         folders = ((entry, self._jobs.folder(entry.job)) for entry in self._jobs.entries("running"))
-        return [
-            entry
-            for entry, folder in folders
-            if not folder.is_supervised() and not folder.read(jobfiles.OUTCOME, jobfiles.Outcome)
-        ]
+        return [entry for entry, folder in folders if not folder.is_supervised() and not folder.outcome()]
 
     def hold_after_outage(self, entry: OpenJob) -> None:
         """Holds a job whatever its --retries, as it may have taken the machine down. A service returns."""

@@ -120,7 +120,7 @@ class Run:
             on_change()
             await self._until_closed(control)
         self.folder.withdraw()
-        self.outcome = await _patiently(lambda: self.folder.read(jobfiles.OUTCOME, jobfiles.Outcome))
+        self.outcome = await _patiently(self.folder.outcome)
         if self.outcome is None and not self.folder.is_unused():
             await self._end_strays(job)
         self.exited_at = time.monotonic()

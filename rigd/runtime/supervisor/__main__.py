@@ -1,6 +1,5 @@
 """python -m rigd.runtime.supervisor FOLDER TICKET"""
 
-import json
 import os
 import sys
 from contextlib import suppress
@@ -15,17 +14,15 @@ def main(folder: str, ticket: str) -> None:
         os.chdir(folder)
         # This comes first, so that a job which has started looks alive.
         control = os.open(jobfiles.CONTROL, os.O_RDWR)
-        os.rename(jobfiles.ticket_file(ticket), jobfiles.LAUNCH)
+        os.dup2(os.open(jobfiles.SUPERVISOR_LOG, os.O_WRONLY | os.O_APPEND), sys.stderr.fileno())
+        # The daemon may have passed a second descriptor of the FIFO, which would keep it open.
+        for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, control}:
+            with suppress(OSError):  # The listing's own is closed already.
+                os.close(descriptor)
+        home = Home(folder, control)
+        launch = home.take(ticket)
     except FileNotFoundError:
-        return  # a later daemon has withdrawn it
-    # The daemon may have passed a second descriptor of the FIFO, which would keep it open.
-    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, control}:
-        with suppress(OSError):  # The listing's own is closed already.
-            os.close(descriptor)
-    os.dup2(os.open(jobfiles.SUPERVISOR_LOG, os.O_WRONLY | os.O_APPEND), sys.stderr.fileno())
-    with open(jobfiles.LAUNCH) as file:
-        launch: jobfiles.Launch = json.load(file)
-    home = Home(folder, control)
+        return  # A later daemon has withdrawn it, or its folder was deleted.
     home.record(Supervisor(launch, control, home=home).run())
 
 

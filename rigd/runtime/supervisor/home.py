@@ -19,6 +19,19 @@ class Home:
     def __init__(self, path: str, control: int) -> None:
         self._path = path
         self._control = control
+        self._draft = os.open(jobfiles.OUTCOME_DRAFT, os.O_WRONLY)
+
+    def take(self, ticket: str) -> jobfiles.Launch:
+        """Takes the job, or raises FileNotFoundError and leaves it untaken."""
+        with open(jobfiles.ticket_file(ticket)) as file:
+            launch: jobfiles.Launch = json.load(file)
+        os.pwrite(self._draft, jobfiles.TAKEN, 0)
+        try:
+            os.rename(jobfiles.ticket_file(ticket), jobfiles.LAUNCH)
+        except FileNotFoundError:
+            os.pwrite(self._draft, b" " * len(jobfiles.TAKEN), 0)
+            raise
+        return launch
 
     def is_gone(self) -> bool:
         return not self._has(jobfiles.CONTROL)
@@ -35,12 +48,15 @@ class Home:
             other = os.eventfd(0)  # It is never ready to be read.
         os.dup2(other, self._control, inheritable=False)
         os.close(other)
-        with suppress(
-            OSError
-        ):  # It gets its name last, since a FIFO with no reader means that the job has ended.
+        # It gets its name last, since a FIFO with no reader means that the job has ended.
+        with suppress(OSError):
             os.rename(_CONTROL_DRAFT, jobfiles.CONTROL)
 
     def record(self, outcome: jobfiles.Outcome) -> None:
+        with suppress(
+            OSError
+        ):  # The folder may have another draft by now, and the daemon's link has this one.
+            os.pwrite(self._draft, json.dumps(outcome).encode(), 0)
         deadline = time.monotonic() + FOLDER_RETURNS_WITHIN_S
         while True:
             if self.is_gone():

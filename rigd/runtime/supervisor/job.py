@@ -75,9 +75,10 @@ class Supervisor:
     def run(self) -> jobfiles.Outcome:
         self._listen()
         sdnotify.send("READY=1")
-        self._start(self._start_sidecars)
         while self._outcome is None or processes.any_child():
-            if not (self._ranks or self._outcome) and self._is_ready():
+            if not (self._log or self._outcome):
+                self._start(self._start_sidecars)
+            if self._log and not (self._ranks or self._outcome) and self._is_ready():
                 self._start(self._start_ranks)
             self._mend_home()
             self._read_unless_backed_up()
@@ -160,6 +161,8 @@ class Supervisor:
         try:
             start()
         except (OSError, ValueError, subprocess.SubprocessError) as error:
+            if self._home and self._home.is_gone() and not self._ranks:
+                return  # It is tried again once the folder is back.
             self._end(EXIT_NOT_RUN, "could not start", grace_s=0, error=str(error)[:300])
 
     def _start_sidecars(self) -> None:
@@ -192,8 +195,11 @@ class Supervisor:
             launch["banner"].append("It shares through NVIDIA MPS.")
         assert self._log
         self._say([*launch["banner"], *self._compare_source()])
-        for number, spec in enumerate(launch["ranks"], launch["first_rank"]):
-            file = LogFile(jobfiles.rank_log(number), launch["log_limit_bytes"] // 2 // ranks)
+        specs = dict(enumerate(launch["ranks"], launch["first_rank"]))
+        files = [
+            LogFile(jobfiles.rank_log(number), launch["log_limit_bytes"] // 2 // ranks) for number in specs
+        ]
+        for (number, spec), file in zip(specs.items(), files, strict=True):
             output = RankOutput(number, file, self._log, has_peers=ranks > 1 or bool(self._rendezvous))
             terminal = None if number else self._terminal
             process = processes.start_rank(launch, spec, terminal.job_side if terminal else None)
