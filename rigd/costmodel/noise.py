@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 # A larger batch has to keep this share of the progress that each sample makes in the script's own.
 KEPT_PROGRESS = 0.8
+LEAST_SPEEDUP = 1.1  # The model is too rough to promise a smaller gain in the time to a loss.
 FEWEST_AVERAGED, MOST_AVERAGED = 16, 1000  # Between these, an average spans an eighth of the readings so far.
 DOUBT = 0.1  # One reading shows a noise scale of at most its batch over this.
 
@@ -56,4 +57,6 @@ def permitted_accum(noise_scale: float, own_batch: float, sync_cost: float) -> i
     """
     relative = noise_scale / own_batch
     quickest = round(math.sqrt(sync_cost * relative))
-    return max(1, min(quickest, math.floor((1 + relative) / KEPT_PROGRESS - relative)))
+    accum = max(1, min(quickest, math.floor((1 + relative) / KEPT_PROGRESS - relative)))
+    speedup = gain(noise_scale, own_batch, own_batch * accum) * (1 + sync_cost) / (accum + sync_cost)
+    return accum if speedup >= LEAST_SPEEDUP else 1

@@ -75,6 +75,11 @@ def test_steps_that_overflowed_are_passed_over_and_ranks_with_the_same_data_perm
     assert noise.permitted_accum(Noise().with_reading(1, 0, 2, 2).scale(2), 2, sync_cost=100) == 1
 
 
+def test_k_stays_at_1_where_it_would_gain_less_than_a_tenth():
+    assert [noise.permitted_accum(16, 2, sync_cost) for sync_cost in (0.3, 0.5, 1)] == [1, 1, 3]
+    assert noise.permitted_accum(2000, 2, sync_cost=0.3) > 1
+
+
 def test_k_is_the_least_of_three_bounds_and_never_slows_the_progress():
     draw = random.Random(0)
     for _ in range(500):
