@@ -9,9 +9,9 @@ from rigd.costmodel.methods import Compress, Method
 from rigd.costmodel.steptime import Timing
 
 WORTH_CHANGING = 1.1  # A smaller gain is worth no change of arithmetic, and no advice.
-# Steps in 16 bits may show that the link takes only this share of its timing. They can show no less, since a
-# sync that the backward pass hides says little about the link.
-LEAST_SHOWN = 0.8
+# Real steps may lower the link's timing to this share of it. They may not lower it further, since a sync that
+# the backward pass hides says little about the link.
+LEAST_CORRECTED = 0.8
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ class Syncing:
             return replace(timing, allreduce_s=min(self.plain_s, sent_s))
         if not methods.has_codec(method):  # It runs the same collective, and so tells of the plain one.
             shown_s = sent_s / methods.sent_share(method, self.value_bytes)
-            timing = replace(timing, allreduce_s=min(self.plain_s, max(shown_s, LEAST_SHOWN * self.plain_s)))
+            corrected_s = min(self.plain_s, max(shown_s, LEAST_CORRECTED * self.plain_s))
+            timing = replace(timing, allreduce_s=corrected_s)
         # Beside a backward pass a method takes longer than it did alone, and so will the others of its kind.
         sent = timing.with_method(method)
         more_s = sent.codec_for_s(exposed_s + overlapped_s) - sent.codec_s
@@ -98,7 +99,7 @@ def explain(timing: Timing, asked: Compress, method: Method | None, accum: float
     if not method and most_speedup(timing, accum) < WORTH_CHANGING:
         plain = timing.with_method(None)
         return (
-            f"Compression: none, since it would gain little. The all-reduce takes up "
+            "Compression: none, since it would gain little. The all-reduce takes up "
             f"{text.duration(plain.exposed_s)} of a step of {text.duration(plain.step_s(accum))}."
         )
     among = dict.fromkeys((None, *methods.candidates(asked, timing.value_bytes)))

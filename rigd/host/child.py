@@ -46,7 +46,7 @@ def can_reach(uid: int, paths: Iterable[str]) -> bool:
 
 
 def kill(process: asyncio.subprocess.Process) -> None:
-    """asyncio's own `kill` may reap a process that has just ended, and then logs it as unknown."""
+    """Sends SIGKILL. asyncio's own `kill` may reap a process that has just ended, and log it as unknown."""
     if process.returncode is None:
         with suppress(ProcessLookupError):
             os.kill(process.pid, signal.SIGKILL)

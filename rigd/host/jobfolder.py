@@ -105,9 +105,8 @@ class JobFolder:
             return spare.read(len(jobfiles.TAKEN)).isspace()
 
     def outcome(self) -> jobfiles.Outcome | None:
-        return self.read(jobfiles.OUTCOME, jobfiles.Outcome) or self.read(
-            self._spare_outcome, jobfiles.Outcome
-        )
+        in_folder = self.read(jobfiles.OUTCOME, jobfiles.Outcome)
+        return in_folder or self.read(self._spare_outcome, jobfiles.Outcome)
 
     def is_gone(self) -> bool:
         return not os.path.lexists(self.path / jobfiles.CONTROL)

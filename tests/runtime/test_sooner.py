@@ -11,8 +11,8 @@ pytestmark = pytest.mark.xdist_group("sooner")
 
 
 @pytest.fixture(scope="module")
-def case(tmp_path_factory, device):
-    read = read_pairs("sooner.py", tmp_path_factory.mktemp("sooner"), device)
+def case(tmp_path_factory):
+    read = read_pairs("sooner.py", tmp_path_factory.mktemp("sooner"))
 
     def succeeded(*names, worst_code=0):
         found = read(*names)

@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 import torch._dynamo
 import torch.distributed as dist
-from devices import DEVICE
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -47,7 +46,7 @@ def mixed(sparse=False, **ddp):
     optimizer = (
         torch.optim.SGD(net.parameters(), 0.05) if sparse else torch.optim.Adam(net.parameters(), 0.003)
     )
-    scaler = torch.amp.GradScaler(DEVICE, init_scale=1024)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
     torch.manual_seed(1 + dist.get_rank())
     for step in range(8):
         loss = (model(torch.randint(100, (8, 4, 4))) - 1).square().mean()
@@ -255,5 +254,4 @@ if __name__ == "__main__":
         pairs.append((f"{name}.patched", asked, style, loop))
         if is_compared:
             pairs.append((f"{name}.by hand", None, style, loop))
-    run_pairs([each for each in pairs if "resume" not in each[2] and "resume_at" not in each[2]])
-    run_pairs([each for each in pairs if "resume" in each[2] or "resume_at" in each[2]])
+    run_pairs(pairs)

@@ -8,7 +8,7 @@ import torch
 from support.harness import SCRIPTS, environment, run
 
 
-def read_pairs(script, folder, device):
+def read_pairs(script, folder, device="cpu"):
     result = run("python", SCRIPTS / script, cwd=folder, env=environment(RIGD_TEST_DEVICE=device))
     assert result.returncode == 0, result.stderr
 

@@ -53,9 +53,8 @@ class Home:
             os.rename(_CONTROL_DRAFT, jobfiles.CONTROL)
 
     def record(self, outcome: jobfiles.Outcome) -> None:
-        with suppress(
-            OSError
-        ):  # The folder may have another draft by now, and the daemon's link has this one.
+        # The folder may have another draft by now, and the daemon's link is to this one.
+        with suppress(OSError):
             os.pwrite(self._draft, json.dumps(outcome).encode(), 0)
         deadline = time.monotonic() + FOLDER_RETURNS_WITHIN_S
         while True:

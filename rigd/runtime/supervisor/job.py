@@ -196,9 +196,8 @@ class Supervisor:
         assert self._log
         self._say([*launch["banner"], *self._compare_source()])
         specs = dict(enumerate(launch["ranks"], launch["first_rank"]))
-        files = [
-            LogFile(jobfiles.rank_log(number), launch["log_limit_bytes"] // 2 // ranks) for number in specs
-        ]
+        limit_bytes = launch["log_limit_bytes"] // 2 // ranks
+        files = [LogFile(jobfiles.rank_log(number), limit_bytes) for number in specs]
         for (number, spec), file in zip(specs.items(), files, strict=True):
             output = RankOutput(number, file, self._log, has_peers=ranks > 1 or bool(self._rendezvous))
             terminal = None if number else self._terminal

@@ -116,12 +116,10 @@ class Compressing:
         slowest_s = max(*rank.world().gather([own_forward_s])[0], 1e-6)
         self._quickest_forward_s = forward_s = min(self._quickest_forward_s, slowest_s)
         micro_s = forward_s / (1 - steptime.BACKWARD_SHARE)
-        if (
-            fast.most_speedup(syncing.timing(micro_s, micro_s - forward_s), rank.merged_steps)
-            < PLAINLY_FASTER
-        ):
+        pass_s = micro_s, micro_s - forward_s
+        if fast.most_speedup(syncing.timing(*pass_s), rank.merged_steps) < PLAINLY_FASTER:
             return
-        timing = self._time_codecs(model).timing(micro_s, micro_s - forward_s)
+        timing = self._time_codecs(model).timing(*pass_s)
         method = fast.choose(
             timing, self._compressor.candidates(model, timing.value_bytes), rank.merged_steps
         )

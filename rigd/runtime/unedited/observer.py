@@ -208,6 +208,7 @@ class Observer:
             patience_s = max(patience_s, GAP_PATIENCE * self._longest_gap_s)
             idle_s = time.monotonic() - self._alive_at
             times = pace.typical(list(self._times))
+            timed: dict[str, Any] = {"syncing": rank.syncing} if self._model and rank.syncing else {}
             observation = Observation(
                 ranks=rank.size,
                 steps=self._steps,
@@ -220,7 +221,7 @@ class Observer:
                 stack=_main_stack() if idle_s >= patience_s and not ended else None,
                 compression=rank.compression,
                 noise_scale=rank.noise_scale,
-                **(self._model | {"syncing": rank.syncing} if self._model and rank.syncing else self._model),
+                **(self._model | timed),
                 **(asdict(times) if times else {"merged_steps": rank.merged_steps}),
             )
             jobfiles.write_json(self._path(), asdict(observation), durable=False)
