@@ -65,12 +65,11 @@ def torchrun(script: Path, ranks: int, arguments: str = "") -> list[Any]:
 
 def rigctl(script: Path, ranks: int, arguments: str = "", options: str = "") -> tuple[list[Any], Any]:
     """Runs a script under rigd, and returns the lines of JSON that rank 0 printed and the job's record."""
-    own = ["--gpus", str(ranks), "--json"]
-    done = subprocess.run(
-        ["rigctl", "run", str(script), *own, *options.split(), "--", *arguments.split()],
-        capture_output=True,
-        text=True,
-    )
+    return run_job(str(script), "--gpus", str(ranks), *options.split(), "--", *arguments.split())
+
+
+def run_job(*words: str) -> tuple[list[Any], Any]:
+    done = subprocess.run(["rigctl", "run", "--json", *words], capture_output=True, text=True)
     return _printed(done, done.stderr), json.loads(done.stdout)
 
 

@@ -109,15 +109,19 @@ def in_turns(workload: Workload, seed: int, ways: Sequence[str], allreduce_steps
 def compare(workload: Workload, seeds: Sequence[int], ways: Sequence[str], allreduce_steps: float) -> None:
     """Speeds are against the first way, or on the fast link against torchrun. Losses are against torchrun."""
     trials = [in_turns(workload, seed, ways, allreduce_steps) for seed in seeds]
-    first = ways[0] if allreduce_steps else UNHINDERED
+    report(workload, trials, ways[0] if allreduce_steps else UNHINDERED, UNHINDERED)
+
+
+def report(workload: Workload, trials: Sequence[dict[str, Run]], speed_of: str, loss_of: str) -> None:
+    """Prints each way's figures, against the speed of one way and the loss of one."""
     for name in trials[0]:
         runs = [each[name] for each in trials]
-        reached_s = (seconds_to(each[name], target_loss(each[UNHINDERED])) for each in trials)
-        change = statistics.mean(final_loss(each[name]) / final_loss(each[UNHINDERED]) - 1 for each in trials)
+        reached_s = (seconds_to(each[name], target_loss(each[loss_of])) for each in trials)
+        change = statistics.mean(final_loss(each[name]) / final_loss(each[loss_of]) - 1 for each in trials)
         figures = {
             "seconds": [f"{run['seconds']:.2f}" for run in runs],
             "later steps in ms": [f"{run['step_s'] * 1000:.1f}" for run in runs],
-            "speed": [f"{each[first]['seconds'] / each[name]['seconds']:.3f}" for each in trials],
+            "speed": [f"{each[speed_of]['seconds'] / each[name]['seconds']:.3f}" for each in trials],
             "to the target": ["never" if each_s is None else f"{each_s:.2f}" for each_s in reached_s],
             "final loss": [*(f"{final_loss(run):.4f}" for run in runs), f"({change:+.2%})"],
             "method": [str(run["plan"]["compress"]) for run in runs if run.get("plan")],

@@ -74,6 +74,8 @@ class Stopwatch:
         self._since = time.perf_counter()
 
     def after_step(self) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         self._steps_s.append(time.perf_counter() - self._since)
         if len(self._steps_s) % max(1, self._options.steps // self._options.validations) == 0:
             self._model.eval()
@@ -115,7 +117,7 @@ def train(
     loss_of: Callable[[torch.nn.Module, torch.Generator, bool], torch.Tensor],
 ) -> None:
     """Runs an ordinary DDP loop. `loss_of` draws a batch, for training or else for validation."""
-    dist.init_process_group("gloo")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if next(net.parameters()).is_cuda else "gloo")
     model = torch.nn.parallel.DistributedDataParallel(net)
     add_hook(model, options.hook)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_share(step, options.steps))

@@ -116,7 +116,7 @@ class Tree:
             self._named([c["bus_id"], *c["p2p_peers"]]) for c in cards if c["p2p_peers"]
         ):
             yield f"P2P: among {'; '.join(islands)}. All other traffic crosses host memory."
-        else:
+        elif len(cards) > 1:
             yield "P2P: none, so all traffic crosses host memory. That is usual for GeForce cards."
         if any(card["acs_ports"] is None for card in self._placed):
             yield "ACS: unknown for some ports; reading it takes root."

@@ -25,10 +25,11 @@ LANE_GB_PER_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
 # Published all-reduce runs through host memory reach 44% to 55% of a card's share of its link.
 ALLREDUCE_SHARE_OF_LINK = 0.5
 COPY_SHARE_OF_LINK = 0.8  # published copies reach 77% to 84%
-# These two are assumed until a job or `rigctl bench` has measured: the bandwidth of the host's memory, as of
-# two channels of DDR5 or four of DDR4, and the values that a card encodes and decodes in a second.
+# These two are assumed until a job or `rigctl bench` has measured. The host's memory is taken to be two
+# channels of DDR5 or four of DDR4.
 HOST_MEMORY_GB_PER_S = 80
-CODEC_VALUES_PER_S = 6e9
+# An H100 encodes and decodes about three times as many, and its memory is three times as fast as a 3090's.
+CODEC_VALUES_PER_S = 2e9
 
 
 @dataclass(frozen=True)

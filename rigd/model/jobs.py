@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from rigd.base import placeholders
+from rigd.base import placeholders, text
 from rigd.costmodel.batchplan import Measured, Plan, Sizing
 from rigd.costmodel.methods import AUTO, Compress
 from rigd.costmodel.steptime import Timing
@@ -288,7 +288,13 @@ class Job(Struct, frozen=True, kw_only=True):
 
     def in_full(self) -> "Job":
         """Returns the job as its own user sees it, with the error added to the reason."""
-        return replace(self, reason=f"{self.reason}: {self.error}") if self.error else self
+        if not self.error:
+            return self
+        reason = self.reason
+        # torch's own message says that the card has plenty free, and knows nothing of the share.
+        if self.share_bytes and self.error.partition(":")[0].endswith("OutOfMemoryError"):
+            reason = f"{reason}, and may need a larger --share than {text.gib(self.share_bytes)}"
+        return replace(self, reason=f"{reason}: {self.error}")
 
     def for_others(self) -> "Job":
         """Returns the job as other users see it, without the arguments and output that may hold secrets."""

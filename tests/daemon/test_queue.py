@@ -252,6 +252,13 @@ def test_torch_is_held_to_its_share_and_its_rendezvous_to_loopback(rig):
     assert ["127.0.0.1", port] in listening
 
 
+def test_a_job_that_fills_its_share_is_told_of_it(rig):
+    rig.write("full.py", "import torch\nraise torch.cuda.OutOfMemoryError('CUDA out of memory.')")
+    shared, alone = (rig.ctl("run", "full.py", *flags).stderr for flags in (("--share", "2G"), ("--gpus", 1)))
+    assert "code 1, and may need a larger --share than 2 GiB: torch.OutOfMemoryError" in shared
+    assert "code 1: torch.OutOfMemoryError" in alone
+
+
 def test_placement_says_what_it_passed_over_and_names_the_other_program(start, stranger):
     rig = start(cards_toml(4) + '[[card]]\nbus_id = "09:00.0"\nmodel = "RTX 4090"\nlink = "gen4 x4"\n')
     rig.occupy(0, stranger.pid)

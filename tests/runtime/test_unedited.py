@@ -34,7 +34,9 @@ def test_weights_final_rate_and_scale_are_those_of_a_hand_written_loop(case, nam
 
 
 @pytest.mark.parametrize("name", [*unedited.ODD_BUT_EXACT, "fix sparse", "fix gan", "fix lbfgs"])
-def test_less_ordinary_loops_are_exact_too(case, name):
+def test_less_ordinary_loops_are_exact_too(case, device, name):
+    if not unedited.can_run(name, device):
+        pytest.skip(f"it runs only on {unedited.ONLY_ON[name]}")
     patched, by_hand = case(name), case(name, "by hand")
     assert patched.codes == by_hand.codes == [0, 0], patched.said + by_hand.said
     torch.testing.assert_close(patched.ranks, by_hand.ranks, atol=1e-6, rtol=1e-5)

@@ -126,7 +126,7 @@ def rank_main(rank, size):
     if size == 2:
         found["two models"] = step_back_with_two_models(rank)
     torch.save(found, f"{size}.{rank}.pt")
-    dist.barrier()
+    devices.leave()
 
 
 if __name__ == "__main__":

@@ -13,7 +13,16 @@ def join(store, rank, size):
         cards = torch.cuda.device_count()
         if size > cards:  # NCCL lets ranks share a card only if it takes them for different hosts.
             os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
+        os.environ["TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"] = "100"  # A rank that is left alone waits a minute.
         torch.cuda.set_device(rank % cards)
         torch.set_default_device(DEVICE)
         torch.backends.cudnn.deterministic = True
     dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", store, rank=rank, world_size=size)
+
+
+def leave():
+    if DEVICE == "cuda":
+        dist.barrier(device_ids=[torch.cuda.current_device()])
+        dist.destroy_process_group()  # NCCL's sockets may still hold what the other ranks wait for.
+    else:
+        dist.barrier()

@@ -38,6 +38,25 @@ def static_graph(k):
     return [model]
 
 
+class Layers(nn.Sequential):
+    def forward(self, inputs):  # torch.compile skips a DDP model that has no code of the user's.
+        return super().forward(inputs)
+
+
+def graphed(k):
+    """Each replay of a CUDA graph overwrites its gradients, so the loop by hand cannot use one."""
+    from torch._inductor.cudagraph_trees import get_manager
+
+    (model,), (optimizer,) = build(lambda: Layers(nn.Linear(8, 8), nn.Tanh(), linear()))
+    replayed = torch.compile(model, mode="reduce-overhead") if k == 1 else model
+    for step in range(1, 2 * STEPS + 1):
+        (loss_of(replayed) / k).backward()
+        if step % k == 0:
+            update(optimizer)
+    assert k > 1 or get_manager(torch.cuda.current_device()).roots
+    return [model]
+
+
 def closure(k, kind=torch.optim.SGD):
     (model,), _ = build(linear)
     optimizer = kind(model.parameters(), lr=0.1)

@@ -168,7 +168,9 @@ EXACT = {
     "unused": {"ddp": {"find_unused_parameters": True}},
     "left over": {"steps": 14},
 }
-ODD_BUT_EXACT = ("static_graph", "closure", "two_paces", "sparse", "one_model_after_another")
+ODD_BUT_EXACT = ("static_graph", "closure", "two_paces", "sparse", "one_model_after_another", "graphed")
+# NCCL cannot add sparse gradients, and only a card has CUDA graphs.
+ONLY_ON = {"sparse": "cpu", "fix sparse": "cpu", "graphed": "cuda"}
 REFUSED = {
     "turns": {"turns": True},
     **{
@@ -219,6 +221,10 @@ CASES = {
 }
 
 
+def can_run(name, device):
+    return ONLY_ON.get(name, device) == device
+
+
 def rank_main(folder, rank, asked, style, loop):
     os.chdir(folder)
     os.dup2(os.open(folder / f"said{rank}", os.O_WRONLY | os.O_CREAT), 2)
@@ -250,7 +256,7 @@ def rank_main(folder, rank, asked, style, loop):
         entry.on_torch(torch)
     devices.join(f"file://{folder}/store", rank, 2)
     torch.save(loop(**style), folder / f"result{rank}.pt")
-    dist.barrier()
+    devices.leave()
 
 
 def pair(folder, asked, style, loop=train):
@@ -290,7 +296,8 @@ if __name__ == "__main__":
     if devices.DEVICE == "cpu":  # Each child then need not load the compiler. It would start CUDA.
         torch.set_num_threads(1)
         torch.compile(lambda value: value + 1, backend="eager")(torch.ones(1))
+    cases = {name: each for name, each in CASES.items() if can_run(name, devices.DEVICE)}
     run_pairs(
-        [(f"{name}.patched", asked, style) for name, (asked, style, _) in CASES.items()]
-        + [(f"{name}.by hand", None, style) for name, (*_, style) in CASES.items() if style is not None]
+        [(f"{name}.patched", asked, style) for name, (asked, style, _) in cases.items()]
+        + [(f"{name}.by hand", None, style) for name, (*_, style) in cases.items() if style is not None]
     )

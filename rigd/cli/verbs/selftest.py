@@ -79,6 +79,9 @@ def _about(status: "records.Status") -> list[str]:
     return [
         f"rigd {VERSION}{', on a SIMULATED rig' if status['simulated'] else ''}, {status['supervision']}",
         f"Linux {platform.release()}, Python {platform.python_version()}, driver {status['driver_version']}",
-        *(f"{count} x {model} at {link}, {state}" for (model, link, state), count in kinds.items()),
+        *(
+            f"{count} x {model}, {state}; expected link: {link}"
+            for (model, link, state), count in kinds.items()
+        ),
         f"Health: {status['health']}",
     ]
