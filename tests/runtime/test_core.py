@@ -3,9 +3,11 @@
 import json
 from contextlib import suppress
 
+import pytest
 import torch
 
-from rigd.costmodel import methods
+from rigd.costmodel import methods, steptime
+from rigd.runtime.ddp import synctimes
 from rigd.runtime.ddp.rates import Rates
 from support.harness import environment, run
 
@@ -60,6 +62,24 @@ def train(folder, *arguments):
 def test_gradients_that_have_16_bits_already_are_sent_as_they_are():
     assert (methods.sent_share("fp16", 2), methods.sent_share("fp16", 4)) == (1, 0.5)
     assert methods.candidates("auto", 2) == [None, "int8", "int4"]
+
+
+@pytest.mark.parametrize("values_per_s", [1e6, 5e8])
+@pytest.mark.parametrize("latency_s", [0, 0.0004, 0.004, 0.01])
+@pytest.mark.parametrize("all_values", [100, 500_000, 25_000_000, 10**9])
+def test_a_links_latency_is_not_taken_for_its_rate(monkeypatch, all_values, latency_s, values_per_s):
+    rounds_s = []
+
+    def time_link(_lane, _parameters, _method, most_values, most_rounds=None):
+        values = min(most_values, all_values)
+        rounds_s.append(latency_s + values / values_per_s)
+        return rounds_s[-1] * all_values / values
+
+    monkeypatch.setattr(synctimes, "_time", time_link)
+    syncing = synctimes.time_plain(None, [torch.empty(all_values, device="meta")])
+    true_s = steptime.bucket_count(4 * all_values) * latency_s + all_values / values_per_s
+    assert syncing.plain_s == pytest.approx(true_s, rel=0.15)
+    assert sum(rounds_s) < 3 * synctimes.LONGEST_ROUND_S
 
 
 def test_rigd_train_compresses_under_torchrun(tmp_path):

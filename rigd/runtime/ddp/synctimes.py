@@ -23,9 +23,13 @@ LONGEST_ROUND_S = 0.1  # On a link so slow that a round would take longer, fewer
 
 
 def time_plain(lane: Lane, parameters: Sequence[Tensor]) -> Syncing:
-    """Times the plain all-reduce. A small round first shows how many values the link has time for."""
-    first_s = _time(lane, parameters, None, FEWEST_VALUES, most_rounds=1)
-    plain_s = _time(lane, parameters, None, _affordable_values(parameters, first_s))
+    """Times the plain all-reduce. A small round first shows how many values the link has time for.
+
+    A short round is mostly latency, which makes the link look slower than it is, so a longer one follows it.
+    """
+    plain_s, values = _time(lane, parameters, None, FEWEST_VALUES, most_rounds=1), 0
+    while (affordable := _affordable_values(parameters, plain_s)) >= 2 * values:
+        plain_s, values = _time(lane, parameters, None, affordable), affordable
     return replace(compress.describe(parameters), plain_s=plain_s)
 
 
@@ -45,7 +49,8 @@ def time_codecs(
 
 
 def _affordable_values(parameters: Sequence[Tensor], whole_s: float) -> int:
-    values = sum(map(Tensor.numel, parameters)) * LONGEST_ROUND_S / max(whole_s, 1e-9)
+    all_values = sum(map(Tensor.numel, parameters))
+    values = all_values * min(1, LONGEST_ROUND_S / max(whole_s, 1e-9))
     return round(max(min(values, TIMED_VALUES), FEWEST_VALUES))
 
 
