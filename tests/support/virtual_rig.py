@@ -198,6 +198,7 @@ class World:
 
         stand_ins: dict[str, object] = {
             "asyncio.create_subprocess_exec": spawn,
+            "rigd.host.child.kill": Worker.kill,
             "rigd.host.probe.Runner.run": lambda _, __, cards, *rest: self._probe([c.uuid for c in cards]),
             "rigd.base.pcifiles.aer_errors": lambda *_: None,
             "rigd.host.sysfs.Sysfs.slots": lambda _: [
@@ -339,7 +340,7 @@ class Worker:
     """A stand-in for the NVML worker, with as much of asyncio's Process as the daemon uses."""
 
     def __init__(self, world: World) -> None:
-        self.pid = 0
+        self.pid = None  # A signal to any number would reach real processes.
         self.returncode: int | None = None
         self.stdin, self.stdout = self, asyncio.StreamReader()
         self._call: Callable[[Question, Worker], None] = world.call
