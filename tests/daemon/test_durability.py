@@ -51,7 +51,8 @@ def test_a_supervisor_that_comes_too_late_does_not_start_the_job(start):
     # Back to the moment after the daemon had recorded the start, and before the supervisor took it.
     folder = rig.state / "jobs/1"
     (folder / "launch.json").rename(folder / "ticket-late.json")
-    (folder / "outcome.json").rename(folder / "outcome.draft")
+    draft = (folder / "outcome.json").rename(folder / "outcome.draft")
+    draft.write_text(" " * draft.stat().st_size)
     (rig.folder / "runs").unlink()
     with closing(sqlite3.connect(rig.state / "rigd.db")) as database, database:
         database.execute(
