@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test quick tools test-integrations test-systemd lint format picture venv
+.PHONY: demo test quick gpu tools test-integrations test-systemd lint format picture venv
 
 demo: $(READY)
 	$(BIN)/rigctl demo
@@ -12,6 +12,12 @@ quick: PICK = -m 'not slow and not gpu'
 test quick: $(READY)
 	$(BIN)/python -m compileall -q rigd tui benchmarks # the tests start these thousands of times
 	$(BIN)/pytest -n 4 $(PICK)
+
+# Everything that needs a real card. It changes none of the card's settings, and takes under ten minutes.
+gpu: $(READY)
+	RIGD_TEST_READ_ONLY=1 $(BIN)/pytest -n 4 -m gpu
+	$(BIN)/python benchmarks/codec_cost.py
+	$(BIN)/python benchmarks/on_one_card.py
 
 # The tests that need these programs are skipped without them.
 tools: $(READY)

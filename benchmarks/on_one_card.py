@@ -1,38 +1,73 @@
-"""How soon an unedited script reaches a loss with CUDA and NCCL, under torchrun and with --fast.
+"""How fast an unedited GPT-2 124M trains on a card: under torchrun, with torch's hook, and under rigd.
 
-    .venv/bin/python benchmarks/on_one_card.py [--seeds N]
+    .venv/bin/python benchmarks/on_one_card.py [--ranks N ...] [--steps N] [--ways NAME ...]
 
-It needs a running daemon with one idle card. Two ranks share that card, and NCCL's sockets over the loopback
-device are their slow link. The clock is that of time_to_loss.py.
+All ranks share one card, so NCCL's sockets over the loopback device are their slow link. That flatters the
+host buffer, and so int4 is also timed through NCCL. Each rank needs 9 GB of the card's memory. The clock is
+that of time_to_loss.py.
 """
 
 import argparse
 
 import shaped
-from time_to_loss import RANKS, Run, Workload, report
+import torch
+from time_to_loss import Run, Workload, final_loss
 
-WORKLOAD = Workload("shared_card", 240, 1e-3, 12, 1)
+RANK_BYTES = 9 * 10**9
+NO_SYNC, PEER = "no sync", "torch's bf16 hook"
+# Each way has the script's own options, and rigctl's if it runs under rigd.
+WAYS: dict[str, tuple[str, str | None]] = {
+    NO_SYNC: ("--no-sync", None),
+    "torchrun": ("", None),
+    PEER: ("--hook bf16", None),
+    "--fast": ("", "--fast"),
+    "--fast --compress off": ("", "--fast --compress off"),
+    "int4 through NCCL": ("", "--compress int4"),
+}
 
 
-def with_fast(seed: int) -> Run:
-    command = ["torchrun", f"--nproc-per-node={RANKS}", str(WORKLOAD.script)]
-    (run,), job = shaped.run_job(
-        "--gpus", "1", "--fast", "--", *command, *WORKLOAD.arguments(seed, "").split()
-    )
-    print(*job["plan"]["reasons"][-1:], *job["advice"], sep="\n", flush=True)
-    return {**run, "plan": job["plan"]}
+def run(workload: Workload, ranks: int, way: str) -> Run:
+    own, options = WAYS[way]
+    arguments = workload.arguments(0, own)
+    if options is None:
+        return dict(shaped.torchrun(workload.script, ranks, arguments)[0])
+    command = ["torchrun", f"--nproc-per-node={ranks}", str(workload.script), *arguments.split()]
+    (figures,), job = shaped.run_job("--gpus", "1", *options.split(), "--", *command)
+    said = [line for line in (*job["plan"]["reasons"], *job["advice"]) if not line.startswith("Cards")]
+    return {**figures, "said": said}
+
+
+def compare(workload: Workload, ranks: int, ways: list[str]) -> None:
+    print(f"\n{ranks} ranks, {workload.steps} steps")
+    steps_s: dict[str, float] = {}
+    for way in ways:
+        figures = run(workload, ranks, way)
+        steps_s[way] = step_s = figures["step_s"]
+        against = [f"{steps_s[each] / step_s:.2f} x {each}" for each in list(WAYS)[:3] if each in steps_s]
+        print(
+            f"{way}: later steps {step_s * 1000:.1f} ms ({', '.join(against)}), "
+            f"{figures['seconds']:.1f} s in all, final loss {final_loss(figures):.4f}",
+            *figures.get("said", ()),
+            sep="\n    ",
+            flush=True,
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--seeds", type=int, default=3)
-    trials = [
-        {"torchrun": WORKLOAD.under_torchrun(seed), "--fast": with_fast(seed)}
-        for seed in range(parser.parse_args().seeds)
-    ]
-    report(WORKLOAD, trials, "torchrun", "torchrun")
+    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 8])
+    parser.add_argument("--steps", type=int, help="default: 96 divided by the ranks, and at least 18")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    options = parser.parse_args()
+    with shaped.daemon():
+        for ranks in options.ranks:
+            if ranks * RANK_BYTES > torch.cuda.get_device_properties(0).total_memory:
+                print(f"\n{ranks} ranks do not fit on this card.")
+            else:
+                steps = options.steps or max(18, 96 // ranks)
+                compare(Workload("gpt2", steps, 3e-4, 1, 1), ranks, options.ways)
 
 
 if __name__ == "__main__":

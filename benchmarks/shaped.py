@@ -34,20 +34,27 @@ def rig() -> Iterator[None]:
     if INSIDE not in os.environ:
         os.execvpe("unshare", ["unshare", "-rn", sys.executable, *sys.argv], {**os.environ, INSIDE: "1"})
     subprocess.run(["ip", "link", "set", "lo", "up", "mtu", "9000"], check=True)
+    with daemon("--sim", "demo"):
+        yield
+
+
+@contextmanager
+def daemon(*rig_options: str) -> Iterator[None]:
+    """Runs a daemon of its own in a temporary folder, and points rigctl at it. It changes no card's limit."""
     with tempfile.TemporaryDirectory(prefix="rigd-shaped-") as folder:
         os.chdir(folder)
         os.environ.update(
             RIGD_SOCKET=f"{folder}/sock", GLOO_SOCKET_IFNAME="lo", PATH=f"{BIN}:{os.environ['PATH']}"
         )
         Path("rigd.toml").write_text("[bench]\nauto = false\n")
-        options = ["--sim", "demo", "--config", "rigd.toml", "--state-dir", "state", "--socket", "sock"]
-        with subprocess.Popen(["rigd", *options], stderr=subprocess.DEVNULL) as daemon:
+        options = [*rig_options, "--config", "rigd.toml", "--state-dir", "state", "--socket", "sock"]
+        with subprocess.Popen(["rigd", *options], stderr=subprocess.DEVNULL) as process:
             try:
                 while subprocess.run(["rigctl", "status"], capture_output=True).returncode:
                     time.sleep(0.2)
                 yield
             finally:
-                daemon.terminate()
+                process.terminate()
 
 
 def _printed(done: "subprocess.CompletedProcess[str]", output: str) -> list[Any]:

@@ -9,6 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 # Every delay has to be the kernel's, and the simulator would attach as torch is imported.
@@ -28,7 +29,8 @@ def parse_options(steps: int) -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=steps)
     parser.add_argument("--lr", type=float, required=True)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--hook", choices=("fp16", "powersgd"))
+    parser.add_argument("--hook", choices=("fp16", "bf16", "powersgd"))
+    parser.add_argument("--no-sync", action="store_true", help="never average gradients, as a bound on speed")
     parser.add_argument("--validations", type=int, default=VALIDATIONS)
     parser.add_argument("--turns", help="the socket on which ../turns.py gives this run its turns")
     parser.add_argument("--turn-steps", type=int, default=1)
@@ -38,6 +40,8 @@ def parse_options(steps: int) -> argparse.Namespace:
 def add_hook(model: Any, name: str | None) -> None:
     if name == "fp16":
         model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    elif name == "bf16":
+        model.register_comm_hook(None, default_hooks.bf16_compress_hook)
     elif name == "powersgd":  # It starts as early as torch allows, at the rank that its paper uses for text.
         state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
         model.register_comm_hook(state, _one_bucket_at_a_time)
@@ -126,7 +130,8 @@ def train(
         net, options, lambda: float(loss_of(net, torch.Generator().manual_seed(dist.get_rank()), False))
     )
     for _ in range(options.steps):
-        loss_of(model, order, True).backward()
+        with model.no_sync() if options.no_sync else nullcontext():
+            loss_of(model, order, True).backward()
         torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -263,6 +263,8 @@ class Allreduce(TypedDict):
     algbw_gb_per_s: float
     size_bytes: int
     env: dict[str, str]
+    host_busbw_gb_per_s: float | None
+    host_problem: str | None
 
 
 class Probe(TypedDict):
@@ -354,6 +356,7 @@ class Plan(TypedDict):
     compress: str | None
     own_batch: int | None
     rate_gain: float
+    host_buffer: bool
 
 
 class Measured(TypedDict):
@@ -376,6 +379,8 @@ class Timing(TypedDict):
     codec_s: float
     codecs_s: dict[str, float]
     noise_scale: float | None
+    host_share: float | None
+    allows_int4: bool
 
 
 class Sizing(TypedDict):
@@ -489,6 +494,7 @@ class Forecast(Answer):
     accum_argument: int | None
     accum_reason: str | None
     compress: str | None
+    host_buffer: bool
     noise_scale: float | None
     awaits_noise: bool
 

@@ -166,3 +166,13 @@ def job_table(cells: list[tuple[str, ...]], priorities: list[int], simulated: bo
         table = [(*row[:-1], cell, row[-1]) for row, cell in zip(table, column, strict=True)]
     lines = text.table(table[0], table[1:])
     return ["SIMULATED rig", *lines] if simulated else lines
+
+
+def host_buffer(run: "records.Allreduce") -> list[str]:
+    """Describes the all-reduce through shared host memory, if it was tried."""
+    if rate := run["host_busbw_gb_per_s"]:
+        ratio = rate / run["busbw_gb_per_s"]
+        return [
+            f"Through shared host memory: {rate:.2f} GB/s, {ratio:.1f} x NCCL's. --fast takes the faster."
+        ]
+    return [f"Shared host memory cannot be used, since {run['host_problem']}."] if run["host_problem"] else []

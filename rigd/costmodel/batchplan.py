@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from rigd.base import text
-from rigd.costmodel import noise
+from rigd.costmodel import methods, noise
 from rigd.costmodel.accum import DEFAULT_EFFICIENCY, DEFAULT_MAX_ACCUM
 from rigd.costmodel.methods import Method
 from rigd.costmodel.steptime import AS_FAST, Timing, ring_bytes, shares
@@ -127,9 +127,18 @@ class Plan:
     step_s: float | None = None
     reasons: tuple[str, ...] = ()
     accum_argument: int | None = None  # what {accum} is, for a script that divides it among its ranks
-    compress: Method | None = None  # the method in use
+    compress: Method | None = None  # the method in use, if it rounds
     own_batch: int | None = None  # the micro-batches in a step at k = 1, if k follows the noise in the run
     rate_gain: float = 1  # SGD's rate is this many times the script's, and other optimizers take the root.
+    host_buffer: bool = False  # True if gradients go through shared host memory
+
+    @property
+    def method(self) -> Method | None:
+        return self.compress or (methods.EXACT if self.host_buffer else None)
+
+    def with_method(self, method: Method | None, has_host_buffer: bool) -> "Plan":
+        compress = None if method == methods.EXACT else method
+        return replace(self, compress=compress, host_buffer=bool(method and has_host_buffer))
 
     def __post_init__(self) -> None:
         if self.accum is not None and not 0 < self.accum < 2**31:
@@ -204,7 +213,8 @@ def describe_timing(timing: Timing, ranks: int) -> str:
     if ranks == 1 or not timing.allreduce_s:
         return words
     busbw = text.size(ring_bytes(timing.gradient_bytes * timing.sent_share, ranks) / timing.allreduce_s)
-    kind = "a compressed" if timing.sent_share < 1 else "an"
+    is_compressed = timing.sent_share < timing.with_method(methods.EXACT).sent_share
+    kind = "a compressed" if is_compressed else "an"
     return f"{words}, {text.duration(timing.allreduce_s + timing.codec_s)} {kind} all-reduce ({busbw}/s)"
 
 

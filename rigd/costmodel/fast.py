@@ -23,17 +23,20 @@ class Syncing:
     buckets: tuple[float, ...] = ()
     plain_s: float | None = None
     codecs_s: dict[str, float] = field(default_factory=dict)
+    host_share: float | None = None  # These two are as in Timing.
+    allows_int4: bool = True
+
+    def sent_share(self, method: Method | None) -> float:
+        return methods.sent_share(method, self.value_bytes, self.host_share)
 
     def timing(self, micro_s: float, backward_s: float) -> Timing:
         """Returns the timing without compression."""
-        return Timing(
-            self.gradient_bytes,
-            micro_s,
-            backward_s,
-            self.plain_s or 0,
-            value_bytes=self.value_bytes,
-            buckets=self.buckets,
-            codecs_s=self.codecs_s,
+        plain = Timing(self.gradient_bytes, micro_s, backward_s, self.plain_s or 0)
+        return self.with_method_times(replace(plain, value_bytes=self.value_bytes, buckets=self.buckets))
+
+    def with_method_times(self, timing: Timing) -> Timing:
+        return replace(
+            timing, codecs_s=self.codecs_s, host_share=self.host_share, allows_int4=self.allows_int4
         )
 
     def overlapped_s(self, method: Method | None, backward_s: float) -> float:
@@ -47,15 +50,15 @@ class Syncing:
         """Returns the timing of real steps, which worked for so many units between two syncs."""
         sent_s = steptime.allreduce_from_exposed_s(exposed_s, backward_s, self.gradient_bytes, self.buckets)
         if self.plain_s is None:
-            plain_s = sent_s / methods.sent_share(method, self.value_bytes)
+            plain_s = sent_s / self.sent_share(method)
             guess = replace(self, plain_s=plain_s, codecs_s={method: 0} if method else {})
             return guess.timing(working_s / units, backward_s).with_method(method)
         overlapped_s = self.overlapped_s(method, backward_s)
         timing = self.timing((working_s - overlapped_s) / units, backward_s - overlapped_s)
         if not method:  # A timing that was disturbed must not make a fast link look slow.
             return replace(timing, allreduce_s=min(self.plain_s, sent_s))
-        if not methods.has_codec(method):  # It runs the same collective, and so tells of the plain one.
-            shown_s = sent_s / methods.sent_share(method, self.value_bytes)
+        if not methods.is_quantized(method):  # Its time is all on the link, and so tells of the plain one.
+            shown_s = sent_s / self.sent_share(method)
             corrected_s = min(self.plain_s, max(shown_s, LEAST_CORRECTED * self.plain_s))
             timing = replace(timing, allreduce_s=corrected_s)
         # Beside a backward pass a method takes longer than it did alone, and so will the others of its kind.
@@ -63,7 +66,7 @@ class Syncing:
         more_s = sent.codec_for_s(exposed_s + overlapped_s) - sent.codec_s
         codecs_s = {
             each: max(0, codec_s + more_s)
-            if methods.has_codec(each) == methods.has_codec(method)
+            if methods.is_quantized(each) == methods.is_quantized(method)
             else codec_s
             for each, codec_s in self.codecs_s.items()
         }
@@ -82,7 +85,7 @@ def choose(timing: Timing, among: Sequence[Method | None], accum: float = 1) -> 
 
 
 def compressed(timing: Timing, asked: Compress | None, accum: float = 1) -> tuple[Timing, Method | None]:
-    method = choose(timing, methods.candidates(asked, timing.value_bytes), accum)
+    method = choose(timing, timing.candidates(asked), accum)
     return timing.with_method(method), method
 
 
@@ -95,24 +98,38 @@ def most_speedup(timing: Timing, accum: float = 1) -> float:
     return 1 / timing.with_method(None).efficiency(accum)
 
 
+def name(method: Method | None) -> str:
+    return "none" if method in (None, methods.EXACT) else str(method)
+
+
+def compare_transports(plain_s: float, host_share: float) -> str:
+    return (
+        f"Transport: an exact all-reduce takes {text.duration(plain_s * host_share)} through shared host "
+        f"memory, and {text.duration(plain_s)} through NCCL."
+    )
+
+
 def explain(timing: Timing, asked: Compress, method: Method | None, accum: float = 1) -> str:
-    if not method and most_speedup(timing, accum) < WORTH_CHANGING:
+    if not method and (asked == methods.OFF or most_speedup(timing, accum) < WORTH_CHANGING):
         plain = timing.with_method(None)
         return (
-            "Compression: none, since it would gain little. The all-reduce takes up "
-            f"{text.duration(plain.exposed_s)} of a step of {text.duration(plain.step_s(accum))}."
+            f"Compression: none, {'as asked' if asked == methods.OFF else 'since it would gain little'}. "
+            f"The all-reduce takes up {text.duration(plain.exposed_s)} of a step of "
+            f"{text.duration(plain.step_s(accum))}."
         )
-    among = dict.fromkeys((None, *methods.candidates(asked, timing.value_bytes)))
     steps = ", ".join(
-        f"{text.duration(timing.with_method(each).step_s(accum))} with {each or 'none'}" for each in among
+        f"{text.duration(timing.with_method(each).step_s(accum))} with "
+        + ("shared host memory alone" if each == methods.EXACT else name(each))
+        for each in dict.fromkeys((None, *timing.candidates(asked)))
     )
     if asked != methods.AUTO:
         why = "as asked"
-    elif method:
+    elif method in methods.SENT_BYTES:
         why = "the gentlest that is about as fast as any"
     else:
         why = "since it would gain little"
-    return f"Compression: {method or 'none'}, {why}. A step would take {steps}."
+    transport = " Gradients go through shared host memory." if timing.uses_host_buffer(method) else ""
+    return f"Compression: {name(method)}, {why}.{transport} A step would take {steps}."
 
 
 def advice(flag: str, gain: float, changes: Sequence[str]) -> str:

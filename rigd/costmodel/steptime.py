@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from rigd.costmodel import methods
-from rigd.costmodel.methods import Method
+from rigd.costmodel.methods import Compress, Method
 
 BUCKET_BYTES = 25 * 2**20  # DDP's default bucket
 FIRST_BUCKET_BYTES = 2**20
@@ -57,6 +57,11 @@ class Bottleneck:
     @property
     def busbw_gb_per_s(self) -> float:
         return self.wire.gb_per_s / self.cards * ALLREDUCE_SHARE_OF_LINK
+
+    @property
+    def copy_gb_per_s(self) -> float:
+        """The rate of each card's copies in one direction, while all the cards copy."""
+        return self.wire.gb_per_s / self.cards * COPY_SHARE_OF_LINK
 
 
 def bottleneck(paths: Sequence[Sequence[Wire]]) -> Bottleneck | None:
@@ -126,7 +131,7 @@ class Timing:
     micro_s: float  # forward and backward pass of one micro-batch
     backward_s: float
     allreduce_s: float
-    sent_share: float = 1  # the part of the gradients' bytes that compression leaves
+    sent_share: float = 1  # allreduce_s as a share of the plain all-reduce's
     micros_s: tuple[float, ...] = ()  # each rank's micro_s, where faster cards take more micro-batches
     accum_is_total: bool = False  # The script divides {accum} among its ranks, as nanoGPT does.
     value_bytes: float = GRADIENT_BYTES_PER_PARAM
@@ -134,6 +139,8 @@ class Timing:
     codec_s: float = 0  # what compression adds to a sync; it competes with the backward pass for the card
     codecs_s: dict[str, float] = field(default_factory=dict)  # the same, for each method that was timed
     noise_scale: float | None = None  # in micro-batches, as in noise.py
+    host_share: float | None = None  # an all-reduce's time through shared host memory, as a share of NCCL's
+    allows_int4: bool = True  # False if `auto` stops at int8 for the script's optimizer
 
     def __post_init__(self) -> None:
         figures: tuple[float, ...] = (
@@ -145,6 +152,7 @@ class Timing:
         )
         figures += (*self.codecs_s.values(), self.noise_scale or 0)
         divisors = (self.micro_s, self.sent_share, self.value_bytes, *self.micros_s, *self.buckets)
+        divisors += () if self.host_share is None else (self.host_share,)
         positive = all(0 < value < math.inf for value in divisors)
         if not (positive and all(0 <= value < math.inf for value in figures)):
             raise ValueError(f"impossible timing: {self}")
@@ -163,10 +171,16 @@ class Timing:
         for send, compute in _tails(self.gradient_bytes, self.buckets):
             yield self.allreduce_s * send - self.backward_s * compute, 1 - min(compute, MOST_CODEC_HIDDEN)
 
+    def candidates(self, asked: Compress | None) -> list[Method | None]:
+        return methods.candidates(asked, self.value_bytes, self.host_share, self.allows_int4)
+
+    def uses_host_buffer(self, method: Method | None) -> bool:
+        return bool(method and self.host_share and self.host_share < 1)
+
     def with_method(self, method: Method | None) -> "Timing":
-        share = methods.sent_share(method, self.value_bytes)
+        share = methods.sent_share(method, self.value_bytes, self.host_share)
         values = self.gradient_bytes / self.value_bytes
-        assumed_s = values / CODEC_VALUES_PER_S if methods.has_codec(method) else 0
+        assumed_s = values / CODEC_VALUES_PER_S if methods.is_quantized(method) else 0
         return replace(
             self,
             allreduce_s=self.allreduce_s / self.sent_share * share,

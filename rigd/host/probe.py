@@ -50,6 +50,8 @@ class Reduced(Struct, tag=True):
     busbw_gb_per_s: float
     algbw_gb_per_s: float
     size_bytes: int
+    host_busbw_gb_per_s: float | None = None
+    host_problem: str | None = None
 
 
 class Failed(Struct, tag=True):

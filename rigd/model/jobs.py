@@ -6,8 +6,9 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from rigd.base import placeholders, text
+from rigd.costmodel import methods
 from rigd.costmodel.batchplan import Measured, Plan, Sizing
-from rigd.costmodel.methods import AUTO, Compress
+from rigd.costmodel.methods import Compress
 from rigd.costmodel.steptime import Timing
 from rigd.model.multirig import Batch, Seat, Word
 from rigd.model.tuning import Setpoint, TuneSettings, Tuning
@@ -115,7 +116,7 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def compression(self) -> Compress | None:
-        return self.compress or (AUTO if self.fast else None)
+        return methods.resolve(self.compress, self.fast)
 
     @property
     def size_bytes(self) -> int:
@@ -335,5 +336,6 @@ class Forecast(Struct, frozen=True):
     accum_argument: int | None
     accum_reason: str | None
     compress: str | None = None
+    host_buffer: bool = False
     noise_scale: float | None = None  # The gradient's noise in an earlier run, in micro-batches.
     awaits_noise: bool = False  # True if `accum` is only what the links need, and the noise may permit less.

@@ -90,3 +90,5 @@ class Allreduce(Struct, frozen=True):
     algbw_gb_per_s: float
     size_bytes: int
     env: dict[str, str]  # The NCCL variables that it needed as workarounds.
+    host_busbw_gb_per_s: float | None = None  # The same through shared host memory, which only --fast uses.
+    host_problem: str | None = None  # Why shared host memory could not be used.

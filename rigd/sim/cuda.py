@@ -4,14 +4,15 @@ Tensors stay on the CPU. As on a card, a copy lands only once its stream has bee
 clock of the simulator's own, on which the streams share the links fairly.
 """
 
+import ctypes
 import os
 import random
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -19,11 +20,16 @@ from torch.overrides import TorchFunctionMode
 
 from rigd.base import cudafit
 from rigd.costmodel import steptime
+from rigd.runtime.unedited.patching import patch
+from rigd.sim.copyengine import copy_rows
 from rigd.sim.hardware import FOLDER_VARIABLE, Board, Hardware
 from rigd.sim.job import CONTEXT_MIB
 
 NVLINK_BUSBW_GB_PER_S = 40
 SCATTER = 0.01
+LARGEST_REAL_BYTES = 2**20  # A larger transfer is only timed, since the CPU could not keep up.
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -31,6 +37,15 @@ class _Work:
     left_gb: float
     links: dict[tuple[str, bool], float]  # The GB/s that each link can carry, by wire and direction.
     land: Callable[[], None]
+
+    @property
+    def is_done(self) -> bool:
+        return self.left_gb < 1e-12
+
+
+@dataclass
+class _Wait:
+    work: _Work
 
 
 class Event:
@@ -51,10 +66,18 @@ class Event:
 
 
 class Stream:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, priority: int = 0) -> None:
         self.board = _host.open(device.index)
-        self.queue: deque[_Work | Event] = deque()
+        self.queue: deque[_Work | _Wait | Event] = deque()
+        self.cuda_stream = len(_host.streams) + 1
         _host.streams.append(self)
+
+    def wait_stream(self, other: "Stream") -> None:
+        self.queue += (
+            each if isinstance(each, _Wait) else _Wait(each)
+            for each in list(other.queue)
+            if not isinstance(each, Event)
+        )
 
     def synchronize(self) -> None:
         _host.drain()
@@ -90,7 +113,7 @@ class _Host:
         if state.fault in ("lost", "unknown") or state.absent:
             raise RuntimeError("CUDA error: unspecified launch failure")
 
-    def stream(self) -> Stream:
+    def stream(self, _device: object = None) -> Stream:
         if self.current is None and self.device not in self._defaults:
             self._defaults[self.device] = Stream(torch.device("cuda", self.device))
         return self.current or self._defaults[self.device]
@@ -98,8 +121,11 @@ class _Host:
     def drain(self) -> None:
         while True:
             for stream in self.streams:
-                while stream.queue and isinstance(event := stream.queue[0], Event):
-                    event.at_s = self._now_s
+                while stream.queue and not isinstance(first := stream.queue[0], _Work):
+                    if isinstance(first, Event):
+                        first.at_s = self._now_s
+                    elif not first.work.is_done:
+                        break
                     stream.queue.popleft()
             if not (
                 busy := {s: work for s in self.streams if s.queue and isinstance(work := s.queue[0], _Work)}
@@ -110,7 +136,7 @@ class _Host:
             self._now_s += step_s
             for stream, work in busy.items():
                 work.left_gb -= rates[stream] * step_s
-                if work.left_gb < 1e-12:
+                if work.is_done:
                     stream.queue.popleft()
                     work.land()
         time.sleep(0.005)  # Without this, a probe that loops for a time would spin.
@@ -165,11 +191,70 @@ class _OnCards(TorchFunctionMode):
             if device is not None and torch.device(device).type == "cuda":
                 vars(tensor)["board"] = _host.open(device.index)
             return tensor
+        if str(options.get("device")).startswith("cuda"):
+            options["device"] = "cpu"
         if function is torch.Tensor.copy_ and options.get("non_blocking"):
             return _copy(*args)
         if function is torch.mm:
             return options["out"]
         return function(*args, **options)
+
+
+class _Driver:
+    """Stands in for libcuda's copies between a card and the host buffer. Each direction has one engine."""
+
+    def __init__(self) -> None:
+        self._last_copy: dict[bool, _Work] = {}
+
+    def cuMemHostRegister_v2(self, *_: object) -> None:
+        pass
+
+    cuMemHostUnregister = cuMemHostRegister_v2
+
+    def cuMemcpyDtoHAsync_v2(self, host: Any, card: Any, size: Any, stream: Any) -> None:
+        self._queue(stream, False, host.value, card.value, size.value, 1, 0)
+
+    def cuMemcpy2DAsync_v2(self, pointer: Any, stream: Any) -> None:
+        copy = pointer.contents
+        self._queue(
+            stream, True, copy.target_device, copy.source_host, copy.row_bytes, copy.rows, copy.source_pitch
+        )
+
+    def _queue(
+        self,
+        stream: Any,
+        to_card: bool,
+        target: int,
+        source: int,
+        row_bytes: int,
+        rows: int,
+        stride_bytes: int,
+    ) -> None:
+        if rows * row_bytes <= LARGEST_REAL_BYTES:  # It lands at once, since gloo's signal does not wait.
+            copy_rows(target, source, row_bytes, rows, stride_bytes)
+        work = _Work(rows * row_bytes / 1e9, {("host", to_card): _slowest().copy_gb_per_s}, lambda: None)
+        queue = _host.streams[stream.value - 1].queue
+        queue += [_Wait(self._last_copy[to_card]), work] if to_card in self._last_copy else [work]
+        self._last_copy[to_card] = work
+
+
+class _Future(torch.futures.Future[T]):
+    def __init__(self, devices: object = None) -> None:
+        super().__init__()
+
+    def set_result(self, result: T) -> None:
+        self._stream = _host.stream()
+        super().set_result(result)
+
+    def wait(self) -> T:
+        _host.stream().wait_stream(self._stream)
+        return super().wait()
+
+
+def _slowest() -> steptime.Bottleneck:
+    slowest = steptime.bottleneck([_host.hardware.wires(board) for board in _host.boards])
+    assert slowest
+    return slowest
 
 
 @contextmanager
@@ -189,22 +274,21 @@ def _attach_nccl() -> None:
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         init_process_group("gloo", **options)
 
-    def reduce(tensor: torch.Tensor) -> None:
+    def reduce(tensor: torch.Tensor, group: object = None) -> None:
         p2p = os.environ.get("NCCL_P2P_DISABLE") != "1" and os.environ.get("NCCL_P2P_LEVEL") != "NVL"
         while p2p and _host.hardware.host.nccl == "hang":
             time.sleep(0.1)
-        # The probe's values are all alike, so the first can stand for the rest.
-        first = tensor[:1].clone()
-        all_reduce(first)
-        if first != tensor[0]:
-            tensor.fill_(first.item())
+        if tensor.nbytes <= LARGEST_REAL_BYTES:
+            all_reduce(tensor)
+        else:  # The values of the probe's large tensor are all alike, so the first can stand for the rest.
+            all_reduce(first := tensor[:1].clone())
+            if first != tensor[0]:
+                tensor.fill_(first.item())
         boards = _host.boards
-        slowest = steptime.bottleneck([_host.hardware.wires(board) for board in boards])
-        assert slowest
         bridged = (
             len(boards) == 2 and boards[0].nvlink == boards[1].bus_id and "NCCL_P2P_DISABLE" not in os.environ
         )
-        links = {("ring", True): NVLINK_BUSBW_GB_PER_S if bridged else slowest.busbw_gb_per_s}
+        links = {("ring", True): NVLINK_BUSBW_GB_PER_S if bridged else _slowest().busbw_gb_per_s}
         _host.stream().queue.append(
             _Work(steptime.ring_bytes(tensor.nbytes, len(boards)) / 1e9, links, lambda: None)
         )
@@ -226,10 +310,18 @@ def attach(_torch: object) -> None:
         ),
         current_stream=_host.stream,
         stream=_use,
+        set_stream=lambda stream: setattr(_host, "current", stream),
+        device=nullcontext,
+        synchronize=_host.drain,
+        is_current_stream_capturing=lambda: False,
         Stream=Stream,
         Event=Event,
     )
     vars(torch._C).update(_cuda_getDeviceCount=lambda: len(_host.boards))
+    vars(torch.futures).update(Future=_Future)
+    patch(
+        ctypes, "CDLL", lambda load, name, **how: _Driver() if name == "libcuda.so.1" else load(name, **how)
+    )
     _attach_nccl()
     _for_good.enter_context(_OnCards())
 

@@ -13,7 +13,7 @@ from torch.torch_version import TorchVersion
 
 from rigd.costmodel import steptime
 from rigd.runtime.unedited.patching import patch
-from rigd.sim import as_cpu, slowlinks
+from rigd.sim import as_cpu, copyengine, slowlinks
 from rigd.sim.hardware import FOLDER_VARIABLE, Hardware
 
 CONTEXT_MIB = 1500
@@ -53,6 +53,7 @@ def attach(_torch: object) -> None:
         # The link is slowed by the factor by which the CPU is slower than the card.
         cpu_share = _core_flops() / (fastest_tflops * 1e12 * ranks_per_core)
         slowlinks.attach(slowest.busbw_gb_per_s * 1e9 * cpu_share)
+        copyengine.attach(slowest.copy_gb_per_s * 1e9 * cpu_share)
 
 
 def _pace_compute(speed: Callable[[], float], ranks_per_core: float) -> None:

@@ -13,9 +13,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed import GradBucket  # type: ignore[attr-defined]
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
-from rigd.runtime.ddp.collectives import size_bytes, tensors_in
+from rigd.runtime.ddp import internals, plain
+from rigd.runtime.ddp.torchutil import size_bytes, tensors_in
 from rigd.runtime.unedited.patching import patch
 
 # Each entry has the share of a collective's largest argument that crosses the busiest link, for n ranks.
@@ -28,7 +30,7 @@ _SHARES: dict[tuple[str, ...], Callable[[int], float]] = {
 }
 
 
-class _Link:
+class Link:
     """It carries one message after another."""
 
     def __init__(self, bytes_per_s: float) -> None:
@@ -42,6 +44,9 @@ class _Link:
             self._free_at = max(self._free_at, time.monotonic()) + sent_bytes / self._bytes_per_s
             return self._free_at
 
+    def carry(self, sent_bytes: float) -> None:
+        _sleep_until(self.book(sent_bytes))
+
 
 def _sleep_until(moment: float) -> None:
     time.sleep(max(0, moment - time.monotonic()))
@@ -50,6 +55,9 @@ def _sleep_until(moment: float) -> None:
 class _DelayedWork:
     def __init__(self, work: Any, arrives_at: float) -> None:
         self._work, self._arrives_at = work, arrives_at
+
+    def undelayed(self) -> Any:
+        return self._work
 
     def get_future(self) -> Any:
         """A timer ends the wait. A callback that slept would hold up a caller whose work is done already."""
@@ -71,7 +79,7 @@ class _DelayedWork:
 
 
 def attach(bytes_per_s: float) -> None:
-    link, calling = _Link(bytes_per_s), threading.local()
+    link, calling = Link(bytes_per_s), threading.local()
 
     def slowed(original: Callable[..., Any], share: Callable[[int], float]) -> Callable[..., Any]:
         signature = inspect.signature(original)
@@ -100,20 +108,27 @@ def attach(bytes_per_s: float) -> None:
                 dist.distributed_c10d.isend = replacement
     # gloo's threads free these callbacks after the script has moved on, and abort if Python is ending.
     atexit.register(time.sleep, 0.25)
+    # DDP hands this work to C++, which takes only torch's own.
+    patch(
+        Join, "notify_join_context", lambda notify, joinable: (work := notify(joinable)) and work.undelayed()
+    )
     if hasattr(DistributedDataParallel, "_pre_forward"):
         _route_ddp_through_python()
 
 
 def _route_ddp_through_python() -> None:
-    """DDP's own all-reduce is in C++. So each model gets a hook, whose place any later one can take."""
+    """DDP's own all-reduce is in C++. So each model gets a hook, whose place any later one can take.
+
+    A model that starts under join() keeps DDP's own, undelayed: a rank without any batch would get no hook.
+    """
     hooks: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()  # A state and a hook each.
     register_in_reducer = dist._register_comm_hook  # type: ignore[attr-defined]
 
     def hook_first(pre_forward: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled() and model not in hooks:
+        if torch.is_grad_enabled() and model not in hooks and not internals.is_under_join(model):
             hooks[model] = []
             with suppress(RuntimeError, AttributeError):  # It has a hook already, or no buckets.
-                current = [model.process_group, _mean_hook]
+                current: list[Any] = [weakref.proxy(model), _mean_hook]
                 register_in_reducer(model.reducer, None, lambda _, bucket: current[1](current[0], bucket))
                 hooks[model] = current
         return pre_forward(model, *args, **kwargs)
@@ -129,6 +144,5 @@ def _route_ddp_through_python() -> None:
     patch(dist, "_register_comm_hook", register)
 
 
-def _mean_hook(group: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
-    work: Any = dist.all_reduce(bucket.buffer().div_(dist.get_world_size(group)), group=group, async_op=True)
-    return work.get_future().then(lambda done: done.value()[0])  # type: ignore[no-any-return]
+def _mean_hook(model: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
+    return plain.average(model, bucket.buffer())

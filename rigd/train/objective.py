@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rigd.errors import BadInput
-from rigd.runtime.ddp import collectives
-from rigd.runtime.ddp.collectives import World
+from rigd.runtime.ddp import torchutil
+from rigd.runtime.ddp.torchutil import World
 
 LossFunction = Callable[[Any], Tensor | tuple[Tensor, float | Tensor]]
 
@@ -95,7 +95,7 @@ def _masked(empty: Tensor, gradient: Tensor | None) -> Tensor | None:
 class Pass:
     loss: Tensor
     items: float | Tensor
-    backward_start: collectives.Mark
+    backward_start: torchutil.Mark
 
 
 class Objective:
@@ -127,7 +127,7 @@ class Objective:
             new = [] if sync else [parameter for parameter in self.parameters if parameter.grad is None]
             with self._nothing_from_no_items(items):
                 (self._scaler.scale(weighted) if self._scaler else weighted).backward()
-            collectives.keep_gradients(new)
+            torchutil.keep_gradients(new)
         if sync and self._some_unused:
             # An unused parameter has to stay without a gradient, or weight decay would reach it.
             self._loss.touched = [p for p in self.parameters if p.grad is not None][:1] or self.parameters

@@ -12,9 +12,10 @@ from rigd.costmodel import batchplan, fast, methods, steptime
 from rigd.costmodel.batchplan import Choice, Plan, Sizing
 from rigd.costmodel.fast import Syncing
 from rigd.costmodel.steptime import Timing
-from rigd.runtime.ddp import compress, job, rates, synctimes
-from rigd.runtime.ddp.collectives import World
+from rigd.runtime.ddp import compress, job, optimizers, rates, synctimes
 from rigd.runtime.ddp.noisemeter import NoiseMeter
+from rigd.runtime.ddp.torchutil import World
+from rigd.train import settings
 from rigd.train.batches import Feed
 from rigd.train.objective import NOTHING, Objective, count_samples
 from rigd.train.progress import Progress
@@ -29,7 +30,14 @@ class Planner:
         self._world = world
         self._sizing = sizing
         self._asked = asked
-        self._compressor = compress.Compressor(asked, self._say) if asked and objective.ddp else None
+        self._compressor: compress.Compressor | None = None
+        self._notes: list[str] = []  # lines for the announcement of the plan
+        self._found_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        if asked and objective.ddp:
+            may_use_host_buffer = methods.may_use_host_buffer(asked, settings.is_fast())
+            self._compressor = compress.Compressor(
+                asked, self._say, may_use_host_buffer, lambda: self._found_optimizers
+            )
         self._rates = rates.Rates()
         self._optimizers: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._step_hooks: list[Any] = []
@@ -44,7 +52,8 @@ class Planner:
 
     def begin(self, progress: Progress, feed: Feed) -> None:
         world, batch, brief = self._world, feed.peek() if feed.has_next else NOTHING, job.read_brief()
-        syncing, among, notes = self._time_plain()
+        self._notes = notes = []
+        syncing = self._time_plain()
         timing, self.items_per_batch = time_model(self._objective, batch, world, syncing, feed.can_be_dealt)
         counted = round(max(world.gather([count_samples(batch) or 0])[0]))
         sizing = self._sizing = replace(self._sizing, micro_batch=progress.micro_batch or counted or None)
@@ -52,9 +61,12 @@ class Planner:
             fixed = batchplan.choose_accum(sizing, world.size, None) if sizing.fixed else None
             accum = fixed.accum if fixed else 1
             if self._asked != methods.AUTO or fast.most_speedup(timing, accum) >= fast.WORTH_CHANGING:
-                lane = self._compressor.lane(self._objective.ddp)
-                timed = synctimes.time_codecs(lane, self._objective.parameters, syncing, among)
-                timing = replace(timing, codecs_s=timed.codecs_s)
+                self._found_optimizers.update(optimizers.find_all() if self._asked == methods.AUTO else ())
+                syncing = self._compressor.time_methods(
+                    self._objective.ddp, self._objective.parameters, syncing
+                )
+                timing = syncing.with_method_times(timing)
+            among = self._compressor.candidates(self._objective.ddp, syncing)
             self._compressor.method = method = fast.choose(timing, among, accum)
             self._compressor.register(self._objective.ddp)
             notes.append(fast.explain(timing, self._compressor.asked, method, accum))
@@ -83,7 +95,7 @@ class Planner:
         assert self.reporter and progress.window
         self._rates.restore()
         reporter, timing = self.reporter, self.reporter.timing
-        if self._compressor and self._compressor.method != reporter.plan.compress:
+        if self._compressor and self._compressor.method != reporter.plan.method:
             timing = timing.with_method(self._compressor.method)
             choice = Choice(reporter.plan.accum or 1, "as before")
             reporter.change(self._plan(progress, choice, timing), timing, [])
@@ -118,24 +130,22 @@ class Planner:
         if self.reporter and not has_failed:
             self.reporter.finish(self._asked)
 
-    def _time_plain(self) -> tuple[Syncing, list[str | None], list[str]]:
-        """Returns the sync's time, the methods to choose from, and a line if compression is left out."""
+    def _time_plain(self) -> Syncing:
+        """Describes the sync, with its time if it may be compressed."""
         parameters, ddp = self._objective.parameters, self._objective.ddp
-        syncing = compress.describe(parameters)
-        if not self._compressor:
-            return syncing, [], []
-        if obstacle := self._compressor.find_obstacle(ddp):
+        if self._compressor and (obstacle := self._compressor.find_obstacle(ddp)):
             self._compressor = None
-            return syncing, [], [f"Compression is left out, since {obstacle}."]
-        among = self._compressor.candidates(ddp, syncing.value_bytes)
-        syncing = synctimes.time_plain(self._compressor.lane(ddp), parameters)
+            self._say(f"Compression is left out, since {obstacle}.")
+        if not (self._compressor and ddp):
+            return synctimes.describe(parameters)
         self._compressor.register(ddp)
-        return syncing, among, []
+        return synctimes.time_plain(ddp.process_group, parameters)
 
     def _plan(self, progress: Progress, choice: Choice, timing: Timing) -> Plan:
         plan = batchplan.make_plan(choice, self._world.size, self._sizing.micro_batch, timing, self._sizing)
-        method = self._compressor.method if self._compressor else None
-        return replace(plan, compress=method, own_batch=progress.own_batch, rate_gain=self._rates.gain)
+        if self._compressor:
+            plan = plan.with_method(self._compressor.method, self._compressor.uses_host_buffer)
+        return replace(plan, own_batch=progress.own_batch, rate_gain=self._rates.gain)
 
     def _deal(self, progress: Progress, feed: Feed, timing: Timing) -> None:
         if timing.micros_s and progress.window and progress.window >= self._world.size:
@@ -169,3 +179,5 @@ class Planner:
     def _say(self, line: str) -> None:
         if self.reporter:
             self.reporter.say(line)
+        else:
+            self._notes.append(line)

@@ -11,7 +11,7 @@ from rigd.costmodel.batchplan import Measured, Plan
 from rigd.costmodel.steptime import Timing
 from rigd.runtime import jobfiles
 from rigd.runtime.ddp import job, plans
-from rigd.runtime.ddp.collectives import World
+from rigd.runtime.ddp.torchutil import World
 from rigd.runtime.reports import Report
 
 REPORT_EVERY_S = 5
@@ -81,10 +81,11 @@ class Reporter:
 
     def _gains(self, measured: Measured, asked: str | None) -> list[str]:
         timing, accum = self.timing, self.plan.accum or 1
-        if self.plan.compress:
+        if self.plan.method:
             is_fast = self._brief and self._brief["fast"]
+            flag = "--fast" if is_fast else self.plan.compress or "shared host memory"
             plain_s = measured.step_s - timing.exposed_s + timing.with_method(None).exposed_s
-            return [fast.outcome("--fast" if is_fast else self.plan.compress, measured.step_s, plain_s)]
+            return [fast.outcome(flag, measured.step_s, plain_s)]
         method = fast.compressed(timing, methods.AUTO, accum)[1]
         if asked or not method:
             return []

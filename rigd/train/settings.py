@@ -17,15 +17,17 @@ def micro_batch(default: int) -> int:
     return int((brief["sizing"].get("micro_batch") if brief else None) or default)
 
 
+def is_fast() -> bool:
+    brief = job.read_brief()
+    return brief["fast"] if brief else methods.is_fast_by_default()
+
+
 def compression(in_script: str | None) -> str | None:
     """Returns --compress, or else the script's argument, or else `auto` for --fast."""
-    if in_script not in (None, "off", methods.AUTO, *methods.SENT_BYTES):
-        known = ", ".join((methods.AUTO, *methods.SENT_BYTES))
-        raise BadInput(f"compress cannot be {in_script!r}.", f"Give one of {known} and off.")
+    if in_script not in (None, *methods.CHOICES):
+        raise BadInput(f"compress cannot be {in_script!r}.", f"Give one of {', '.join(methods.CHOICES)}.")
     brief = job.read_brief()
-    is_fast = brief["fast"] if brief else methods.is_fast_by_default()
-    asked = (brief["compress"] if brief else None) or in_script or (methods.AUTO if is_fast else None)
-    return None if asked == "off" else asked
+    return methods.resolve((brief["compress"] if brief else None) or in_script, is_fast())
 
 
 def sizing(in_script: Sizing) -> Sizing:

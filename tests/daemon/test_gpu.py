@@ -48,12 +48,12 @@ def test_the_self_test_leaves_the_cards_as_they_were_and_does_not_pass_the_cpu_f
     code, report, outcomes = selftest(rig.env())
     assert (code, report["simulated"]) == (0, True)
     assert list(outcomes.values()) == ["ok"] * 5 + ["skipped"] * 3
-    assert [line.split()[1] for line in report["steps"][5]["lines"][1:]] == [
-        "bf16:",
-        "fp16:",
-        "int8:",
-        "int4:",
+    assert [line.split(":")[0] for line in report["steps"][5]["lines"] if line.startswith("Measured")] == [
+        f"Measured {method} through {transport}"
+        for transport in ("gloo", "shared host memory")
+        for method in ("exact", "bf16", "fp16", "int8", "int4")
     ]
+    assert any(line.startswith("Through shared host memory: ") for line in report["steps"][4]["lines"])
     assert (rig.true_limits_w(), rig.true_clocks_mhz()) == ([350, 350], [None, None])
     assert rig.hardware.state(rig.hardware.boards[0]).fan_percent is None
     assert "GPU-" not in json.dumps(report)

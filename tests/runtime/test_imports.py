@@ -7,10 +7,11 @@ import pytest
 
 from support.harness import ROOT
 
-IN_RANKS = ("train", "runtime/ddp", "runtime/unedited", "runtime/probes")
+IN_RANKS = ("train", "runtime/collectives", "runtime/ddp", "runtime/unedited", "runtime/probes")
 IN_JOBS = (*IN_RANKS, "runtime", "client", "costmodel", "base", "errors.py", "version.py", "__init__.py")
 SIMULATED_IN_JOBS = (
     "as_cpu",
+    "copyengine",
     "cuda",
     "curves",
     "fake_job",
@@ -21,6 +22,7 @@ SIMULATED_IN_JOBS = (
 )
 # A sidecar runs in the job's Python, and imports these only where its user has asked for what they do.
 ON_REQUEST = {
+    "runtime/collectives/kernels.py": {"triton"},  # imported only once Triton has been found
     "runtime/sidecars/rendezvous.py": {"torch"},
     "runtime/sidecars/trackers.py": {"mlflow", "torch"},
 }

@@ -1,4 +1,4 @@
-"""Averages awkward gradients with the real codecs, in so many forked ranks, and saves the results."""
+"""Runs the real collectives on awkward gradients, in so many forked ranks, and saves the results."""
 
 import math
 import os
@@ -6,59 +6,22 @@ import sys
 import time
 
 import devices
+import gradients
 import torch
 import torch.distributed as dist
+from gradients import CASES, MATRIX, ODD
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rigd.runtime.ddp import compress, hooks
-from rigd.runtime.ddp.lane import Lane
+from rigd.runtime import collectives
+from rigd.runtime.collectives import communicator, copyengine, quantize
+from rigd.runtime.collectives.hostbuffer import Unavailable
+from rigd.runtime.ddp import compress
+from rigd.sim import copyengine as simulated_engine
 
-ODD = ((67, 129), (1,), (5, 3), (0, 4), (1001, 7), (3, 2001), (33, 17, 3, 3), (1, 70, 65), (), (70_001,))
-MATRIX = ((192, 128),)
-
-
-def noise(shapes):
-    return torch.randn(sum(map(math.prod, shapes)))
-
-
-def rare_rows(width):
-    """Most rows are zero on every rank, some are small, and a few are a million times as large."""
-    rows = torch.randn(600, width) * (torch.arange(600) % 3 == 0)[:, None]
-    rows[::150] *= 1e6
-    return ((600, width),), rows.flatten()
-
-
-def odd_columns():
-    matrix = torch.randn(MATRIX[0])
-    matrix[:, 5], matrix[:, 9] = 0, matrix[:, 9] * 1e4
-    return MATRIX, matrix.flatten()
-
-
-def spoiled(value, place):
-    values = noise(ODD)
-    values[place] = value if dist.get_rank() == dist.get_world_size() - 1 else 0
-    return ODD, values
-
-
-CASES = {
-    "odd sizes": lambda: (ODD, noise(ODD)),
-    "rare rows": lambda: rare_rows(96),
-    "inf": lambda: spoiled(math.inf, 100),
-    "alike": lambda: (
-        MATRIX,
-        torch.randn(192 * 128, generator=torch.Generator(devices.DEVICE).manual_seed(0)),
-    ),
-    "short rare rows": lambda: rare_rows(16),
-    "odd columns": odd_columns,
-    "zeros": lambda: (ODD, noise(ODD) * 0),
-    "nan": lambda: spoiled(math.nan, -5),
-    "tiny": lambda: (MATRIX, noise(MATRIX) * 1e-30),
-    "huge": lambda: (MATRIX, noise(MATRIX) * 1e30),
-    "bfloat16": lambda: (ODD, noise(ODD).bfloat16()),
-    "float16": lambda: (ODD, (noise(ODD) * 1e4).half()),
-    "float64": lambda: (MATRIX, noise(MATRIX).double()),
-}
-FOR_MANY_RANKS = tuple(CASES)[:4]
+FOR_MANY_RANKS = tuple(CASES)[:5]
+METHODS = "exact", "bf16", "int8", "int4"
+CHUNK_BYTES = 2**17  # Most cases then take several chunks.
+ON_TWO_RIGS = 6  # At this size the ranks are told that they are on two rigs, so they sum in teams.
 
 
 class Watch(TorchDispatchMode):
@@ -78,15 +41,71 @@ class Watch(TorchDispatchMode):
         return result
 
 
-def average(lane, method, shapes, own):
-    bucket = own.clone()
-    return lane.run(lambda: hooks.find(method)(lane, bucket, shapes), bucket).wait()
+def average(method, shapes, own, seed=0):
+    return collectives.all_reduce(own.clone(), method=method, shapes=shapes, seed=seed).wait()
+
+
+def exact_mean(own):
+    exact = own.double() / dist.get_world_size()
+    dist.reduce(exact, 0)
+    return exact
+
+
+def watched_average(values):
+    """On the CPU the streams are threads, which a dispatch mode does not reach, so the tasks run here."""
+    streams, watch = collectives.get_communicator(None, values.device)._streams, Watch()
+    shapes = ((len(values) // 256, 256),)
+    average("int4", shapes, values)  # The first call makes the table of tiles.
+    if devices.DEVICE == "cuda":
+        torch.cuda.set_sync_debug_mode("error")
+    streams.run = lambda tasks, _: [task(0) for task in tasks]
+    with watch:
+        collectives.all_reduce(values, method="int4", shapes=shapes)
+    del streams.run
+    if devices.DEVICE == "cuda":
+        torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.synchronize()
+    return watch.reads, watch.largest_bytes
+
+
+def shard_results(rank, size, methods):
+    """Shard r is near r + 1 in the reduce-scatter, so a rank that got another's shard shows."""
+    shapes = ODD[:7]
+    whole = torch.stack([gradients.noise(shapes) + owner + 1 for owner in range(size)])
+    total = whole.double()
+    dist.all_reduce(total)
+    found = {"sum": total[rank], "own": whole[rank].clone()}
+    for method in methods:
+        shard, gathered = torch.empty_like(whole[0]), torch.empty_like(whole)
+        # Both are under way at once, as in a sharded model's backward pass.
+        for pending in (
+            collectives.reduce_scatter(shard, whole, method=method, shapes=shapes, average=False),
+            collectives.all_gather(gathered, whole[rank], method=method, shapes=shapes),
+        ):
+            pending.wait()
+        found[method] = shard, gathered
+    return found
+
+
+def results(rank, size):
+    torch.manual_seed(1 + rank)
+    methods = METHODS if size < 8 else METHODS[2:]
+    found = {"shards": shard_results(rank, size, methods if size < 8 else methods[-1:])}
+    for name in CASES if size < 8 else FOR_MANY_RANKS:
+        shapes, own = CASES[name](rank == size - 1)
+        found[name] = {"mean": exact_mean(own), **{each: average(each, shapes, own) for each in methods}}
+    if size in (2, 7):
+        own = gradients.shared_noise(MATRIX)
+        found["repeated"] = torch.stack([average("int4", MATRIX, own, seed) for seed in range(50)]).mean(0)
+        found["watch"] = [watched_average(torch.randn(length)) for length in (2**19, 2**20)]
+    return found
 
 
 def step_back_with_two_models(rank):
     """The ranks' gradients cancel. One rank is late with the second model, and the other is not."""
     models = [torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(128, 128)) for _ in range(2)]
-    compressor = compress.Compressor("auto", print)
+    optimizer = torch.optim.SGD(models[0].parameters())
+    compressor = compress.Compressor("auto", print, find_optimizers=lambda: [optimizer])
     compressor.method = "int4"
     for model in models:
         compressor.register(model)
@@ -96,35 +115,29 @@ def step_back_with_two_models(rank):
         hidden.register_hook(lambda _: time.sleep(0.1 * rank))
         sign = 1 - 2 * rank
         (models[1](hidden) * (sign * inputs + torch.randn(128, 128) / 100)).sum().backward()
-        gradients = torch.cat([model.module.weight.grad for model in models])
+        averaged = torch.cat([model.module.weight.grad for model in models])
         for model in models:
             model.zero_grad()
-    return compressor.method, gradients
+    return compressor.method, averaged
 
 
 def rank_main(rank, size):
     torch.set_num_threads(1)
+    os.environ["GROUP_RANK"] = str(rank * 2 // size if size == ON_TWO_RIGS else 0)
     devices.join(f"file://{os.getcwd()}/store{size}", rank, size)
-    torch.manual_seed(1 + rank)
-    lane, found = Lane(dist.group.WORLD, torch.empty(0).device), {}
-    lane.chunk_values = 2**15 if size < 8 else 2**17
-    for name in CASES if size < 8 else FOR_MANY_RANKS:
-        shapes, own = CASES[name]()
-        exact = own.double() / size
-        dist.reduce(exact, 0)
-        found[name] = {
-            "exact": exact,
-            **{each: average(lane, each, shapes, own) for each in ("int8", "int4")},
-        }
-    if size in (2, 7):
-        shapes, own = CASES["alike"]()
-        found["repeated"] = torch.stack([average(lane, "int4", shapes, own) for _ in range(50)]).mean(0)
-        large = torch.randn(2**18)
-        with Watch() as watch:
-            hooks.int4(lane, large, ((2**10, 2**8),))()
-        found["watch"] = watch.reads, watch.largest_bytes / (4 * lane.chunk_values)
+    communicator.CHUNK_BYTES = copyengine.CudaCopyEngine.chunk_bytes = CHUNK_BYTES
+    quantize.CPU_CHUNK_VALUES = 2**17
+    shared = collectives.get_communicator(None, torch.empty(0).device)
+    found = {"group": results(rank, size)}
     if size == 2:
         found["two models"] = step_back_with_two_models(rank)
+    simulated_engine.attach(math.inf)
+    try:
+        shared.open_host_buffer()
+        found["host"] = results(rank, size)
+    except Unavailable as why:
+        found["unavailable"] = str(why)
+    found["kernel problem"] = shared.kernel_problem
     torch.save(found, f"{size}.{rank}.pt")
     devices.leave()
 

@@ -14,7 +14,7 @@ from rigd.cli.common import add_power_options, verb_parser, whole_number
 from rigd.cli.jobs import commands, hints, queueargs
 from rigd.cli.jobs.ownranks import CommandScan
 from rigd.costmodel.accum import DEFAULT_MAX_ACCUM, parse_accum
-from rigd.costmodel.methods import AUTO, SENT_BYTES, is_fast_by_default
+from rigd.costmodel.methods import CHOICES, is_fast_by_default
 from rigd.errors import BadInput
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ def launch_parser(verb: str, description: str, examples: str) -> Parser:
     add("--params", metavar="N", type=_parameter_count, help="the model's trainable parameters, such as 350M")
     add("--step-ms", metavar="MS", type=_milliseconds, help="the time of one micro-batch")
     add("--fix-sync", action="store_true", help="drop the all-reduces that a missing no_sync causes")
-    add("--compress", choices=(AUTO, *SENT_BYTES), help="send gradients in fewer bits")
+    add("--compress", choices=CHOICES, help="send gradients in fewer bits; off keeps --fast exact")
     add("--no-observe", action="store_true", help="do not measure the script")
     add("--profile", action="store_true", help="record a torch.profiler trace of a few steps")
     add(

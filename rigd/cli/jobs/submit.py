@@ -104,7 +104,7 @@ def _check_pythonpath(asked: jobargs.JobArguments) -> str | None:
         return None
     cause = f"{script} replaces PYTHONPATH, through which rigd enters the ranks"
     mend = "Keep what is on it, as in PYTHONPATH=.:$PYTHONPATH."
-    if request["accumulate"] or request["fix_sync"] or request["compress"]:
+    if request["accumulate"] or request["fix_sync"] or request["compress"] not in (None, "off"):
         raise BadInput(f"{cause}, so --accum, --fix-sync and --compress cannot apply.", mend)
     if request.get("fast"):
         return f"{cause}, so --fast can do nothing. {mend}"

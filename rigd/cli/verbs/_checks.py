@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Literal
 from rigd.base import paths, text
 from rigd.cli.jobs import attach, commands, jobargs, submit
 from rigd.cli.probing import follow_probe
-from rigd.client import Client
+from rigd.client import Client, rows
 from rigd.errors import Forbidden
 
 if TYPE_CHECKING:
@@ -145,6 +145,7 @@ class Checks:
             lines.append(
                 f"All-reduce: {reduced['busbw_gb_per_s']:.1f} GB/s. {text.variables(reduced['env'])}".strip()
             )
+            lines += rows.host_buffer(reduced)
         sound = sum(not link["bad_bytes"] for link in probe["links"]) == len(self.cards)
         return "ok" if probe["state"] == "done" and sound else "failed", [*lines, *probe["errors"]]
 
@@ -157,7 +158,9 @@ class Checks:
         lines = output.replace(os.path.expanduser("~") + os.sep, "~/").splitlines()
         if job["state"] != "succeeded":
             return "failed", [job["reason"] or job["state"], *lines[-15:]]
-        said = [line for line in lines if re.search("Measured|^loss", line)] + job["advice"][:1]
+        said = [
+            line for line in lines if re.search("Measured|^loss|^Fused kernels|^Shared host memory", line)
+        ] + job["advice"][:1]
         if job["simulated"] or not _sees_cuda(commands.find_python(self.python)):
             return "skipped", ["It trained on the CPU, so CUDA and NCCL went untested; see --python.", *said]
         return "ok", said

@@ -64,7 +64,7 @@ def compare(options: argparse.Namespace, sizing: Sizing) -> int:
             "As in: rigctl plan --layouts 1x4,4x1 --params 350M --step-ms 120",
         )
     sizing.require_micro_batch()
-    compress = options.compress or (methods.AUTO if options.fast else None)
+    compress = methods.resolve(options.compress, options.fast)
     work = Work(options.params * steptime.GRADIENT_BYTES_PER_PARAM, options.step_ms / 1000, compress)
     layouts = dict.fromkeys(
         Layout(boxes, cards, link.gen, link.width, rate if boxes > 1 else None)

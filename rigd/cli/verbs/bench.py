@@ -9,8 +9,9 @@ from rigd.client import Client, rows
 if TYPE_CHECKING:
     from rigd.client import records
 
-DESCRIPTION = """Measures each card's link, the cards together, and all-reduce over them. It takes its cards
-like a job, and waits until those on their uplinks are idle too."""
+DESCRIPTION = """Measures each card's link, the cards together, and all-reduce over them, through NCCL and
+through shared host memory. It takes its cards like a job, and waits until those on their uplinks are idle
+too."""
 EXAMPLES = """examples:
   rigctl bench
   rigctl bench --gpus 0-3
@@ -73,7 +74,10 @@ def _print(answer: "records.Bench | records.Probe", cards: "dict[str, records.Ca
         say(rows.sharing(group, named(group["gpus"])))
     if run := answer["allreduce"]:
         needs = f", with {text.variables(run['env'])}" if run["env"] else ""
-        say(f"All-reduce on {named(run['gpus'])}: {run['busbw_gb_per_s']:.2f} GB/s of bus bandwidth{needs}.")
+        say(
+            f"All-reduce on {named(run['gpus'])}: {run['busbw_gb_per_s']:.2f} GB/s of bus bandwidth{needs}.",
+            *rows.host_buffer(run),
+        )
 
 
 def _row(link: "records.LinkResult", card: "records.Card") -> tuple[str, ...]:

@@ -42,6 +42,7 @@ def main(arguments: list[str]) -> int:
         "Cards": ", ".join(cards) or None,
         "Rigs": ", ".join(job["hosts"]) or None,
         "Compress": job["plan"]["compress"],
+        "Transport": "shared host memory" if job["plan"]["host_buffer"] else None,
         "Power": job["power"],
         "Clock": job["clock_mhz"] and f"{job['clock_mhz']} MHz",
         "Share": job["share_bytes"] and f"{text.gib(job['share_bytes'])} of each card",

@@ -192,6 +192,8 @@ class ProbeRun:
             round(found.algbw_gb_per_s, 3),
             found.size_bytes,
             env,
+            found.host_busbw_gb_per_s and round(found.host_busbw_gb_per_s, 3),
+            found.host_problem and text.printable(found.host_problem),
         )
         self.update(allreduce=run)
         present = {seen.bus_id for seen in self._inventory.sightings if seen.answers}
@@ -216,6 +218,7 @@ class ProbeRun:
             uplink: [list(paths).index(b) for b in below] for uplink, below in pcie.uplinks(paths).items()
         }
         return Task(
+            with_host_buffer=self.probe.kind == "bench",
             kind=kind,
             cards=targets,
             uplinks=uplinks,

@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec import structs
 
 from rigd.base import text
-from rigd.costmodel import batchplan, fast, steptime
+from rigd.costmodel import batchplan, fast, methods, steptime
 from rigd.costmodel.batchplan import Choice, Sizing
 from rigd.costmodel.steptime import GRADIENT_BYTES_PER_PARAM, Timing
 from rigd.model.cards import Card, name_cards
@@ -84,6 +84,11 @@ def forecast(
         reasons.append(f"All-reduce: {text.size(bandwidth.gb_per_s * 1e9)}/s, {bandwidth.origin}.")
         if work:
             timing = over_links(work, ranks, bandwidth.gb_per_s)
+        may_use_host_buffer = methods.may_use_host_buffer(request.compress, request.fast)
+        if may_use_host_buffer and (host := _host_buffer(cards, profiles, benches)):
+            host_share, origin = host
+            reasons.append(f"Through shared host memory: {1 / host_share:.1f} x as fast as NCCL, {origin}.")
+            timing = timing and replace(timing, host_share=host_share)
     if work:
         origin = _workload_origin(request, profile)
         reasons.append(f"Model, {origin}: {batchplan.describe_timing(timing or work, ranks)}.")
@@ -121,7 +126,7 @@ def size(
         batchplan.make_plan(choice, ranks, sizing.micro_batch, timing, request.sizing)
         if choice
         else batchplan.Plan()
-    )
+    ).with_method(method, bool(timing and timing.uses_host_buffer(method)))
     noise_scale = timing.noise_scale if timing else None
     return Forecast(
         gpus=(),
@@ -134,7 +139,8 @@ def size(
         reasons=(*reasons, *plan.reasons),
         accum_argument=plan.accum_argument,
         accum_reason=choice.why if choice else None,
-        compress=method,
+        compress=plan.compress,
+        host_buffer=plan.host_buffer,
         noise_scale=noise_scale,
         awaits_noise=sizing.follows_noise and noise_scale is None and not kept and (plan.accum or 1) > 1,
     )
@@ -221,8 +227,8 @@ def workload(request: Request, profile: Profile | None) -> Timing | None:
     is_total = bool(known and known.accum_is_total and request.fills_accum)
     work = Timing(gradient_bytes, micro_s, micro_s * backward_share, allreduce_s=0, accum_is_total=is_total)
     if known and not request.params:
-        return replace(work, value_bytes=known.value_bytes, buckets=known.buckets, codecs_s=known.codecs_s)
-    return work
+        work = replace(work, value_bytes=known.value_bytes, buckets=known.buckets, codecs_s=known.codecs_s)
+    return replace(work, allows_int4=known.allows_int4) if known else work
 
 
 def _workload_origin(request: Request, profile: Profile | None) -> str:
@@ -270,8 +276,7 @@ def _bandwidth(
     estimate = steptime.within_host_memory(from_copies, len(cards))
     for bench in benches:
         its_links = link_busbw_gb_per_s(bench.cards, measured=True)
-        bridged = len(bench.cards) == 2 and bench.cards[1].bus_id in bench.cards[0].nvlink_peers
-        if its_links and not bridged:
+        if its_links and not _is_bridged(bench.cards):
             promised = steptime.within_host_memory(its_links, len(bench.cards))
             scaled = bench.allreduce.busbw_gb_per_s * estimate / promised
             return Bandwidth(scaled, "measured", f"{_benched(bench)} on other cards, and scaled to these")
@@ -285,6 +290,28 @@ def _bandwidth(
     else:
         origin = "estimated from the link rates, not measured"
     return Bandwidth(estimate, "link_rates", origin)
+
+
+def _host_buffer(
+    cards: Sequence[Card], profiles: Sequence[Profile], benches: Sequence[Bench]
+) -> tuple[float, str] | None:
+    """Returns the host buffer's time as a share of NCCL's, with its origin. These very cards come first."""
+    bus_ids = {card.bus_id for card in cards}
+    for profile in profiles:
+        if set(profile.gpus) == bus_ids and profile.timing.host_share:
+            return profile.timing.host_share, _measured_by(profile)
+    for bench in sorted(benches, key=lambda bench: set(bench.allreduce.gpus) != bus_ids):
+        run = bench.allreduce
+        if run.host_busbw_gb_per_s and (
+            set(run.gpus) == bus_ids or not any(map(_is_bridged, (cards, bench.cards)))
+        ):
+            where = "" if set(run.gpus) == bus_ids else " on other cards"
+            return run.busbw_gb_per_s / run.host_busbw_gb_per_s, f"{_benched(bench)}{where}"
+    return None
+
+
+def _is_bridged(cards: Sequence[Card]) -> bool:
+    return len(cards) == 2 and cards[1].bus_id in cards[0].nvlink_peers
 
 
 def _benched(bench: Bench) -> str:

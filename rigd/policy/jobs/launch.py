@@ -69,7 +69,13 @@ def plan_at_launch(order: Order, forecast: Forecast, is_measured: bool) -> Plan 
     """Returns what is settled before the job starts, or None if it needs a measuring run."""
     request = order.request
     figures = forecast.accum, forecast.global_batch, forecast.efficiency, forecast.step_s
-    whole = Plan(*figures, forecast.reasons, forecast.accum_argument, forecast.compress)
+    whole = Plan(
+        *figures,
+        forecast.reasons,
+        forecast.accum_argument,
+        forecast.compress,
+        host_buffer=forecast.host_buffer,
+    )
     # A model that the user has described needs no measuring run, and a tuning has no time for one.
     lacks_noise = forecast.awaits_noise and not (request.micro_ms or request.tune or order.measured)
     if request.fills_accum:

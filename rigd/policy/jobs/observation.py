@@ -63,7 +63,7 @@ def timing(seen: Observed, first: Observation, request: Request, plan: Plan) -> 
     syncs = max(seen.syncs, 1)
     units = seen.passes if seen.framework or request.fills_accum else max(first.merged_steps, 1) * syncs
     lost_s, syncing = seen.lost_s or 0, first.syncing or Syncing(seen.gradient_bytes)
-    method = first.compression.compress if first.compression else None
+    method = first.compression.method if first.compression else None
     if not first.syncing and request.compress in methods.SENT_BYTES:  # A rank of version 0.1.0 tells neither.
         method = request.compress
     found = syncing.observed(
@@ -83,7 +83,8 @@ def with_unused_flags(job: Job, request: Request, ranks: Observations) -> Job:
         )
         lines.append(f"{flag} had no effect: rigd saw no step of plain DDP to apply it to.")
         job = replace(job, plan=Plan(), micro_batches=None)
-    asked = {"--fast": request.fast, "--fix-sync": request.fix_sync, "--compress": request.compress}
+    compress = methods.resolve(request.compress, fast=False)
+    asked = {"--fast": request.fast, "--fix-sync": request.fix_sync, "--compress": compress}
     for flag, given in asked.items():
         if given and not ranks:
             lines.append(

@@ -65,6 +65,7 @@ def _with_compression(plan: Plan, compression: Plan) -> Plan:
     return dataclasses.replace(
         plan,
         compress=compression.compress,
+        host_buffer=compression.host_buffer,
         efficiency=figures.efficiency,
         step_s=figures.step_s,
         reasons=tuple(dict.fromkeys((*plan.reasons, *compression.reasons))),

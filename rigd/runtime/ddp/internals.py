@@ -29,6 +29,7 @@ _IN_MODULES = {
         "distributed.Reducer.prepare_for_forward",
         "distributed.Reducer.prepare_for_backward",
         "Tensor._version",
+        "_C._current_graph_task_id",
     ),
     "torch.utils._pytree": ("tree_map",),
 }
@@ -41,6 +42,7 @@ _IN_MODELS = (
     "_comm_hooks",
     "_get_ddp_logging_data",
     "_join_config.enable",
+    "_join_config.is_first_joinable",
 )
 
 
@@ -94,6 +96,16 @@ def ignored_names(model: Any) -> Any:
 
 def is_under_join(model: Any) -> bool:
     return bool(model._join_config.enable)
+
+
+def averages_over_active_ranks(model: Any) -> bool:
+    """Returns True if DDP divides by the ranks that have not yet joined, and not by all ranks."""
+    joins = is_under_join(model) and model._join_config.is_first_joinable
+    return bool(joins and not model._divide_by_initial_world_size)
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def delays_all_reduce(model: Any) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from rigd.costmodel import growth
 from rigd.costmodel.noise import Noise
 from rigd.runtime.ddp import internals
-from rigd.runtime.ddp.collectives import World
+from rigd.runtime.ddp.torchutil import World
 
 
 class NoiseMeter:

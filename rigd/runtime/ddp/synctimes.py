@@ -3,48 +3,68 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
-import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from rigd.costmodel import methods
+from rigd.costmodel import methods, steptime
 from rigd.costmodel.fast import Syncing
 from rigd.costmodel.methods import Method
-from rigd.runtime.ddp import compress, hooks
-from rigd.runtime.ddp.collectives import World
-from rigd.runtime.ddp.lane import Lane
-from rigd.runtime.ddp.tiles import Shape
+from rigd.runtime import collectives
+from rigd.runtime.collectives.tiles import Shape
+from rigd.runtime.ddp import torchutil
+from rigd.runtime.ddp.torchutil import World
 
 TIMED_VALUES = 2**23  # This is about one of DDP's buckets, and all the memory that the timing takes.
+MOST_BUCKETS = 4  # A large model's bucket is sent several times in a round, so that they overlap as in a job.
 FEWEST_VALUES = 2**16
 WARM_UP_SHAPE = (64, 64)
 TIME_FOR_S, MOST_ROUNDS = 0.05, 5
 LONGEST_ROUND_S = 0.1  # On a link so slow that a round would take longer, fewer values are timed.
 
 
-def time_plain(lane: Lane, parameters: Sequence[Tensor]) -> Syncing:
-    """Times the plain all-reduce. A small round first shows how many values the link has time for.
+def describe(parameters: Sequence[Tensor]) -> Syncing:
+    """Returns what is known of a sync of these parameters without timing one."""
+    size_bytes, values = torchutil.size_bytes(parameters), sum(each.numel() for each in parameters)
+    buckets = steptime.bucket_shares([torchutil.size_bytes([each]) for each in parameters])
+    return Syncing(size_bytes, size_bytes / values, buckets) if values else Syncing(0)
+
+
+def time_method(group: Any, parameters: Sequence[Tensor], method: Method | None) -> float:
+    """Times a sync on a link of unknown speed. A small round first shows how many values it has time for.
 
     A short round is mostly latency, which makes the link look slower than it is, so a longer one follows it.
     """
-    plain_s, values = _time(lane, parameters, None, FEWEST_VALUES, most_rounds=1), 0
-    while (affordable := _affordable_values(parameters, plain_s)) >= 2 * values:
-        plain_s, values = _time(lane, parameters, None, affordable), affordable
-    return replace(compress.describe(parameters), plain_s=plain_s)
+    whole_s, values = _time(group, parameters, method, FEWEST_VALUES, most_rounds=1), 0
+    while (affordable := _affordable_values(parameters, whole_s)) >= 2 * values:
+        whole_s, values = _time(group, parameters, method, affordable), affordable
+    return whole_s
+
+
+def time_plain(group: Any, parameters: Sequence[Tensor]) -> Syncing:
+    return replace(describe(parameters), plain_s=time_method(group, parameters, None))
+
+
+def time_host_buffer(group: Any, parameters: Sequence[Tensor], syncing: Syncing) -> Syncing:
+    """Returns the result of `time_plain` with the time of the host buffer, which must be open."""
+    assert syncing.plain_s
+    host_s = _time(group, parameters, methods.EXACT, _affordable_values(parameters, syncing.plain_s))
+    return replace(syncing, host_share=host_s / syncing.plain_s)
 
 
 def time_codecs(
-    lane: Lane, parameters: Sequence[Tensor], syncing: Syncing, among: Sequence[Method | None]
+    group: Any, parameters: Sequence[Tensor], syncing: Syncing, among: Sequence[Method | None]
 ) -> Syncing:
     """Returns the result of `time_plain` with the time that each method adds to its part of the link's."""
     codecs_s = {}
-    for method in filter(None, among):
-        link_s = (syncing.plain_s or 0) * methods.sent_share(method, syncing.value_bytes)
-        whole_s = _time(lane, parameters, method, _affordable_values(parameters, link_s))
+    for method in (each for each in among if each in methods.SENT_BYTES):
+        link_s = (syncing.plain_s or 0) * syncing.sent_share(method)
+        whole_s = _time(group, parameters, method, _affordable_values(parameters, link_s))
         codecs_s[method] = max(0, whole_s - link_s)
-    # The codecs do the same work, so a disturbed timing of one must not decide between them.
-    coded = list(filter(methods.has_codec, codecs_s))
-    codecs_s |= dict.fromkeys(coded, min((codecs_s[method] for method in coded), default=0))
+    # int8 and int4 do the same work, so a disturbed timing of one must not decide between them.
+    quantized = list(filter(methods.is_quantized, codecs_s))
+    codecs_s |= dict.fromkeys(quantized, min((codecs_s[method] for method in quantized), default=0))
     return replace(syncing, codecs_s=codecs_s)
 
 
@@ -55,30 +75,39 @@ def _affordable_values(parameters: Sequence[Tensor], whole_s: float) -> int:
 
 
 def _time(
-    lane: Lane,
+    group: Any,
     parameters: Sequence[Tensor],
     method: Method | None,
     most_values: int,
     most_rounds: int = MOST_ROUNDS,
 ) -> float:
-    """Returns the time for all the parameters, judged by so many of their values."""
-    world, dtype = World(lane.device), max(parameters, key=Tensor.numel).real.dtype
+    """Returns the time for all the parameters, judged by a sample of up to `most_values` of their values."""
+    largest, all_values = max(parameters, key=Tensor.numel), sum(map(Tensor.numel, parameters))
+    world = World(largest.device)
 
-    def run(shapes: tuple[Shape, ...]) -> float:
-        bucket = torch.ones(sum(map(math.prod, shapes)), dtype=dtype, device=lane.device)
+    def send(bucket: Tensor, shapes: tuple[Shape, ...]) -> Any:
+        if method:
+            return collectives.all_reduce(bucket, group, method=method, shapes=shapes)
+        return dist.all_reduce(bucket.div_(world.size), group=group, async_op=True)
+
+    def run(shapes: tuple[Shape, ...], buckets: int) -> float:
+        # Overlapping all-reduces of one tensor spoil its values, which does not change their time.
+        bucket = largest.real.new_ones(sum(map(math.prod, shapes)))
         world.barrier()
         start = world.mark()
-        lane.run(lambda: hooks.find(method)(lane, bucket, shapes), bucket).wait()
-        return max(world.gather([world.seconds(start, world.mark())])[0])
+        for pending in [send(bucket, shapes) for _ in range(buckets)]:
+            pending.wait()
+        return max(world.gather([world.seconds(start, world.mark())])[0]) / buckets
 
-    run((WARM_UP_SHAPE,))  # This connects the ranks and loads the kernels.
+    run((WARM_UP_SHAPE,), 1)  # This connects the ranks and loads the kernels.
     shapes = _sample(parameters, most_values)
+    buckets = min(MOST_BUCKETS, math.ceil(all_values / TIMED_VALUES)) if most_values == TIMED_VALUES else 1
     # On a card, the first round waits for the allocator.
-    rounds_s = [run(shapes) for _ in range(1 + world.on_cuda)]
-    while sum(rounds_s) < TIME_FOR_S and len(rounds_s) < most_rounds:
-        rounds_s.append(run(shapes))
+    rounds_s = [run(shapes, buckets) for _ in range(1 + world.on_cuda)]
+    while sum(rounds_s) * buckets < TIME_FOR_S and len(rounds_s) < most_rounds:
+        rounds_s.append(run(shapes, buckets))
     quickest_s = min(rounds_s)  # Whatever disturbs a round makes it longer.
-    return quickest_s * sum(map(Tensor.numel, parameters)) / sum(map(math.prod, shapes))
+    return quickest_s * all_values / sum(map(math.prod, shapes))
 
 
 def _sample(parameters: Sequence[Tensor], most_values: int) -> tuple[Shape, ...]:

@@ -1,8 +1,10 @@
-"""All-reduce over NCCL with a process for each card, as a job would do it."""
+"""All-reduce over NCCL and through shared host memory, with a process for each card, as in a job."""
 
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -10,7 +12,9 @@ from torch._C._distributed_c10d import FileStore
 
 from rigd.base import prctl
 from rigd.costmodel.steptime import ring_bytes
-from rigd.runtime.ddp import collectives
+from rigd.runtime import collectives
+from rigd.runtime.collectives.hostbuffer import Unavailable
+from rigd.runtime.ddp import torchutil
 from rigd.runtime.probes import cards
 from rigd.runtime.probes.report import Task, describe, report
 
@@ -43,7 +47,7 @@ def _rank(task: Task, rank: int, meeting: str) -> int:
         with suppress(OSError):
             os.sched_setaffinity(0, task["cards"][rank]["cpus"])
         cards.require(task)
-        collectives.avoid_nccl_hang()
+        torchutil.avoid_nccl_hang()
         if not dist.is_nccl_available():
             raise RuntimeError(f"torch {torch.__version__} has no NCCL")
         device = torch.device("cuda", rank)
@@ -57,11 +61,11 @@ def _rank(task: Task, rank: int, meeting: str) -> int:
             raise RuntimeError(f"all-reduce gave rank {rank} a wrong sum")
         report("Doing", step="reduce", card=None)
         values.zero_()
-        _timed(values, 2)  # This warms up, and also lines the ranks up.
-        time_s = _timed(values, ROUNDS)
+        time_s = _timed(lambda: dist.all_reduce(values))
+        host = _through_host(values, device, size) if task["with_host_buffer"] else {}
         if rank == 0:
             busbw, algbw = ring_bytes(SIZE_BYTES, size) / time_s / 1e9, SIZE_BYTES / time_s / 1e9
-            report("Reduced", busbw_gb_per_s=busbw, algbw_gb_per_s=algbw, size_bytes=SIZE_BYTES)
+            report("Reduced", busbw_gb_per_s=busbw, algbw_gb_per_s=algbw, size_bytes=SIZE_BYTES, **host)
         # A rank that left now could take memory away from a peer that is still reading it.
         store.set(f"done{rank}", "")
         store.wait([f"done{other}" for other in range(size)])
@@ -71,9 +75,23 @@ def _rank(task: Task, rank: int, meeting: str) -> int:
         return 1
 
 
-def _timed(values: torch.Tensor, rounds: int) -> float:
-    stream = torch.cuda.current_stream()
-    start = cards.mark(stream)
-    for _ in range(rounds):
-        dist.all_reduce(values)
-    return cards.seconds(start, cards.mark(stream)) / rounds
+def _through_host(values: torch.Tensor, device: torch.device, ranks: int) -> dict[str, object]:
+    communicator = collectives.get_communicator(None, device)
+    try:
+        communicator.open_host_buffer()
+    except Unavailable as why:
+        return {"host_problem": str(why)}
+    time_s = _timed(lambda: communicator.all_reduce(values))
+    return {"host_busbw_gb_per_s": ring_bytes(SIZE_BYTES, ranks) / time_s / 1e9}
+
+
+def _timed(all_reduce: Callable[[], Any]) -> float:
+    """Times all-reduces that follow each other as a job's buckets do. Each may return a future."""
+
+    def mark_after(rounds: int) -> torch.cuda.Event:
+        for pending in filter(None, [all_reduce() for _ in range(rounds)]):
+            pending.wait()
+        return cards.mark(torch.cuda.current_stream())
+
+    start = mark_after(2)  # This warms up, and also lines the ranks up.
+    return cards.seconds(start, mark_after(ROUNDS)) / ROUNDS

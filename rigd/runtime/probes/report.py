@@ -21,6 +21,7 @@ class Task(TypedDict):
     sysfs_root: str
     seconds: float
     driver_version: str | None
+    with_host_buffer: bool  # True to time the all-reduce through shared host memory too.
 
 
 def report(kind: str, **fields: object) -> None:

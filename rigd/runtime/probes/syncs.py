@@ -1,4 +1,4 @@
-"""Checks each sync method against the exact average, and times it. `rigctl selftest` runs it as a job."""
+"""Checks and times each sync method on both transports. `rigctl selftest` runs this as a job."""
 
 import math
 import os
@@ -11,12 +11,15 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rigd.base import text
-from rigd.costmodel.methods import SENT_BYTES
-from rigd.runtime.ddp import collectives, compress, synctimes
-from rigd.runtime.ddp.collectives import World
+from rigd.costmodel import methods
+from rigd.runtime import collectives
+from rigd.runtime.collectives import kernelbuild
+from rigd.runtime.collectives.hostbuffer import Unavailable
+from rigd.runtime.ddp import compress, synctimes, torchutil
+from rigd.runtime.ddp.torchutil import World
 
 # These bound the error's power over the average's, with up to 32 ranks.
-MOST_ERRORS = {"bf16": 2e-4, "fp16": 4e-6, "int8": 1e-3, "int4": 0.1}
+MOST_ERRORS = {methods.EXACT: 1e-12, "bf16": 2e-4, "fp16": 4e-6, "int8": 2e-4, "int4": 0.03}
 ON_CARDS, ON_CPU = 2048, 128  # This is the width of the matrices.
 SETTLE_S = 0.25
 
@@ -40,47 +43,65 @@ def _average(model: nn.Module, own: list[Tensor]) -> Tensor:
     return torch.cat([each.grad.flatten() for each in model.parameters() if each.grad is not None])
 
 
-def _check(world: World, method: str) -> tuple[str, bool]:
+def _check(world: World, method: str, transport: str) -> tuple[str, bool]:
     net = _Given(ON_CARDS if world.on_cuda else ON_CPU).to(world.device)
-    model, compressor = DistributedDataParallel(net), compress.Compressor(method, print)
+    model, compressor = DistributedDataParallel(net), compress.Compressor(methods.OFF, lambda _: None)
+    compressor.method = method
     compressor.register(model)
     own = [torch.randn_like(each) for each in net.weights]
+    own[0][:, ::3] *= torch.arange(len(own[0]), device=world.device)[:, None] % 2  # as in a pruned layer
     exact = torch.cat([each.flatten() for each in own]) / world.size
     dist.all_reduce(exact)
     averages = [_average(model, own) for _ in range(3)]  # DDP regroups its buckets after the first.
     error = max(float((each - exact).square().sum() / exact.square().sum()) for each in averages)
     firsts = averages[-1].clone()
     dist.broadcast(firsts, 0)
+    is_pruned = own[0].flatten() == 0
     own[0][0, 0] = math.inf if world.rank == world.size - 1 else 0
     faults = {
         "its error is too large": not error <= MOST_ERRORS[method],
         "the ranks got different bits": not torch.equal(firsts, averages[-1]),
+        "a zero did not stay zero": bool(firsts[: len(is_pruned)][is_pruned].any()),
         "an overflow was lost": bool(_average(model, own).isfinite().all()),
     }
     found = [
         fault for fault, seen in zip(faults, world.gather(list(faults.values())), strict=True) if any(seen)
     ]
-    lane, weights = compressor.lane(model), list(net.weights)
-    timing = synctimes.time_codecs(lane, weights, synctimes.time_plain(lane, weights), [method]).timing(1, 0)
-    sent = timing.with_method(method)
+    weights = list(net.weights)
+    time_s = synctimes.time_method(model.process_group, weights, method)
     line = (
-        f"{method}: an error of {error:.2g} of the average's power; {text.size(timing.gradient_bytes)} take "
-        f"{text.duration(sent.allreduce_s + sent.codec_s)}, against {text.duration(timing.allreduce_s)}"
+        f"Measured {method} through {transport}: an error of {error:.2g} of the average's power; "
+        f"{text.size(torchutil.size_bytes(weights))} take {text.duration(time_s)}"
     )
     return f"{line}. FAILED: {' and '.join(found)}." if found else f"{line}.", not found
+
+
+def _check_all(world: World) -> list[tuple[str, bool]]:
+    communicator = collectives.get_communicator(None, world.device)
+    results = [_check(world, method, "NCCL" if world.on_cuda else "gloo") for method in MOST_ERRORS]
+    try:
+        communicator.open_host_buffer()
+        results += [_check(world, method, "shared host memory") for method in MOST_ERRORS]
+    except Unavailable as why:  # Jobs then keep to NCCL, so this is no failure.
+        results.append((f"Shared host memory cannot be used, since {why}.", True))
+    if problem := communicator.kernel_problem if world.on_cuda else kernelbuild.find_missing_tool():
+        results.append((f"Fused kernels cannot be built, so int8 and int4 are slower: {problem}.", True))
+    elif world.on_cuda:
+        results.append(("Fused kernels: built, and they agree with the reference.", True))
+    return results
 
 
 def main() -> int:
     device = torch.device("cpu")
     if torch.cuda.is_available():
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-        collectives.avoid_nccl_hang()
+        torchutil.avoid_nccl_hang()
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     world = World(device)
     torch.manual_seed(world.rank)
-    results = [_check(world, method) for method in SENT_BYTES]
+    results = _check_all(world)
     if world.rank == 0:
-        print(*(f"Measured {line}" for line, _ in results), sep="\n", flush=True)
+        print(*(line for line, _ in results), sep="\n", flush=True)
     world.barrier()
     time.sleep(SETTLE_S)  # gloo's threads finish with a collective a moment after it returns.
     dist.destroy_process_group()

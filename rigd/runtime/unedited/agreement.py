@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rigd.runtime.ddp import collectives, internals
+from rigd.runtime.ddp import internals, torchutil
 from rigd.runtime.unedited import failures
 from rigd.runtime.unedited.state import RankState
 
@@ -43,7 +43,7 @@ class Agreement:
         if not rank.uses_ddp or rank.size == 1 or internals.is_under_join(model):
             return
         is_optional = not (failures.binding_flags(rank.brief) or rank.drops_syncs)
-        if not parameters or collectives.is_capturing() or (is_optional and not rank.method):
+        if not parameters or torchutil.is_capturing() or (is_optional and not rank.method):
             return
         highest, spreads, like_cards = _compare(parameters, model.process_group)
         slack = SLACK_ON_LIKE_CARDS if like_cards else SLACK_ON_UNLIKE_CARDS

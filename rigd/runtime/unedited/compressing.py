@@ -13,8 +13,8 @@ from typing import Any
 from rigd.costmodel import fast, methods, steptime
 from rigd.costmodel.batchplan import Plan
 from rigd.costmodel.fast import Syncing
-from rigd.runtime.ddp import collectives, compress, internals, synctimes
-from rigd.runtime.ddp.collectives import Mark
+from rigd.runtime.ddp import compress, internals, synctimes, torchutil
+from rigd.runtime.ddp.torchutil import Mark
 from rigd.runtime.unedited import parallelism
 from rigd.runtime.unedited.observer import Observer
 from rigd.runtime.unedited.pace import Pace
@@ -28,13 +28,15 @@ class Compressing:
     def __init__(self, rank: RankState, observer: Observer, asked: str) -> None:
         self._rank = rank
         self._observer = observer
-        self._flag = "--compress" if rank.brief["compress"] else "--fast"
-        self._compressor = compress.Compressor(asked, self._say)
+        self._flag = "--compress" if methods.resolve(rank.brief["compress"], fast=False) else "--fast"
+        may_use_host_buffer = methods.may_use_host_buffer(asked, rank.brief["fast"])
+        self._compressor = compress.Compressor(asked, self._say, may_use_host_buffer, lambda: rank.optimizers)
         # Each model that has been met is here, with False if it is left alone.
         self._models: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._began: Mark = None
         self._quickest_forward_s = math.inf
         self._syncs = 0
+        self._has_timed_methods = False
         self._settled = False
 
     def begin(self) -> None:
@@ -49,7 +51,7 @@ class Compressing:
         rank = self._rank
         if self._has_trial:
             self._take(model)
-        if self._began is None and self._is_early and not collectives.is_capturing():
+        if self._began is None and self._is_early and not torchutil.is_capturing():
             self._began = rank.world().mark()
 
     @property
@@ -69,43 +71,45 @@ class Compressing:
             return
         rank.exchanges = True
         obstacle = self._compressor.find_obstacle(model)
-        if not obstacle and self._compressor.asked == methods.AUTO and internals.is_under_join(model):
-            obstacle = "under DDP's join() the ranks cannot time the methods together"
         self._models[model] = not obstacle
         if obstacle:
             self._leave_alone(obstacle)
             return
-        if not (rank.syncing or internals.is_under_join(model) or collectives.is_capturing()):
-            rank.syncing = synctimes.time_plain(self._compressor.lane(model), rank.synced_parameters())
+        if not (rank.syncing or torchutil.is_capturing()):
+            rank.syncing = synctimes.time_plain(model.process_group, rank.synced_parameters())
             if self._has_trial or self._compressor.asked != methods.AUTO:
-                self._time_codecs(model)
+                self._time_methods(model)
         self._use(self._compressor.method)
 
-    def _time_codecs(self, model: Any) -> Syncing:
+    def _time_methods(self, model: Any) -> Syncing:
         rank = self._rank
         assert rank.syncing
-        if not rank.syncing.codecs_s:
-            lane = self._compressor.lane(model)
-            among = self._compressor.candidates(model, rank.syncing.value_bytes)
-            rank.syncing = synctimes.time_codecs(lane, rank.synced_parameters(), rank.syncing, among)
+        if not self._has_timed_methods:
+            self._has_timed_methods = True
+            rank.syncing = self._compressor.time_methods(model, rank.synced_parameters(), rank.syncing)
         return rank.syncing
 
     def take_scripts_hook(self, model: Any, state: Any, hook: Any) -> bool:
         """Stands back for a hook that comes after the first pass. Returns True if that is in place now."""
+        self._drop(model, compress.OWN_HOOK)
+        return self._compressor.hand_over(model, state, hook)
+
+    def _drop(self, model: Any, why: str) -> None:
         if self._models.get(model):
             self._models[model] = False
-            self._leave_alone(compress.OWN_HOOK)
-        return self._compressor.hand_over(model, state, hook)
+            self._leave_alone(why)
 
     def before_sync(self) -> None:
         rank = self._rank
-        forward_ended = rank.world().mark() if self._is_early and not collectives.is_capturing() else None
+        forward_ended = rank.world().mark() if self._is_early and not torchutil.is_capturing() else None
         for model, state in list(rank.models.items()):
             if state.will_sync:
                 self._take(model)
+            if internals.is_under_join(model):  # The script may enter join() after its first steps.
+                self._drop(model, compress.UNDER_JOIN)
         began, self._began = self._began, None
         taken = self._taken() if began and forward_ended else []
-        if taken and rank.syncing and not any(map(internals.is_under_join, taken)):
+        if taken and rank.syncing:
             self._choose_early(taken[0], rank.syncing, rank.world().seconds(began, forward_ended))
 
     def _taken(self) -> list[Any]:
@@ -119,16 +123,16 @@ class Compressing:
         pass_s = micro_s, micro_s - forward_s
         if fast.most_speedup(syncing.timing(*pass_s), rank.merged_steps) < PLAINLY_FASTER:
             return
-        timing = self._time_codecs(model).timing(*pass_s)
-        method = fast.choose(
-            timing, self._compressor.candidates(model, timing.value_bytes), rank.merged_steps
-        )
+        syncing = self._time_methods(model)
+        timing = syncing.timing(*pass_s)
+        method = fast.choose(timing, self._compressor.candidates(model, syncing), rank.merged_steps)
         if (
             method != self._compressor.method
             and fast.speedup(timing, method, rank.merged_steps) >= PLAINLY_FASTER
         ):
             self._use(method)
-            self._say(f"Compression: {method} to begin with, since the all-reduce takes longer than a pass.")
+            why = "since the all-reduce takes longer than a pass"
+            self._say(f"Compression: {fast.name(method)} to begin with, {why}.")
 
     def after_sync(self) -> None:
         rank = self._rank
@@ -140,9 +144,9 @@ class Compressing:
             self._use(self._compressor.method)
         # A script with many passes in a step, or with no optimizer, is asked ever more rarely.
         is_due = self._syncs % 8 == 0 and (self._syncs < 64 or self._syncs.bit_count() == 1)
-        if self._settled or not (is_due and rank.syncing) or collectives.is_capturing():
+        if self._settled or not (is_due and rank.syncing) or torchutil.is_capturing():
             return
-        if not any(map(internals.is_under_join, taken)) and (pace := self._observer.agree_on_pace()):
+        if pace := self._observer.agree_on_pace():
             self._settle(taken[0], pace)
 
     def stand_down(self) -> None:
@@ -152,10 +156,10 @@ class Compressing:
     def _settle(self, model: Any, pace: Pace) -> None:
         rank, self._settled, accum, syncs = self._rank, True, pace.merged, pace.syncs
         if fast.most_speedup(pace.timing(accum * syncs), accum) >= fast.WORTH_CHANGING:
-            pace = replace(pace, syncing=self._time_codecs(model))
+            pace = replace(pace, syncing=self._time_methods(model))
         timing = pace.timing(accum * syncs)
         self._compressor.syncs_in_a_step = syncs
-        method = fast.choose(timing, self._compressor.candidates(model, timing.value_bytes), accum)
+        method = fast.choose(timing, self._compressor.candidates(model, pace.syncing), accum)
         self._use(method)
         self._say(fast.explain(timing, self._compressor.asked, method, accum))
         assert rank.compression
@@ -168,13 +172,14 @@ class Compressing:
         rank, self._compressor.method = self._rank, method
         if method != rank.method:
             self._observer.start_afresh()
-        rank.compression = replace(rank.compression or Plan(), compress=method)
+        rank.compression = (rank.compression or Plan()).with_method(method, self._compressor.uses_host_buffer)
         for model in self._taken():
             self._compressor.register(model)
 
     def _leave_alone(self, why: str) -> None:
         if not self._taken():
-            self._rank.compression = replace(self._rank.compression or Plan(), compress=None, step_s=None)
+            plan = (self._rank.compression or Plan()).with_method(None, has_host_buffer=False)
+            self._rank.compression = replace(plan, step_s=None)
         self._say(f"Compression is left out, since {why}.")
 
     def _say(self, line: str) -> None:

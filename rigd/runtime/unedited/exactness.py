@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rigd.runtime.ddp import collectives, internals
+from rigd.runtime.ddp import internals, torchutil
 from rigd.runtime.unedited.state import RankState
 
 MOST_PASSES = 4096  # A script that makes this many without a step is taken to have no optimizer.
@@ -32,7 +32,7 @@ class Checks:
         rank = self._rank
         if rank.backwards >= MOST_PASSES or (rank.backwards and not rank.optimizers):
             self.never_stepped()
-        if collectives.is_capturing():
+        if torchutil.is_capturing():
             rank.cannot_merge(
                 "the script records its steps in a CUDA graph, which replays them without Python"
             )

@@ -1,5 +1,6 @@
 """What becomes of a job when the patches cannot do their work."""
 
+from rigd.costmodel import methods
 from rigd.runtime import jobfiles
 from rigd.runtime.ddp import job
 
@@ -11,7 +12,8 @@ def changing_flags(brief: jobfiles.Brief) -> list[str]:
 
 def binding_flags(brief: jobfiles.Brief) -> list[str]:
     """Returns those of them without which the job must not run. --fast asks only for what can be done."""
-    given = {"--accum": brief["accumulate"], "--fix-sync": brief["fix_sync"], "--compress": brief["compress"]}
+    compress = methods.resolve(brief["compress"], fast=False)
+    given = {"--accum": brief["accumulate"], "--fix-sync": brief["fix_sync"], "--compress": compress}
     return [flag for flag, value in given.items() if value]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from rigd.base import text
 from rigd.costmodel import noise
 from rigd.costmodel.batchplan import Choice
-from rigd.runtime.ddp import collectives, job
+from rigd.runtime.ddp import job, torchutil
 from rigd.runtime.unedited import listeners, sizing
 from rigd.runtime.unedited.accelerate_loop import AccelerateLoop
 from rigd.runtime.unedited.patching import patch
@@ -166,7 +166,7 @@ class Frameworks:
         self.accelerate.after_backward()
         setting = self._in_force()
         if setting and setting.own_accum == 1 != setting.accum and self._rank.backwards == 1:
-            collectives.keep_gradients(self._rank.parameters())
+            torchutil.keep_gradients(self._rank.parameters())
 
     def end_step(self) -> None:
         """Announces the batch by what DDP really did in the first steps."""

@@ -9,7 +9,7 @@ from rigd.costmodel import batchplan, growth
 from rigd.costmodel.batchplan import Choice
 from rigd.costmodel.growth import Growth
 from rigd.costmodel.steptime import Timing
-from rigd.runtime.ddp import collectives, internals, rates
+from rigd.runtime.ddp import internals, rates, torchutil
 from rigd.runtime.ddp.noisemeter import NoiseMeter
 from rigd.runtime.unedited import listeners, sizing
 from rigd.runtime.unedited.observer import Observer
@@ -52,7 +52,7 @@ class Growing:
         return Choice(self._growth.accum, "as in the checkpoint")
 
     def before_sync(self) -> None:
-        if self._is_on and not collectives.is_capturing():
+        if self._is_on and not torchutil.is_capturing():
             self._meter.before_sync(self._rank.synced_parameters())
 
     def after_sync(self) -> None:
@@ -60,7 +60,7 @@ class Growing:
         self._meter.after_sync()
         if any(map(internals.is_under_join, rank.models)):  # Some ranks may have left already.
             self._is_on = False
-        if self._is_on and self._meter.is_due and not collectives.is_capturing():
+        if self._is_on and self._meter.is_due and not torchutil.is_capturing():
             self._review()
 
     def end_step(self) -> None:

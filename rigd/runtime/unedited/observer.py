@@ -10,13 +10,13 @@ import time
 import traceback
 from collections import deque
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from rigd.base import paths
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp import collectives, compress, internals
-from rigd.runtime.ddp.collectives import Mark, World
+from rigd.runtime.ddp import internals, optimizers, synctimes, torchutil
+from rigd.runtime.ddp.torchutil import Mark, World
 from rigd.runtime.reports import Observation
 from rigd.runtime.unedited import failures, pace, parallelism, process
 from rigd.runtime.unedited.pace import Pace, StepTimes
@@ -96,12 +96,12 @@ class Observer:
         world.wait_for(world.mark())
         self._take_finished()
         times = [] if self._outdated or len(self._times) < FEWEST_STEPS else list(self._times)[-RECENT_STEPS:]
-        syncing = rank.syncing or compress.describe(rank.synced_parameters())
+        syncing = rank.syncing or synctimes.describe(rank.synced_parameters())
         return pace.agree(world, pace.typical(times), syncing, rank.method)
 
     def begin_pass(self) -> None:
         self._world = self._world or self._rank.world()
-        if self._step is None and not collectives.is_capturing():
+        if self._step is None and not torchutil.is_capturing():
             self._step = _Step(self._world.mark())
 
     def before_backward(self, tensors: Any, synced: bool) -> None:
@@ -111,7 +111,7 @@ class Observer:
         """
         self.begin_pass()
         self.alive()
-        if not ((world := self._world) and self._step) or collectives.is_capturing():
+        if not ((world := self._world) and self._step) or torchutil.is_capturing():
             return
         this, attempt = _Backward(world.mark(), synced=synced), self._rank.attempt
 
@@ -122,7 +122,7 @@ class Observer:
             attempt(internals.at_end_of_backward, lambda: attempt(mark_computed))
 
         roots = (
-            [root for root in collectives.tensors_in(tensors, 1) if root.requires_grad][:1] if synced else []
+            [root for root in torchutil.tensors_in(tensors, 1) if root.requires_grad][:1] if synced else []
         )
         self._backward = this, [root.register_hook(on_first_gradient) for root in roots]
 
@@ -138,7 +138,7 @@ class Observer:
 
     def end_step(self) -> None:
         self.alive()
-        if not (self._world and (step := self._step)) or collectives.is_capturing():
+        if not (self._world and (step := self._step)) or torchutil.is_capturing():
             return
         self._merged += 1
         step.passes += self._rank.passes
@@ -161,11 +161,13 @@ class Observer:
     def _describe_model(self) -> None:
         rank = self._rank
         trained = rank.synced_parameters() or [p for p in rank.parameters() if p.requires_grad]
+        allows_int4 = not optimizers.find_not_elementwise(rank.optimizers)
+        syncing = replace(synctimes.describe(trained), allows_int4=allows_int4)
         self._model = {
             "layout": rank.parallelism,
-            "gradient_bytes": collectives.size_bytes(trained)
+            "gradient_bytes": torchutil.size_bytes(trained)
             * (rank.size if parallelism.is_local_shard(trained) else 1),
-            "syncing": compress.describe(trained) if rank.uses_ddp else None,
+            "syncing": syncing if rank.uses_ddp else None,
         }
 
     def _take_finished(self) -> None:

@@ -10,12 +10,12 @@ import torch
 
 from rigd.base import cudafit
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp import collectives, job
+from rigd.runtime.ddp import job, torchutil
 from rigd.runtime.unedited import listeners
 
 
 def attach(brief: jobfiles.Brief) -> None:
-    collectives.avoid_nccl_hang()
+    torchutil.avoid_nccl_hang()
     if os.environ.get(cudafit.ALLOW_CPU_VARIABLE) == "1" or brief.get("outlasts_scripts"):
         return
     checked = False

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rigd.runtime.ddp import collectives, internals
+from rigd.runtime.ddp import internals, torchutil
 from rigd.runtime.unedited import failures
 from rigd.runtime.unedited.state import RankState
 
@@ -107,7 +107,7 @@ class OwedSyncs:
     def _meet(self, number: int, patience_s: float) -> bool:
         """Returns True once every rank wants this sync."""
         self._settled[number] += 1
-        return collectives.meet(f"rigd-sync-{number}", self._settled[number] * self._rank.size, patience_s)
+        return torchutil.meet(f"rigd-sync-{number}", self._settled[number] * self._rank.size, patience_s)
 
 
 def _nothing_for(parameter: Tensor) -> Tensor:

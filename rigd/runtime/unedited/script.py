@@ -36,7 +36,7 @@ class Script:
         self._rank = rank = RankState(brief)
         self._observer = Observer(rank)
         self._profiler = Profiler(rank)
-        asked = brief["compress"] or (methods.AUTO if brief["fast"] else None)
+        asked = methods.resolve(brief["compress"], brief["fast"])
         self._compressing = Compressing(rank, self._observer, asked) if asked else None
         is_sized = (brief["accumulate"] or brief["filled_accum"]) and rank.sizing.follows_noise
         self._growing = Growing(rank, self._observer) if is_sized else None

@@ -17,9 +17,9 @@ from rigd.costmodel.batchplan import Plan, Sizing
 from rigd.costmodel.fast import Syncing
 from rigd.costmodel.steptime import Timing
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp import collectives, job
-from rigd.runtime.ddp.collectives import World
+from rigd.runtime.ddp import job, torchutil
 from rigd.runtime.ddp.rates import Rates
+from rigd.runtime.ddp.torchutil import World
 from rigd.runtime.unedited import failures
 
 T = TypeVar("T")
@@ -107,7 +107,7 @@ class RankState:
 
     @property
     def method(self) -> str | None:
-        return self.compression.compress if self.compression else None
+        return self.compression.method if self.compression else None
 
     def note_joined(self) -> None:
         self.number, self.size = dist.get_rank(), dist.get_world_size()
@@ -171,7 +171,7 @@ class RankState:
 
     def _all_give_up(self) -> bool:
         with suppress(Exception):
-            return collectives.meet("rigd-given-up", self.size, GIVING_UP_PATIENCE_S)
+            return torchutil.meet("rigd-given-up", self.size, GIVING_UP_PATIENCE_S)
         return False
 
     def attempt(self, work: Callable[..., T], *args: Any) -> T | None:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from rigd.costmodel.steptime import Timing
-from rigd.runtime.ddp import collectives, compress, internals, trial
-from rigd.runtime.ddp.collectives import Mark
+from rigd.runtime.ddp import internals, synctimes, torchutil, trial
+from rigd.runtime.ddp.torchutil import Mark
 from rigd.runtime.unedited.state import RankState
 
 
@@ -30,7 +30,7 @@ def time_model(rank: RankState, model: Any, args: Any, kwargs: Any) -> Timing:
         own_args, own_kwargs = internals.tree_map(fresh, batch)
         vars(model.module).update(redirected)
         output = internals.forward_without_sync(model, own_args, own_kwargs)
-        outputs = [each for each in collectives.tensors_in(output) if each.requires_grad]
+        outputs = [each for each in torchutil.tensors_in(output) if each.requires_grad]
         backward_start = world.mark()
         with torch.autocast(world.device.type, enabled=False):
             torch.autograd.backward(outputs, [torch.full_like(each, 1e-3) for each in outputs])
@@ -48,4 +48,4 @@ def time_model(rank: RankState, model: Any, args: Any, kwargs: Any) -> Timing:
         raise
     finally:
         rank.own_passes = False
-    return trial.time_sync(world, passes, rank.syncing or compress.describe(rank.synced_parameters()))
+    return trial.time_sync(world, passes, rank.syncing or synctimes.describe(rank.synced_parameters()))

@@ -11,6 +11,7 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from rigd.base import text
+from rigd.client import rows
 from rigd.client.topotree import Tree, TreeRow
 from rigd.errors import NoDaemon, RigError
 from rigd_tui import cells, ink
@@ -176,6 +177,7 @@ class Topology(CardsPage):
         if run := self.rig.bench["allreduce"]:
             rate = f"{run['busbw_gb_per_s']:.2f} GB/s of bus bandwidth"
             notes.append(ink.span(f"All-reduce on {text.counted(len(run['gpus']), 'card')}: {rate}."))
+            notes += map(ink.span, rows.host_buffer(run))
         if row and row["notes"]:
             notes.append(ink.span(f"{row['device']}: {row['notes']}."))
         notes += (ink.span(remark, "dim") for remark in (Tree(topo).remarks() if topo else ()))

@@ -1,0 +1,305 @@
+"""The codec for int8 and int4 as three Triton kernels. One program handles one record of wire.py's format.
+
+Importing this module needs Triton, so only kernelbuild.py does it.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rigd.runtime.collectives import wire
+from rigd.runtime.collectives.codec import CHUNK_VALUES
+from rigd.runtime.collectives.quantize import QuantizedCodec, TiledChunk, hadamard
+
+ROWS = tl.constexpr(wire.SLAB_ROWS)
+COLUMNS = tl.constexpr(wire.SLAB_COLUMNS)
+ROTATED = tl.constexpr(wire.ROTATED)
+SCALES_BYTES = tl.constexpr(wire.SCALES_BYTES)
+EXACT_MARK = tl.constexpr(wire.EXACT_MARK)
+LARGEST_COLUMN_CODE = tl.constexpr(wire.LARGEST_COLUMN_CODE)
+COLUMN_SHIFT = tl.constexpr(wire.COLUMN_SHIFT)
+COLUMN_BIAS = tl.constexpr(wire.COLUMN_BIAS)
+SMALLEST_SCALE = tl.constexpr(wire.SMALLEST_SCALE)
+TABLE_COLUMNS = tl.constexpr(8)
+MAGNITUDE = tl.constexpr(0x7FFFFFFF)  # all of a float32 but its sign
+NAN = tl.constexpr(0x7FC00000)
+ROUNDER = tl.constexpr(1.5 * 2**23)  # Adding this to a float32 leaves the nearest integer in its low bits.
+
+# Without fused multiply-adds, decoding gives the same bits on every card and in the reference.
+OPTIONS: dict[str, Any] = {"num_warps": 2, "enable_fp_fusion": False}
+
+
+@triton.jit
+def _locate(values, segment_stride, table, tile_of_record):
+    """Returns where this program's slab starts in `values`, and the rows and columns left from there on."""
+    record = tl.program_id(0)
+    tile = table + tl.load(tile_of_record + record) * TABLE_COLUMNS
+    rows, columns = tl.load(tile + 1), tl.load(tile + 2)
+    row_stride, column_stride = tl.load(tile + 3), tl.load(tile + 4)
+    exact_values = tl.load(tile + 5).to(tl.int32)
+    index, across = record - tl.load(tile + 6).to(tl.int32), tl.load(tile + 7).to(tl.int32)
+    row = (index // across).to(tl.int64) * ROWS
+    column = (index % across).to(tl.int64) * tl.where(exact_values > 0, exact_values, COLUMNS)
+    start = tl.program_id(1) * segment_stride + tl.load(tile) + row * row_stride + column * column_stride
+    rows_left = tl.minimum(rows - row, ROWS).to(tl.int32)
+    columns_left = tl.minimum(columns - column, ROWS * COLUMNS).to(tl.int32)
+    return (
+        start,
+        rows_left,
+        columns_left,
+        row_stride.to(tl.int32),
+        column_stride.to(tl.int32),
+        exact_values > 0,
+    )
+
+
+@triton.jit
+def _addresses(start, rows, columns, row_stride, column_stride):
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    return start + (row * row_stride + column * column_stride), (row < rows) & (column < columns)
+
+
+@triton.jit
+def _is_aligned(start, columns, row_stride, column_stride):
+    """Returns True for a slab whose rows can be read and written 16 bytes at a time."""
+    return (column_stride == 1) & (columns >= COLUMNS) & (start % 8 == 0) & (row_stride % 8 == 0)
+
+
+@triton.jit
+def _load_slab(values, start, rows, columns, row_stride, column_stride):
+    """Each branch tells the compiler which way the slab is contiguous."""
+    if _is_aligned(start, columns, row_stride, column_stride):
+        where, inside = _addresses(values + start // 8 * 8, rows, COLUMNS, row_stride // 8 * 8, 1)
+        slab = tl.load(where, inside, 0).to(tl.float32)
+    elif column_stride == 1:
+        where, inside = _addresses(values + start, rows, columns, row_stride, 1)
+        slab = tl.load(where, inside, 0).to(tl.float32)
+    else:
+        where, inside = _addresses(values + start, rows, columns, 1, column_stride)
+        slab = tl.load(where, inside, 0).to(tl.float32)
+    return slab
+
+
+@triton.jit
+def _store_slab(slab, values, start, rows, columns, row_stride, column_stride):
+    if _is_aligned(start, columns, row_stride, column_stride):
+        where, inside = _addresses(values + start // 8 * 8, rows, COLUMNS, row_stride // 8 * 8, 1)
+        tl.store(where, slab, inside)
+    elif column_stride == 1:
+        where, inside = _addresses(values + start, rows, columns, row_stride, 1)
+        tl.store(where, slab, inside)
+    else:
+        where, inside = _addresses(values + start, rows, columns, 1, column_stride)
+        tl.store(where, slab, inside)
+
+
+@triton.jit
+def _record(message, index, BITS: tl.constexpr):
+    return message + index.to(tl.int64) * (ROWS * COLUMNS * BITS // 8 + SCALES_BYTES)
+
+
+@triton.jit
+def _fields(record, BITS: tl.constexpr):
+    """Returns pointers to a record's codes, row scales and column scales."""
+    width: tl.constexpr = COLUMNS * BITS // 8
+    codes = record + (tl.arange(0, ROWS)[:, None] * width + tl.arange(0, width)[None, :])
+    row_scales = (record + ROWS * width).to(tl.pointer_type(tl.int16)) + tl.arange(0, ROWS)
+    return codes, row_scales, record + ROWS * (width + 2) + tl.arange(0, COLUMNS)
+
+
+@triton.jit
+def _mark(record, BITS: tl.constexpr):
+    return record + ROWS * (COLUMNS * BITS // 8 + 2)
+
+
+@triton.jit
+def _exact_fields(record, BITS: tl.constexpr):
+    return record.to(tl.pointer_type(tl.float32)) + tl.arange(0, ROWS * COLUMNS * BITS // 32)
+
+
+@triton.jit
+def _load_rotation(rotation):
+    index = tl.arange(0, ROTATED)
+    return tl.load(rotation + (index[:, None] * ROTATED + index[None, :]))
+
+
+@triton.jit
+def _rotate(slab, matrix):
+    halves = tl.reshape(slab.to(tl.float16), (ROWS * COLUMNS // ROTATED, ROTATED))
+    return tl.reshape(tl.dot(halves, matrix), (ROWS, COLUMNS))
+
+
+@triton.jit
+def _column_scales(codes, signs):
+    """Returns the scales with the columns' signs."""
+    sign = (signs >> tl.arange(0, COLUMNS) % ROTATED & 1) << 31
+    return tl.where(codes == 0, 0, (codes + COLUMN_BIAS) << COLUMN_SHIFT | sign).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _quantize(slab, factor, record, matrix, signs, BITS: tl.constexpr):
+    # Magnitudes are compared as integers, because a floating-point maximum would drop NaN.
+    magnitudes = slab.to(tl.int32, bitcast=True) & MAGNITUDE
+    row_sizes = tl.max(magnitudes, 1).to(tl.float32, bitcast=True)
+    row_sizes = tl.where(row_sizes < SMALLEST_SCALE, SMALLEST_SCALE, row_sizes)
+    slab = slab * (1 / row_sizes)[:, None]
+
+    column_sizes = tl.sum(tl.abs(slab), 0) / tl.maximum(tl.sum(tl.minimum(magnitudes, 1), 0), 1)
+    column_codes = (column_sizes.to(tl.int32, bitcast=True) >> COLUMN_SHIFT) - COLUMN_BIAS
+    column_codes = tl.minimum(tl.maximum(column_codes, 1), LARGEST_COLUMN_CODE)
+    column_codes = tl.where(column_sizes == 0, 0, column_codes)
+    is_zero_column = column_codes == 0
+    unrotated = tl.min(magnitudes | is_zero_column.to(tl.int32)[None, :], 1) == 0
+
+    # No value is now much above 32, so float16 can hold them for the rotation.
+    slab = slab * (1 / tl.where(is_zero_column, 1.0, _column_scales(column_codes, signs)))[None, :]
+    slab = tl.where(unrotated[:, None], slab, _rotate(slab, matrix))
+
+    half = tl.where(unrotated, 0.5, 0.0)
+    middle: tl.constexpr = ((1 << BITS) - 1) / 2
+    largest = tl.max(tl.abs(slab), 1)
+    unit = row_sizes * factor * tl.where(unrotated, 1.0, 1 / ROTATED)
+    scale_bits = (largest / (middle - half) * unit).to(tl.int32, bitcast=True) & MAGNITUDE
+    scale_bits = tl.where(scale_bits == 0, 0, tl.minimum(tl.maximum(scale_bits, 1 << 23), NAN))
+    short_bits = (scale_bits + 0x8000) >> 16  # rounded to bfloat16
+    per_level = unit / tl.maximum((short_bits << 16).to(tl.float32, bitcast=True), SMALLEST_SCALE)
+    codes = tl.fma(slab, per_level[:, None], (middle + half)[:, None]) + ROUNDER
+    codes = codes.to(tl.int32, bitcast=True)
+    if BITS == 4:
+        even, odd = tl.split(tl.reshape(codes, (ROWS, COLUMNS // 2, 2)))
+        codes = even | odd << 4
+
+    out_codes, out_row_scales, out_column_codes = _fields(record, BITS)
+    tl.store(out_codes, codes.to(tl.uint8))
+    tl.store(out_row_scales, (short_bits | unrotated.to(tl.int32) << 15).to(tl.int16))
+    tl.store(out_column_codes, column_codes.to(tl.uint8))
+
+
+@triton.jit
+def _dequantize(record, matrix, signs, BITS: tl.constexpr):
+    in_codes, in_row_scales, in_column_codes = _fields(record, BITS)
+    codes, short_bits = tl.load(in_codes), tl.load(in_row_scales).to(tl.int32)
+    column_scales = _column_scales(tl.load(in_column_codes).to(tl.int32), signs)
+    if BITS == 4:
+        codes = tl.reshape(tl.join(codes & 15, codes >> 4), (ROWS, COLUMNS))
+    # These are the float16 bits of 1024 + code. The difference is exact, and so are the sums of the rotation.
+    codes = (codes.to(tl.int16) | 0x6400).to(tl.float16, bitcast=True) - (1024 + (1 << BITS - 1))
+    unrotated = (short_bits < 0)[:, None]
+    levels = tl.where(unrotated, codes.to(tl.float32), _rotate(codes + 0.5, matrix))
+    row_scales = (short_bits << 16 & MAGNITUDE).to(tl.float32, bitcast=True)
+    return levels * column_scales[None, :] * row_scales[:, None]
+
+
+@triton.jit
+def _sum_quantized(messages, index, count, stride, matrix, signs, BITS: tl.constexpr):
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for _ in range(count):
+        total += _dequantize(_record(messages, index, BITS), matrix, signs, BITS)
+        index += stride
+    return total
+
+
+@triton.jit
+def _sum_exact(messages, index, count, stride, BITS: tl.constexpr, KEPT_BITS: tl.constexpr):
+    total = tl.zeros((ROWS * COLUMNS * KEPT_BITS // 32,), tl.float32)
+    for _ in range(count):
+        total += tl.load(_exact_fields(_record(messages, index, BITS), KEPT_BITS))
+        index += stride
+    return total
+
+
+@triton.jit
+def _store_exact(exact, record, BITS: tl.constexpr, KEPT_BITS: tl.constexpr):
+    tl.store(_exact_fields(record, KEPT_BITS), exact)
+    _, row_scales, column_codes = _fields(record, BITS)
+    tl.store(row_scales, tl.zeros((ROWS,), tl.int16))
+    tl.store(column_codes, tl.full((COLUMNS,), EXACT_MARK, tl.uint8))
+
+
+@triton.jit(do_not_specialize=["segment_stride", "signs"])
+def encode(
+    values, segment_stride: tl.int64, table, tile_of_record, out, factor, rotation, signs, BITS: tl.constexpr
+):
+    start, rows, columns, row_stride, column_stride, is_exact = _locate(
+        values, segment_stride, table, tile_of_record
+    )
+    record = _record(out, tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), BITS)
+    if is_exact:
+        column = tl.arange(0, ROWS * COLUMNS * BITS // 32)
+        exact = tl.load(values + start + column, column < columns, 0).to(tl.float32)
+        _store_exact(exact * factor, record, BITS, BITS)
+    else:
+        slab = _load_slab(values, start, rows, columns, row_stride, column_stride)
+        _quantize(slab, factor, record, _load_rotation(rotation), signs, BITS)
+
+
+@triton.jit(do_not_specialize=["count", "signs"])
+def reduce(messages, count, out, rotation, signs, BITS: tl.constexpr, OUT_BITS: tl.constexpr):
+    index, stride = tl.program_id(0), tl.num_programs(0)
+    record = _record(out, index, OUT_BITS)
+    if tl.load(_mark(_record(messages, index, BITS), BITS)) == EXACT_MARK:
+        kept_bits: tl.constexpr = BITS if BITS < OUT_BITS else OUT_BITS
+        exact = _sum_exact(messages, index, count, stride, BITS, kept_bits)
+        tl.debug_barrier()  # `out` may be one of the messages, so all reads must be done.
+        _store_exact(exact, record, OUT_BITS, kept_bits)
+    else:
+        matrix = _load_rotation(rotation)
+        total = _sum_quantized(messages, index, count, stride, matrix, signs, BITS)
+        tl.debug_barrier()
+        _quantize(total, 1.0, record, matrix, signs, OUT_BITS)
+
+
+@triton.jit(do_not_specialize=["count", "segment_stride", "signs"])
+def decode(
+    messages,
+    count,
+    values,
+    segment_stride: tl.int64,
+    table,
+    tile_of_record,
+    rotation,
+    signs,
+    BITS: tl.constexpr,
+    EXACT_BITS: tl.constexpr,
+):
+    start, rows, columns, row_stride, column_stride, is_exact = _locate(
+        values, segment_stride, table, tile_of_record
+    )
+    index = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    stride = tl.num_programs(1) * tl.num_programs(0)
+    if is_exact:
+        exact = _sum_exact(messages, index, count, stride, BITS, EXACT_BITS)
+        column = tl.arange(0, ROWS * COLUMNS * EXACT_BITS // 32)
+        tl.store(values + start + column, exact, column < columns)
+    else:
+        slab = _sum_quantized(messages, index, count, stride, _load_rotation(rotation), signs, BITS)
+        _store_slab(slab, values, start, rows, columns, row_stride, column_stride)
+
+
+@dataclass(frozen=True)
+class FusedCodec(QuantizedCodec):
+    def encode(self, values: Tensor, chunk: TiledChunk, out: Tensor, factor: float) -> None:
+        place = values, values.stride(0), chunk.table, chunk.tile_of_record
+        launch = encode[chunk.records, len(values)]
+        launch(*place, out, float(factor), *self._rotation(), self.bits, **OPTIONS)
+
+    def reduce(self, messages: Tensor, out: Tensor) -> None:
+        bits = wire.bits_of(messages.shape[-1]), wire.bits_of(out.shape[-1])
+        launch = reduce[(out.numel() // out.shape[-1],)]
+        launch(messages, len(messages), out, *self._rotation(), *bits, **OPTIONS)
+
+    def decode(self, messages: Tensor, chunk: TiledChunk, values: Tensor) -> None:
+        place = values, values.stride(0), chunk.table, chunk.tile_of_record
+        bits = wire.bits_of(messages.shape[-1]), self.bits
+        launch = decode[chunk.records, len(values)]
+        launch(messages, len(messages), *place, *self._rotation(), *bits, **OPTIONS)
+
+    def _chunk_values(self) -> int:
+        return CHUNK_VALUES
+
+    def _rotation(self) -> tuple[Tensor, int]:
+        return hadamard(self.device, torch.float16), self.signs

@@ -1,0 +1,73 @@
+"""Runs the chunks of collectives in the background, alternating between two communication streams.
+
+So one chunk is encoded or uploaded while the other is downloaded or decoded. Each stream works through its
+chunks in order and frees their scratch memory as it goes, so there is never scratch for more than two.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+STREAMS = 2
+
+Task = Callable[[int], None]  # It gets the index of the stream that runs it.
+
+
+class CudaStreams:
+    """Both streams use the caller's process group. NCCL runs its collectives in the order of the calls."""
+
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.groups = [group] * STREAMS
+        self._device = device
+        self._streams = [torch.cuda.Stream(device, priority=-1) for _ in range(STREAMS)]
+        self._turns = itertools.cycle(range(STREAMS))
+
+    def run(self, tasks: Sequence[Task], result: Tensor) -> Future[Tensor]:
+        """Queues the tasks behind the work on the current stream, and returns a future for all of them."""
+        callers = torch.cuda.current_stream(self._device)
+        done: Future[Tensor] = torch.futures.Future(devices=[self._device])
+        used: list[torch.cuda.Stream] = []
+        with torch.cuda.device(self._device):
+            try:
+                for task, index in zip(tasks, self._turns, strict=False):
+                    if (stream := self._streams[index]) not in used:
+                        stream.wait_stream(callers)
+                        used.append(stream)
+                    torch.cuda.set_stream(stream)
+                    task(index)
+                for other in used:
+                    if other != stream:
+                        stream.wait_stream(other)
+                done.set_result(result)  # This records an event on the current stream, for the waiter.
+            finally:
+                torch.cuda.set_stream(callers)
+        return done
+
+
+class Threads:
+    """On the CPU a collective blocks, so each stream is a thread with a process group of its own."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        ranks = dist.get_process_group_ranks(group)
+        self.groups = [dist.new_group(ranks, backend="gloo") for _ in range(STREAMS)]
+        self._threads = [ThreadPoolExecutor(1, "rigd-sync") for _ in range(STREAMS)]
+        self._turns = itertools.cycle(range(STREAMS))
+
+    def run(self, tasks: Sequence[Task], result: Tensor) -> Future[Tensor]:
+        ended: list[Future[Any]] = []
+        for task, index in zip(tasks, self._turns, strict=False):
+            ended.append(Future())
+            self._threads[index].submit(task, index).add_done_callback(ended[-1].set_result)
+
+        def finish(_: object) -> Tensor:
+            for each in ended:
+                each.value().result()  # This raises what the task has raised.
+            return result
+
+        return torch.futures.collect_all(ended).then(finish)

@@ -1,0 +1,63 @@
+"""The wire format of int8 and int4, which quantize.py and kernels.py both implement.
+
+A message is a sequence of records. Each record holds one slab: 32 rows by 64 columns of one matrix. A record
+can be decoded by itself, so a message can be split between ranks at any record.
+
+    codes          one for each value, row by row; in 4 bits, the even column is in the low half of a byte
+    row scales     32 bfloat16; the sign bit marks a row that is not rotated
+    column scales  64 bytes, each the exponent and three mantissa bits of a float up to 1; 0 is zero
+
+A value is its level * row scale * column scale * column sign. The scales keep a large row or column from
+drowning the others, and keep a row or column of zeros at zero.
+
+Each half of a row is normally rotated by a Hadamard matrix before rounding, which spreads outliers. Its codes
+then stand for the levels -7.5 to 7.5 (in 4 bits). The column signs are random and change with the seed, so
+that rounding errors average out over steps. Rotation would turn a zero into noise, and Adam would turn that
+noise into full steps. So a row with any other exact zero is not rotated, and its levels are -7 to 7.
+
+Inf or NaN gives its row a scale that is not finite.
+
+An exact record holds float32 values in place of the codes, and EXACT_MARK as its first column scale.
+"""
+
+import random
+
+SLAB_ROWS, SLAB_COLUMNS = 32, 64
+SLAB_VALUES = SLAB_ROWS * SLAB_COLUMNS
+ROTATED = 32  # the size of the Hadamard matrix
+SCALES_BYTES = 2 * SLAB_ROWS + SLAB_COLUMNS
+
+EXACT_MARK = 255
+LARGEST_COLUMN_CODE = 254
+# A column scale has the float32 bits (code + COLUMN_BIAS) << COLUMN_SHIFT, so the largest code stands for 1.
+COLUMN_SHIFT = 20
+COLUMN_BIAS = (127 << 3) - LARGEST_COLUMN_CODE
+
+SMALLEST_SCALE = 2.0**-126  # the smallest normal float32
+
+
+def code_bytes(bits: int) -> int:
+    return SLAB_VALUES * bits // 8
+
+
+def record_bytes(bits: int) -> int:
+    return code_bytes(bits) + SCALES_BYTES
+
+
+def bits_of(size_bytes: int) -> int:
+    """Returns the bits per value in a record of this size."""
+    return (size_bytes - SCALES_BYTES) * 8 // SLAB_VALUES
+
+
+def exact_values(bits: int) -> int:
+    """Returns the number of values in an exact record."""
+    return code_bytes(bits) // 4
+
+
+def column_signs(seed: int) -> int:
+    """Returns 31 random bits. A column is negated if the bit at its index modulo 32 is set."""
+    return random.Random(seed).getrandbits(31)  # A generator of its own leaves the script's numbers alone.
+
+
+def hadamard() -> list[list[int]]:
+    return [[(-1) ** (row & column).bit_count() for column in range(ROTATED)] for row in range(ROTATED)]
