@@ -97,7 +97,7 @@ class InThisThread:
 
     def run(self, tasks: Sequence[Task], _result: Tensor) -> None:
         for number, task in enumerate(tasks):
-            task(number % STREAMS)
+            task()(number % STREAMS)
 
 
 def count() -> None:

@@ -20,9 +20,9 @@ WAYS: dict[str, tuple[str, str | None]] = {
     NO_SYNC: ("--no-sync", None),
     "torchrun": ("", None),
     PEER: ("--hook bf16", None),
-    "--fast": ("", "--fast"),
-    "--fast --compress off": ("", "--fast --compress off"),
-    "int4 through NCCL": ("", "--compress int4"),
+    "rigd --fast": ("", "--fast"),
+    "rigd --fast --compress off": ("", "--fast --compress off"),
+    "rigd with int4 through NCCL": ("", "--compress int4"),
 }
 
 

@@ -45,6 +45,28 @@ def test_a_codec_that_costs_more_than_it_saves_is_passed_over():
     assert fast.compressed(timing(4, codecs_s={"int8": 2, "int4": 2}), "auto")[1] == "bf16"
 
 
+@pytest.mark.parametrize(
+    ("asked", "allreduce_s", "more", "method"),
+    [
+        ("off", 4, {}, None),
+        ("off", 4, {"host_share": 1.2}, None),
+        ("off", 4, {"host_share": 0.95}, "exact"),
+        ("auto", 0.2, {"host_share": 0.2}, "exact"),
+        ("auto", 0.05, {"host_share": 0.2}, None),
+        ("auto", 4, {"host_share": 0.5}, "int4"),
+        ("auto", 4, {"allows_int4": False}, "int8"),
+        ("int4", 4, {"allows_int4": False}, "int4"),
+    ],
+)
+def test_the_host_buffer_and_the_optimizer_change_the_choice(asked, allreduce_s, more, method):
+    assert fast.compressed(timing(allreduce_s, **more), asked)[1] == method
+
+
+def test_the_host_buffer_speeds_up_every_method_but_not_the_plain_all_reduce():
+    through_host = timing(4, host_share=0.5).with_method("bf16")
+    assert [through_host.with_method(each).allreduce_s for each in (None, "exact", "bf16")] == [4, 2, 1]
+
+
 def test_a_large_last_bucket_is_exposed_and_the_timing_can_be_had_back_from_that():
     buckets = steptime.bucket_shares([2**20 * each for each in (60, 13, 13, 13, 1)])
     assert buckets == (0.01, 0.26, 0.73)

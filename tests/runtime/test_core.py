@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from rigd.costmodel import methods, steptime
-from rigd.runtime.ddp import synctimes
+from rigd.runtime.ddp import optimizers, synctimes
 from rigd.runtime.ddp.rates import Rates
 from support.harness import environment, run
 
@@ -80,6 +80,25 @@ def test_a_links_latency_is_not_taken_for_its_rate(monkeypatch, all_values, late
     true_s = steptime.bucket_count(4 * all_values) * latency_s + all_values / values_per_s
     assert syncing.plain_s == pytest.approx(true_s, rel=0.15)
     assert sum(rounds_s) < 3 * synctimes.LONGEST_ROUND_S
+
+
+@pytest.mark.parametrize(
+    ("package", "name", "is_elementwise"),
+    [
+        *(("torch.optim.x", name, True) for name in ("SGD", "AdamW", "RMSprop", "NAdam")),
+        ("bitsandbytes.optim.adamw", "PagedAdamW8bit", True),
+        ("lion_pytorch.lion_pytorch", "Lion", True),
+        *(("torch.optim.x", name, False) for name in ("Muon", "Adafactor", "LBFGS")),
+        ("pytorch_optimizer.optimizer.soap", "SOAP", False),
+        ("galore_torch.adamw", "AdamW", False),
+        ("__main__", "SGD", False),
+    ],
+)
+def test_only_known_optimizers_count_as_element_wise(package, name, is_elementwise):
+    adam = torch.optim.Adam([torch.zeros(1)])
+    found = optimizers.find_not_elementwise([adam, type(name, (), {"__module__": package})()])
+    assert found == (None if is_elementwise else name)
+    assert optimizers.find_not_elementwise([])
 
 
 def test_rigd_train_compresses_under_torchrun(tmp_path):

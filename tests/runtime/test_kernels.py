@@ -107,7 +107,7 @@ def test_the_largest_value_keeps_the_outermost_code_however_its_scale_is_rounded
     largest = 1 + torch.arange(2**14) / 2**14
     matrix = torch.stack([largest, -largest], 1).repeat(1, wire.SLAB_COLUMNS // 2)
     matrix[::2, 0] = matrix[1::2, 1] = 0
-    codec, values = QuantizedCodec(bits, CPU, wire.column_signs(0)), matrix.view(1, -1)
+    codec, values = QuantizedCodec(bits, CPU, seed=0), matrix.view(1, -1)
     (chunk,) = codec.chunks((tuple(matrix.shape),), 1000, 1)
     message, decoded = codec.empty(1, chunk.records), torch.empty_like(values)
     codec.encode(values, chunk, message, 1)
@@ -119,7 +119,7 @@ def test_the_largest_value_keeps_the_outermost_code_however_its_scale_is_rounded
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_decoding_gives_the_same_bits_in_16_bit_products_and_under_autocast(bits):
-    codec, values = QuantizedCodec(bits, CPU, wire.column_signs(0)), torch.randn(1, 64 * 128)
+    codec, values = QuantizedCodec(bits, CPU, seed=0), torch.randn(1, 64 * 128)
     (chunk,) = codec.chunks(((64, 128),), 1000, 1)
     message, decoded = codec.empty(1, chunk.records), [torch.empty_like(values) for _ in range(2)]
     codec.encode(values, chunk, message, 1)
@@ -138,18 +138,20 @@ def test_tiles_cover_each_value_once_and_never_cost_much_more_than_sending_it_wh
         sizes = (1, 2, 3, 64, 100, 777, 1500)
         shapes = tuple(tuple(draw.choices(sizes, k=draw.randint(0, 2))) for _ in range(draw.randint(1, 5)))
         covered, records = torch.zeros(sum(map(math.prod, shapes)), dtype=torch.int8), 0
-        for chunk in tiles.chunks(shapes, 4, most_records := draw.choice((7, 100))):
-            assert sum(tile.records for tile in chunk) <= most_records
-            for tile in chunk:
+        chunks = tiles.chunks(shapes, 4, most_records := draw.choice((7, 100)), 1, CPU)
+        for chunk in chunks:
+            assert chunk.records <= most_records
+            covered[chunk.exact_offsets] += 1
+            for tile in chunk.tiles:
                 strides = tile.row_stride, tile.column_stride
                 covered.as_strided((tile.rows, tile.columns), strides, tile.offset).add_(1)
-                records += tile.records
-        assert (covered == 1).all() and records <= len(covered) / wire.exact_values(4) + len(shapes)
+            records += chunk.records
+        assert (covered == 1).all() and records <= len(covered) / wire.exact_values(4) + len(chunks)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
 def test_the_cost_model_has_what_a_transformer_really_sends(bits):
     shapes = ((50257, 768), *[(768,), (768, 2304), (2304,), (768, 768), (768, 3072), (3072, 768)] * 6)
-    records = sum(tile.records for chunk in tiles.chunks(shapes, bits, 4096) for tile in chunk)
+    records = sum(chunk.records for chunk in tiles.chunks(shapes, bits, 4096, 8, CPU))
     sent_bytes = records * wire.record_bytes(bits) / sum(map(math.prod, shapes))
     assert sent_bytes == pytest.approx(SENT_BYTES[f"int{bits}"], rel=0.02)

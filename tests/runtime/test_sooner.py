@@ -54,10 +54,48 @@ def test_a_hook_that_comes_late_takes_over(case):
     ) and "communication hook of its own" in late.said
 
 
-def test_ranks_that_have_joined_still_take_part(case):
-    assert_identical(*case("join").ranks)
-    assert_identical(case("fast join").ranks, case("fast join", "by hand").ranks)
-    assert "left out, since under DDP's join()" in case("fast join").said
+@pytest.mark.parametrize("name", ["join", "fast join"])
+def test_a_model_under_join_is_left_alone(case, name):
+    assert_identical(case(name).ranks, case(name, "by hand").ranks)
+    assert "left out, since under DDP's join()" in case(name).said and not method(case(name))
+
+
+@pytest.mark.parametrize("name", ["uneven", "empty", "later", "later empty"])
+def test_join_divides_by_the_active_ranks_whenever_it_begins(case, name):
+    found = case(f"join {name}")
+    assert found.ranks == case(f"join {name}", "by hand").ranks and set(found.ranks[0]) == {1}
+    assert "left out, since under DDP's join()" in found.said
+
+
+def test_pruned_weights_stay_zero_even_if_the_mask_comes_later(case):
+    assert all(torch.equal(found["is zero"], found["is pruned"]) for found in case("pruned").ranks)
+
+
+def test_auto_stops_at_int8_for_an_optimizer_that_may_not_work_element_by_element(case):
+    assert method(case("unknown optimizer")) == method(case("late optimizer")) == "int8"
+    assert "stops at int8, since another rank's optimizer is not known" in case("unknown optimizer").said
+    assert "int4 to begin with" not in case("unknown optimizer").said
+    assert "int8 from here on, since Whitening is not known" in case("late optimizer").said
+    assert [case(f"{kind} in loop").ranks[0]["compress"] for kind in ("unknown", "known")] == ["int8", "int4"]
+
+
+def test_without_the_kernels_a_job_says_so_once_and_goes_on(case):
+    assert case("no triton").said.count("without their fused kernels") == 1
+    assert "Install gcc." in case("no triton").said and method(case("no triton")) == "int4"
+
+
+@pytest.mark.parametrize(("name", "is_faster"), [("exact", True), ("slow copies", False)])
+def test_compress_off_takes_the_faster_transport_and_changes_no_bit_of_two_ranks(case, name, is_faster):
+    found = case(name)
+    assert_identical(found.ranks, case(name, "by hand").ranks)
+    assert (method(found), found.observed[0]["compression"]["host_buffer"]) == (None, is_faster)
+    assert "Transport: an exact all-reduce takes" in found.said
+    assert ("Gradients go through shared host memory" in found.said) == is_faster
+
+
+def test_a_named_method_without_fast_gives_the_same_bits_on_any_link(case):
+    assert_identical(case("named").ranks, case("named again").ranks)
+    assert "Transport" not in case("named").said
 
 
 def test_on_a_fast_link_no_bit_changes_and_no_codec_is_timed(case):

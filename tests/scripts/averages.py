@@ -58,7 +58,7 @@ def watched_average(values):
     average("int4", shapes, values)  # The first call makes the table of tiles.
     if devices.DEVICE == "cuda":
         torch.cuda.set_sync_debug_mode("error")
-    streams.run = lambda tasks, _: [task(0) for task in tasks]
+    streams.run = lambda tasks, _: [task()(0) for task in tasks]
     with watch:
         collectives.all_reduce(values, method="int4", shapes=shapes)
     del streams.run

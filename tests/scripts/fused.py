@@ -22,14 +22,9 @@ from rigd.runtime.collectives.quantize import QuantizedCodec  # noqa: E402
 RANKS = 3
 TYPES = {
     **dict.fromkeys(("out", "messages"), "*u8"),
-    **dict.fromkeys(("count", "signs"), "i32"),
-    **{
-        "segment_stride": "i64",
-        "table": "*i64",
-        "tile_of_record": "*i32",
-        "factor": "fp32",
-        "rotation": "*fp16",
-    },
+    **dict.fromkeys(("count", "slabs", "exact_count"), "i32"),
+    **dict.fromkeys(("tile_table", "exact_offsets"), "*i64"),
+    **{"stride": "i64", "tile_of_slab": "*i32", "factor": "fp32", "rotation": "*fp16", "signs": "*fp32"},
 }
 
 
@@ -72,7 +67,7 @@ def compare():
                 "mean": owns.double().mean(0),
                 "zero everywhere": ~owns.any(0),
                 **{
-                    kind.__name__: through(kind(bits, device, wire.column_signs(1)), shapes, owns)
+                    kind.__name__: through(kind(bits, device, seed=1), shapes, owns)
                     for kind in (kernels.FusedCodec, QuantizedCodec)
                 },
             }

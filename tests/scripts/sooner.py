@@ -1,6 +1,7 @@
 """Ordinary DDP loops under --fast, --compress and --accum auto, and without them, run by forked pairs."""
 
 import copy
+import json
 import pickle
 import time
 from contextlib import nullcontext
@@ -13,7 +14,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from rigd.sim import slowlinks
+from rigd.sim import copyengine, slowlinks
 
 NOISY_STEPS = 121
 FOR_K_OF_4 = 6e3  # A link of so many bytes a second needs k = 4, even where a busy host slows each pass.
@@ -58,8 +59,12 @@ def mixed(sparse=False, **ddp):
     return {"moved": moved, "scale": scaler.get_scale(), "traces": b"rigd" in pickle.dumps(model)}
 
 
-def wide(link=None, steps=12, passes=1, pass_s=0.002, hook_at=None, cancels=0, apart=False, join=False):
+def wide(
+    link=None, steps=12, passes=1, pass_s=0.002, hook_at=None, cancels=0, apart=False, join=False, copies=None
+):
     slow_down(link)
+    if copies:
+        copyengine.attach(copies)
     torch.manual_seed(0)
     model = DistributedDataParallel(nn.Linear(128, 128))
     rank, calls = dist.get_rank(), []
@@ -83,6 +88,78 @@ def wide(link=None, steps=12, passes=1, pass_s=0.002, hook_at=None, cancels=0, a
             optimizer.step()
             optimizer.zero_grad()
     return {"weights": model.module.state_dict(), "calls": len(calls)}
+
+
+def joining(batches, steps_before=0, link=None):
+    """Returns each step's mean gradient, which is 1 if DDP divides by the ranks that have not joined."""
+    slow_down(link)
+    model, means = DistributedDataParallel(nn.Linear(128, 128, bias=False)), []
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+
+    def train(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            model(torch.ones(1, 128)).sum().backward()
+            optimizer.step()
+            means.append(float(model.module.weight.grad.mean()))
+
+    train(steps_before)
+    with model.join(divide_by_initial_world_size=False):
+        train(batches[dist.get_rank()])
+    return means[steps_before:]
+
+
+def pruned():
+    """Half of the weights are zero, and from the third step on a mask keeps their gradients zero."""
+    torch.manual_seed(0)
+    net = nn.Linear(128, 128)
+    keep, model = torch.rand(128, 128) < 0.5, DistributedDataParallel(net)
+    torch.manual_seed(1 + dist.get_rank())
+    for step in range(6):
+        if step in (0, 2):
+            optimizer = torch.optim.AdamW(net.parameters())
+        if step == 2:
+            net.weight.data.mul_(keep)
+            net.weight.register_hook(lambda gradient: gradient * keep)
+        model(torch.randn(32, 128)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return {"is zero": net.weight == 0, "is pruned": ~keep}
+
+
+class Whitening(torch.optim.SGD):
+    """Nothing is known of it, though its parent works element by element."""
+
+
+def unknown_optimizer(from_step=0, only_on=(0, 1), in_loop=False, steps=9):
+    slow_down(SLOW)
+    net = nn.Linear(128, 128)
+    optimizer = torch.optim.AdamW(net.parameters())
+    if in_loop:
+        from rigd.train import Loop
+
+        optimizer = Whitening(net.parameters()) if from_step == 0 else optimizer
+        loop = Loop(net, lambda batch: net(batch).square().mean(), accum=1)
+        for _ in loop.steps(list(torch.randn(4, 8, 128))):
+            optimizer.step()
+        return json.loads(Path("report.json").read_text())["plan"] if not dist.get_rank() else {}
+    model = DistributedDataParallel(net)
+    for step in range(steps):
+        if step == from_step and dist.get_rank() in only_on:
+            _other = Whitening([torch.zeros(1, requires_grad=True)])
+        model(torch.randn(32, 128)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return {}
+
+
+def without_triton():
+    """The CPU poses as a device that has kernels, and one rank lacks a tool to build them."""
+    from rigd.runtime.collectives import kernelbuild
+
+    kernelbuild.DEVICE_TYPES.add("cpu")
+    kernelbuild._try = lambda *_: "Triton needs a C compiler. Install gcc" if dist.get_rank() else None
+    return wide(steps=3)
 
 
 def warming_up():
@@ -221,7 +298,26 @@ CASES = {
     "own hook": ({"compress": "int4"}, wide, {"hook_at": 0}, True),
     "built-in hook": (FAST, wide, {"hook_at": "built in"}, True),
     "late hook": ({"compress": "int4"}, wide, {"hook_at": 4}, False),
-    "join": ({"compress": "int4"}, wide, {"join": True}, False),
+    "join": ({"compress": "int4"}, wide, {"join": True}, True),
+    **{
+        f"join {name}": ({"compress": "int8"}, joining, {"link": 1e9, **style}, True)
+        for name, style in {
+            "uneven": {"batches": (4, 2)},
+            "empty": {"batches": (2, 0)},
+            "later": {"batches": (4, 2), "steps_before": 3},
+            "later empty": {"batches": (2, 0), "steps_before": 3},
+        }.items()
+    },
+    "pruned": ({"compress": "int4"}, pruned, {}, False),
+    "unknown optimizer": (FAST, unknown_optimizer, {"only_on": (1,)}, False),
+    "late optimizer": (FAST, unknown_optimizer, {"from_step": 10, "steps": 21}, False),
+    "unknown in loop": (FAST, unknown_optimizer, {"in_loop": True}, False),
+    "known in loop": (FAST, unknown_optimizer, {"in_loop": True, "from_step": None}, False),
+    "no triton": ({"compress": "int4"}, without_triton, {}, False),
+    "exact": ({**FAST, "compress": "off"}, wide, {"link": 10 * SLOW, "copies": 100 * SLOW}, True),
+    "slow copies": ({**FAST, "compress": "off"}, wide, {"link": 10 * SLOW, "copies": SLOW}, True),
+    "named": ({"compress": "int4"}, wide, {"link": 10 * SLOW, "copies": 100 * SLOW}, False),
+    "named again": ({"compress": "int4"}, wide, {}, False),
     "fast link": (FAST, wide, {"pass_s": 0.15, "steps": 9}, True),
     "slow link": (FAST, wide, {"link": SLOW}, False),
     "warming up": (FAST, warming_up, {}, False),

@@ -11,7 +11,8 @@ instead, which sends no more bytes, takes one exchange, and rounds each value on
 """
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,13 +20,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from rigd.runtime.collectives import kernelbuild, nccl, wire
+from rigd.runtime.collectives import kernelbuild, nccl
 from rigd.runtime.collectives.codec import Chunk, Codec, FloatCodec
 from rigd.runtime.collectives.hostbuffer import HostBuffer, HostTransport, Unavailable
 from rigd.runtime.collectives.members import Members
 from rigd.runtime.collectives.nccl import GroupTransport
 from rigd.runtime.collectives.quantize import QuantizedCodec
-from rigd.runtime.collectives.streams import CudaStreams, Threads
+from rigd.runtime.collectives.streams import CudaStreams, Finish, Threads
 from rigd.runtime.collectives.tiles import Shape
 
 EXACT = "exact"
@@ -34,8 +35,6 @@ QUANTIZED_BITS = {"int8": 8, "int4": 4}
 
 CHUNK_BYTES = 32 * 2**20  # the largest message through a process group
 CHECKED_VALUES, CHECKED_ROUNDS = 2**12, 4
-
-Transport = GroupTransport | HostTransport
 
 
 class Communicator:
@@ -93,40 +92,52 @@ class Communicator:
         seed: int = 0,
         average: bool = True,
     ) -> Future[Tensor]:
-        rank, size = self._members.rank, self._members.size
-        codec, values = self._codec(method, tensor.dtype, seed), tensor.detach().view(1, tensor.numel())
-        factor = 1 / size if average else 1
+        rank, size, values = self._members.rank, self._members.size, _segments(tensor, 1)
+        codec, factor = self._codec(method, tensor.dtype, seed), 1 / size if average else 1
 
-        def by_group(chunk: Any, transport: Any) -> None:
-            if codec == FloatCodec(values.dtype, self.device):
-                dist.all_reduce(values[0, chunk.values].mul_(factor), group=transport.group)
-                return
-            message = codec.empty(1, chunk.records)
-            codec.encode(values, chunk, message, factor)
-            dist.all_reduce(message, group=transport.group)
-            codec.decode(message, chunk, values)
+        def by_group(chunk: Any) -> Finish:
+            if codec == FloatCodec(tensor.dtype, self.device):  # This needs no message.
+                part = values[0, chunk.values].mul_(factor)
+                return lambda stream: dist.all_reduce(part, group=self._streams.groups[stream])
+            codec.encode(values, chunk, message := codec.empty(1, chunk.records), factor)
 
-        def by_swapping(chunk: Chunk, transport: Transport) -> None:
+            def finish(stream: int) -> None:
+                dist.all_reduce(message, group=self._streams.groups[stream])
+                codec.decode(message, chunk, values)
+
+            return finish
+
+        def by_swapping(chunk: Chunk) -> Finish:
             message = codec.empty(size, chunk.records)
             codec.encode(values, chunk, message[rank], factor)
-            transport.all_gather(message)
-            codec.decode(message, chunk, values)
 
-        def by_shards(chunk: Chunk, transport: Transport) -> None:
+            def finish(stream: int) -> None:
+                transports[stream].all_gather(message)
+                codec.decode(message, chunk, values)
+
+            return finish
+
+        def by_shards(chunk: Chunk) -> Finish:
             message = codec.empty(size, chunk.records // size)
             codec.encode(values, chunk, message, factor)
-            codec.reduce(transport.scatter(message, codec), message[rank])
-            transport.all_gather(message)
-            codec.decode(message[None], chunk, values)
 
-        shapes = shapes or (tuple(tensor.shape),)
-        if (
-            isinstance(codec, FloatCodec) and not self._active_host_buffer()
-        ):  # The group can add these itself.
-            return self._run(by_group, codec, shapes, tensor)
-        if size == 2:
-            return self._run(by_swapping, codec, shapes, tensor, copies=size)
-        return self._run(by_shards, codec, shapes, tensor, multiple_of=size)
+            def finish(stream: int) -> None:
+                codec.reduce(transports[stream].scatter(message, codec), message[rank])
+                transports[stream].all_gather(message)
+                codec.decode(message[None], chunk, values)
+
+            return finish
+
+        transports, chunk_bytes = self._transports()
+        if isinstance(codec, FloatCodec) and transports is self._through_group:  # The group can add floats.
+            send, most_records, shards = by_group, codec.most_records(chunk_bytes), 1
+        elif size == 2:
+            send, most_records, shards = by_swapping, codec.most_records(chunk_bytes // size), 1
+        else:
+            send, most_records, shards = by_shards, codec.most_records(chunk_bytes), size
+        return self._run(
+            send, codec.chunks(_shard_shapes(shapes, tensor, values), most_records, shards), tensor
+        )
 
     def reduce_scatter(
         self,
@@ -138,14 +149,19 @@ class Communicator:
         average: bool = True,
     ) -> Future[Tensor]:
         codec, size = self._codec(method, tensor.dtype, seed), self._members.size
-        shards, own = tensor.detach().view(size, out.numel()), out.detach().view(1, out.numel())
+        shards, own, (transports, chunk_bytes) = (
+            _segments(tensor, size),
+            _segments(out, 1),
+            self._transports(),
+        )
 
-        def send(chunk: Chunk, transport: Transport) -> None:
+        def send(chunk: Chunk) -> Finish:
             message = codec.empty(size, chunk.records)
             codec.encode(shards, chunk, message, 1 / size if average else 1)
-            codec.decode(transport.scatter(message, codec), chunk, own)
+            return lambda stream: codec.decode(transports[stream].scatter(message, codec), chunk, own)
 
-        return self._run(send, codec, shapes or (tuple(out.shape),), out, segments=size)
+        most_records = codec.most_records(chunk_bytes) // size
+        return self._run(send, codec.chunks(_shard_shapes(shapes, out, shards), most_records, 1), out)
 
     def all_gather(
         self,
@@ -156,15 +172,24 @@ class Communicator:
         seed: int = 0,
     ) -> Future[Tensor]:
         codec, size = self._codec(method, tensor.dtype, seed), self._members.size
-        shards, own = out.detach().view(size, tensor.numel()), tensor.detach().view(1, tensor.numel())
+        shards, own, (transports, chunk_bytes) = (
+            _segments(out, size),
+            _segments(tensor, 1),
+            self._transports(),
+        )
 
-        def send(chunk: Chunk, transport: Transport) -> None:
+        def send(chunk: Chunk) -> Finish:
             message = codec.empty(size, chunk.records)
             codec.encode(own, chunk, message[self._members.rank], 1)
-            transport.all_gather(message)
-            codec.decode(message[None], chunk, shards)
 
-        return self._run(send, codec, shapes or (tuple(tensor.shape),), out, segments=size)
+            def finish(stream: int) -> None:
+                transports[stream].all_gather(message)
+                codec.decode(message[None], chunk, shards)
+
+            return finish
+
+        most_records = codec.most_records(chunk_bytes) // size
+        return self._run(send, codec.chunks(_shard_shapes(shapes, tensor, shards), most_records, 1), out)
 
     def _codec(self, method: str, dtype: torch.dtype, seed: int) -> Codec:
         if method not in QUANTIZED_BITS:
@@ -173,30 +198,28 @@ class Communicator:
         self.prepare(method, dtype)
         bits = QUANTIZED_BITS[method]
         make = kernelbuild.fused_codec if self._is_fused[bits, dtype] else QuantizedCodec
-        return make(bits, self.device, wire.column_signs(seed))
+        return make(bits, self.device, seed)
 
-    def _active_host_buffer(self) -> HostBuffer | None:
-        """A CUDA graph would replay its copies without regard to which end of the buffer is free."""
-        is_capturing = self._on_card and torch.cuda.is_current_stream_capturing()
-        return None if is_capturing else self._host_buffer
+    def _transports(self) -> tuple[Sequence[GroupTransport | HostTransport], int]:
+        """Returns each stream's transport, and the size of the largest message."""
+        # A CUDA graph would replay its copies without regard to which end of the host buffer is free.
+        if self._host_buffer and not (self._on_card and torch.cuda.is_current_stream_capturing()):
+            return self._host_buffer.transports, self._host_buffer.chunk_bytes
+        return self._through_group, CHUNK_BYTES
 
-    def _run(
-        self,
-        send: Callable[[Any, Transport], None],
-        codec: Codec,
-        shapes: tuple[Shape, ...],
-        result: Tensor,
-        segments: int = 1,
-        copies: int = 1,
-        multiple_of: int = 1,
-    ) -> Future[Tensor]:
-        """Sends each chunk on the next stream. A message has the chunk for all `segments`, `copies` times."""
-        host = self._active_host_buffer()
-        transports = host.transports if host else self._through_group
-        most_records = codec.most_records((host.chunk_bytes if host else CHUNK_BYTES) // copies)
-        chunks = codec.chunks(shapes, most_records // segments, multiple_of)
+    def _run(self, send: Callable[[Any], Finish], chunks: Sequence[Chunk], result: Tensor) -> Future[Tensor]:
+        return self._streams.run([functools.partial(send, chunk) for chunk in chunks], result)
 
-        def task(chunk: Chunk, stream: int) -> None:
-            send(chunk, transports[stream])
 
-        return self._streams.run([functools.partial(task, chunk) for chunk in chunks], result)
+def _segments(tensor: Tensor, count: int) -> Tensor:
+    if not tensor.is_contiguous() or tensor.numel() % count:
+        raise ValueError(f"the tensor must be contiguous, and its size a multiple of {count}")
+    return tensor.detach().view(count, tensor.numel() // count)
+
+
+def _shard_shapes(shapes: tuple[Shape, ...] | None, shard: Tensor, segments: Tensor) -> tuple[Shape, ...]:
+    """The kernels trust the shapes, so wrong ones would make them write outside the tensor."""
+    shapes = shapes or (tuple(shard.shape),)
+    if not sum(map(math.prod, shapes)) == shard.numel() == segments.shape[1]:
+        raise ValueError(f"a shard has {segments.shape[1]} values, which its tensor and `shapes` must match")
+    return shapes

@@ -36,10 +36,10 @@ def build(members: Members, bits: int, dtype: torch.dtype, in_teams: bool) -> st
     return None
 
 
-def fused_codec(bits: int, device: torch.device, signs: int) -> QuantizedCodec:
+def fused_codec(bits: int, device: torch.device, seed: int) -> QuantizedCodec:
     from rigd.runtime.collectives.kernels import FusedCodec
 
-    return FusedCodec(bits, device, signs)
+    return FusedCodec(bits, device, seed)
 
 
 def find_missing_tool() -> str | None:
@@ -65,7 +65,7 @@ def _try(device: torch.device, bits: int, dtype: torch.dtype, in_teams: bool) ->
         return missing
     try:
         with torch.cuda.device(device if device.type == "cuda" else -1):
-            _check(fused_codec(bits, device, wire.column_signs(0)), dtype, in_teams)
+            _check(fused_codec(bits, device, seed=0), dtype, in_teams)
     except Exception as error:  # Triton has no common base class for its errors.
         last_line = (str(error).strip().splitlines() or [""])[-1][:120]
         return (

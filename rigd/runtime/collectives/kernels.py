@@ -3,17 +3,16 @@
 Importing this module needs Triton, so only kernelbuild.py does it.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from rigd.runtime.collectives import wire
 from rigd.runtime.collectives.codec import CHUNK_VALUES
-from rigd.runtime.collectives.quantize import QuantizedCodec, TiledChunk, hadamard
+from rigd.runtime.collectives.quantize import QuantizedCodec
+from rigd.runtime.collectives.tiles import TiledChunk
 
 ROWS = tl.constexpr(wire.SLAB_ROWS)
 COLUMNS = tl.constexpr(wire.SLAB_COLUMNS)
@@ -24,7 +23,7 @@ LARGEST_COLUMN_CODE = tl.constexpr(wire.LARGEST_COLUMN_CODE)
 COLUMN_SHIFT = tl.constexpr(wire.COLUMN_SHIFT)
 COLUMN_BIAS = tl.constexpr(wire.COLUMN_BIAS)
 SMALLEST_SCALE = tl.constexpr(wire.SMALLEST_SCALE)
-TABLE_COLUMNS = tl.constexpr(8)
+TABLE_COLUMNS = tl.constexpr(7)  # of TiledChunk.tile_table
 MAGNITUDE = tl.constexpr(0x7FFFFFFF)  # all of a float32 but its sign
 NAN = tl.constexpr(0x7FC00000)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # Adding this to a float32 leaves the nearest integer in its low bits.
@@ -34,27 +33,25 @@ OPTIONS: dict[str, Any] = {"num_warps": 2, "enable_fp_fusion": False}
 
 
 @triton.jit
-def _locate(values, segment_stride, table, tile_of_record):
-    """Returns where this program's slab starts in `values`, and the rows and columns left from there on."""
-    record = tl.program_id(0)
-    tile = table + tl.load(tile_of_record + record) * TABLE_COLUMNS
-    rows, columns = tl.load(tile + 1), tl.load(tile + 2)
+def _locate(segment, tile_table, tile_of_slab):
+    """Returns where this program's slab starts, the rows and columns left from there on, and its strides."""
+    tile = tile_table + tl.load(tile_of_slab + tl.program_id(0)) * TABLE_COLUMNS
+    offset, rows, columns = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     row_stride, column_stride = tl.load(tile + 3), tl.load(tile + 4)
-    exact_values = tl.load(tile + 5).to(tl.int32)
-    index, across = record - tl.load(tile + 6).to(tl.int32), tl.load(tile + 7).to(tl.int32)
-    row = (index // across).to(tl.int64) * ROWS
-    column = (index % across).to(tl.int64) * tl.where(exact_values > 0, exact_values, COLUMNS)
-    start = tl.program_id(1) * segment_stride + tl.load(tile) + row * row_stride + column * column_stride
+    across, index = tl.load(tile + 5).to(tl.int32), tl.program_id(0) - tl.load(tile + 6).to(tl.int32)
+    row, column = (index // across).to(tl.int64) * ROWS, (index % across).to(tl.int64) * COLUMNS
+    start = segment + offset + row * row_stride + column * column_stride
     rows_left = tl.minimum(rows - row, ROWS).to(tl.int32)
-    columns_left = tl.minimum(columns - column, ROWS * COLUMNS).to(tl.int32)
-    return (
-        start,
-        rows_left,
-        columns_left,
-        row_stride.to(tl.int32),
-        column_stride.to(tl.int32),
-        exact_values > 0,
-    )
+    columns_left = tl.minimum(columns - column, COLUMNS).to(tl.int32)
+    return start, rows_left, columns_left, row_stride.to(tl.int32), column_stride.to(tl.int32)
+
+
+@triton.jit
+def _locate_exact(segment, slabs, exact_offsets, exact_count, BITS: tl.constexpr):
+    """Returns where the values of this program's exact record are, and which of them exist."""
+    per_record: tl.constexpr = ROWS * COLUMNS * BITS // 32
+    index = (tl.program_id(0) - slabs) * per_record + tl.arange(0, per_record)
+    return segment + tl.load(exact_offsets + index, index < exact_count, 0), index < exact_count
 
 
 @triton.jit
@@ -107,13 +104,13 @@ def _fields(record, BITS: tl.constexpr):
     """Returns pointers to a record's codes, row scales and column scales."""
     width: tl.constexpr = COLUMNS * BITS // 8
     codes = record + (tl.arange(0, ROWS)[:, None] * width + tl.arange(0, width)[None, :])
-    row_scales = (record + ROWS * width).to(tl.pointer_type(tl.int16)) + tl.arange(0, ROWS)
-    return codes, row_scales, record + ROWS * (width + 2) + tl.arange(0, COLUMNS)
+    row_scales = _scales(record, BITS).to(tl.pointer_type(tl.int16)) + tl.arange(0, ROWS)
+    return codes, row_scales, _scales(record, BITS) + 2 * ROWS + tl.arange(0, COLUMNS)
 
 
 @triton.jit
-def _mark(record, BITS: tl.constexpr):
-    return record + ROWS * (COLUMNS * BITS // 8 + 2)
+def _scales(record, BITS: tl.constexpr):
+    return record + ROWS * COLUMNS * BITS // 8
 
 
 @triton.jit
@@ -135,9 +132,8 @@ def _rotate(slab, matrix):
 
 @triton.jit
 def _column_scales(codes, signs):
-    """Returns the scales with the columns' signs."""
-    sign = (signs >> tl.arange(0, COLUMNS) % ROTATED & 1) << 31
-    return tl.where(codes == 0, 0, (codes + COLUMN_BIAS) << COLUMN_SHIFT | sign).to(tl.float32, bitcast=True)
+    sizes = tl.where(codes == 0, 0, (codes + COLUMN_BIAS) << COLUMN_SHIFT).to(tl.float32, bitcast=True)
+    return sizes * tl.load(signs + tl.arange(0, COLUMNS))
 
 
 @triton.jit
@@ -215,91 +211,82 @@ def _sum_exact(messages, index, count, stride, BITS: tl.constexpr, KEPT_BITS: tl
 @triton.jit
 def _store_exact(exact, record, BITS: tl.constexpr, KEPT_BITS: tl.constexpr):
     tl.store(_exact_fields(record, KEPT_BITS), exact)
-    _, row_scales, column_codes = _fields(record, BITS)
-    tl.store(row_scales, tl.zeros((ROWS,), tl.int16))
-    tl.store(column_codes, tl.full((COLUMNS,), EXACT_MARK, tl.uint8))
-
-
-@triton.jit(do_not_specialize=["segment_stride", "signs"])
-def encode(
-    values, segment_stride: tl.int64, table, tile_of_record, out, factor, rotation, signs, BITS: tl.constexpr
-):
-    start, rows, columns, row_stride, column_stride, is_exact = _locate(
-        values, segment_stride, table, tile_of_record
+    tl.store(
+        _scales(record, BITS) + tl.arange(0, SCALES_BYTES), tl.full((SCALES_BYTES,), EXACT_MARK, tl.uint8)
     )
+
+
+@triton.jit(do_not_specialize=["stride", "slabs", "exact_count"])
+def encode(
+    values, stride: tl.int64, tile_table, tile_of_slab, slabs, exact_offsets, exact_count,
+    out, factor, rotation, signs, BITS: tl.constexpr,
+):  # fmt: skip
+    segment = tl.program_id(1).to(tl.int64) * stride
     record = _record(out, tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), BITS)
-    if is_exact:
-        column = tl.arange(0, ROWS * COLUMNS * BITS // 32)
-        exact = tl.load(values + start + column, column < columns, 0).to(tl.float32)
-        _store_exact(exact * factor, record, BITS, BITS)
-    else:
+    if tl.program_id(0) < slabs:
+        start, rows, columns, row_stride, column_stride = _locate(segment, tile_table, tile_of_slab)
         slab = _load_slab(values, start, rows, columns, row_stride, column_stride)
         _quantize(slab, factor, record, _load_rotation(rotation), signs, BITS)
+    else:
+        offsets, exists = _locate_exact(segment, slabs, exact_offsets, exact_count, BITS)
+        _store_exact(tl.load(values + offsets, exists, 0).to(tl.float32) * factor, record, BITS, BITS)
 
 
-@triton.jit(do_not_specialize=["count", "signs"])
+@triton.jit(do_not_specialize=["count"])
 def reduce(messages, count, out, rotation, signs, BITS: tl.constexpr, OUT_BITS: tl.constexpr):
-    index, stride = tl.program_id(0), tl.num_programs(0)
+    index, records = tl.program_id(0), tl.num_programs(0)
     record = _record(out, index, OUT_BITS)
-    if tl.load(_mark(_record(messages, index, BITS), BITS)) == EXACT_MARK:
-        kept_bits: tl.constexpr = BITS if BITS < OUT_BITS else OUT_BITS
-        exact = _sum_exact(messages, index, count, stride, BITS, kept_bits)
-        tl.debug_barrier()  # `out` may be one of the messages, so all reads must be done.
-        _store_exact(exact, record, OUT_BITS, kept_bits)
-    else:
+    if tl.load(_scales(_record(messages, index, BITS), BITS) + 2 * ROWS) != EXACT_MARK:
         matrix = _load_rotation(rotation)
-        total = _sum_quantized(messages, index, count, stride, matrix, signs, BITS)
-        tl.debug_barrier()
+        total = _sum_quantized(messages, index, count, records, matrix, signs, BITS)
+        tl.debug_barrier()  # `out` may be one of the messages, so all reads must be done.
         _quantize(total, 1.0, record, matrix, signs, OUT_BITS)
-
-
-@triton.jit(do_not_specialize=["count", "segment_stride", "signs"])
-def decode(
-    messages,
-    count,
-    values,
-    segment_stride: tl.int64,
-    table,
-    tile_of_record,
-    rotation,
-    signs,
-    BITS: tl.constexpr,
-    EXACT_BITS: tl.constexpr,
-):
-    start, rows, columns, row_stride, column_stride, is_exact = _locate(
-        values, segment_stride, table, tile_of_record
-    )
-    index = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-    stride = tl.num_programs(1) * tl.num_programs(0)
-    if is_exact:
-        exact = _sum_exact(messages, index, count, stride, BITS, EXACT_BITS)
-        column = tl.arange(0, ROWS * COLUMNS * EXACT_BITS // 32)
-        tl.store(values + start + column, exact, column < columns)
     else:
-        slab = _sum_quantized(messages, index, count, stride, _load_rotation(rotation), signs, BITS)
+        kept_bits: tl.constexpr = BITS if BITS < OUT_BITS else OUT_BITS
+        exact = _sum_exact(messages, index, count, records, BITS, kept_bits)
+        tl.debug_barrier()
+        _store_exact(exact, record, OUT_BITS, kept_bits)
+
+
+@triton.jit(do_not_specialize=["stride", "slabs", "exact_count", "count"])
+def decode(
+    values, stride: tl.int64, tile_table, tile_of_slab, slabs, exact_offsets, exact_count,
+    messages, count, rotation, signs, BITS: tl.constexpr, EXACT_BITS: tl.constexpr,
+):  # fmt: skip
+    segment = tl.program_id(1).to(tl.int64) * stride
+    index = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    records = tl.num_programs(1) * tl.num_programs(0)
+    if tl.program_id(0) < slabs:
+        start, rows, columns, row_stride, column_stride = _locate(segment, tile_table, tile_of_slab)
+        slab = _sum_quantized(messages, index, count, records, _load_rotation(rotation), signs, BITS)
         _store_slab(slab, values, start, rows, columns, row_stride, column_stride)
+    else:
+        offsets, exists = _locate_exact(segment, slabs, exact_offsets, exact_count, EXACT_BITS)
+        tl.store(values + offsets, _sum_exact(messages, index, count, records, BITS, EXACT_BITS), exists)
 
 
-@dataclass(frozen=True)
 class FusedCodec(QuantizedCodec):
     def encode(self, values: Tensor, chunk: TiledChunk, out: Tensor, factor: float) -> None:
-        place = values, values.stride(0), chunk.table, chunk.tile_of_record
-        launch = encode[chunk.records, len(values)]
-        launch(*place, out, float(factor), *self._rotation(), self.bits, **OPTIONS)
+        launch = encode[chunk.records, values.shape[0]]
+        launch(*_layout(values, chunk), out, float(factor), *self._rotation(), self.bits, **OPTIONS)
 
     def reduce(self, messages: Tensor, out: Tensor) -> None:
-        bits = wire.bits_of(messages.shape[-1]), wire.bits_of(out.shape[-1])
-        launch = reduce[(out.numel() // out.shape[-1],)]
-        launch(messages, len(messages), out, *self._rotation(), *bits, **OPTIONS)
+        count, records, size_bytes = messages.shape
+        bits = wire.bits_of(size_bytes), wire.bits_of(out.shape[-1])
+        reduce[(records,)](messages, count, out, *self._rotation(), *bits, **OPTIONS)
 
     def decode(self, messages: Tensor, chunk: TiledChunk, values: Tensor) -> None:
-        place = values, values.stride(0), chunk.table, chunk.tile_of_record
         bits = wire.bits_of(messages.shape[-1]), self.bits
-        launch = decode[chunk.records, len(values)]
-        launch(messages, len(messages), *place, *self._rotation(), *bits, **OPTIONS)
+        launch = decode[chunk.records, values.shape[0]]
+        launch(*_layout(values, chunk), messages, messages.shape[0], *self._rotation(), *bits, **OPTIONS)
 
     def _chunk_values(self) -> int:
         return CHUNK_VALUES
 
-    def _rotation(self) -> tuple[Tensor, int]:
-        return hadamard(self.device, torch.float16), self.signs
+    def _rotation(self) -> tuple[Tensor, Tensor]:
+        return self._constants.hadamard_float16, self._signs
+
+
+def _layout(values: Tensor, chunk: TiledChunk) -> tuple[Tensor | int, ...]:
+    tiled = chunk.tile_table, chunk.tile_of_slab, chunk.slabs
+    return values, values.stride(0), *tiled, chunk.exact_offsets, chunk.exact_offsets.numel()

@@ -4,6 +4,7 @@ So one chunk is encoded or uploaded while the other is downloaded or decoded. Ea
 chunks in order and frees their scratch memory as it goes, so there is never scratch for more than two.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,8 @@ from torch.futures import Future
 
 STREAMS = 2
 
-Task = Callable[[int], None]  # It gets the index of the stream that runs it.
+Finish = Callable[[int], None]  # exchanges and decodes a chunk, given the index of its stream
+Task = Callable[[], Finish]  # encodes a chunk
 
 
 class CudaStreams:
@@ -40,7 +42,7 @@ class CudaStreams:
                         stream.wait_stream(callers)
                         used.append(stream)
                     torch.cuda.set_stream(stream)
-                    task(index)
+                    task()(index)
                 for other in used:
                     if other != stream:
                         stream.wait_stream(other)
@@ -57,13 +59,21 @@ class Threads:
         ranks = dist.get_process_group_ranks(group)
         self.groups = [dist.new_group(ranks, backend="gloo") for _ in range(STREAMS)]
         self._threads = [ThreadPoolExecutor(1, "rigd-sync") for _ in range(STREAMS)]
+        self._latest: list[Future[Any] | None] = [None] * STREAMS
         self._turns = itertools.cycle(range(STREAMS))
 
     def run(self, tasks: Sequence[Task], result: Tensor) -> Future[Tensor]:
+        def whole(task: Task, index: int) -> None:
+            task()(index)
+
         ended: list[Future[Any]] = []
         for task, index in zip(tasks, self._turns, strict=False):
-            ended.append(Future())
-            self._threads[index].submit(task, index).add_done_callback(ended[-1].set_result)
+            # The caller encodes for an idle thread, which would have to compete with it for the core.
+            is_idle = not (latest := self._latest[index]) or latest.done()
+            work = self._threads[index].submit(task() if is_idle else functools.partial(whole, task), index)
+            self._latest[index] = latest = Future()
+            work.add_done_callback(latest.set_result)
+            ended.append(latest)
 
         def finish(_: object) -> Tensor:
             for each in ended:

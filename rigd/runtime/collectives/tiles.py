@@ -1,6 +1,6 @@
-"""Decides which values of a flat tensor are quantized in which slabs, and groups the slabs into chunks.
+"""Decides which values of a flat tensor are quantized in which slabs, and groups them into chunks.
 
-A tile is a rectangle of one matrix, or a run of values that are sent exactly. No slab crosses a tile.
+A tile is a rectangle of one matrix, and no slab crosses a tile. Values outside the tiles are sent exactly.
 """
 
 import functools
@@ -8,10 +8,14 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+import torch
+from torch import Tensor
+
 from rigd.runtime.collectives import wire
+from rigd.runtime.collectives.wire import SLAB_COLUMNS, SLAB_ROWS
 
 SMALLEST_MATRIX = 4096  # Quantizing a smaller one would save almost nothing.
-LONGEST_EXACT_VECTOR = 2**16  # Biases and norms are shorter than this, and their values differ widely.
+MOST_EXACT_VALUES = 2**16  # Biases and norms are shorter than this, and their values differ widely.
 LONGEST_ROW = 2**24  # The kernels address the values of a slab with 32 bits.
 WORTH_TRANSPOSING = 1.15  # A transposed tile is slower to read, so it must save this factor in bytes.
 
@@ -25,83 +29,110 @@ class Tile:
     columns: int
     row_stride: int
     column_stride: int = 1
-    exact_values: int = 0  # values per record if the tile is sent exactly, and 0 if it is quantized
 
     @property
-    def slab_shape(self) -> tuple[int, int]:
-        return (1, self.exact_values) if self.exact_values else (wire.SLAB_ROWS, wire.SLAB_COLUMNS)
-
-    @property
-    def grid(self) -> tuple[int, int]:
-        """The number of slabs down and across. Their records are in row-major order."""
-        height, width = self.slab_shape
-        return math.ceil(self.rows / height), math.ceil(self.columns / width)
+    def across(self) -> int:
+        """The number of slabs side by side. Their records are in row-major order."""
+        return math.ceil(self.columns / SLAB_COLUMNS)
 
     @property
     def records(self) -> int:
-        return math.prod(self.grid)
+        return math.ceil(self.rows / SLAB_ROWS) * self.across
+
+
+@dataclass(frozen=True, eq=False)
+class TiledChunk:
+    """Its message has a record for each slab of its tiles, and then the exact records."""
+
+    tiles: tuple[Tile, ...]
+    slabs: int
+    records: int  # including the empty exact records that pad it
+    # These tables are on the device.
+    tile_table: Tensor  # a row for each tile: its fields, `across` and its first record
+    tile_of_slab: Tensor
+    exact_offsets: Tensor  # where each exact value lies in the flat tensor
 
 
 @functools.lru_cache(maxsize=1024)
-def chunks(shapes: tuple[Shape, ...], bits: int, most_records: int) -> list[tuple[Tile, ...]]:
-    """Returns the tiles of tensors that lie one after another, in chunks of up to `most_records`."""
-    found: list[list[Tile]] = []
-    room = 0
-    for whole in _tiles(shapes, bits):
-        for tile in _cut(whole, most_records):
-            if tile.records > room:
-                found.append([])
-                room = most_records
-            found[-1].append(tile)
-            room -= tile.records
-    return [tuple(chunk) for chunk in found]
-
-
-def _tiles(shapes: tuple[Shape, ...], bits: int) -> list[Tile]:
-    """Returns the tiles of all the tensors, with adjacent exact ones joined."""
-    tiles: list[Tile] = []
+def chunks(
+    shapes: tuple[Shape, ...], bits: int, most_records: int, multiple_of: int, device: torch.device
+) -> list[TiledChunk]:
+    """Splits tensors that lie one after another into chunks. Each is padded to `multiple_of` records."""
+    most_records, per_record = most_records // multiple_of * multiple_of, wire.exact_values(bits)
+    groups: list[list[Tile | range]] = []
+    room = 0.0
     offset = 0
     for shape in filter(math.prod, shapes):
-        for tile in _cheapest(offset, shape, bits):
-            if tile.exact_values and tiles and tiles[-1].exact_values:
-                tiles[-1] = replace(tiles[-1], columns=tiles[-1].columns + tile.columns)
-            else:
-                tiles.append(tile)
+        for piece in _pieces(offset, shape, per_record, most_records):
+            records = piece.records if isinstance(piece, Tile) else len(piece) / per_record
+            if records > room:
+                groups.append([])
+                room = most_records
+            groups[-1].append(piece)
+            room -= records
         offset += math.prod(shape)
-    return tiles
+    return [_make_chunk(group, per_record, multiple_of, device) for group in groups]
 
 
-def _cheapest(offset: int, shape: Shape, bits: int) -> list[Tile]:
-    """Returns the way to send one tensor that takes the fewest records."""
+def _pieces(offset: int, shape: Shape, per_record: int, most_records: int) -> Iterator[Tile | range]:
+    """Yields one tensor as tiles and as runs of exact values, none larger than a chunk."""
+    end = offset + math.prod(shape)
+    if whole := _cheapest_tile(offset, shape, per_record):
+        across = min(whole.across, most_records)
+        rows, columns = most_records // across * SLAB_ROWS, across * SLAB_COLUMNS
+        for row in range(0, whole.rows, rows):
+            for column in range(0, whole.columns, columns):
+                yield replace(
+                    whole,
+                    offset=offset + row * whole.row_stride + column * whole.column_stride,
+                    rows=min(rows, whole.rows - row),
+                    columns=min(columns, whole.columns - column),
+                )
+        offset += whole.rows * whole.columns
+    step = most_records * per_record
+    yield from (range(start, min(start + step, end)) for start in range(offset, end, step))
+
+
+def _cheapest_tile(offset: int, shape: Shape, per_record: int) -> Tile | None:
+    """Returns the view of a tensor as a matrix that takes the fewest records, or None to send it exactly."""
     values = math.prod(shape)
 
-    def exact(first: int) -> list[Tile]:
-        rest = Tile(offset + first, 1, values - first, 0, exact_values=wire.exact_values(bits))
-        return [rest] if rest.columns else []
-
-    def matrix(width: int) -> list[Tile]:
+    def matrix(width: int) -> Tile:
         plain = Tile(offset, values // width, width, width)
         transposed = Tile(offset, width, plain.rows, 1, width)
-        best = transposed if transposed.records * WORTH_TRANSPOSING < plain.records else plain
-        return [best, *exact(plain.rows * width)]
+        return transposed if transposed.records * WORTH_TRANSPOSING < plain.records else plain
 
     widths = [math.prod(shape[split:]) for split in range(1, len(shape)) if values >= SMALLEST_MATRIX]
-    if values > LONGEST_EXACT_VECTOR and values in shape:  # a long vector, or a matrix of one row or column
-        widths = [wire.SLAB_COLUMNS]
-    ways = [exact(0), *(matrix(width) for width in widths if width <= LONGEST_ROW)]
-    return min(ways, key=lambda tiles: sum(tile.records for tile in tiles))
+    tiles = [matrix(width) for width in widths if width <= LONGEST_ROW]
+    best = min(tiles, key=lambda tile: tile.records, default=None)
+    if best and best.records < values / per_record:
+        return best
+    # A long vector, or a matrix of very few rows or columns, is folded into rows of one slab's width.
+    return matrix(SLAB_COLUMNS) if values > MOST_EXACT_VALUES else None
 
 
-def _cut(tile: Tile, most_records: int) -> Iterator[Tile]:
-    """Cuts a tile between its slabs, into pieces of up to `most_records`."""
-    height, width = tile.slab_shape
-    across = min(tile.grid[1], most_records)
-    rows, columns = most_records // across * height, across * width
-    for row in range(0, tile.rows, rows):
-        for column in range(0, tile.columns, columns):
-            yield replace(
-                tile,
-                offset=tile.offset + row * tile.row_stride + column * tile.column_stride,
-                rows=min(rows, tile.rows - row),
-                columns=min(columns, tile.columns - column),
-            )
+def _make_chunk(
+    pieces: list[Tile | range], per_record: int, multiple_of: int, device: torch.device
+) -> TiledChunk:
+    tiles = tuple(piece for piece in pieces if isinstance(piece, Tile))
+    rows, slabs = [], 0
+    for tile in tiles:
+        rows.append(
+            (tile.offset, tile.rows, tile.columns, tile.row_stride, tile.column_stride, tile.across, slabs)
+        )
+        slabs += tile.records
+    runs = (range(0), *(piece for piece in pieces if isinstance(piece, range)))
+    exact_offsets = torch.cat([torch.arange(run.start, run.stop, device="cpu") for run in runs])
+    records = math.ceil((slabs + len(exact_offsets) / per_record) / multiple_of) * multiple_of
+    counts = torch.tensor([tile.records for tile in tiles], dtype=torch.int32, device="cpu")
+    tables = (
+        torch.tensor(rows, dtype=torch.int64, device="cpu"),
+        torch.repeat_interleave(counts),
+        exact_offsets,
+    )
+    return TiledChunk(tiles, slabs, records, *(_upload(table, device) for table in tables))
+
+
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies from pinned memory, since a copy from pageable memory would wait for the card."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

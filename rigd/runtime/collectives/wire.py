@@ -17,7 +17,7 @@ noise into full steps. So a row with any other exact zero is not rotated, and it
 
 Inf or NaN gives its row a scale that is not finite.
 
-An exact record holds float32 values in place of the codes, and EXACT_MARK as its first column scale.
+An exact record holds float32 values in place of the codes, and EXACT_MARK in every byte of its scales.
 """
 
 import random
@@ -25,6 +25,7 @@ import random
 SLAB_ROWS, SLAB_COLUMNS = 32, 64
 SLAB_VALUES = SLAB_ROWS * SLAB_COLUMNS
 ROTATED = 32  # the size of the Hadamard matrix
+SIGN_PATTERNS = 251  # a prime, so that each bucket of a model meets them all
 SCALES_BYTES = 2 * SLAB_ROWS + SLAB_COLUMNS
 
 EXACT_MARK = 255
@@ -54,9 +55,11 @@ def exact_values(bits: int) -> int:
     return code_bytes(bits) // 4
 
 
-def column_signs(seed: int) -> int:
-    """Returns 31 random bits. A column is negated if the bit at its index modulo 32 is set."""
-    return random.Random(seed).getrandbits(31)  # A generator of its own leaves the script's numbers alone.
+def column_signs() -> list[list[int]]:
+    """Returns the patterns of signs from which the seed picks one."""
+    draw = random.Random(0)  # A generator of its own leaves the script's random numbers alone.
+    patterns = (draw.getrandbits(SLAB_COLUMNS) for _ in range(SIGN_PATTERNS))
+    return [[(bits >> column & 1) * 2 - 1 for column in range(SLAB_COLUMNS)] for bits in patterns]
 
 
 def hadamard() -> list[list[int]]:
