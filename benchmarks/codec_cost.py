@@ -8,6 +8,7 @@ fused 8-bit kernels are timed on the same buckets.
 """
 
 import argparse
+import functools
 import importlib.util
 import math
 import runpy
@@ -28,6 +29,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rigd.runtime.collectives import communicator, copyengine, kernelbuild
 from rigd.runtime.collectives.communicator import Communicator
+from rigd.runtime.collectives.members import Members
 from rigd.runtime.collectives.streams import STREAMS, Task
 from rigd.runtime.collectives.tiles import Shape
 
@@ -53,9 +55,7 @@ def lone_rank(ranks: int, device: torch.device) -> Iterator[Communicator]:
     with ExitStack() as patches:
         # Rank 0 makes the buffer, and the sums of a fake group cannot be checked.
         patches.enter_context(mock.patch.object(communicator, "CHECKED_ROUNDS", 0))
-        patches.enter_context(
-            mock.patch.object(communicator.Members, "exchange", lambda _, own: [own] * ranks)
-        )
+        patches.enter_context(mock.patch.object(Members, "exchange", lambda _, own: [own] * ranks))
         lone = Communicator(dist.group.WORLD, device)
         with mock.patch.object(lone._members, "rank", 0):
             lone.open_host_buffer()
@@ -68,10 +68,7 @@ class Launches(TorchDispatchMode):
     """Counts torch's operations and collectives, and stands in for the copy engines, kernels and streams."""
 
     chunk_bytes = copyengine.CudaCopyEngine.chunk_bytes
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.count = 0
+    count = 0
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.count += not (function.is_view or "empty" in str(function))
@@ -103,7 +100,7 @@ class InThisThread:
 def count() -> None:
     from rigd.runtime.collectives import kernels
 
-    launches, bucket = Launches(), torch.randn(sum(map(math.prod, BLOCK)))
+    launches, bucket = Launches(), torch.randn(sum(map(math.prod, BLOCK)))  # type: ignore[no-untyped-call]
     with (
         mock.patch.dict(copyengine.ENGINES, cpu=lambda _: launches),
         mock.patch.multiple(kernels, encode=launches, reduce=launches, decode=launches),
@@ -148,7 +145,7 @@ def load_torchft() -> dict[str, Any] | None:
     """Runs its kernels' file alone, since the package also starts its fault tolerance."""
     spec = importlib.util.find_spec("torchft")
     return (
-        runpy.run_path(str(Path(spec.origin).with_name("quantization.py"))) if spec and spec.origin else None
+        runpy.run_path(str(Path(spec.origin).with_name("quantization.py")), run_name="torchft") if spec and spec.origin else None
     )
 
 
@@ -158,11 +155,13 @@ def time_bucket(lone: Communicator, ranks: int, name: str, torchft: dict[str, An
     buckets = [torch.randn(sum(sizes), dtype=dtype, device=lone.device) for _ in range(COPIES)]
     print(f"\n{ranks} ranks, {name} ({buckets[0].nbytes / 1e6:.0f} MB)")
     kernels_us = {}
+
+    def own(method: str, bucket: Tensor) -> None:
+        lone.all_reduce(bucket, method, shapes).wait()
+
     for method in METHODS if shapes is BLOCK else METHODS[2:]:
         lone.prepare(method, dtype)
-        words, kernels_us[method] = measure(
-            lambda bucket, method=method: lone.all_reduce(bucket, method, shapes).wait(), buckets
-        )
+        words, kernels_us[method] = measure(functools.partial(own, method), buckets)
         print(f"  {method}: {words}", flush=True)
         for bucket in buckets:  # The missing ranks have sent zeros, so the values have shrunk.
             bucket.normal_()

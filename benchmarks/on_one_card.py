@@ -9,8 +9,9 @@ that of time_to_loss.py.
 
 import argparse
 
-import shaped
 import torch
+
+import shaped
 from time_to_loss import Run, Workload, final_loss
 
 RANK_BYTES = 9 * 10**9

@@ -12,6 +12,22 @@ from support.harness import BIN, EXAMPLE, environment, eventually, pair_toml, ru
 SMALL = ("--width", 32, "--context", 32)
 
 
+WIDE = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+torch.manual_seed(1 + dist.get_rank())
+for _ in range(9):
+    model(torch.randn(8, 256)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+print("weights", model.module.weight.double().sum().item())
+dist.barrier()
+"""
+
+
 def losses(output):
     return [float(loss) for loss in re.findall(r"^step .* loss (\S+)$", output, re.MULTILINE)]
 
@@ -33,6 +49,32 @@ def test_the_demo_caps_trains_and_cleans_up(folder):
         assert re.search(r"^rigd \(simulated\): " + line, result.stdout, re.MULTILINE), line
     assert losses(result.stdout)[-1] < 0.6 * losses(result.stdout)[0]
     assert [path.name for path in folder.iterdir() if not path.name.startswith("torchinductor")] == []
+
+
+@pytest.mark.slow
+def test_fast_without_compression_gains_from_the_host_buffer_and_plan_expects_it(start, folder):
+    rig, script = start(pair_toml("gen3 x1")), folder / "wide.py"
+    script.write_text(WIDE)
+    bench = rig.json("bench")["allreduce"]
+    assert bench["host_busbw_gb_per_s"] / bench["busbw_gb_per_s"] == pytest.approx(1.5, abs=0.11)
+    assert "Through shared host memory: 0.7" in rig.ctl("bench", "--stored").stdout
+    model, exact = (
+        ("--gpus", 2, "--params", "350M", "--step-ms", 100, "--accum", "off"),
+        ("--compress", "off"),
+    )
+    ways = (), exact, ("--compress", "bf16"), ("--fast", *exact)
+    plain, alone, named, planned = (rig.json("plan", *model, *way) for way in ways)
+    assert [plan["host_buffer"] for plan in (plain, alone, named, planned)] == [False, False, False, True]
+    assert planned["compress"] is None and planned["step_s"] < plain["step_s"] / 1.3 < alone["step_s"]
+
+    runs = [rig.ctl("run", script, "--gpus", 2, *way) for way in ((), ("--fast", *exact))]
+    assert len({re.search(r"^weights .*", done.stdout, re.MULTILINE)[0] for done in runs}) == 1
+    assert ["shared host memory" in done.stdout + done.stderr for done in runs] == [False, True]
+    assert [(job["plan"]["compress"], job["plan"]["host_buffer"]) for job in rig.json("jobs")["jobs"]] == [
+        (None, False),
+        (None, True),
+    ]
+    assert "as fast as NCCL, measured by job 2" in rig.ctl("plan", script, "--gpus", 2, "--fast").stdout
 
 
 def test_an_interrupted_demo_cleans_up(folder):

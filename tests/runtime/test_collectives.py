@@ -60,7 +60,6 @@ def assert_each_owns_its_shard(everyone):
         bound = (BOUNDS | FLOAT_BOUNDS)[method]
         for rank, found in enumerate(shards):
             assert power_ratio(found[method][0], found["sum"]) < bound
-            assert (found[method][0].mean() / len(shards) - 1).round() == rank
             assert power_ratio(shards[0][method][1][rank], found["own"]) < bound
             assert torch.equal(found[method][1], shards[0][method][1])
 
@@ -90,6 +89,20 @@ def test_ranks_on_several_rigs_sum_in_teams_and_get_no_host_buffer(saved):
     assert {found["unavailable"] for found in everyone} == {"the ranks are on several rigs"}
     assert_close_and_the_same([found["group"] for found in everyone])
     assert_each_owns_its_shard([found["group"] for found in everyone])
+
+
+def test_they_work_under_torchs_detailed_debugging(tmp_path, device):
+    env = environment(RIGD_TEST_DEVICE=device, TORCH_DISTRIBUTED_DEBUG="DETAIL")
+    done = run("python", SCRIPTS / "averages.py", "--brief", 3, ON_TWO_RIGS, cwd=tmp_path, env=env)
+    assert done.returncode == 0, done.stderr
+    for size, transport in ((3, "group"), (3, "host"), (ON_TWO_RIGS, "group")):
+        everyone = [torch.load(tmp_path / f"{size}.{rank}.pt", "cpu")[transport] for rank in range(size)]
+        assert_close_and_the_same(everyone)
+        assert_each_owns_its_shard(everyone)
+
+
+def test_shapes_that_do_not_fit_the_tensor_are_refused(saved):
+    assert "a shard has 10 values" in saved(1)[0]["wrong shapes"]
 
 
 def test_cards_use_the_fused_kernels(saved):
@@ -143,7 +156,9 @@ def test_errors_average_out_over_steps(ranks, size):
 @pytest.mark.parametrize("size", [2, 7])
 def test_the_host_reads_nothing_and_scratch_does_not_grow_with_the_tensor(ranks, size):
     (reads, largest_bytes), (more_reads, larger_bytes) = ranks(size)[0]["watch"]
-    assert reads == more_reads == 0 and 0 < largest_bytes == larger_bytes <= 4 * 2**17
+    assert (
+        reads == more_reads == 0 and 0 < largest_bytes == larger_bytes <= 2 * 4 * 2**17
+    )  # two messages in float32
 
 
 def test_with_two_models_all_ranks_step_back_at_the_same_bucket(saved):

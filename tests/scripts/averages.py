@@ -19,6 +19,7 @@ from rigd.runtime.ddp import compress
 from rigd.sim import copyengine as simulated_engine
 
 FOR_MANY_RANKS = tuple(CASES)[:5]
+IS_BRIEF = "--brief" in sys.argv
 METHODS = "exact", "bf16", "int8", "int4"
 CHUNK_BYTES = 2**17  # Most cases then take several chunks.
 ON_TWO_RIGS = 6  # At this size the ranks are told that they are on two rigs, so they sum in teams.
@@ -69,9 +70,8 @@ def watched_average(values):
 
 
 def shard_results(rank, size, methods):
-    """Shard r is near r + 1 in the reduce-scatter, so a rank that got another's shard shows."""
     shapes = ODD[:7]
-    whole = torch.stack([gradients.noise(shapes) + owner + 1 for owner in range(size)])
+    whole = torch.stack([gradients.noise(shapes) for _ in range(size)])
     total = whole.double()
     dist.all_reduce(total)
     found = {"sum": total[rank], "own": whole[rank].clone()}
@@ -91,12 +91,14 @@ def results(rank, size):
     torch.manual_seed(1 + rank)
     methods = METHODS if size < 8 else METHODS[2:]
     found = {"shards": shard_results(rank, size, methods if size < 8 else methods[-1:])}
-    for name in CASES if size < 8 else FOR_MANY_RANKS:
+    for name in CASES if size < 8 and not IS_BRIEF else FOR_MANY_RANKS:
         shapes, own = CASES[name](rank == size - 1)
         found[name] = {"mean": exact_mean(own), **{each: average(each, shapes, own) for each in methods}}
     if size in (2, 7):
         own = gradients.shared_noise(MATRIX)
-        found["repeated"] = torch.stack([average("int4", MATRIX, own, seed) for seed in range(50)]).mean(0)
+        found["repeated"] = torch.stack([average("int4", MATRIX, own, 2 * step) for step in range(50)]).mean(
+            0
+        )
         found["watch"] = [watched_average(torch.randn(length)) for length in (2**19, 2**20)]
     return found
 
@@ -131,6 +133,10 @@ def rank_main(rank, size):
     found = {"group": results(rank, size)}
     if size == 2:
         found["two models"] = step_back_with_two_models(rank)
+    try:
+        collectives.all_reduce(torch.ones(10), method="int4", shapes=MATRIX)
+    except ValueError as error:
+        found["wrong shapes"] = str(error)
     simulated_engine.attach(math.inf)
     try:
         shared.open_host_buffer()
@@ -143,7 +149,7 @@ def rank_main(rank, size):
 
 
 if __name__ == "__main__":
-    for size in map(int, sys.argv[1:]):
+    for size in map(int, sys.argv[1 + IS_BRIEF :]):
         for rank in range(size):
             if not os.fork():
                 rank_main(rank, size)

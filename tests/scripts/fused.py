@@ -24,7 +24,12 @@ TYPES = {
     **dict.fromkeys(("out", "messages"), "*u8"),
     **dict.fromkeys(("count", "slabs", "exact_count"), "i32"),
     **dict.fromkeys(("tile_table", "exact_offsets"), "*i64"),
-    **{"stride": "i64", "tile_of_slab": "*i32", "factor": "fp32", "rotation": "*fp16", "signs": "*fp32"},
+    "stride": "i64",
+    "tile_of_slab": "*i32",
+    "factor": "fp32",
+    "rotation": "*fp32",
+    "signs": "*fp32",
+    "out_signs": "*fp32",
 }
 
 
@@ -34,14 +39,16 @@ def through(codec, shapes, owns):
     messages, total = codec.empty(RANKS, chunk.records), codec.empty(1, chunk.records)
     codec.encode(owns, chunk, messages, 1 / RANKS)
     teams = messages.new_empty(2, chunk.records, wire.record_bytes(8))
-    codec.reduce(messages[:2], teams[0])
-    codec.reduce(messages[2:], teams[1])
-    codec.reduce(teams, total)
+    codec.reduce(messages[:2], teams[0], codec)
+    codec.reduce(messages[2:], teams[1], codec)
+    second = type(codec)(codec.bits, codec.device, seed=2)
+    codec.reduce(teams, total, second)
     found = {}
     for way, each in {"directly": messages, "in teams": teams, "reduced": total}.items():
         found[way] = own, reference = [torch.full_like(owns[:1], torch.nan) for _ in range(2)]
-        codec.decode(each, chunk, own)
-        QuantizedCodec.decode(codec, each, chunk, reference)
+        decoder = second if each is total else codec
+        decoder.decode(each, chunk, own)
+        QuantizedCodec.decode(decoder, each, chunk, reference)
     return found
 
 
@@ -91,7 +98,9 @@ def compile_for(architecture):
             (place,): [["tt.divisibility", 16]] for place, name in enumerate(names) if "*" in types[name]
         }
         source = triton.compiler.ASTSource(kernel, {name: types[name] for name in names}, constants, aligned)
-        built = triton.compile(source, GPUTarget("cuda", architecture, 32), kernels.OPTIONS)
+        built = triton.compile(
+            source, GPUTarget("cuda", architecture, 32), kernels.OPTIONS[kernel.fn.__name__]
+        )
         print(kernel.fn.__name__, len(built.asm["cubin"]), built.metadata.shared)
 
 

@@ -31,6 +31,7 @@ def rare_rows(width):
 def odd_columns():
     matrix = torch.randn(MATRIX[0])
     matrix[:, 5], matrix[:, 9] = 0, matrix[:, 9] * 1e4
+    matrix[::40, 9] = 0  # These rows must not set the scales of the other columns.
     return MATRIX, matrix.flatten()
 
 

@@ -39,8 +39,8 @@ class Codec(Protocol):
     def encode(self, values: Tensor, chunk: Any, out: Tensor, factor: float) -> None:
         """Writes the message for a chunk of `values * factor`."""
 
-    def reduce(self, messages: Tensor, out: Tensor) -> None:
-        """Writes the message for the sum over the first dimension. `out` may be one of the messages."""
+    def reduce(self, messages: Tensor, out: Tensor, encoder: Any) -> None:
+        """Writes `encoder`'s message for the sum over the first dimension. `out` may be one of `messages`."""
 
     def decode(self, messages: Tensor, chunk: Any, values: Tensor) -> None:
         """Writes the sum over the first dimension into a chunk of `values`."""
@@ -82,7 +82,7 @@ class FloatCodec:
         else:  # Scaling comes before rounding, which keeps a mean within float16's range.
             torch.mul(part, factor, out=place)
 
-    def reduce(self, messages: Tensor, out: Tensor) -> None:
+    def reduce(self, messages: Tensor, out: Tensor, encoder: Codec) -> None:
         out.copy_(messages.sum(0))
 
     def decode(self, messages: Tensor, chunk: Span, values: Tensor) -> None:

@@ -122,9 +122,11 @@ class Communicator:
             codec.encode(values, chunk, message, factor)
 
             def finish(stream: int) -> None:
-                codec.reduce(transports[stream].scatter(message, codec), message[rank])
+                # With the same rotation, the second rounding would follow the first and not average out.
+                second = self._codec(method, tensor.dtype, seed + 1)
+                codec.reduce(transports[stream].scatter(message, codec), message[rank], second)
                 transports[stream].all_gather(message)
-                codec.decode(message[None], chunk, values)
+                second.decode(message[None], chunk, values)
 
             return finish
 

@@ -86,8 +86,8 @@ def _check(codec: QuantizedCodec, dtype: torch.dtype, in_teams: bool) -> None:
     messages = [message]
     if in_teams:
         messages.append(message.new_empty(1, chunk.records, wire.record_bytes(PARTIAL_SUM_BITS)))
-        codec.reduce(message, messages[-1])
-    codec.reduce(messages[-1], message)
+        codec.reduce(message, messages[-1], codec)
+    codec.reduce(messages[-1], message, codec)
     for each in messages:
         fused, reference = torch.empty_like(values), torch.empty_like(values)
         codec.decode(each, chunk, fused)

@@ -22,14 +22,20 @@ EXACT_MARK = tl.constexpr(wire.EXACT_MARK)
 LARGEST_COLUMN_CODE = tl.constexpr(wire.LARGEST_COLUMN_CODE)
 COLUMN_SHIFT = tl.constexpr(wire.COLUMN_SHIFT)
 COLUMN_BIAS = tl.constexpr(wire.COLUMN_BIAS)
+MOST_ABOVE_GEOMETRIC_MEAN = tl.constexpr(wire.MOST_ABOVE_GEOMETRIC_MEAN)
+NUDGE = tl.constexpr(wire.NUDGE)
 SMALLEST_SCALE = tl.constexpr(wire.SMALLEST_SCALE)
 TABLE_COLUMNS = tl.constexpr(7)  # of TiledChunk.tile_table
 MAGNITUDE = tl.constexpr(0x7FFFFFFF)  # all of a float32 but its sign
 NAN = tl.constexpr(0x7FC00000)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # Adding this to a float32 leaves the nearest integer in its low bits.
 
-# Without fused multiply-adds, decoding gives the same bits on every card and in the reference.
-OPTIONS: dict[str, Any] = {"num_warps": 2, "enable_fp_fusion": False}
+# Without fused multiply-adds, decoding gives the same bits on every card and in the reference. Each warp
+# repeats the work on the column scales, so few are best, except for a reduce's few and long programs.
+OPTIONS: dict[str, dict[str, Any]] = {
+    name: {"num_warps": warps, "enable_fp_fusion": False}
+    for name, warps in (("encode", 2), ("reduce", 4), ("decode", 2))
+}
 
 
 @triton.jit
@@ -55,43 +61,21 @@ def _locate_exact(segment, slabs, exact_offsets, exact_count, BITS: tl.constexpr
 
 
 @triton.jit
-def _addresses(start, rows, columns, row_stride, column_stride):
-    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    return start + (row * row_stride + column * column_stride), (row < rows) & (column < columns)
-
-
-@triton.jit
 def _is_aligned(start, columns, row_stride, column_stride):
-    """Returns True for a slab whose rows can be read and written 16 bytes at a time."""
-    return (column_stride == 1) & (columns >= COLUMNS) & (start % 8 == 0) & (row_stride % 8 == 0)
+    """Returns True for a slab whose rows can be read and written 16 bytes at a time, as nearly all can."""
+    return (column_stride == 1) & (columns == COLUMNS) & (start % 8 == 0) & (row_stride % 8 == 0)
 
 
 @triton.jit
-def _load_slab(values, start, rows, columns, row_stride, column_stride):
-    """Each branch tells the compiler which way the slab is contiguous."""
-    if _is_aligned(start, columns, row_stride, column_stride):
-        where, inside = _addresses(values + start // 8 * 8, rows, COLUMNS, row_stride // 8 * 8, 1)
-        slab = tl.load(where, inside, 0).to(tl.float32)
-    elif column_stride == 1:
-        where, inside = _addresses(values + start, rows, columns, row_stride, 1)
-        slab = tl.load(where, inside, 0).to(tl.float32)
+def _addresses(values, start, rows, columns, row_stride, column_stride, ALIGNED: tl.constexpr):
+    """Returns pointers to a slab's values, and which of them exist."""
+    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    if ALIGNED:  # The rounding changes nothing, but shows the alignment to the compiler.
+        pointers, exists = values + start // 8 * 8 + (row * (row_stride // 8 * 8) + column), row < rows
     else:
-        where, inside = _addresses(values + start, rows, columns, 1, column_stride)
-        slab = tl.load(where, inside, 0).to(tl.float32)
-    return slab
-
-
-@triton.jit
-def _store_slab(slab, values, start, rows, columns, row_stride, column_stride):
-    if _is_aligned(start, columns, row_stride, column_stride):
-        where, inside = _addresses(values + start // 8 * 8, rows, COLUMNS, row_stride // 8 * 8, 1)
-        tl.store(where, slab, inside)
-    elif column_stride == 1:
-        where, inside = _addresses(values + start, rows, columns, row_stride, 1)
-        tl.store(where, slab, inside)
-    else:
-        where, inside = _addresses(values + start, rows, columns, 1, column_stride)
-        tl.store(where, slab, inside)
+        pointers = values + start + (row * row_stride + column * column_stride)
+        exists = (row < rows) & (column < columns)
+    return pointers, exists
 
 
 @triton.jit
@@ -126,7 +110,7 @@ def _load_rotation(rotation):
 
 @triton.jit
 def _rotate(slab, matrix):
-    halves = tl.reshape(slab.to(tl.float16), (ROWS * COLUMNS // ROTATED, ROTATED))
+    halves = tl.reshape(slab, (ROWS * COLUMNS // ROTATED, ROTATED))
     return tl.reshape(tl.dot(halves, matrix), (ROWS, COLUMNS))
 
 
@@ -137,23 +121,27 @@ def _column_scales(codes, signs):
 
 
 @triton.jit
-def _quantize(slab, factor, record, matrix, signs, BITS: tl.constexpr):
+def _quantize(slab, factor, record, rotation, signs, BITS: tl.constexpr):
     # Magnitudes are compared as integers, because a floating-point maximum would drop NaN.
-    magnitudes = slab.to(tl.int32, bitcast=True) & MAGNITUDE
-    row_sizes = tl.max(magnitudes, 1).to(tl.float32, bitcast=True)
+    row_sizes = tl.max(slab.to(tl.int32, bitcast=True) & MAGNITUDE, 1).to(tl.float32, bitcast=True)
     row_sizes = tl.where(row_sizes < SMALLEST_SCALE, SMALLEST_SCALE, row_sizes)
     slab = slab * (1 / row_sizes)[:, None]
 
-    column_sizes = tl.sum(tl.abs(slab), 0) / tl.maximum(tl.sum(tl.minimum(magnitudes, 1), 0), 1)
-    column_codes = (column_sizes.to(tl.int32, bitcast=True) >> COLUMN_SHIFT) - COLUMN_BIAS
-    column_codes = tl.minimum(tl.maximum(column_codes, 1), LARGEST_COLUMN_CODE)
-    column_codes = tl.where(column_sizes == 0, 0, column_codes)
-    is_zero_column = column_codes == 0
+    # One sum gives each column's count of nonzero values, and the sum of their codes for the geometric mean.
+    magnitudes = slab.to(tl.int32, bitcast=True) & MAGNITUDE
+    tallies = tl.sum(tl.where(magnitudes == 0, 0, (magnitudes >> COLUMN_SHIFT) + (1 << 24)), 0)
+    is_zero_column = tallies == 0
+    shares = 1 / tl.maximum(tallies >> 24, 1).to(tl.float32)
+    limits = ((tallies & 0xFFFFFF) * shares).to(tl.int32) + MOST_ABOVE_GEOMETRIC_MEAN
+    column_codes = (tl.sum(tl.abs(slab), 0) * shares).to(tl.int32, bitcast=True) >> COLUMN_SHIFT
+    column_codes = tl.minimum(
+        tl.maximum(tl.minimum(column_codes, limits) - COLUMN_BIAS, 1), LARGEST_COLUMN_CODE
+    )
+    column_codes = tl.where(is_zero_column, 0, column_codes)
     unrotated = tl.min(magnitudes | is_zero_column.to(tl.int32)[None, :], 1) == 0
 
-    # No value is now much above 32, so float16 can hold them for the rotation.
     slab = slab * (1 / tl.where(is_zero_column, 1.0, _column_scales(column_codes, signs)))[None, :]
-    slab = tl.where(unrotated[:, None], slab, _rotate(slab, matrix))
+    slab = tl.where(unrotated[:, None], slab, _rotate(slab, _load_rotation(rotation)))
 
     half = tl.where(unrotated, 0.5, 0.0)
     middle: tl.constexpr = ((1 << BITS) - 1) / 2
@@ -185,14 +173,14 @@ def _dequantize(record, matrix, signs, BITS: tl.constexpr):
     # These are the float16 bits of 1024 + code. The difference is exact, and so are the sums of the rotation.
     codes = (codes.to(tl.int16) | 0x6400).to(tl.float16, bitcast=True) - (1024 + (1 << BITS - 1))
     unrotated = (short_bits < 0)[:, None]
-    levels = tl.where(unrotated, codes.to(tl.float32), _rotate(codes + 0.5, matrix))
+    levels = tl.where(unrotated, codes.to(tl.float32), _rotate(codes + 0.5, matrix) + NUDGE)
     row_scales = (short_bits << 16 & MAGNITUDE).to(tl.float32, bitcast=True)
     return levels * column_scales[None, :] * row_scales[:, None]
 
 
 @triton.jit
-def _sum_quantized(messages, index, count, stride, matrix, signs, BITS: tl.constexpr):
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+def _sum_quantized(messages, index, count, stride, rotation, signs, BITS: tl.constexpr):
+    matrix, total = _load_rotation(rotation).to(tl.float16), tl.zeros((ROWS, COLUMNS), tl.float32)
     for _ in range(count):
         total += _dequantize(_record(messages, index, BITS), matrix, signs, BITS)
         index += stride
@@ -225,22 +213,26 @@ def encode(
     record = _record(out, tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), BITS)
     if tl.program_id(0) < slabs:
         start, rows, columns, row_stride, column_stride = _locate(segment, tile_table, tile_of_slab)
-        slab = _load_slab(values, start, rows, columns, row_stride, column_stride)
-        _quantize(slab, factor, record, _load_rotation(rotation), signs, BITS)
+        # Each branch has its own copy of the code, or both would get the register layout of the slow one.
+        if _is_aligned(start, columns, row_stride, column_stride):
+            pointers, inside = _addresses(values, start, rows, columns, row_stride, column_stride, True)
+            _quantize(tl.load(pointers, inside, 0).to(tl.float32), factor, record, rotation, signs, BITS)
+        else:
+            pointers, inside = _addresses(values, start, rows, columns, row_stride, column_stride, False)
+            _quantize(tl.load(pointers, inside, 0).to(tl.float32), factor, record, rotation, signs, BITS)
     else:
         offsets, exists = _locate_exact(segment, slabs, exact_offsets, exact_count, BITS)
         _store_exact(tl.load(values + offsets, exists, 0).to(tl.float32) * factor, record, BITS, BITS)
 
 
 @triton.jit(do_not_specialize=["count"])
-def reduce(messages, count, out, rotation, signs, BITS: tl.constexpr, OUT_BITS: tl.constexpr):
+def reduce(messages, count, out, rotation, signs, out_signs, BITS: tl.constexpr, OUT_BITS: tl.constexpr):
     index, records = tl.program_id(0), tl.num_programs(0)
     record = _record(out, index, OUT_BITS)
     if tl.load(_scales(_record(messages, index, BITS), BITS) + 2 * ROWS) != EXACT_MARK:
-        matrix = _load_rotation(rotation)
-        total = _sum_quantized(messages, index, count, records, matrix, signs, BITS)
+        total = _sum_quantized(messages, index, count, records, rotation, signs, BITS)
         tl.debug_barrier()  # `out` may be one of the messages, so all reads must be done.
-        _quantize(total, 1.0, record, matrix, signs, OUT_BITS)
+        _quantize(total, 1.0, record, rotation, out_signs, OUT_BITS)
     else:
         kept_bits: tl.constexpr = BITS if BITS < OUT_BITS else OUT_BITS
         exact = _sum_exact(messages, index, count, records, BITS, kept_bits)
@@ -258,8 +250,13 @@ def decode(
     records = tl.num_programs(1) * tl.num_programs(0)
     if tl.program_id(0) < slabs:
         start, rows, columns, row_stride, column_stride = _locate(segment, tile_table, tile_of_slab)
-        slab = _sum_quantized(messages, index, count, records, _load_rotation(rotation), signs, BITS)
-        _store_slab(slab, values, start, rows, columns, row_stride, column_stride)
+        slab = _sum_quantized(messages, index, count, records, rotation, signs, BITS)
+        if _is_aligned(start, columns, row_stride, column_stride):
+            pointers, inside = _addresses(values, start, rows, columns, row_stride, column_stride, True)
+            tl.store(pointers, slab, inside)
+        else:
+            pointers, inside = _addresses(values, start, rows, columns, row_stride, column_stride, False)
+            tl.store(pointers, slab, inside)
     else:
         offsets, exists = _locate_exact(segment, slabs, exact_offsets, exact_count, EXACT_BITS)
         tl.store(values + offsets, _sum_exact(messages, index, count, records, BITS, EXACT_BITS), exists)
@@ -268,23 +265,32 @@ def decode(
 class FusedCodec(QuantizedCodec):
     def encode(self, values: Tensor, chunk: TiledChunk, out: Tensor, factor: float) -> None:
         launch = encode[chunk.records, values.shape[0]]
-        launch(*_layout(values, chunk), out, float(factor), *self._rotation(), self.bits, **OPTIONS)
+        launch(*_layout(values, chunk), out, float(factor), *self._rotation(), self.bits, **OPTIONS["encode"])
 
-    def reduce(self, messages: Tensor, out: Tensor) -> None:
+    def reduce(self, messages: Tensor, out: Tensor, encoder: QuantizedCodec) -> None:
         count, records, size_bytes = messages.shape
         bits = wire.bits_of(size_bytes), wire.bits_of(out.shape[-1])
-        reduce[(records,)](messages, count, out, *self._rotation(), *bits, **OPTIONS)
+        reduce[(records,)](
+            messages, count, out, *self._rotation(), encoder._signs, *bits, **OPTIONS["reduce"]
+        )
 
     def decode(self, messages: Tensor, chunk: TiledChunk, values: Tensor) -> None:
         bits = wire.bits_of(messages.shape[-1]), self.bits
         launch = decode[chunk.records, values.shape[0]]
-        launch(*_layout(values, chunk), messages, messages.shape[0], *self._rotation(), *bits, **OPTIONS)
+        launch(
+            *_layout(values, chunk),
+            messages,
+            messages.shape[0],
+            *self._rotation(),
+            *bits,
+            **OPTIONS["decode"],
+        )
 
     def _chunk_values(self) -> int:
         return CHUNK_VALUES
 
     def _rotation(self) -> tuple[Tensor, Tensor]:
-        return self._constants.hadamard_float16, self._signs
+        return self._constants.hadamard, self._signs
 
 
 def _layout(values: Tensor, chunk: TiledChunk) -> tuple[Tensor | int, ...]:

@@ -5,7 +5,7 @@ A transport moves messages of the shape (ranks, records, record size).
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -22,12 +22,14 @@ LARGEST_TEAM = 6
 SMALLEST_USEFUL_TEAM = 3
 PARTIAL_SUM_BITS = 8  # The teams' sums are few, so they can afford enough bits to add no error to int4's.
 
-Transfer = tuple[int, int, Tensor]  # sender, receiver, and this rank's end of it
-
 
 def form_teams(machines: Sequence[str]) -> list[range]:
     """Returns the teams for ranks on these machines. One team means that all send to all."""
     everyone = range(len(machines))
+    # Teams need sends and receives. Under TORCH_DISTRIBUTED_DEBUG=DETAIL, torch 2.7 to 2.10 does not group
+    # those, so they deadlock, and with gloo they upset its count of collectives.
+    if dist.get_debug_level() == dist.DebugLevel.DETAIL:  # type: ignore[attr-defined]
+        return [everyone]
     teams = []
     for _, run in itertools.groupby(everyone, machines.__getitem__):
         ranks = list(run)
@@ -75,30 +77,25 @@ class GroupTransport:
         }
         team = next(team for team in self._teams if rank in team)
         parts = message.new_empty(len(team), len(rows_of[rank]) * records, size_bytes)
-        sent = [(rank, member, message[rows_of[member].start : rows_of[member].stop]) for member in team]
-        self._transfer(sent, [(member, rank, part) for member, part in zip(team, parts, strict=True)])
+        sent = ((member, message[rows_of[member].start : rows_of[member].stop]) for member in team)
+        self._transfer(sent, zip(team, parts, strict=True))
 
         sums = message.new_empty(len(rows_of[rank]), records, wire.record_bytes(PARTIAL_SUM_BITS))
-        codec.reduce(parts, sums)
+        codec.reduce(parts, sums, codec)
         holders = [member for member, rows in rows_of.items() if rank in rows]
         received = sums.new_empty(len(holders), *sums.shape[1:])
-        sent = [(rank, owner, total) for owner, total in zip(rows_of[rank], sums, strict=True)]
-        self._transfer(sent, [(holder, rank, part) for holder, part in zip(holders, received, strict=True)])
+        self._transfer(zip(rows_of[rank], sums, strict=True), zip(holders, received, strict=True))
         return received
 
-    def _transfer(self, sends: list[Transfer], receives: list[Transfer]) -> None:
-        """Posts the transfers in an order that all ranks share.
-
-        torch does not always group them: under TORCH_DISTRIBUTED_DEBUG=DETAIL each can block until its peer
-        posts it too. In a shared order, the first open transfer always has both its ranks waiting at it.
-        """
-        to_itself = {receiver: tensor for _, receiver, tensor in sends}.get(self._rank)
-        members, operations = dist.get_process_group_ranks(self.group), []
-        for sender, receiver, tensor in sorted((*sends, *receives), key=lambda transfer: transfer[:2]):
-            if sender != receiver:
-                operation, peer = (dist.isend, receiver) if sender == self._rank else (dist.irecv, sender)
-                operations.append(dist.P2POp(operation, tensor, members[peer], self.group))
-            elif to_itself is not None and tensor is not to_itself:
-                tensor.view(-1).copy_(to_itself.view(-1))
+    def _transfer(self, sends: Iterable[tuple[int, Tensor]], receives: Iterable[tuple[int, Tensor]]) -> None:
+        """Sends to and receives from these peers, of which this rank itself may be one."""
+        outgoing, incoming, members = dict(sends), dict(receives), dist.get_process_group_ranks(self.group)
+        if self._rank in outgoing:
+            incoming.pop(self._rank).view(-1).copy_(outgoing.pop(self._rank).view(-1))
+        operations = [
+            dist.P2POp(operation, tensor, members[peer], self.group)
+            for operation, tensors in ((dist.irecv, incoming), (dist.isend, outgoing))
+            for peer, tensor in tensors.items()
+        ]
         for work in dist.batch_isend_irecv(operations) if operations else []:
             work.wait()

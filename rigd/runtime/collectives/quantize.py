@@ -23,7 +23,6 @@ class Constants:
 
     def __init__(self, device: torch.device) -> None:
         self.hadamard = torch.tensor(wire.hadamard(), dtype=torch.float32, device=device)
-        self.hadamard_float16 = self.hadamard.half()
         self.inverse_hadamard = self.hadamard / wire.ROTATED
         self.signs = torch.tensor(wire.column_signs(), dtype=torch.float32, device=device).unbind()
         codes = torch.arange(256, dtype=torch.int32, device=device)
@@ -50,6 +49,7 @@ class QuantizedCodec:
         size = segments, records, wire.record_bytes(self.bits)
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
+    @torch.inference_mode()
     def encode(self, values: Tensor, chunk: TiledChunk, out: Tensor, factor: float) -> None:
         records = out.view(len(values), chunk.records, -1)
         if chunk.slabs:
@@ -62,15 +62,17 @@ class QuantizedCodec:
             exact[:, : len(chunk.exact_offsets)] = values.index_select(1, chunk.exact_offsets)
             _store_exact(exact.mul_(factor).view(len(values), count, -1), records[:, chunk.slabs :])
 
-    def reduce(self, messages: Tensor, out: Tensor) -> None:
-        """Sums each record as a quantized one and as an exact one, and keeps the result that its mark names."""
+    @torch.inference_mode()
+    def reduce(self, messages: Tensor, out: Tensor, encoder: "QuantizedCodec") -> None:
+        """Sums each record both as a quantized and as an exact one, and lets its mark pick the result."""
         records = out.view(messages.shape[1], -1)
         is_exact = messages[0, :, -SLAB_COLUMNS, None] == wire.EXACT_MARK
         kept = wire.exact_values(wire.bits_of(min(messages.shape[-1], out.shape[-1])))
         _store_exact(_sum_exact(messages, kept), exact_records := torch.zeros_like(records))
-        self._quantize(self._sum_quantized(messages), 1, records)
+        encoder._quantize(self._sum_quantized(messages), 1, records)
         records.copy_(torch.where(is_exact, exact_records, records))
 
+    @torch.inference_mode()
     def decode(self, messages: Tensor, chunk: TiledChunk, values: Tensor) -> None:
         records = messages.view(len(messages), len(values), chunk.records, -1)
         if chunk.slabs:
@@ -88,15 +90,18 @@ class QuantizedCodec:
         """Writes the records of `slabs * factor`, and overwrites `slabs`."""
         bits, slabs = wire.bits_of(out.shape[-1]), slabs.view(-1, SLAB_ROWS, SLAB_COLUMNS)
 
-        # A column's size is the mean of its nonzero values, with each row scaled to a largest value of 1.
         scratch = slabs.abs()
-        row_weights = scratch.amax(2).clamp_(min=wire.SMALLEST_SCALE).reciprocal_()
-        sums = torch.bmm(row_weights[:, None], scratch, out=slabs.new_empty(len(slabs), 1, SLAB_COLUMNS))
+        scratch.mul_(scratch.amax(2, keepdim=True).clamp_(min=wire.SMALLEST_SCALE).reciprocal_())
+        sums = scratch.sum(1, keepdim=True)
+        # A float's bits grow with its logarithm, so their mean gives the geometric mean.
+        code_sums = (scratch.view(torch.int32) >> wire.COLUMN_SHIFT).sum(1, keepdim=True, dtype=torch.int32)
         is_nonzero = scratch.sign_()
         counts = is_nonzero.sum(1, keepdim=True)
-        rotated = (is_nonzero.sum(2, keepdim=True) == counts.sign().sum(2, keepdim=True)).float()
-        column_codes = sums.div_(counts.clamp_(min=1)).view(torch.int32) >> wire.COLUMN_SHIFT
-        column_codes.sub_(wire.COLUMN_BIAS).clamp_(1, wire.LARGEST_COLUMN_CODE).masked_fill_(sums == 0, 0)
+        is_used = counts.sign()
+        rotated = (is_nonzero.sum(2, keepdim=True) == is_used.sum(2, keepdim=True)).float()
+        limits = (code_sums / counts.clamp_(min=1)).int().add_(wire.MOST_ABOVE_GEOMETRIC_MEAN)
+        column_codes = torch.minimum(sums.div_(counts).view(torch.int32) >> wire.COLUMN_SHIFT, limits)
+        column_codes.sub_(wire.COLUMN_BIAS).clamp_(1, wire.LARGEST_COLUMN_CODE).masked_fill_(is_used == 0, 0)
         slabs.mul_(self._constants.inverse_column_scales.take(column_codes.long()).mul_(self._signs))
         slabs.lerp_(_rotate(slabs, self._constants.inverse_hadamard, scratch), rotated)
 
@@ -118,7 +123,7 @@ class QuantizedCodec:
 
     def _sum_quantized(self, messages: Tensor) -> Tensor:
         """Adds the messages in order, as the kernels do, so that both give the same bits."""
-        return functools.reduce(Tensor.add_, self._dequantize(messages))
+        return functools.reduce(Tensor.add_, self._dequantize(messages).unbind())
 
     def _dequantize(self, records: Tensor) -> Tensor:
         bits, (codes, row_scales, column_codes) = wire.bits_of(records.shape[-1]), _fields(records)
@@ -127,9 +132,11 @@ class QuantizedCodec:
             codes = (pairs << 4).bitwise_or_(pairs).bitwise_and_(0x0F0F).view(torch.uint8)
         row_scales = row_scales.float()[..., None]
         rotated = (~row_scales.signbit()).float()
-        slabs = codes.float().unflatten(-1, (SLAB_ROWS, SLAB_COLUMNS)).sub_((2**bits - rotated).div_(2))
+        slabs = codes.float().view(*row_scales.shape[:-1], SLAB_COLUMNS).sub_((2**bits - rotated).div_(2))
         # Sums of levels are exact on every card, even in TF32 or bfloat16 products.
-        slabs.lerp_(_rotate(slabs, self._constants.hadamard, torch.empty_like(slabs)), rotated)
+        slabs.lerp_(
+            _rotate(slabs, self._constants.hadamard, torch.empty_like(slabs)).add_(wire.NUDGE), rotated
+        )
         column_scales = self._constants.column_scales.take(column_codes.long()).mul_(self._signs)
         return slabs.mul_(column_scales[..., None, :]).mul_(row_scales.abs_())
 
@@ -147,11 +154,11 @@ def _fields(records: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _store_exact(exact: Tensor, records: Tensor) -> None:
     records.view(torch.float32)[..., : exact.shape[-1]] = exact
-    records[..., -wire.SCALES_BYTES :] = wire.EXACT_MARK
+    records[..., -wire.SCALES_BYTES :].fill_(wire.EXACT_MARK)
 
 
 def _sum_exact(messages: Tensor, values_per_record: int) -> Tensor:
-    return functools.reduce(torch.add, messages.view(torch.float32)[..., :values_per_record])
+    return functools.reduce(torch.add, messages.view(torch.float32)[..., :values_per_record].unbind())
 
 
 def _pair_up(values: Tensor, chunk: TiledChunk, slabs: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -8,7 +8,8 @@ can be decoded by itself, so a message can be split between ranks at any record.
     column scales  64 bytes, each the exponent and three mantissa bits of a float up to 1; 0 is zero
 
 A value is its level * row scale * column scale * column sign. The scales keep a large row or column from
-drowning the others, and keep a row or column of zeros at zero.
+drowning the others, and keep a row or column of zeros at zero. A column's scale is the mean of its nonzero
+magnitudes, after each row has been scaled to a largest value of 1.
 
 Each half of a row is normally rotated by a Hadamard matrix before rounding, which spreads outliers. Its codes
 then stand for the levels -7.5 to 7.5 (in 4 bits). The column signs are random and change with the seed, so
@@ -33,7 +34,12 @@ LARGEST_COLUMN_CODE = 254
 # A column scale has the float32 bits (code + COLUMN_BIAS) << COLUMN_SHIFT, so the largest code stands for 1.
 COLUMN_SHIFT = 20
 COLUMN_BIAS = (127 << 3) - LARGEST_COLUMN_CODE
+# A column's code is at most this much above that of its geometric mean, which is a factor of about 5. A row
+# in which a huge column happens to be small would otherwise inflate the scales of all the other columns.
+MOST_ABOVE_GEOMETRIC_MEAN = 18
 
+# Rotating back gives integers. Adding this avoids chance zeros, which the next rounding would have to keep.
+NUDGE = 1 / 16
 SMALLEST_SCALE = 2.0**-126  # the smallest normal float32
 
 

@@ -59,7 +59,7 @@ class Compressor:
         self._find_optimizers = find_optimizers
         self._too_coarse: set[Method | None] = set()
         self._watch = self._new_watch()
-        self._seeds = itertools.count(1)
+        self._seeds = itertools.count(step=2)  # An all-reduce also uses the seed after its own.
         self._hooked: weakref.WeakKeyDictionary[Any, _Hooked] = weakref.WeakKeyDictionary()
 
     def find_obstacle(self, model: Any) -> str | None:

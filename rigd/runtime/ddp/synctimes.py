@@ -57,13 +57,13 @@ def time_codecs(
     group: Any, parameters: Sequence[Tensor], syncing: Syncing, among: Sequence[Method | None]
 ) -> Syncing:
     """Returns the result of `time_plain` with the time that each method adds to its part of the link's."""
-    codecs_s, quantized = {}, list(filter(methods.is_quantized, among))
+    codecs_s, quantized = {}, [each for each in among if each and methods.is_quantized(each)]
     # int8 and int4 do the same work, so one timing serves for both, and chance cannot decide between them.
     for method in (each for each in among if each in methods.SENT_BYTES and each not in quantized[:-1]):
         link_s = (syncing.plain_s or 0) * syncing.sent_share(method)
         whole_s = _time(group, parameters, method, _affordable_values(parameters, link_s))
         codecs_s[method] = max(0, whole_s - link_s)
-    codecs_s |= {method: codecs_s[quantized[-1]] for method in quantized}
+    codecs_s |= dict.fromkeys(quantized, codecs_s[quantized[-1]])
     return replace(syncing, codecs_s=codecs_s)
 
 
