@@ -145,7 +145,9 @@ def load_torchft() -> dict[str, Any] | None:
     """Runs its kernels' file alone, since the package also starts its fault tolerance."""
     spec = importlib.util.find_spec("torchft")
     return (
-        runpy.run_path(str(Path(spec.origin).with_name("quantization.py")), run_name="torchft") if spec and spec.origin else None
+        runpy.run_path(str(Path(spec.origin).with_name("quantization.py")), run_name="torchft")
+        if spec and spec.origin
+        else None
     )
 
 

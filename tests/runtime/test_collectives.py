@@ -93,9 +93,9 @@ def test_ranks_on_several_rigs_sum_in_teams_and_get_no_host_buffer(saved):
 
 def test_they_work_under_torchs_detailed_debugging(tmp_path, device):
     env = environment(RIGD_TEST_DEVICE=device, TORCH_DISTRIBUTED_DEBUG="DETAIL")
-    done = run("python", SCRIPTS / "averages.py", "--brief", 3, ON_TWO_RIGS, cwd=tmp_path, env=env)
+    done = run("python", SCRIPTS / "averages.py", "--brief", 2, 3, ON_TWO_RIGS, cwd=tmp_path, env=env)
     assert done.returncode == 0, done.stderr
-    for size, transport in ((3, "group"), (3, "host"), (ON_TWO_RIGS, "group")):
+    for size, transport in ((2, "group"), (3, "group"), (3, "host"), (ON_TWO_RIGS, "group")):
         everyone = [torch.load(tmp_path / f"{size}.{rank}.pt", "cpu")[transport] for rank in range(size)]
         assert_close_and_the_same(everyone)
         assert_each_owns_its_shard(everyone)

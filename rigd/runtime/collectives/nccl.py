@@ -51,8 +51,12 @@ class GroupTransport:
 
     def all_gather(self, message: Tensor) -> None:
         """Fills each rank's row of `message` with what that rank has there."""
-        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed in 2.13
-        gather(message.view(-1), message[self._rank].view(-1), group=self.group)
+        if self._size == 2 and message.is_cpu:  # gloo's all-gather would add a copy and a handshake.
+            peer = 1 - self._rank
+            self._transfer([(peer, message[self._rank])], [(peer, message[peer])])
+        else:
+            gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # before 2.13
+            gather(message.view(-1), message[self._rank].view(-1), group=self.group)
 
     def scatter(self, message: Tensor, codec: Codec) -> Tensor:
         """Returns messages whose sum is the sum of this rank's row over all ranks."""

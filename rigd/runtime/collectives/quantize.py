@@ -94,7 +94,7 @@ class QuantizedCodec:
         scratch.mul_(scratch.amax(2, keepdim=True).clamp_(min=wire.SMALLEST_SCALE).reciprocal_())
         sums = scratch.sum(1, keepdim=True)
         # A float's bits grow with its logarithm, so their mean gives the geometric mean.
-        code_sums = (scratch.view(torch.int32) >> wire.COLUMN_SHIFT).sum(1, keepdim=True, dtype=torch.int32)
+        code_sums = scratch.copy_(scratch.view(torch.int32)).sum(1, keepdim=True).div_(2**wire.COLUMN_SHIFT)
         is_nonzero = scratch.sign_()
         counts = is_nonzero.sum(1, keepdim=True)
         is_used = counts.sign()
@@ -110,9 +110,7 @@ class QuantizedCodec:
         sizes = torch.abs(slabs, out=scratch).amax(2, keepdim=True).mul_(factor).div_(top_level)
         row_scales = sizes.clamp(min=wire.SMALLEST_SCALE).bfloat16()
         # The cast drops the fraction, which with the added half rounds to the nearest code.
-        torch.addcmul(
-            (2**bits + 1 - rotated).div_(2), slabs, row_scales.float().reciprocal_(), value=factor, out=slabs
-        )
+        slabs.mul_(row_scales.float().reciprocal_().mul_(factor)).add_((2**bits + 1 - rotated).div_(2))
         codes = slabs.to(torch.int16).to(torch.uint8)
         if bits == 4:
             pairs = codes.view(torch.int16)

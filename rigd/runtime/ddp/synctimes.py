@@ -20,6 +20,7 @@ TIMED_VALUES = 2**23  # This is about one of DDP's buckets, and all the memory t
 MOST_BUCKETS = 4  # A large model's bucket is sent several times in a round, so that they overlap as in a job.
 FEWEST_VALUES = 2**16
 WARM_UP_SHAPE = (64, 64)
+NEGLIGIBLE_SHARE = 0.2
 TIME_FOR_S, MOST_ROUNDS = 0.05, 5
 LONGEST_ROUND_S = 0.1  # On a link so slow that a round would take longer, fewer values are timed.
 
@@ -57,13 +58,19 @@ def time_codecs(
     group: Any, parameters: Sequence[Tensor], syncing: Syncing, among: Sequence[Method | None]
 ) -> Syncing:
     """Returns the result of `time_plain` with the time that each method adds to its part of the link's."""
-    codecs_s, quantized = {}, [each for each in among if each and methods.is_quantized(each)]
-    # int8 and int4 do the same work, so one timing serves for both, and chance cannot decide between them.
-    for method in (each for each in among if each in methods.SENT_BYTES and each not in quantized[:-1]):
+    codecs_s: dict[str, float] = {}
+    for method in reversed([each for each in among if each in methods.SENT_BYTES]):
         link_s = (syncing.plain_s or 0) * syncing.sent_share(method)
-        whole_s = _time(group, parameters, method, _affordable_values(parameters, link_s))
-        codecs_s[method] = max(0, whole_s - link_s)
-    codecs_s |= dict.fromkeys(quantized, codecs_s[quantized[-1]])
+        coarser_s = min(codecs_s.values(), default=math.inf)
+        if methods.is_quantized(method) and codecs_s:  # int8 does the same work as int4.
+            codecs_s[method] = coarser_s
+        elif (
+            coarser_s < NEGLIGIBLE_SHARE * link_s
+        ):  # A cast does far less, and on a slow link takes long to time.
+            codecs_s[method] = 0
+        else:
+            whole_s = _time(group, parameters, method, _affordable_values(parameters, link_s))
+            codecs_s[method] = max(0, whole_s - link_s)
     return replace(syncing, codecs_s=codecs_s)
 
 
@@ -101,8 +108,8 @@ def _time(
     run((WARM_UP_SHAPE,), 1)  # This connects the ranks and loads the kernels.
     shapes = _sample(parameters, most_values)
     buckets = min(MOST_BUCKETS, math.ceil(all_values / TIMED_VALUES)) if most_values == TIMED_VALUES else 1
-    # On a card, the first round waits for the allocator.
-    rounds_s = [run(shapes, buckets) for _ in range(1 + world.on_cuda)]
+    # The first round makes a codec's tables, and on a card it waits for the allocator.
+    rounds_s = [run(shapes, buckets) for _ in range(1 + (world.on_cuda or methods.is_quantized(method)))]
     while sum(rounds_s) * buckets < TIME_FOR_S and len(rounds_s) < most_rounds:
         rounds_s.append(run(shapes, buckets))
     quickest_s = min(rounds_s)  # Whatever disturbs a round makes it longer.
