@@ -15,7 +15,8 @@ test quick: $(READY)
 
 # Everything that needs a real card. It changes none of the card's settings, and takes under ten minutes.
 gpu: $(READY)
-	RIGD_TEST_READ_ONLY=1 $(BIN)/pytest -n 4 -m gpu
+	$(BIN)/pytest -n 4 -m gpu tests/runtime
+	RIGD_TEST_READ_ONLY=1 $(BIN)/pytest -s -m gpu tests/daemon/test_gpu.py # needs the card idle
 	$(BIN)/python benchmarks/codec_cost.py
 	$(BIN)/python benchmarks/on_one_card.py
 

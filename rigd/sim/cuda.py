@@ -69,7 +69,6 @@ class Stream:
     def __init__(self, device: torch.device, priority: int = 0) -> None:
         self.board = _host.open(device.index)
         self.queue: deque[_Work | _Wait | Event] = deque()
-        self.cuda_stream = len(_host.streams) + 1
         _host.streams.append(self)
 
     def wait_stream(self, other: "Stream") -> None:
@@ -317,7 +316,10 @@ def attach(_torch: object) -> None:
         Stream=Stream,
         Event=Event,
     )
-    vars(torch._C).update(_cuda_getDeviceCount=lambda: len(_host.boards))
+    vars(torch._C).update(
+        _cuda_getDeviceCount=lambda: len(_host.boards),
+        _cuda_getCurrentRawStream=lambda _: _host.streams.index(_host.stream()) + 1,
+    )
     vars(torch.futures).update(Future=_Future)
     patch(
         ctypes, "CDLL", lambda load, name, **how: _Driver() if name == "libcuda.so.1" else load(name, **how)

@@ -91,6 +91,7 @@ def test_ranks_on_several_rigs_sum_in_teams_and_get_no_host_buffer(saved):
     assert_each_owns_its_shard([found["group"] for found in everyone])
 
 
+@pytest.mark.xdist_group("detail")
 def test_they_work_under_torchs_detailed_debugging(tmp_path, device):
     env = environment(RIGD_TEST_DEVICE=device, TORCH_DISTRIBUTED_DEBUG="DETAIL")
     done = run("python", SCRIPTS / "averages.py", "--brief", 2, 3, ON_TWO_RIGS, cwd=tmp_path, env=env)

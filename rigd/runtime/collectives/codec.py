@@ -15,7 +15,7 @@ from torch import Tensor
 
 from rigd.runtime.collectives.tiles import Shape
 
-CHUNK_VALUES = 2**23  # This holds a bucket of DDP's default size. Larger tensors overlap with themselves.
+CHUNK_VALUES = 2**24  # This holds one of DDP's buckets in 16 bits. Larger tensors overlap with themselves.
 FLOAT_RECORD_VALUES = 128  # This keeps every shard aligned for the copy engines.
 
 

@@ -81,7 +81,7 @@ class CudaCopyEngine:
         self._call("cuMemcpy2DAsync_v2", ctypes.pointer(copy), self._stream())
 
     def _stream(self) -> c_void_p:
-        return c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
+        return c_void_p(torch._C._cuda_getCurrentRawStream(self._device.index))  # as Triton does, for speed
 
     def _call(self, function: str, *arguments: object) -> None:
         if status := getattr(self._driver, function)(*arguments):

@@ -67,7 +67,7 @@ def _try(device: torch.device, bits: int, dtype: torch.dtype, in_teams: bool) ->
         with torch.cuda.device(device if device.type == "cuda" else -1):
             _check(fused_codec(bits, device, seed=0), dtype, in_teams)
     except Exception as error:  # Triton has no common base class for its errors.
-        last_line = (str(error).strip().splitlines() or [""])[-1][:120]
+        last_line = (str(error).strip().splitlines() or [""])[-1][:160]
         return (
             f"Triton failed ({type(error).__name__}: {last_line}). "
             "Use the Triton that torch installs, and a writable TRITON_CACHE_DIR"

@@ -26,6 +26,8 @@ MOST_ABOVE_GEOMETRIC_MEAN = tl.constexpr(wire.MOST_ABOVE_GEOMETRIC_MEAN)
 NUDGE = tl.constexpr(wire.NUDGE)
 SMALLEST_SCALE = tl.constexpr(wire.SMALLEST_SCALE)
 TABLE_COLUMNS = tl.constexpr(7)  # of TiledChunk.tile_table
+# The ways to access a slab: 16 bytes at a time, as nearly all are; by unaligned rows; and transposed.
+BY_VECTOR, BY_ROW, BY_COLUMN, WAYS = map(tl.constexpr, range(4))
 MAGNITUDE = tl.constexpr(0x7FFFFFFF)  # all of a float32 but its sign
 NAN = tl.constexpr(0x7FC00000)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # Adding this to a float32 leaves the nearest integer in its low bits.
@@ -61,21 +63,20 @@ def _locate_exact(segment, slabs, exact_offsets, exact_count, BITS: tl.constexpr
 
 
 @triton.jit
-def _is_aligned(start, columns, row_stride, column_stride):
-    """Returns True for a slab whose rows can be read and written 16 bytes at a time, as nearly all can."""
-    return (column_stride == 1) & (columns == COLUMNS) & (start % 8 == 0) & (row_stride % 8 == 0)
+def _access(start, columns, row_stride, column_stride):
+    """Returns the way in which a slab can be read and written."""
+    is_aligned = (columns == COLUMNS) & (start % 8 == 0) & (row_stride % 8 == 0)
+    return tl.where(column_stride != 1, BY_COLUMN, tl.where(is_aligned, BY_VECTOR, BY_ROW))
 
 
 @triton.jit
-def _addresses(values, start, rows, columns, row_stride, column_stride, ALIGNED: tl.constexpr):
+def _addresses(values, start, rows, columns, row_stride, column_stride, ACCESS: tl.constexpr):
     """Returns pointers to a slab's values, and which of them exist."""
+    if ACCESS == BY_VECTOR:  # The rounding changes nothing, but shows the alignment to the compiler.
+        start, row_stride, columns = start // 8 * 8, row_stride // 8 * 8, COLUMNS
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    if ALIGNED:  # The rounding changes nothing, but shows the alignment to the compiler.
-        pointers, exists = values + start // 8 * 8 + (row * (row_stride // 8 * 8) + column), row < rows
-    else:
-        pointers = values + start + (row * row_stride + column * column_stride)
-        exists = (row < rows) & (column < columns)
-    return pointers, exists
+    offsets = row + column * column_stride if ACCESS == BY_COLUMN else row * row_stride + column
+    return values + start + offsets, (row < rows) & (column < columns)
 
 
 @triton.jit
@@ -157,8 +158,10 @@ def _quantize(slab, factor, record, rotation, signs, BITS: tl.constexpr):
         even, odd = tl.split(tl.reshape(codes, (ROWS, COLUMNS // 2, 2)))
         codes = even | odd << 4
 
-    out_codes, out_row_scales, out_column_codes = _fields(record, BITS)
-    tl.store(out_codes, codes.to(tl.uint8))
+    # Stored flat, the codes do not force their wide rows of bytes on the slab's register layout.
+    _, out_row_scales, out_column_codes = _fields(record, BITS)
+    size: tl.constexpr = ROWS * COLUMNS * BITS // 8
+    tl.store(record + tl.arange(0, size), tl.reshape(codes.to(tl.uint8), (size,)))
     tl.store(out_row_scales, (short_bits | unrotated.to(tl.int32) << 15).to(tl.int16))
     tl.store(out_column_codes, column_codes.to(tl.uint8))
 
@@ -213,13 +216,11 @@ def encode(
     record = _record(out, tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), BITS)
     if tl.program_id(0) < slabs:
         start, rows, columns, row_stride, column_stride = _locate(segment, tile_table, tile_of_slab)
-        # Each branch has its own copy of the code, or both would get the register layout of the slow one.
-        if _is_aligned(start, columns, row_stride, column_stride):
-            pointers, inside = _addresses(values, start, rows, columns, row_stride, column_stride, True)
-            _quantize(tl.load(pointers, inside, 0).to(tl.float32), factor, record, rotation, signs, BITS)
-        else:
-            pointers, inside = _addresses(values, start, rows, columns, row_stride, column_stride, False)
-            _quantize(tl.load(pointers, inside, 0).to(tl.float32), factor, record, rotation, signs, BITS)
+        # Each way gets its own copy of the code, or all would get the register layout of the slowest.
+        for way in tl.static_range(WAYS):
+            if _access(start, columns, row_stride, column_stride) == way:
+                pointers, inside = _addresses(values, start, rows, columns, row_stride, column_stride, way)
+                _quantize(tl.load(pointers, inside, 0).to(tl.float32), factor, record, rotation, signs, BITS)
     else:
         offsets, exists = _locate_exact(segment, slabs, exact_offsets, exact_count, BITS)
         _store_exact(tl.load(values + offsets, exists, 0).to(tl.float32) * factor, record, BITS, BITS)
@@ -251,12 +252,10 @@ def decode(
     if tl.program_id(0) < slabs:
         start, rows, columns, row_stride, column_stride = _locate(segment, tile_table, tile_of_slab)
         slab = _sum_quantized(messages, index, count, records, rotation, signs, BITS)
-        if _is_aligned(start, columns, row_stride, column_stride):
-            pointers, inside = _addresses(values, start, rows, columns, row_stride, column_stride, True)
-            tl.store(pointers, slab, inside)
-        else:
-            pointers, inside = _addresses(values, start, rows, columns, row_stride, column_stride, False)
-            tl.store(pointers, slab, inside)
+        for way in tl.static_range(WAYS):
+            if _access(start, columns, row_stride, column_stride) == way:
+                pointers, inside = _addresses(values, start, rows, columns, row_stride, column_stride, way)
+                tl.store(pointers, slab, inside)
     else:
         offsets, exists = _locate_exact(segment, slabs, exact_offsets, exact_count, EXACT_BITS)
         tl.store(values + offsets, _sum_exact(messages, index, count, records, BITS, EXACT_BITS), exists)

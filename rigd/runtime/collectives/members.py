@@ -30,4 +30,4 @@ class Members:
 
     def first_problem(self, problem: str | None) -> str | None:
         """Returns the problem of the lowest rank that has one, so that all ranks act alike."""
-        return next(filter(None, self.exchange(problem and problem[: MESSAGE_BYTES // 8])), None)
+        return next(filter(None, self.exchange(problem and problem[: MESSAGE_BYTES // 6])), None)
