@@ -9,7 +9,7 @@ from rigd.sim.slowlinks import Link
 class _CopyEngine:
     """Each direction of the link carries one copy at a time. A copy blocks its stream's thread."""
 
-    chunk_bytes = 128 * 2**10  # The simulated links are hundreds of times slower than real ones.
+    chunk_bytes = 72 * 2**10  # The simulated links are slow. This still holds a record for each of 32 ranks.
 
     def __init__(self, up: Link, down: Link) -> None:
         self._up, self._down = up, down

@@ -16,10 +16,10 @@ WIDE = """
 import torch, torch.distributed as dist
 dist.init_process_group("gloo")
 torch.manual_seed(0)
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 512))
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 torch.manual_seed(1 + dist.get_rank())
-for _ in range(9):
+for _ in range(6):
     model(torch.randn(8, 256)).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()

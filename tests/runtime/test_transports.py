@@ -19,6 +19,7 @@ import pytest
 import torch
 
 from rigd.runtime.collectives import hostbuffer, nccl, wire
+from rigd.runtime.collectives.streams import THREADS
 from rigd.sim.copyengine import copy_rows
 from support.harness import environment, eventually
 
@@ -183,7 +184,11 @@ def test_the_buffer_is_private_bounded_and_gone_after_kill_9(holders):
     (descriptor,) = buffers_of(ranks[0].pid)
     status, name = descriptor.stat(), os.readlink(descriptor).split()[0]
     assert said == {"open; 2.0"} and is_mapped_anywhere(name)
-    assert (stat.S_IMODE(status.st_mode), status.st_nlink, status.st_size) == (0o600, 0, 2 * 3 * 2**17)
+    assert (stat.S_IMODE(status.st_mode), status.st_nlink, status.st_size) == (
+        0o600,
+        0,
+        THREADS * 3 * 72 * 2**10,
+    )
     for process in ranks:
         process.send_signal(signal.SIGKILL)
     eventually(lambda: not is_mapped_anywhere(name))

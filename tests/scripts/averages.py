@@ -131,7 +131,7 @@ def rank_main(rank, size):
     quantize.CPU_CHUNK_VALUES = 2**17
     shared = collectives.get_communicator(None, torch.empty(0).device)
     found = {"group": results(rank, size)}
-    if size == 2:
+    if size == 2 and not IS_BRIEF:  # Under DETAIL, torch 2.13 crashes as it makes a DDP model on gloo.
         found["two models"] = step_back_with_two_models(rank)
     try:
         collectives.all_reduce(torch.ones(10), method="int4", shapes=MATRIX)

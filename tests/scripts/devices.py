@@ -23,6 +23,11 @@ def join(store, rank, size):
 def leave():
     if DEVICE == "cuda":
         dist.barrier(device_ids=[torch.cuda.current_device()])
-        dist.destroy_process_group()  # NCCL's sockets may still hold what the other ranks wait for.
+        # NCCL's sockets may still hold what the other ranks wait for, so none leaves before all are through.
+        torch.cuda.synchronize()
+        store = dist.distributed_c10d._get_default_store()
+        store.set(f"through{dist.get_rank()}", "")
+        store.wait([f"through{rank}" for rank in range(dist.get_world_size())])
+        dist.destroy_process_group()
     else:
         dist.barrier()

@@ -1,7 +1,7 @@
-"""Runs the chunks of collectives in the background, alternating between two communication streams.
+"""Runs the chunks of collectives in the background, taking turns between a few communication streams.
 
 So one chunk is encoded or uploaded while the other is downloaded or decoded. Each stream works through its
-chunks in order and frees their scratch memory as it goes, so there is never scratch for more than two.
+chunks in order and frees their scratch memory as it goes, so there is scratch for only one chunk per stream.
 """
 
 import functools
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.futures import Future
 
 STREAMS = 2
+THREADS = 3  # NCCL's order of collectives staggers two streams, but two threads would fall into step.
 
 Finish = Callable[[int], None]  # exchanges and decodes a chunk, given the index of its stream
 Task = Callable[[], Finish]  # encodes a chunk
@@ -57,10 +58,10 @@ class Threads:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         ranks = dist.get_process_group_ranks(group)
-        self.groups = [dist.new_group(ranks, backend="gloo") for _ in range(STREAMS)]
-        self._threads = [ThreadPoolExecutor(1, "rigd-sync") for _ in range(STREAMS)]
-        self._latest: list[Future[Any] | None] = [None] * STREAMS
-        self._turns = itertools.cycle(range(STREAMS))
+        self.groups = [dist.new_group(ranks, backend="gloo") for _ in range(THREADS)]
+        self._threads = [ThreadPoolExecutor(1, "rigd-sync") for _ in range(THREADS)]
+        self._latest: list[Future[Any] | None] = [None] * THREADS
+        self._turns = itertools.cycle(range(THREADS))
 
     def run(self, tasks: Sequence[Task], result: Tensor) -> Future[Tensor]:
         def whole(task: Task, index: int) -> None:

@@ -50,7 +50,9 @@ def time_plain(group: Any, parameters: Sequence[Tensor]) -> Syncing:
 def time_host_buffer(group: Any, parameters: Sequence[Tensor], syncing: Syncing) -> Syncing:
     """Returns the result of `time_plain` with the time of the host buffer, which must be open."""
     assert syncing.plain_s
-    host_s = _time(group, parameters, methods.EXACT, _affordable_values(parameters, syncing.plain_s))
+    # The two directions of the link overlap only over several chunks, so a slow link gets a longer round.
+    most_values = min(MOST_BUCKETS * _affordable_values(parameters, syncing.plain_s), TIMED_VALUES)
+    host_s = _time(group, parameters, methods.EXACT, most_values)
     return replace(syncing, host_share=host_s / syncing.plain_s)
 
 
