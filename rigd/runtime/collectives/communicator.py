@@ -94,6 +94,7 @@ class Communicator:
     ) -> Future[Tensor]:
         rank, size, values = self._members.rank, self._members.size, _segments(tensor, 1)
         codec, factor = self._codec(method, tensor.dtype, seed), 1 / size if average else 1
+        transports, chunk_bytes = self._transports()
 
         def by_group(chunk: Any) -> Finish:
             if codec == FloatCodec(tensor.dtype, self.device):  # This needs no message.
@@ -130,7 +131,6 @@ class Communicator:
 
             return finish
 
-        transports, chunk_bytes = self._transports()
         if isinstance(codec, FloatCodec) and transports is self._through_group:  # The group can add floats.
             send, most_records, shards = by_group, codec.most_records(chunk_bytes), 1
         elif size == 2:
@@ -151,11 +151,8 @@ class Communicator:
         average: bool = True,
     ) -> Future[Tensor]:
         codec, size = self._codec(method, tensor.dtype, seed), self._members.size
-        shards, own, (transports, chunk_bytes) = (
-            _segments(tensor, size),
-            _segments(out, 1),
-            self._transports(),
-        )
+        shards, own = _segments(tensor, size), _segments(out, 1)
+        transports, chunk_bytes = self._transports()
 
         def send(chunk: Chunk) -> Finish:
             message = codec.empty(size, chunk.records)
@@ -174,11 +171,8 @@ class Communicator:
         seed: int = 0,
     ) -> Future[Tensor]:
         codec, size = self._codec(method, tensor.dtype, seed), self._members.size
-        shards, own, (transports, chunk_bytes) = (
-            _segments(out, size),
-            _segments(tensor, 1),
-            self._transports(),
-        )
+        shards, own = _segments(out, size), _segments(tensor, 1)
+        transports, chunk_bytes = self._transports()
 
         def send(chunk: Chunk) -> Finish:
             message = codec.empty(size, chunk.records)

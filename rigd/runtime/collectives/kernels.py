@@ -174,9 +174,10 @@ def _dequantize(record, matrix, signs, BITS: tl.constexpr):
     if BITS == 4:
         codes = tl.reshape(tl.join(codes & 15, codes >> 4), (ROWS, COLUMNS))
     # These are the float16 bits of 1024 + code. The difference is exact, and so are the sums of the rotation.
-    codes = (codes.to(tl.int16) | 0x6400).to(tl.float16, bitcast=True) - (1024 + (1 << BITS - 1))
+    # The repeated casts are for Triton 3.0 and 3.1, which widen a tensor to the type of a Python number.
+    codes = (codes.to(tl.int16) | 0x6400).to(tl.int16).to(tl.float16, bitcast=True) - (1024 + (1 << BITS - 1))
     unrotated = (short_bits < 0)[:, None]
-    levels = tl.where(unrotated, codes.to(tl.float32), _rotate(codes + 0.5, matrix) + NUDGE)
+    levels = tl.where(unrotated, codes.to(tl.float32), _rotate((codes + 0.5).to(tl.float16), matrix) + NUDGE)
     row_scales = (short_bits << 16 & MAGNITUDE).to(tl.float32, bitcast=True)
     return levels * column_scales[None, :] * row_scales[:, None]
 

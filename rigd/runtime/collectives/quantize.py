@@ -49,7 +49,6 @@ class QuantizedCodec:
         size = segments, records, wire.record_bytes(self.bits)
         return torch.empty(size, dtype=torch.uint8, device=self.device)
 
-    @torch.inference_mode()
     def encode(self, values: Tensor, chunk: TiledChunk, out: Tensor, factor: float) -> None:
         records = out.view(len(values), chunk.records, -1)
         if chunk.slabs:
@@ -62,7 +61,6 @@ class QuantizedCodec:
             exact[:, : len(chunk.exact_offsets)] = values.index_select(1, chunk.exact_offsets)
             _store_exact(exact.mul_(factor).view(len(values), count, -1), records[:, chunk.slabs :])
 
-    @torch.inference_mode()
     def reduce(self, messages: Tensor, out: Tensor, encoder: "QuantizedCodec") -> None:
         """Sums each record both as a quantized and as an exact one, and lets its mark pick the result."""
         records = out.view(messages.shape[1], -1)
@@ -72,7 +70,6 @@ class QuantizedCodec:
         encoder._quantize(self._sum_quantized(messages), 1, records)
         records.copy_(torch.where(is_exact, exact_records, records))
 
-    @torch.inference_mode()
     def decode(self, messages: Tensor, chunk: TiledChunk, values: Tensor) -> None:
         records = messages.view(len(messages), len(values), chunk.records, -1)
         if chunk.slabs:
