@@ -13,7 +13,7 @@ test quick: $(READY)
 	$(BIN)/python -m compileall -q rigd tui benchmarks # the tests start these thousands of times
 	$(BIN)/pytest -n 4 $(PICK)
 
-# Everything that needs a real card. It changes none of the card's settings, and takes under ten minutes.
+# Everything that needs a real card. It changes none of the card's settings, and takes about eight minutes.
 gpu: $(READY)
 	$(BIN)/pytest -n 4 -m gpu tests/runtime
 	RIGD_TEST_READ_ONLY=1 $(BIN)/pytest -s -m gpu tests/daemon/test_gpu.py # needs the card idle

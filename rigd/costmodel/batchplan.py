@@ -11,7 +11,7 @@ from rigd.costmodel.steptime import AS_FAST, Timing, ring_bytes, shares
 from rigd.errors import BadInput
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Sizing:
     """What the user asks of k. With neither accum nor global_batch, rigd chooses."""
 
@@ -119,7 +119,9 @@ def _split_batch(sizing: Sizing, global_batch: int, ranks: int) -> Choice | None
     return Choice(accum, f"for the global batch of {global_batch:,} that was asked for")
 
 
-@dataclass(frozen=True)
+# Records that are stored have slots. Otherwise msgspec leaves a field that an older release did not store to
+# the class's default, and then omits it from the API's answers.
+@dataclass(frozen=True, slots=True)
 class Plan:
     accum: int | float | None = None
     global_batch: int | None = None
@@ -218,7 +220,7 @@ def describe_timing(timing: Timing, ranks: int) -> str:
     return f"{words}, {text.duration(timing.allreduce_s + timing.codec_s)} {kind} all-reduce ({busbw}/s)"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Measured:
     """A run so far. Step time and efficiency are means over its full steps."""
 

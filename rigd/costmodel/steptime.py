@@ -125,7 +125,7 @@ def shares(micro_batches: int, micros_s: Sequence[float]) -> list[int]:
     return counts
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Timing:
     gradient_bytes: int
     micro_s: float  # forward and backward pass of one micro-batch

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from rigd.client import records
 from support.harness import BIN, ROOT, Rig, cards_toml, environment, eventually, run
 
 RELEASED = sorted((ROOT / "tests" / "released").iterdir())
@@ -42,6 +43,9 @@ def test_a_state_folder_of_a_released_version_opens_whole(folder, stored):
         for route, answer in then["routes"].items():
             assert_kept(answer, rig.client.call("GET", route), route)
         assert {job_id: rig.output(job_id) for job_id in then["logs"]} == then["logs"]
+        for job_id in then["logs"]:  # Fields that were added since then have their defaults.
+            assert rig.job(job_id)["plan"].keys() == records.Plan.__annotations__.keys()
+            assert rig.ctl("show", job_id).returncode == 0
         assert rig.true_limits_w() == then["limits_w"] and rig.column("state") == then["states"]
         assert "measured by job" in " ".join(rig.client.call("POST", "plan", then["plan"])["reasons"])
         rig.client.call("POST", f"jobs/{then['held']}/release")
