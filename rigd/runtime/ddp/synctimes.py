@@ -20,6 +20,7 @@ TIMED_VALUES = 2**23  # This is about one of DDP's buckets, and all the memory t
 MOST_BUCKETS = 4  # A large model's bucket is sent several times in a round, so that they overlap as in a job.
 FEWEST_VALUES = 2**16
 WARM_UP_SHAPE = (64, 64)
+# A cast does far less work than quantizing. It is not timed if that takes under this share of its link time.
 NEGLIGIBLE_SHARE = 0.2
 TIME_FOR_S, MOST_ROUNDS = 0.05, 5
 LONGEST_ROUND_S = 0.1  # On a link so slow that a round would take longer, fewer values are timed.
@@ -66,9 +67,7 @@ def time_codecs(
         coarser_s = min(codecs_s.values(), default=math.inf)
         if methods.is_quantized(method) and codecs_s:  # int8 does the same work as int4.
             codecs_s[method] = coarser_s
-        elif (
-            coarser_s < NEGLIGIBLE_SHARE * link_s
-        ):  # A cast does far less, and on a slow link takes long to time.
+        elif coarser_s < NEGLIGIBLE_SHARE * link_s:
             codecs_s[method] = 0
         else:
             whole_s = _time(group, parameters, method, _affordable_values(parameters, link_s))

@@ -131,8 +131,8 @@ class Compressing:
             and fast.speedup(timing, method, rank.merged_steps) >= PLAINLY_FASTER
         ):
             self._use(method)
-            why = "since the all-reduce takes longer than a pass"
-            self._say(f"Compression: {fast.name(method)} to begin with, {why}.")
+            choice = "Transport: shared host memory" if method == methods.EXACT else f"Compression: {method}"
+            self._say(f"{choice} to begin with, since the all-reduce takes longer than a pass.")
 
     def after_sync(self) -> None:
         rank = self._rank
