@@ -16,7 +16,7 @@ from rigd.daemon.logwatch import LogWatch
 from rigd.daemon.results import ProbeResults
 from rigd.host.kernellog import KernelLog
 from rigd.model.cards import Card
-from rigd.model.health import Finding, HostFacts
+from rigd.model.health import FanReport, Finding, HostFacts
 from rigd.model.readings import Fault, Sighting
 from rigd.policy.health import findings, incidents, recovery, repeats
 from rigd.policy.health.clocks import ClockWatch
@@ -41,6 +41,7 @@ class Health:
         events: Events,
         log: KernelLog,
         read_host: Callable[[], HostFacts],
+        fans: Callable[[], Mapping[str, FanReport]],
     ) -> None:
         self.findings: list[Finding] = []
         self.failing: dict[str, str] = {}  # The standing failure of each card that has one, by address.
@@ -53,6 +54,7 @@ class Health:
         self._results = results
         self._events = events
         self._read_host = read_host
+        self._fans = fans
         self._seen: dict[str, Sighting] = {}
         self._tallies: Tallies = defaultdict(Tally)
         self._logged = LogWatch(log, registry, self._tallies)
@@ -185,6 +187,7 @@ class Health:
             blocked=self._logged.blocked,
             stuck=self._clocks.stuck,
             dismissed=[bus_id for bus_id, seen in sightings.items() if self._registry.is_dismissed(seen)],
+            fans=self._fans(),
         )
 
     def _count(self, device: str, source: Source, counter: int | None, now: float) -> None:

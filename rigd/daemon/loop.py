@@ -9,9 +9,12 @@ from contextlib import contextmanager, suppress
 from rigd.base import sdnotify
 from rigd.daemon import status
 from rigd.daemon.rig import START_DEADLINE_S, Rig
+from rigd.errors import RigError
 from rigd.host import hostfacts
-from rigd.model.cards import Card
+from rigd.model.cards import Card, name_cards
 from rigd.model.energy import Draw
+from rigd.policy.health import fan_rules
+from rigd.policy.jobs.placement import bus_ids
 
 log = logging.getLogger("rigd")
 
@@ -63,17 +66,24 @@ class Loop:
         return True
 
     async def stop(self) -> None:
-        """Leaves the cards as they should be while there is no daemon."""
+        """Leaves the cards as they should be while there is no daemon, or raises if fans stay set."""
         rig = self._rig
         rig.jobs.stopping = True
         await rig.prober.close()
         async with rig.turn:
             await rig.inventory.sample(SAMPLE_DEADLINE_S)
-            await rig.fans.give_back()
             rig.registry.save()
             await rig.power.even_out()
-            self._save_vitals(rig.cards(), stopped=True)
+            cards = rig.cards()
+            unreleased = await rig.fans.release_at_exit()
+            failure = None
+            if stuck := [card for card in cards if card.uuid in unreleased]:
+                failure = fan_rules.stuck_at_fixed_speed(tuple(bus_ids(stuck)), name_cards(stuck))
+                rig.events.record("health", failure.message, failure.gpus, finding=failure)
+            self._save_vitals(cards, stopped=True)
             self._look_after_files()
+        if failure:
+            raise RigError(failure.message, failure.advice)
 
     async def make_pass(self, writes_deadline_s: float) -> None:
         rig = self._rig

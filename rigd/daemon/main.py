@@ -16,22 +16,22 @@ from pathlib import Path
 from rigd.base import paths, sdnotify, text
 from rigd.base.options import Parser
 from rigd.daemon.api import requestlimits, routes
-from rigd.daemon.cards.fans import give_back_without_daemon
 from rigd.daemon.configfile import ConfigFile
 from rigd.daemon.lifecycle import Daemon, has_run_before
 from rigd.daemon.machine import Machine
-from rigd.daemon.rig import START_DEADLINE_S
 from rigd.daemon.store.powerfile import PowerFile
 from rigd.errors import BadInput, RigError
 from rigd.host import launchers, sockets
 from rigd.host.nvml_client import WORKER_MODULE, Nvml
 from rigd.model.config import Config
+from rigd.policy.health import fan_rules
 from rigd.sim import build, faults, rigfile
 from rigd.version import VERSION
 
 log = logging.getLogger("rigd")
 
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+RELEASE_DEADLINE_S = 20
 WORKER_COMMAND = [sys.executable, "-m", WORKER_MODULE]
 
 
@@ -120,7 +120,11 @@ def _release_fans(state_dir: Path, simulated_rig: rigfile.Rig | None) -> None:
             command = WORKER_COMMAND
             if simulated_rig:
                 command = build.build(simulated_rig, state_dir / "sim").python_command(WORKER_MODULE)
-            asyncio.run(give_back_without_daemon(Nvml(command), uuids, START_DEADLINE_S))
+            nvml = Nvml(command)
+            asyncio.run(nvml.release_fans_afresh(uuids, RELEASE_DEADLINE_S))
+        if stuck := uuids - nvml.released_fans:
+            failure = fan_rules.stuck_at_fixed_speed((), ", ".join(sorted(stuck)))
+            raise RigError(failure.message, failure.advice)
 
 
 def _listen_for_metrics(config: Config) -> socket.socket | None:

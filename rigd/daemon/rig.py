@@ -110,11 +110,18 @@ class Rig:
         self.results = ProbeResults(store, machine.boot_id)
         self.links = Links(lambda: self.config, self.results, self.registry.ledger.slots)
         self._log = KernelLog(machine.kernel_log, machine.boot_id)
+        self.fans = Fans(lambda: self.config, self.inventory, base.power_file, store, machine.boot_id)
         self.health = Health(
-            self.inventory, self.registry, self.links, self.results, events, self._log, machine.read_host
+            self.inventory,
+            self.registry,
+            self.links,
+            self.results,
+            events,
+            self._log,
+            machine.read_host,
+            self.fans.reports,
         )
         self.history = History()
-        self.fans = Fans(lambda: self.config, self.inventory, base.power_file, store)
         runner = Runner(lambda: self.config, (package_dir, *machine.job_python_path), machine.probe_env)
         self.prober: Prober = Prober(self, runner, self.config.probes_unasked)
         self.outages = Outages(store, events, self.jobs, self.power)

@@ -1,9 +1,10 @@
 """The calls into NVML. Any of them may hang, so only the worker process imports this."""
 
 import ctypes
+import os
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Container
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import psutil
@@ -31,6 +32,11 @@ RESTING_TRAFFIC_EVERY_S = 60
 RECOVERY_ACTION_EVERY_S = 5
 PROCESSES_EVERY_S = MAX_CARDS  # With this, no two cards have their turn in the same second.
 _RECOVERY_ACTION_FIELD = 230  # Drivers have it from 565 on, and older bindings lack its name.
+_DENIED = "the driver denies permission; run rigd as root"
+# The driver wants CAP_SYS_ADMIN in the first user namespace, which a container's root lacks.
+_DENIED_TO_ROOT = (
+    "the driver denies permission, as it does in a container; change this on the container's host"
+)
 _FAULTS = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: Fault(
         "no_driver", "NVIDIA's driver is not installed (no libnvidia-ml.so.1)"
@@ -44,13 +50,19 @@ _FAULTS = {
     pynvml.NVML_ERROR_GPU_IS_LOST: Fault("lost", "it has fallen off the bus", "bus"),
     pynvml.NVML_ERROR_RESET_REQUIRED: Fault("lost", "the driver says that it needs a reset", "driver"),
     pynvml.NVML_ERROR_INSUFFICIENT_POWER: Fault("lost", "a power cable is not connected", "power"),
-    pynvml.NVML_ERROR_NO_PERMISSION: Fault("denied", "the driver denies permission; run rigd as root"),
+    pynvml.NVML_ERROR_NO_PERMISSION: Fault("denied", _DENIED_TO_ROOT if os.geteuid() == 0 else _DENIED),
     pynvml.NVML_ERROR_NOT_SUPPORTED: Fault("unsupported", "the card does not support that"),
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND: Fault("unsupported", "the driver is too old for that"),
 }
 
 
 Traffic = tuple[float | None, float | None]  # GB/s to the card, and from it
+
+
+class _FanSpeed(ctypes.Structure):
+    """nvmlFanSpeedInfo_v1_t, from driver 565 on."""
+
+    _fields_ = (("version", ctypes.c_uint), ("fan", ctypes.c_uint), ("speed", ctypes.c_uint))
 
 
 def fault_of(error: Any) -> Fault:
@@ -89,11 +101,16 @@ class Gpu:
         self._has_memory_temperature = False
         self._traffic: Traffic = None, None
         self.fans_set_at: float | None = None  # It is None while the card controls its fans itself.
+        self._fans_uuid = ""  # It is set by the first request to change the fans.
         self._rests = False
         self._rounds: dict[str, tuple[int, int]] = {}  # The round in which each rare reading was last made.
         self._recovery_action: int | None = None
         self._processes: tuple[CardProcess, ...] | None = None
         self._used_bytes: tuple[int | None, ...] = ()  # The memory in use at the last two readings.
+
+    @property
+    def may_have_set_fans(self) -> bool:
+        return bool(self._fans_uuid)
 
     def read(self) -> Reading:
         try:
@@ -155,7 +172,11 @@ class Gpu:
         if before.identity.uuid != uuid:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
         if isinstance(change, SetFans):
-            self._set_fans(change.percent)
+            self._fans_uuid = uuid
+            if change.percent is None:
+                self.release_fans()
+            else:
+                self._set_fans(change.percent)
             return self.read()
         if isinstance(change, EndPersistence):
             pynvml.nvmlDeviceSetPersistenceMode(self._handle, pynvml.NVML_FEATURE_DISABLED)
@@ -173,23 +194,40 @@ class Gpu:
             pynvml.nvmlDeviceSetGpuLockedClocks(self._handle, 0, _unsigned(change.clock_mhz))
         return self.read()
 
-    def give_back_fans(self) -> None:
-        self._set_fans(None)
+    def release_fans(self) -> str:
+        """Returns the fans that were set here to automatic control. Returns the card's UUID."""
+        _release_fans(self._handle)
+        self.fans_set_at = None
+        return self._fans_uuid
 
-    def _set_fans(self, percent: int | None) -> None:
-        if not (count := pynvml.nvmlDeviceGetNumFans(self._handle)):
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        if percent is None:
-            for fan in range(count):
-                pynvml.nvmlDeviceSetDefaultFanSpeed_v2(self._handle, fan)
-            self.fans_set_at = None
-            return
-        least, most = ctypes.c_uint(), ctypes.c_uint()
+    def _set_fans(self, percent: int) -> None:
+        count, least, most = _fan_count(self._handle), ctypes.c_uint(), ctypes.c_uint()
         _optional(pynvml.nvmlDeviceGetMinMaxFanSpeed, self._handle, ctypes.byref(least), ctypes.byref(most))
+        in_range = _unsigned(min(max(percent, least.value), most.value or 100))
         for fan in range(count):
-            in_range = min(max(percent, least.value), most.value or 100)
-            pynvml.nvmlDeviceSetFanSpeed_v2(self._handle, fan, _unsigned(in_range))
+            pynvml.nvmlDeviceSetFanSpeed_v2(self._handle, fan, in_range)
             self.fans_set_at = time.monotonic()
+
+
+def release_fans_if_among(index: int, uuids: Container[str]) -> str | None:
+    """Releases fans that another process has set. Returns the card's UUID if it is one of `uuids`."""
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    if (uuid := str(pynvml.nvmlDeviceGetUUID(handle))) not in uuids:
+        return None
+    _release_fans(handle)
+    return uuid
+
+
+def _fan_count(handle: Any) -> int:
+    if not (count := pynvml.nvmlDeviceGetNumFans(handle)):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    return int(count)
+
+
+def _release_fans(handle: Any) -> None:
+    with ExitStack() as calls:  # Each fan gets its call, even if that of another fails.
+        for fan in range(_fan_count(handle)):
+            calls.callback(pynvml.nvmlDeviceSetDefaultFanSpeed_v2, handle, fan)
 
 
 def _unsigned(value: int) -> int:
@@ -251,6 +289,7 @@ def _sensors(handle: Any, with_memory_temperature: bool, traffic: Traffic) -> Se
     persistence = _optional(pynvml.nvmlDeviceGetPersistenceMode, handle)
     pstate = _optional(pynvml.nvmlDeviceGetPerformanceState, handle)
     energy_mj = _optional(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
+    fan_percent = _optional(pynvml.nvmlDeviceGetFanSpeed, handle)
     return Sensors(
         power_w=_watts(_optional(pynvml.nvmlDeviceGetPowerUsage, handle)),
         energy_j=energy_mj / 1000 if energy_mj else None,
@@ -262,7 +301,8 @@ def _sensors(handle: Any, with_memory_temperature: bool, traffic: Traffic) -> Se
         pstate=None if pstate == pynvml.NVML_PSTATE_UNKNOWN else pstate,
         slowdown_reasons=_slowdown_reasons(handle),
         replays=_optional(pynvml.nvmlDeviceGetPcieReplayCounter, handle),
-        fan_percent=_optional(pynvml.nvmlDeviceGetFanSpeed, handle),
+        fan_percent=fan_percent,
+        slowest_fan_rpm=_optional(_slowest_fan_rpm, handle) if fan_percent else None,
         utilization_percent=utilization.gpu if utilization else None,
         sm_clock_mhz=_optional(pynvml.nvmlDeviceGetClockInfo, handle, pynvml.NVML_CLOCK_SM),
         memory_used_bytes=memory.used if memory else None,
@@ -272,6 +312,17 @@ def _sensors(handle: Any, with_memory_temperature: bool, traffic: Traffic) -> Se
         pcie_rx_gb_per_s=traffic[0],
         pcie_tx_gb_per_s=traffic[1],
     )
+
+
+def _slowest_fan_rpm(handle: Any) -> int | None:
+    # The binding's own wrapper reads only the first fan, and older bindings have none.
+    read, speeds_rpm = pynvml._nvmlGetFunctionPointer("nvmlDeviceGetFanSpeedRPM"), []
+    for fan in range(pynvml.nvmlDeviceGetNumFans(handle)):
+        speed = _FanSpeed(version=1 << 24 | ctypes.sizeof(_FanSpeed), fan=fan)
+        if code := read(handle, ctypes.byref(speed)):
+            raise pynvml.NVMLError(code)
+        speeds_rpm.append(speed.speed)
+    return min(speeds_rpm, default=None)
 
 
 def _limit_w(handle: Any) -> float | None:

@@ -1,12 +1,14 @@
 """The daemon's end of the NVML worker. Nothing here waits without a deadline."""
 
 import asyncio
+import math
 import os
 import re
+import signal
 import time
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from subprocess import PIPE
 
@@ -14,11 +16,23 @@ import msgspec
 
 from rigd.errors import RigError
 from rigd.host import child
-from rigd.host.nvml_protocol import Answer, Glance, Glimpse, Hello, Notice, Peers, Question, Survey, Watching
-from rigd.model.readings import MAX_CARDS, Change, Driver, Fault, Identity, Reading, Sensors
+from rigd.host.nvml_protocol import (
+    Answer,
+    FansReleased,
+    Glance,
+    Glimpse,
+    Hello,
+    Notice,
+    Peers,
+    Question,
+    Survey,
+    Watching,
+)
+from rigd.model.readings import MAX_CARDS, Change, Driver, Fault, Identity, Reading, Sensors, SetFans
 
 WORKER_MODULE = "rigd.host.nvml_worker"
 RESTART_AFTER_S = 3
+RELEASE_PATIENCE_S = 8  # A worker that is told to end has this long to release the fans.
 _LINE_LIMIT_BYTES = 2**22
 
 
@@ -51,6 +65,8 @@ class Nvml:
         self.xids: deque[tuple[str, int]] = deque(maxlen=256)
         self.watched: tuple[int, ...] | None = None
         self.peers: tuple[tuple[int, int], ...] | None = None
+        self.released_fans: set[str] = set()  # UUIDs of the cards whose fans a worker has released unasked.
+        self._fans_set: set[str] = set()  # UUIDs of the cards whose fans the present worker may have set.
         self._library: str | None = None
         self._restart_after_s: float | None = None  # It is set while the worker is ended on purpose.
         self._command = worker_command
@@ -66,10 +82,11 @@ class Nvml:
             await asyncio.wait_for(self._greeted.wait(), deadline_s)
 
     async def close(self) -> None:
+        self._restart_after_s = math.inf
+        await self._end_worker()
         if self._keeper:
             self._keeper.cancel()
         if self._worker:
-            self._kill()
             # One that is stuck in the driver may not die; it is abandoned.
             with suppress(asyncio.TimeoutError):
                 await asyncio.wait_for(self._worker.wait(), 1)
@@ -111,11 +128,25 @@ class Nvml:
             return msgspec.json.decode(await self._run_once("--check", 1, deadline_s), type=Hello)
         return Hello()
 
+    async def release_fans_afresh(self, uuids: Iterable[str], deadline_s: float) -> None:
+        """Has a new process release these cards' fans, and adds those that it did to `released_fans`."""
+        left = set(uuids)
+
+        async def listen(lines: asyncio.StreamReader) -> None:
+            await lines.readline()  # The greeting.
+            while left and (line := await lines.readline()):
+                left.discard(uuid := msgspec.json.decode(line, type=FansReleased).uuid)
+                self.released_fans.add(uuid)
+
+        with suppress(OSError, asyncio.TimeoutError, msgspec.DecodeError):
+            async with self._new_process("--release-fans", *left) as lines:
+                await asyncio.wait_for(listen(lines), deadline_s)
+
     async def restart(self, deadline_s: float, pause_s: float = 0) -> None:
         """Replaces the worker, since NVML counts the cards only when it starts."""
         self._restart_after_s = pause_s
         self._greeted.clear()
-        self._kill()
+        await self._end_worker()
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(self._greeted.wait(), pause_s + deadline_s)
 
@@ -135,14 +166,19 @@ class Nvml:
         raise RigError("a new process gets no answer from NVML.", "`rigctl health` has advice.")
 
     async def _run_once(self, option: str, line_number: int, deadline_s: float) -> bytes:
-        process = await asyncio.create_subprocess_exec(*self._command, option, stdout=PIPE, cwd="/")
+        async with self._new_process(option) as lines:
+            return [await asyncio.wait_for(lines.readline(), deadline_s) for _ in range(line_number)][-1]
+
+    @asynccontextmanager
+    async def _new_process(self, *options: str) -> AsyncIterator[asyncio.StreamReader]:
+        process = await asyncio.create_subprocess_exec(*self._command, *options, stdout=PIPE, cwd="/")
         assert process.stdout
         try:
-            return [
-                await asyncio.wait_for(process.stdout.readline(), deadline_s) for _ in range(line_number)
-            ][-1]
+            yield process.stdout
         finally:
             child.kill(process)
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(process.wait(), 1)
 
     async def wait_for_turn(self, index: int, deadline_s: float) -> bool:
         """Waits out the card's open question. Returns whether there was one."""
@@ -158,9 +194,13 @@ class Nvml:
         silent = Fault("hung", "the card did not answer")
         if index >= len(self.channels) or self.channels[index].pending:
             return self.fault or silent
+        if isinstance(change, SetFans):
+            self._fans_set.add(uuid)
         future = self._ask(Question(index, change, uuid))
         await asyncio.wait([future], timeout=deadline_s)
         answer = future.result() if future.done() else Answer(index)
+        if answer.reading and change == SetFans(None):
+            self._fans_set.discard(uuid)
         return answer.reading or answer.fault or silent
 
     def _ask(self, question: Question) -> "asyncio.Future[Answer]":
@@ -205,7 +245,7 @@ class Nvml:
             if pause_s is None:
                 self._greeted.set()
             if self._worker:
-                self._kill()
+                await self._end_worker()
                 await self._worker.wait()
             await asyncio.sleep(RESTART_AFTER_S if pause_s is None else pause_s)
 
@@ -218,7 +258,7 @@ class Nvml:
         hello = msgspec.json.decode(line, type=Hello)
         if hello.driver is None:
             return hello.fault or ended
-        self.driver, self.fault = hello.driver, None
+        self.driver, self.fault, self._fans_set = hello.driver, None, set()
         self.channels = [Channel(time.monotonic()) for _ in range(min(hello.driver.card_count, MAX_CARDS))]
         self.watched = self.peers = self._glimpse = None
         self._library = _mapped_library(worker.pid)
@@ -244,9 +284,18 @@ class Nvml:
             self.watched = notice.indices
         elif isinstance(notice, Peers):
             self.peers = notice.pairs
+        elif isinstance(notice, FansReleased):
+            self.released_fans.add(notice.uuid)
         elif identity := self.channels[notice.index].identity:
             self.xids.append((identity.bus_id, notice.code))
 
-    def _kill(self) -> None:
-        if self._worker:
-            child.kill(self._worker)
+    async def _end_worker(self) -> None:
+        """Lets the worker release its fans first, since after a driver upgrade no new process could."""
+        if not (worker := self._worker):
+            return
+        if self._fans_set and worker.stdin and worker.returncode is None:
+            worker.stdin.close()
+            with suppress(ProcessLookupError, asyncio.TimeoutError):
+                os.kill(worker.pid, signal.SIGCONT)
+                await asyncio.wait_for(worker.wait(), RELEASE_PATIENCE_S)
+        child.kill(worker)

@@ -55,7 +55,13 @@ class Peers(Struct, frozen=True, tag=True):
     pairs: tuple[tuple[int, int], ...]
 
 
-Notice = Watching | Xid | Peers  # The worker sends these unasked.
+class FansReleased(Struct, frozen=True, tag=True):
+    """The worker has returned a card's fans to automatic control without being asked."""
+
+    uuid: str
+
+
+Notice = Watching | Xid | Peers | FansReleased  # The worker sends these unasked.
 
 
 class EnergyCheck(Struct, frozen=True):

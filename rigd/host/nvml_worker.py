@@ -1,26 +1,40 @@
 """The only process that loads NVML. Each card has a thread, so that one that hangs holds up no other."""
 
+import functools
 import os
 import queue
+import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import NoReturn
 
 import msgspec
 import pynvml
 
 from rigd.host import nvml, nvml_survey, nvml_watch
-from rigd.host.nvml_protocol import FAN_LEASE_S, Answer, Glance, Glimpse, Hello, Notice, Question, Survey
+from rigd.host.nvml_protocol import (
+    FAN_LEASE_S,
+    Answer,
+    FansReleased,
+    Glance,
+    Glimpse,
+    Hello,
+    Notice,
+    Question,
+    Survey,
+)
 from rigd.model.readings import MAX_CARDS, Fault
 
-LEAVING_PATIENCE_S = 3
+LEAVING_PATIENCE_S = 60  # A worker that has lost its daemon tries this long to release the fans.
+_STOP_SIGNALS = signal.SIGTERM, signal.SIGINT, signal.SIGHUP
+
+Send = Callable[[Hello | Answer | Glimpse | Notice | Survey], None]
 
 
-def _serve(
-    gpu: nvml.Gpu, questions: "queue.SimpleQueue[Question | None]", send: Callable[[Answer], None]
-) -> None:
+def _serve(gpu: nvml.Gpu, questions: "queue.SimpleQueue[Question | None]", send: Send) -> None:
     """Answers until it gets None. Fans that a dead or hung daemon has set go back to the card."""
     while True:
         # The binding raises other errors than its own too, and the next reading shows any trouble.
@@ -31,10 +45,37 @@ def _serve(
             if not question.change:
                 gpu.sample_traffic()
         if gpu.fans_set_at is not None and time.monotonic() - gpu.fans_set_at > FAN_LEASE_S:
-            with suppress(Exception):
-                gpu.give_back_fans()
+            _try_release(gpu.release_fans, send)
     if gpu.fans_set_at is not None:
-        gpu.give_back_fans()
+        _release(gpu.release_fans, send)
+
+
+def _try_release(release: Callable[[], str | None], send: Send) -> bool:
+    """Returns False if another try may work."""
+    try:
+        if uuid := release():
+            send(FansReleased(uuid))
+    except pynvml.NVMLError as error:
+        return nvml.fault_of(error).kind not in ("hung", "failed")
+    return True
+
+
+def _release(release: Callable[[], str | None], send: Send) -> None:
+    while not _try_release(release, send):
+        time.sleep(0.5)
+
+
+def _start(task: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=task, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def _leave(threads: Iterable[threading.Thread]) -> NoReturn:
+    deadline = time.monotonic() + LEAVING_PATIENCE_S
+    for thread in threads:
+        thread.join(deadline - time.monotonic())
+    os._exit(0)  # An orderly exit would wait for any call that hangs.
 
 
 def _answer(gpu: nvml.Gpu, question: Question) -> Answer:
@@ -48,7 +89,7 @@ def _answer(gpu: nvml.Gpu, question: Question) -> Answer:
         return Answer(question.index, fault=Fault("failed", f"the NVML binding raised {error!r}"))
 
 
-def _glance(gpus: list[nvml.Gpu], send: Callable[[Glimpse], None]) -> None:
+def _glance(gpus: list[nvml.Gpu], send: Send) -> None:
     cards: tuple[tuple[float | None, int | None], ...] = ()
     with suppress(Exception):  # The reading that follows shows the trouble.
         cards = tuple(gpu.glance() for gpu in gpus)
@@ -72,31 +113,39 @@ def main() -> None:
         send(Hello(fault=nvml.fault_of(error)))
         return
     send(Hello(driver))
-    if sys.argv[1:] == ["--check"]:
-        return
-    if sys.argv[1:] == ["--survey"]:
-        send(nvml_survey.survey(min(driver.card_count, MAX_CARDS)))
-        return
+    count = min(driver.card_count, MAX_CARDS)
+    match sys.argv[1:]:
+        case ["--survey"]:
+            send(nvml_survey.survey(count))
+        case ["--release-fans", *uuids]:
+            releases = (functools.partial(nvml.release_fans_if_among, index, uuids) for index in range(count))
+            _leave([_start(_release, release, send) for release in releases])
+        case []:  # With --check, the first line is the whole answer.
+            _serve_all(count, send)
 
+
+def _serve_all(count: int, send: Send) -> None:
     for task in (nvml_watch.watch_xids, nvml_watch.survey_peers):
-        threading.Thread(target=task, args=(min(driver.card_count, MAX_CARDS), send), daemon=True).start()
-    gpus = list(map(nvml.Gpu, range(min(driver.card_count, MAX_CARDS))))
+        _start(task, count, send)
+    gpus = list(map(nvml.Gpu, range(count)))
     queues = [queue.SimpleQueue[Question | None]() for _ in gpus]
-    for gpu, questions in zip(gpus, queues, strict=True):
-        threading.Thread(target=_serve, args=(gpu, questions, send), daemon=True).start()
+    threads = [_start(_serve, gpu, questions, send) for gpu, questions in zip(gpus, queues, strict=True)]
     decoder = msgspec.json.Decoder(Question | Glance)
-    for line in sys.stdin.buffer:
-        with suppress(msgspec.DecodeError):  # A daemon that is killed may leave half a line.
-            if isinstance(question := decoder.decode(line), Glance):
-                threading.Thread(target=_glance, args=(gpus, send), daemon=True).start()
-            else:
-                queues[question.index].put(question)
-    for questions in queues:
-        questions.put(None)
-    deadline = time.monotonic() + LEAVING_PATIENCE_S
-    while any(gpu.fans_set_at is not None for gpu in gpus) and time.monotonic() < deadline:
-        time.sleep(0.02)
-    os._exit(0)  # the daemon is gone, and an orderly exit would wait for any call that hangs
+    try:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.default_int_handler)
+        for line in sys.stdin.buffer:
+            with suppress(msgspec.DecodeError):  # A daemon that is killed may leave half a line.
+                if isinstance(question := decoder.decode(line), Glance):
+                    _start(_glance, gpus, send)
+                else:
+                    queues[question.index].put(question)
+    finally:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        for questions in queues:
+            questions.put(None)
+        _leave([thread for gpu, thread in zip(gpus, threads, strict=True) if gpu.may_have_set_fans])
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ OF_CARDS: dict[str, tuple[str, str | None]] = {
     "desktop": ("an idle desktop holds these MiB", "2560"),
     "thermal": ("thermal slowdown while its core is cool", None),
     "hot": ("its core is hotter by these degrees, and slows under load", "20"),
+    "fan": ("its second fan stands still below this percent, by default always", "101"),
     "brake": ("the power brake", None),
     "drift": ("another tool sets this limit", "300"),
     "deaf": ("writes to it succeed and change nothing", None),

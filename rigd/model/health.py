@@ -130,6 +130,15 @@ class LogEntry(Struct, frozen=True):
     cause: StartFailure | None = None
 
 
+class FanReport(Struct, frozen=True):
+    """What the daemon has done to a card's fans, and what it has seen of them."""
+
+    setting: str | None  # rigd's present setting in words, or None while the card controls them.
+    turning_percent: int  # The speed that rigd had to set to make every fan turn, or 0.
+    is_standing_still: bool
+    is_release_overdue: bool
+
+
 class HostFacts(Struct, frozen=True):
     shm_total_bytes: int | None = None
     shm_free_bytes: int | None = None

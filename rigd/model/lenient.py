@@ -21,7 +21,6 @@ _UNITS: dict[str, dict[str, float]] = {
     "mhz": {"mhz": 1, "ghz": 1000},
     "kwh": {"kwh": 1},
     "max": {"%": 1},
-    "curve": {"%": 1, "c": 1, "°c": 1},
     "gib": {"gib": 1, "gb": 1},
     **dict.fromkeys(("derate", "efficiency", "headroom", "noise"), _SHARE),
 }
@@ -53,6 +52,12 @@ def _number(key: str, typed: str, whole: bool) -> object:
     return int(number) if whole and number == int(number) else number
 
 
+def _in_order(point: list[Any]) -> list[Any]:
+    """Puts the temperature of a fan curve's point first, if its units say that it stands second."""
+    first, second = (str(each).strip().lower() for each in point)
+    return point[::-1] if first.endswith("%") or second.endswith("c") else point
+
+
 def normalise(value: Any, kind: inspect.Type, key: str = "") -> Any:
     """Converts a value to the type of its field.
 
@@ -67,6 +72,10 @@ def normalise(value: Any, kind: inspect.Type, key: str = "") -> Any:
                 name: normalise(each, kinds[name], name) if name in kinds else each
                 for name, each in value.items()
             }
+        case inspect.VarTupleType(item_type=inspect.FloatType() as item), [_, _] if key == "curve":
+            return [
+                normalise(*each) for each in zip(_in_order(value), (item, item), ("c", "max"), strict=True)
+            ]
         case inspect.VarTupleType(item_type=item), list():
             return [normalise(each, item, key) for each in value]
         case inspect.VarTupleType(), str() if key in ("gpus", "days"):

@@ -106,6 +106,11 @@ def _explain(path: Path, record: type, message: str) -> BadInput:
         return BadInput(f"{where}: that is more than the whole.", 'Write a share like 0.8, or "80%".')
     if place.endswith("fan_max"):
         return BadInput(f"{where}: that is no fan speed.", 'Write 20% to 100%, like "50%".')
+    if "curve" in place and problem.startswith("Expected"):
+        advice = (
+            'Give each point a temperature in C and a speed in percent, like [[50, 30], ["70 C", "60%"]].'
+        )
+        return BadInput(f"{where}: that cannot be read as a fan curve.", advice)
     if place.endswith("price_per_kwh") and problem.endswith("got `str`"):
         advice = "Write it in whole units of the currency, without a comma, like 0.30."
         return BadInput(f"{where}: that is no price, or could be read as two.", advice)

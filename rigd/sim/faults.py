@@ -163,6 +163,8 @@ class Injector:
                 change(board, slowdown_reasons=0x48 if name == "thermal" else 0x88)
             case "hot":
                 change(board, extra_heat_c=round(_number(name, value)), slowdown_reasons=0x20)
+            case "fan":
+                change(board, fan_stalls_below_percent=_number(name, value))
             case "drift":
                 change(board, limit_w=min(max(_number(name, value), board.min_w), board.max_w))
 

@@ -100,6 +100,7 @@ class CardState:
     fan_percent: int | None = None  # The fans' speed, if it was set by hand.
     # The rest are faults, which rigd/model/faultnames.py describes.
     extra_heat_c: int = 0
+    fan_stalls_below_percent: float = 0
     # lost, unknown (every call gives error 999), hung, denied (writes need root) or deaf (writes do nothing)
     fault: str | None = None
     absent: str | None = None  # missing, bar, open-module, legacy or vfio

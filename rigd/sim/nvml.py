@@ -24,6 +24,8 @@ SAME_READING_S = 0.02
 LISTING_S = 0.0045
 DESKTOP_PID = 2**22  # No real process has it.
 RECOVERY_ACTION_FIELD = 230
+HARDWARE_THERMAL_SLOWDOWN = 0x40
+RPM_PER_PERCENT = 30
 OK = pynvml.NVML_SUCCESS
 _FAULT_CODES = {"lost": pynvml.NVML_ERROR_GPU_IS_LOST, "unknown": pynvml.NVML_ERROR_UNKNOWN}
 
@@ -72,6 +74,12 @@ class Card:
         return by_draw_c + self.board.index % 4 + self.state.extra_heat_c
 
     @property
+    def fan_percent(self) -> int:
+        if self.state.slowdown_reasons & HARDWARE_THERMAL_SLOWDOWN:
+            return self.state.fan_percent or 100
+        return self.state.fan_percent or (self.temperature_c if self.clients else 0)
+
+    @property
     def link_gen(self) -> int:
         trained = self.hardware.wires(self.board)[-1].gen or 1
         return trained if self.is_awake else min(trained, self.board.idle_gen)
@@ -101,10 +109,7 @@ _NUMBERS: dict[str, tuple[str, Callable[[Card], float | tuple[float, ...]]]] = {
         lambda card: (card.board.min_w * 1000, card.board.max_w * 1000),
     ),
     "GetTemperature": ("temperature", lambda card: card.temperature_c),
-    "GetFanSpeed": (
-        "fan",
-        lambda card: card.state.fan_percent or (card.temperature_c if card.clients else 0),
-    ),
+    "GetFanSpeed": ("fan", lambda card: card.fan_percent),
     "GetPerformanceState": ("", lambda card: 2 if card.is_awake else 8),
     "GetClockInfo": (
         "",
@@ -216,6 +221,11 @@ def _get_traffic(card: Card, way: Any, kb_per_s: Any) -> None:
     _fill(kb_per_s, value=round(link_gb_per_s * 1e6 * share * card.load_percent / 100))
 
 
+def _get_fan_rpm(card: Card, info: Any) -> None:
+    is_still = info._obj.fan == 1 and card.fan_percent < card.state.fan_stalls_below_percent
+    _fill(info, speed=0 if is_still else card.fan_percent * RPM_PER_PERCENT)
+
+
 def _write(card: Card, **changes: object) -> int | None:
     if card.state.fault == "denied":
         return int(pynvml.NVML_ERROR_NO_PERMISSION)
@@ -257,6 +267,7 @@ _CALLS: dict[str, tuple[str, Callable[..., int | None]]] = {
     "GetNvLinkRemotePciInfo_v2": ("", lambda card, _link, info: _get_pci(card, info, card.board.nvlink)),
     "GetP2PStatus": ("", _get_p2p),
     "RegisterEvents": ("events", lambda card, _types, _events: None),
+    "GetFanSpeedRPM": ("fan", _get_fan_rpm),
     "SetFanSpeed_v2": ("fan", lambda card, _fan, percent: _write(card, fan_percent=percent)),
     "SetDefaultFanSpeed_v2": ("fan", lambda card, _fan: _write(card, fan_percent=None)),
     "SetGpuLockedClocks": ("clocks", _lock_clocks),

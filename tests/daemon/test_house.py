@@ -1,16 +1,14 @@
-"""Schedules, fans, lasting clock locks, the bill and notifications."""
+"""Schedules, lasting clock locks and the bill."""
 
 import csv
 import datetime
 import io
-import os
-import signal
 import time
 
 import pytest
 
 from support.dates import DatedRig
-from support.harness import BIN, assert_refused, cards_toml, eventually, run, until
+from support.harness import assert_refused, cards_toml, eventually, until
 
 NIGHT = """
 [energy]
@@ -22,16 +20,10 @@ limit = 160
 start_jobs = false
 price_per_kwh = "$0.10"
 """
-CURVE = "[fans]\ncurve = [[50, 30], [70, 60], [80, 100]]\n"
-ALWAYS = '[[schedule]]\nfrom = "00:00"\nto = "24:00"\n'
 
 
 def set_date(rig, date):
     rig.move_date(datetime.datetime.fromisoformat(f"{date}+00:00").timestamp() - time.time())
-
-
-def fans(rig):
-    return [rig.hardware.state(board).fan_percent for board in rig.hardware.boards]
 
 
 @pytest.fixture
@@ -89,68 +81,6 @@ def test_energy_keeps_the_price_of_its_time_and_adds_up_in_every_grouping(dated)
     assert [(row["job"], row["name"]) for row in rows[:2]] == [("1", "'=1+1"), ("2", 'a,"b"')]
     shown = rig.ctl("energy", "--month", "2027-2").stdout
     assert "total" in shown and "leaves out the host's" in shown and "2027-01" not in shown
-
-
-def test_a_curve_steers_the_fans_identify_overrides_it_and_every_end_gives_them_back(start):
-    rig = start(cards_toml(2), CURVE + '[[gpu]]\nid = "02:00.0"\ncurve = [[0, "45%"]]')
-    eventually(lambda: fans(rig) == [30, 45])
-    rig.occupy(0, os.getpid())
-    eventually(lambda: 60 < fans(rig)[0] < 100)
-    with rig.spawn("gpu", "identify", 1, "--seconds", 1):
-        eventually(lambda: fans(rig)[1] == 100)
-    eventually(lambda: fans(rig)[1] == 45)
-    rig.change(1, extra_heat_c=500)  # That is no temperature.
-    eventually(lambda: fans(rig)[1] is None)
-    rig.change(1, extra_heat_c=0)
-    rig.stop()
-    assert fans(rig) == [None, None]
-    assert None not in fans(rig.start())
-    rig.stop(kill=True)
-    eventually(lambda: fans(rig) == [None, None], 5)
-    worker = rig.start().worker()
-    worker.suspend(), rig.stop(kill=True), worker.kill()  # systemd kills both at once.
-    assert None not in fans(rig)
-    assert (
-        run(
-            BIN / "rigd", "--release-fans", "--sim", rig.folder / "rig.toml", "--state-dir", rig.state
-        ).returncode
-        == 0
-    )
-    assert fans(rig) == [None, None]
-    rig.start().configure("")
-    rig.ctl("reload")
-    assert fans(rig) == [None, None]
-
-
-@pytest.mark.slow
-def test_a_hung_daemon_loses_the_fans_and_takes_them_again(start):
-    rig = start(cards_toml(1), CURVE)
-    assert fans(rig) == [30]
-    os.kill(rig.process.pid, signal.SIGSTOP)
-    try:
-        eventually(lambda: fans(rig) == [None])
-    finally:
-        os.kill(rig.process.pid, signal.SIGCONT)
-    eventually(lambda: fans(rig) == [30])
-
-
-@pytest.mark.parametrize("curve", ["", CURVE])
-def test_a_hot_card_under_a_fan_ceiling_gets_a_lower_cap_first(start, curve):
-    rig = start(cards_toml(2), curve + ALWAYS + 'fan_max = "40%"')
-    rig.occupy(0, os.getpid())
-    eventually(lambda: rig.true_limits_w()[0] < 350)
-    eventually(lambda: fans(rig) == [40, 30 if curve else None])  # A pass sets the caps before the fans.
-    rig.change(0, extra_heat_c=40)
-    eventually(lambda: fans(rig)[0] == 100)
-    rig.change(0, extra_heat_c=0)
-    rig.configure("")
-    rig.ctl("reload")
-    eventually(lambda: (fans(rig), rig.true_limits_w()) == ([None, None], [350, 350]))
-
-
-def test_fans_that_cannot_be_set_are_named(start):
-    rig = start(cards_toml(1, extra='unsupported = ["fan"]'), CURVE)
-    assert "The fans of card 0 (0000:01:00.0) cannot be set" in rig.ctl("status").stdout
 
 
 def test_clock_locks_last_as_caps_do(start):

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from rigd.base import text
 from rigd.model.cards import Card, name_cards
 from rigd.model.health import Finding, Severity
@@ -74,7 +76,10 @@ def _slowdowns(facts: Facts, card: Card) -> Iterator[Finding]:
     is_warm = bool(slowdown and (slowdown.temperature_c or 0) >= COLD_CORE_C)
     is_suspect = bool(stuck or facts.sightings[card.bus_id].sensors.is_power_doubted)
     if slowdown and (slowdown.cause == "power_brake" or is_warm or not is_suspect):
-        yield _slowdown(card, slowdown, None if slowdown is active else facts.now - slowdown.last)
+        finding = _slowdown(card, slowdown, None if slowdown is active else facts.now - slowdown.last)
+        if slowdown.cause != "power_brake" and (fans := facts.fans.get(card.bus_id)) and fans.setting:
+            finding = replace(finding, advice=f"{finding.advice} {fans.setting}.")
+        yield finding
     elif stuck:
         yield _stuck(card, stuck)
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from rigd.model.cards import Card, name_cards
-from rigd.model.health import HostFacts, LogEntry, XidCount
+from rigd.model.health import FanReport, HostFacts, LogEntry, XidCount
 from rigd.model.links import Segment
 from rigd.model.probes import Results
 from rigd.model.readings import Fault, Sensors, Sighting
@@ -38,6 +38,7 @@ class Facts:
     blocked: Mapping[str, tuple[int, str]] = field(default_factory=dict)  # IOMMU faults, and the first line.
     stuck: Mapping[str, Sensors] = field(default_factory=dict)  # The readings under load of each such card.
     dismissed: Collection[str] = ()
+    fans: Mapping[str, FanReport] = field(default_factory=dict)
 
     def named(self, bus_ids: Sequence[str]) -> str:
         cards = [card for card in self.cards if card.bus_id in bus_ids]

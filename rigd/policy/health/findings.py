@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from rigd.model.cards import Card
 from rigd.model.health import GRAVITY, Finding, Severity
-from rigd.policy.health import card_rules, host_rules, incidents, link_rules
+from rigd.policy.health import card_rules, fan_rules, host_rules, incidents, link_rules
 from rigd.policy.health.facts import Facts
 
 SETTLE_S = 2  # errors come in a rush before a card fails, and all of it is one incident
@@ -25,6 +25,7 @@ def find(facts: Facts, more: Sequence[Finding]) -> list[Finding]:
         *link_rules.links(facts),
         *(finding for card in rest for finding in card_rules.troubles(facts, card)),
         *card_rules.groups(facts, rest),
+        *fan_rules.troubles(facts, rest),
         *host_rules.probes(facts),
         *host_rules.blind_spots(facts),
     )

@@ -26,7 +26,7 @@ class Slowdown:
         return self.last - self.since >= LASTS_S
 
 
-def _cause(sensors: Sensors) -> Cause | None:
+def cause_of(sensors: Sensors) -> Cause | None:
     reasons = sensors.slowdown_reasons or 0
     if reasons & _POWER_BRAKE:
         return "power_brake"
@@ -41,7 +41,7 @@ class SlowdownWatch:
         self.past: dict[str, Slowdown] = {}
 
     def observe(self, bus_id: str, sensors: Sensors, read_at: float) -> None:
-        cause, before = _cause(sensors), self.active.pop(bus_id, None)
+        cause, before = cause_of(sensors), self.active.pop(bus_id, None)
         if cause:
             since = before.since if before and before.cause == cause else read_at
             self.active[bus_id] = Slowdown(cause, since, read_at, sensors.temperature_c, sensors.sm_clock_mhz)

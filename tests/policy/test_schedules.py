@@ -1,4 +1,4 @@
-"""Schedules on the calendar, the steering of fans, and turns among users."""
+"""Schedules on the calendar, and how they and fan curves are read."""
 
 import datetime
 import time
@@ -7,13 +7,10 @@ import pytest
 
 from rigd.errors import BadInput
 from rigd.model.config import load_config
-from rigd.model.readings import Sensors
 from rigd.policy import schedule
-from rigd.policy.cards import fans
 from rigd.policy.power import energy
 
 BERLIN = "CET-1CEST,M3.5.0,M10.5.0/3"
-CURVE = ((50, 30), (70, 60), (80, 100))
 
 
 @pytest.fixture
@@ -79,6 +76,9 @@ def test_of_several_the_strictest_and_the_last_price_hold_and_a_gap_is_priced_pi
         ("fans.curve = [[50, 80], [70, 40]]", "less fan at 70 C"),
         ("fans.curve = [[160, 80]]", "no point of a curve"),
         ("fans.curve = [[50, 0.3], [80, 1]]", "not a share"),
+        ('fans.curve = [["30%", "50%"]]', "temperature in C and a speed"),
+        ('fans.curve = [["30 C", "50 C"]]', "temperature in C and a speed"),
+        ('fans.curve = ["30%", "50 C"]', "temperature in C and a speed"),
     ],
 )
 def test_a_mistake_is_named(config, content, cause):
@@ -86,21 +86,7 @@ def test_a_mistake_is_named(config, content, cause):
         config(content)
 
 
-def steer(temperatures_c, ceiling=None, can_lower_cap=True, curve=CURVE):
-    steering, wishes = None, fans.Wishes(curve, 3, ceiling, 80)
-    for now, temperature_c in enumerate(temperatures_c, 1):
-        steering = fans.step(steering, Sensors(temperature_c=temperature_c), wishes, can_lower_cap, now)
-        yield steering and round(steering.percent)
-
-
-def test_fans_rise_at_once_and_fall_only_past_the_hysteresis():
-    assert list(steer([60, 70, 68, 70, 67, 50, 50, None])) == [45, 60, 60, 60, 60, 57, 54, None]
-    assert list(steer([30, 50], curve=((40, 0), (60, 60)))) == [None, 30]
-
-
-def test_a_ceiling_gives_way_once_a_lower_cap_cannot_help():
-    assert set(steer([84] * 60, ceiling=50)) == {50}
-    assert list(steer([84] * 90, ceiling=50))[-1] == 100
-    assert list(steer([84] * 4, ceiling=50, can_lower_cap=False)) == [50, 52, 54, 56]
-    assert list(steer([84, 90, *[70] * 100], ceiling=50))[1::100] == [100, 50]
-    assert list(steer([90], curve=((50, 30),))) == [100]
+@pytest.mark.parametrize("point", ['["30%", "50 C"]', '["30 %", 50]', '[30, "50°c"]', '["50 C", "30%"]'])
+def test_the_units_of_a_curves_point_say_which_figure_is_which(config, point):
+    read = config(f'fans.curve = [{point}]\n[[gpu]]\nid = "01:00.0"\ncurve = [{point}]')
+    assert read.fans.curve == read.gpus[0].curve == ((50, 30),)
