@@ -39,6 +39,8 @@ def warnings_on_cards(rig: Rig, cards: Sequence[Card]) -> list[str]:
     warnings = [*rig.inventory.warnings, *rig.power.warnings(cards), *rig.fans.warnings(cards)]
     if rig.health.reboot_signs:
         warnings.append("Reboot needed: NVIDIA's driver has had a fatal error, and no job starts until then.")
+    if cards and not any(card.schedulable for card in cards):
+        warnings.append("No card can take a job, since each has schedulable = false in the configuration.")
     if absent := rig.cabling.resolved.absent:
         warnings.append(f"The configuration names cards that are not here: {', '.join(absent)}.")
     return warnings

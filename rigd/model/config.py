@@ -14,7 +14,7 @@ from rigd.base import paths
 from rigd.model import tomlfile
 from rigd.model.events import EventKind
 from rigd.model.jobs import ClockMhz, Priority
-from rigd.model.times import Days, TimeOfDay
+from rigd.model.times import DAY_MINUTES, WEEK_MINUTES, Days, TimeOfDay
 from rigd.model.tomlfile import Table
 from rigd.model.values import (
     CardId,
@@ -80,6 +80,13 @@ class Schedule(Table, frozen=True):
     def __post_init__(self) -> None:
         if self.start_jobs and not (self.limit or self.fan_max) and self.price_per_kwh is None:
             raise ValueError("it changes nothing; add limit, fan_max, price_per_kwh or start_jobs = false")
+
+    @property
+    def minutes(self) -> set[int]:
+        """Returns the minutes of the week in which it is in force, counted from Monday 00:00."""
+        length = (self.end.minutes - self.start.minutes) % DAY_MINUTES or DAY_MINUTES
+        starts = (day * DAY_MINUTES + self.start.minutes for days in self.days for day in days.numbers)
+        return {minute % WEEK_MINUTES for start in starts for minute in range(start, start + length)}
 
 
 class FanSettings(Table, frozen=True):
@@ -171,7 +178,7 @@ class BenchSettings(Table, frozen=True):
 
 class Notify(Table, frozen=True):
     command: Annotated[tuple[str, ...], Meta(min_length=1)]
-    on: tuple[Literal[EventKind, "failed"], ...] = ("health", "outage", "stall", "failed")
+    on: tuple[Literal[EventKind, "failed", "ended"], ...] = ("health", "outage", "stall", "failed")
     user: Name = "nobody"
 
 

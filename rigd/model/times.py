@@ -2,6 +2,8 @@
 
 import re
 
+DAY_MINUTES = 24 * 60
+WEEK_MINUTES = 7 * DAY_MINUTES
 WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
 _TIME = re.compile(r"([0-9]{1,2})(?:[:.h]([0-9]{2})(?::00)?)?\s*(?:([ap])\.?m\.?)?")
 _NAMED_TIMES = {"midnight": "0:00", "noon": "12:00"}

@@ -13,9 +13,7 @@ from msgspec.structs import replace
 from rigd.base import text
 from rigd.model.config import Schedule
 from rigd.model.power import InForce
-
-DAY_MINUTES = 24 * 60
-WEEK_MINUTES = 7 * DAY_MINUTES
+from rigd.model.times import DAY_MINUTES, WEEK_MINUTES
 
 Schedules = tuple[Schedule, ...]
 
@@ -24,11 +22,8 @@ Schedules = tuple[Schedule, ...]
 def _week(schedules: Schedules) -> list[InForce]:
     applying: list[tuple[int, ...]] = [()] * WEEK_MINUTES
     for number, each in enumerate(schedules):
-        length = (each.end.minutes - each.start.minutes) % DAY_MINUTES or DAY_MINUTES
-        for day in {day for days in each.days for day in days.numbers}:
-            start = day * DAY_MINUTES + each.start.minutes
-            for minute in range(start, start + length):
-                applying[minute % WEEK_MINUTES] += (number,)
+        for minute in each.minutes:
+            applying[minute] += (number,)
     joined = {numbers: _strictest([schedules[n] for n in numbers]) for numbers in set(applying)}
     return [joined[numbers] for numbers in applying]
 

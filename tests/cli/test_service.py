@@ -94,7 +94,26 @@ def test_init_writes_a_file_that_changes_nothing_until_its_comments_are_taken_of
     understood = rig.json("config", "check", "edited.toml")
     assert [gpu["id"] for gpu in understood["gpu"]] == understood["circuit"][0]["gpus"] == rig.column("uuid")
     assert "# RTX 3090 at 0000:01:00.0, limits from 100 to 350 W" in written
-    assert understood["power"]["limit"] == "240 W"
+    rig.configure((rig.folder / "edited.toml").read_text())
+    rig.json("reload")
+    assert len(rig.ended(rig.submit("true", "all"))["gpus"]) == 7
+    assert all(cap["ceiling_w"] < limit_w for cap, limit_w in zip(rig.column("cap"), before_w, strict=True))
+
+
+def test_config_check_says_what_it_understood_and_warns_when_no_job_could_run(start):
+    rig = start(cards_toml(2))
+    barred = '[[gpu]]\nid = "0{}:00.0"\nschedulable = false\nlimit = 350\n'.format
+    base = 'power.limit = 240\nfans.curve = [["30%", "50 C"]]\n'
+    done = rig.ctl("config", "check", rig.write("one.toml", base + barred(1)))
+    assert "fans: 30% at 50 C" in done.stdout and "0000:01:00.0: cap 350 W, takes no jobs" in done.stdout
+    assert "higher [[gpu]] limit" in done.stderr and "no card" not in done.stderr
+    rig.configure(base + barred(1) + barred(2))
+    assert "No card can take a job" in rig.ctl("reload").stdout + rig.ctl("status").stdout
+    assert "no card can take a job" in rig.ctl("config", "check", "rigd.toml", "--json").stderr
+    rig.stop()
+    assert "can take a job" in rig.ctl("config", "check", "rigd.toml").stderr
+    quiet = rig.write("quiet.toml", '[[schedule]]\nfrom = "7:00"\nto = "7:00"\nstart_jobs = false')
+    assert "no job can ever start" in rig.ctl("config", "check", quiet).stderr
 
 
 def test_init_never_gives_the_real_rig_simulated_cards(rig, monkeypatch):

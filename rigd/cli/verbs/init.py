@@ -23,8 +23,7 @@ TEMPLATE = """\
 # As it stands, it changes no card's settings.
 
 [power]
-# limit = 240            # watts for each card, or a share of its default such as "55%"
-# job_limit = 300        # how far a job's --power may go
+# limit = {limit:<14} # watts for each card, or a share of its default such as "55%"
 # max_temperature_c = 80 # above this, a card's cap is lowered
 
 [energy]
@@ -41,26 +40,28 @@ TEMPLATE = """\
 # other_watts = 300      # all else on it, such as the host
 # gpus = [{card_ids}]
 
-# One for each power supply.
+# One for each power supply, with the cards that it feeds.
 # [[psu]]
 # name = "left"
 # watts = 1600
 # headroom = 0.2
-# gpus = [{card_ids}]
+# gpus = [{supplied_ids}]
 
-# Quiet hours. They lie over the caps above, and never change them.
+# Quiet hours. A schedule also takes limit, price_per_kwh and start_jobs.
 # [[schedule]]
 # from = "22:00"
 # to = "07:00"
 # fan_max = "50%"
-# start_jobs = false
 
 [jobs]
 # cancel_grace_s = 30    # from SIGTERM to SIGKILL: the time to save a checkpoint
 # log_limit_mib = 64     # for each job
 # keep_ended = 10000     # older jobs are forgotten, with their logs
-# keep_days = 90
+
+# One for each card. It also takes the keys limit, expect (its link) and schedulable.
 """
+USUAL_LIMIT_W = 240
+CARDS_ON_EXAMPLE_SUPPLY = 3  # The lowest limits of any three consumer cards fit on it.
 EXAMPLES = """examples:
   rigctl init
   rigctl init rigd.toml"""
@@ -146,9 +147,19 @@ def from_driver(folder: Path) -> list[CardEntry]:
 
 
 def content(cards: list[CardEntry]) -> str:
-    listed = (text.printable(f'#     "{_id(card)}", # {_describe(card)}') for card in cards)
-    card_ids = "".join(f"\n{line}" for line in listed) + "\n# "
-    return TEMPLATE.format(card_ids=card_ids) + "".join(_card(*numbered) for numbered in enumerate(cards))
+    """Every line that looks like a setting has to be safe to uncomment, since owners uncomment them all."""
+    raises_none = all((card.default_limit_w or 0) >= USUAL_LIMIT_W for card in cards)
+    tables = TEMPLATE.format(
+        limit=USUAL_LIMIT_W if raises_none else '"70%"',
+        card_ids=_listed(cards),
+        supplied_ids=_listed(cards[:CARDS_ON_EXAMPLE_SUPPLY]),
+    )
+    return tables + "".join(_card(*numbered) for numbered in enumerate(cards))
+
+
+def _listed(cards: list[CardEntry]) -> str:
+    lines = (text.printable(f'#     "{_id(card)}", # {_describe(card)}') for card in cards)
+    return "".join(f"\n{line}" for line in lines) + "\n# "
 
 
 def _id(card: CardEntry) -> str:
@@ -167,14 +178,13 @@ def _card(number: int, card: CardEntry) -> str:
     if card.min_limit_w and card.max_limit_w:
         default = text.figure(card.default_limit_w, " W")
         about.append(f"limits from {card.min_limit_w:g} to {card.max_limit_w:g} W, {default} by default")
+    if card.expected_width:
+        about.append(f"link {text.link(card.expected_gen, card.expected_width)}")
     lines = (
         f"# {', '.join(about)}",
         "[[gpu]]",
         f'id = "{_id(card)}"',
         f'# name = "riser{number}"',
-        f"# limit = {card.default_limit_w or 240:g}",
-        f'# expect = "gen{card.expected_gen or 4} x{card.expected_width or 4}"',
-        "# schedulable = false",
     )
     return "\n" + "".join(text.printable(line) + "\n" for line in lines)
 
