@@ -7,10 +7,12 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import rigd
 from rigd.base import paths
+from rigd.base.commandline import CONTAINER_ENGINES
 from rigd.cli.install import home, trust
 from rigd.errors import RigError
 from rigd.model.config import Config, load_config
@@ -28,6 +30,8 @@ LINK = "usr/local/bin/rigctl"
 CONFIG = "etc/rigd/rigd.toml"
 HEADER = "# Written by `rigctl install`, which replaces it. Put changes in a drop-in: `systemctl edit`.\n"
 
+_ENV = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin:/snap/bin"}
+
 Say = Callable[[str], None]
 
 
@@ -36,27 +40,54 @@ def install(root: Path, with_torch: bool, say: Say) -> None:
     # A running daemon is not traded for one that would not start.
     config = load_config(root / CONFIG) if (root / CONFIG).exists() else Config()
     programs = _programs(root, with_torch, say)
+    units_before = _units(root)
     for name, place in FILES.items():
         content = (DATA / name).read_text().replace(f"{home.HOME}/bin", str(programs))
         _write(root / place, HEADER + content if name in UNITS else content)
     _link(root / LINK, programs / "rigctl", say)
-    _remove_metrics(root)
-    if listen := config.metrics.listen:
+    if not (listen := config.metrics.listen):
+        _remove_metrics(root)
+    else:
         _write(root / METRICS_FILE, HEADER + (DATA / METRICS_UNIT).read_text().replace("{listen}", listen))
     if root == Path("/"):
-        _start(say, (METRICS_UNIT,) if listen else ())
+        _start(say, (METRICS_UNIT,) if listen else (), _units(root) != units_before)
+
+
+def _units(root: Path) -> dict[str, bytes]:
+    paths = (root / place for place in (*(FILES[name] for name in UNITS), METRICS_FILE))
+    return {path.name: path.read_bytes() for path in paths if path.exists()}
+
+
+def _reload_systemd(say: Say) -> None:
+    """With systemd's cgroup driver, a reload takes the cards from containers that NVIDIA's hook set up."""
+    running = [name for engine in CONTAINER_ENGINES for name in _running_containers(engine)]
+    _call("systemctl", "daemon-reload")
+    if running:
+        say(
+            "Warning: systemd had to be reloaded, which can take the cards away from running containers. "
+            f"Restart any of these that uses a card: {', '.join(running)}."
+        )
+
+
+def _running_containers(engine: str) -> list[str]:
+    with suppress(OSError, subprocess.TimeoutExpired):
+        command = engine, "ps", "--format", "{{.Names}}"
+        return subprocess.run(
+            command, capture_output=True, text=True, env=_ENV, timeout=20, check=False
+        ).stdout.split()
+    return []
 
 
 def _remove_metrics(root: Path) -> None:
     if root == Path("/") and (root / METRICS_FILE).exists():
-        _call("systemctl", "disable", "--now", METRICS_UNIT)
+        _call("systemctl", "disable", "--no-reload", "--now", METRICS_UNIT)
     (root / METRICS_FILE).unlink(missing_ok=True)
 
 
 def uninstall(root: Path, say: Say) -> None:
     live = root == Path("/")
     if live and (root / FILES["rigd.service"]).exists():
-        _call("systemctl", "disable", "--now", *UNITS)
+        _call("systemctl", "disable", "--no-reload", "--now", *UNITS)
     _remove_metrics(root)
     for place in FILES.values():
         (root / place).unlink(missing_ok=True)
@@ -66,7 +97,7 @@ def uninstall(root: Path, say: Say) -> None:
             (root / LINK).unlink()
         shutil.rmtree(own_home)
     if live:
-        _call("systemctl", "daemon-reload")
+        _reload_systemd(say)
     say("The service is gone. Running jobs run on, and the cards keep their caps until the next boot.")
     say(f"Kept: /etc/rigd, /var/lib/rigd, and the groups {paths.GROUP} and {paths.ADMIN_GROUP}.")
 
@@ -94,6 +125,10 @@ def _programs(root: Path, with_torch: bool, say: Say) -> Path:
 
 
 def _write(path: Path, content: str) -> None:
+    if (
+        path.exists() and path.read_bytes() == content.encode()
+    ):  # A new date would make systemd want a reload.
+        return
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.new")
     draft.write_text(content)
@@ -110,10 +145,14 @@ def _link(link: Path, target: Path, say: Say) -> None:
         say(f"{link} is another file, and was left alone. The service's own is {target}.")
 
 
-def _start(say: Say, more_sockets: tuple[str, ...]) -> None:
+def _start(say: Say, more_sockets: tuple[str, ...], have_units_changed: bool) -> None:
     _call("systemd-sysusers", "/" + FILES["rigd.sysusers"])
-    _call("systemctl", "daemon-reload")
-    _call("systemctl", "enable", *UNITS, *more_sockets)
+    units = *UNITS, *more_sockets
+    states = _call("systemctl", "show", "--property=UnitFileState,NeedDaemonReload", *units).split()
+    if states.count("UnitFileState=enabled") < len(units):
+        _call("systemctl", "enable", "--no-reload", *units)
+    if have_units_changed or "NeedDaemonReload=yes" in states:
+        _reload_systemd(say)
     subprocess.run(["systemctl", "reset-failed", *UNITS], capture_output=True, check=False)
     if (user := os.environ.get("SUDO_USER", "root")) != "root":
         _call("usermod", "--append", "--groups", f"{paths.GROUP},{paths.ADMIN_GROUP}", "--", user)
@@ -123,7 +162,7 @@ def _start(say: Say, more_sockets: tuple[str, ...]) -> None:
         if more_sockets:
             # The service holds the port too, and a socket unit does not start beside a running service.
             _call("systemctl", "stop", "rigd.service")
-            _call("systemctl", "start", *more_sockets)
+            _call("systemctl", "restart", *more_sockets)
         _call("systemctl", "restart", "rigd.service")
     except RigError:
         journal = _call("journalctl", "--unit=rigd.service", "--lines=30", "--output=cat").splitlines()
@@ -140,8 +179,7 @@ def _start(say: Say, more_sockets: tuple[str, ...]) -> None:
 
 
 def _call(*command: str) -> str:
-    env = {"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"}
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=env, check=False)
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", env=_ENV, check=False)
     if done.returncode:
         first_line = done.stderr.strip().partition("\n")[0]
         raise RigError(f"`{' '.join(command)}` failed: {first_line}", "Mend that, and run this again.")
