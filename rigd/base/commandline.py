@@ -34,6 +34,7 @@ _WRAPPERS = (
 _NAMING_OPTIONS = ("-n", "--name", "-p", "--python", "-w", "--with", "--extra", "--group", "-e", "--package")
 CONTAINER_ENGINES = ("docker", "podman")
 SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
+INTERACTIVE_SHELLS = (*SHELLS, "fish", "tcsh", "csh", "busybox")
 _PYTHON = re.compile(r"(python|pypy)[0-9.]*t?")
 
 

@@ -15,7 +15,7 @@ VERBS = {
     "health": "findings, with advice",
     "topo": "the PCIe tree: expected, trained and measured links",
     "bench": "measure the links and all-reduce",
-    "gpu": "drain, undrain, accept or identify a card, or show its history",
+    "gpu": "drain, accept or identify a card, undo that, or show its history",
     "run": "run a job",
     "shell": "your shell, with cards of its own",
     "plan": "show what run would choose and why, starting nothing",

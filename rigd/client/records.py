@@ -212,6 +212,7 @@ class Event(TypedDict):
     count: int
     finding: Finding | None
     is_failure: bool
+    is_ending: bool
 
 
 class Segment(TypedDict):
@@ -414,6 +415,7 @@ class Attempt(TypedDict):
     attempt: int
     exit_code: int | None
     reason: str | None
+    error: str | None
     gpus: list[str]
     started_unix_s: float | None
     ended_unix_s: float | None
@@ -424,6 +426,7 @@ class Job(TypedDict):
     state: JobState
     kind: Literal["batch", "service", "shell"]
     name: str
+    full_name: str | None
     user: str
     uid: int
     command: list[str] | None
@@ -516,6 +519,7 @@ class Request(TypedDict, total=False):
     umask: int
     sizing: Sizing
     script_digest: str | None
+    full_name: str | None
     accumulate: bool
     observe: bool
     fix_sync: bool
@@ -548,6 +552,7 @@ class Request(TypedDict, total=False):
     preemptible: bool
     interactive: bool
     may_start_containers: bool
+    logs_screen: bool
     source: Source | None
     source_file: str | None
     now: bool
@@ -637,6 +642,7 @@ class Changed(JobList):
 
 class LogFrame(TypedDict):
     offset: int
+    skipped_bytes: int
     lines: str
     open_line: str
     last: bool
@@ -658,6 +664,7 @@ class BillRow(TypedDict):
     wall_cost: float | None
     job_id: int | None
     user: str | None
+    unpriced_kwh: float
 
 
 class Energy(Answer):
@@ -742,6 +749,10 @@ class CardPast(TypedDict):
 
 class CardPasts(Answer):
     gpus: list[CardPast]
+
+
+class AcceptPreview(Messages):
+    has_failure: bool
 
 
 class Identified(Messages):

@@ -34,6 +34,7 @@ class Events:
         job_id: int | None = None,
         finding: Finding | None = None,
         is_failure: bool = False,
+        is_ending: bool = False,
     ) -> None:
         now, message = time.time(), text.printable(message)
         self._recent = {m: e for m, e in self._recent.items() if 0 <= now - e.at_unix_s < REPEAT_WITHIN_S}
@@ -41,9 +42,7 @@ class Events:
         if kind in ("drift", "cap_failed") and (earlier := self._recent.get(message)):
             event = replace(earlier, last_unix_s=now, count=earlier.count + 1)
         else:
-            event = Event(
-                0, kind, message, tuple(gpus), job_id, now, now, finding=finding, is_failure=is_failure
-            )
+            event = Event(0, kind, message, tuple(gpus), job_id, now, now, 1, finding, is_failure, is_ending)
             log.info("%s", message)
         if kind in ("drift", "cap_failed"):
             self._recent[message] = event

@@ -20,6 +20,7 @@ from rigd.daemon.store.rowtext import DamagedRecord
 from rigd.daemon.store.store import EVENTS_KEPT, Store
 from rigd.errors import BadInput, RigError
 from rigd.host.filewatch import FileWatch
+from rigd.host.inhibitor import SleepInhibitor
 from rigd.host.nvml_client import Nvml
 
 log = logging.getLogger("rigd")
@@ -40,7 +41,8 @@ class Daemon:
             state_dir,
             powerfile.PowerFile(state_dir),
             Nvml(machine.nvml_worker_command),
-            Notifier(machine.simulated),
+            Notifier(machine.simulated, lambda: self.rig.notifier.save(self.rig.store)),
+            SleepInhibitor(machine.inhibit_sleep_command),
         )
         config_file.refuse_if_emptied(self._base.power_file.memory.config)
         self._database = state_dir / DATABASE
@@ -153,6 +155,7 @@ class Daemon:
         await self._loop.stop()
 
     async def close(self) -> None:
+        self._base.inhibitor.hold(False)
         await self.rig.close()
         await self._base.nvml.close()
         self.rig.store.close()

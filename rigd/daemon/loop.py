@@ -156,10 +156,12 @@ class Loop:
         rig = self._rig
         self._look_after_files()
         rig.events.flush()
+        rig.notifier.save(rig.store)
         rig.outages.save()
         if rig.config_file.config:  # Without it, how long jobs are to be kept may not be known.
             rig.pruner.advance(rig.config.jobs)
         self._save_vitals(cards)
+        rig.inhibitor.hold(bool(rig.jobs.entries("running")) or rig.dispatcher.any_in_line)
         rig.host_load = hostfacts.load()
         foreign = (f"{card.label} is foreign: {card.reason}" for card in cards if card.state == "foreign")
         lines = dict.fromkeys((*foreign, *status.warnings_on_cards(rig, cards)))

@@ -17,6 +17,7 @@ class Machine:
     boot_id: str
     read_host: Callable[[], HostFacts] = hostfacts.read
     launcher: Launcher = field(default_factory=Detached)
+    inhibit_sleep_command: Sequence[str] = ()  # The machine stays awake while this runs.
     circuits: tuple[Circuit, ...] = ()  # They are used where the configuration has none.
     simulated: bool = False  # It is only ever used as a label.
     job_prefix: str = "rigd: "  # It starts the lines that rigd prints into a job's output.

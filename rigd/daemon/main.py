@@ -21,7 +21,7 @@ from rigd.daemon.lifecycle import Daemon, has_run_before
 from rigd.daemon.machine import Machine
 from rigd.daemon.store.powerfile import PowerFile
 from rigd.errors import BadInput, RigError
-from rigd.host import launchers, sockets
+from rigd.host import inhibitor, launchers, sockets
 from rigd.host.nvml_client import WORKER_MODULE, Nvml
 from rigd.model.config import Config
 from rigd.policy.health import fan_rules
@@ -109,7 +109,7 @@ def _run(options: argparse.Namespace) -> None:
         except OSError as error:
             advice = "Check that folder and its disk, or give another --state-dir."
             raise RigError(f"cannot use the state in {state_dir}: {error}.", advice) from None
-        machine = replace(machine, launcher=launchers.choose())
+        machine = replace(machine, launcher=launchers.choose(), inhibit_sleep_command=inhibitor.COMMAND)
         asyncio.run(_serve(lambda: Daemon(machine, config_file, state_dir), server, listen_for_metrics))
 
 

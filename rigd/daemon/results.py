@@ -85,13 +85,22 @@ class ProbeResults:
     def note_losses_checked(self, bus_ids: Iterable[str]) -> None:
         self.record.losses_checked.update(bus_ids)
 
-    def forget_best(self, uuid: str) -> None:
+    def forget_best(self, uuid: str) -> dict[str, float]:
+        """Returns the rates that it has forgotten."""
         record = self.record
-        record.best_gb_per_s = {
-            key: rate for key, rate in record.best_gb_per_s.items() if not key.startswith(uuid)
+        own = {
+            key: record.best_gb_per_s.pop(key) for key in list(record.best_gb_per_s) if key.startswith(uuid)
         }
         if result := record.links.get(uuid):
             record.links[uuid] = replace(result, best_gb_per_s=result.gb_per_s)
+        return own
+
+    def restore_best(self, uuid: str, place: str, rates_gb_per_s: Mapping[str, float]) -> None:
+        record = self.record
+        for key, rate in rates_gb_per_s.items():
+            record.best_gb_per_s[key] = max(rate, record.best_gb_per_s.get(key, 0))
+        if (result := record.links.get(uuid)) and (best := record.best_gb_per_s.get(f"{uuid} {place}")):
+            record.links[uuid] = replace(result, best_gb_per_s=best)
 
     def drop(self, stale: LinkResult) -> None:
         record = self.record

@@ -37,12 +37,14 @@ from rigd.daemon.store.powerfile import PowerFile
 from rigd.daemon.store.store import Store
 from rigd.errors import BadInput, RigError
 from rigd.host import package, sockets
+from rigd.host.inhibitor import SleepInhibitor
 from rigd.host.kernellog import KernelLog
 from rigd.host.nvml_client import Nvml
 from rigd.host.probe import Runner
 from rigd.host.sysfs import Sysfs
 from rigd.model.cards import Card, HostLoad, name_cards
 from rigd.model.config import Config
+from rigd.model.events import Event, Outbox
 from rigd.model.health import GRAVITY, Finding
 from rigd.model.jobs import Caller, Order
 from rigd.model.power import Preview
@@ -67,6 +69,7 @@ class Base:
     power_file: PowerFile
     nvml: Nvml
     notifier: Notifier
+    inhibitor: SleepInhibitor
 
 
 class Rig:
@@ -87,9 +90,10 @@ class Rig:
         if base.config_file.config:
             base.power_file.update(config=base.config_file.config)
         self.cabling = Cabling(base.power_file, machine.circuits)
-        base.notifier.configure(self.config.notify)
-        self.events = events = Events(store, base.notifier.offer)
+        self.inhibitor = base.inhibitor
         self.notifier = base.notifier
+        self.notifier.configure(self.config.notify, store.record(Outbox))
+        self.events = events = Events(store, self._notify)
         self.scheduled = Scheduled(events)
         self.host_load: HostLoad | None = None
         self.inventory = Inventory(base.nvml, Sysfs(machine.sysfs_root), self._resumed)
@@ -127,6 +131,10 @@ class Rig:
         self.outages = Outages(store, events, self.jobs, self.power)
         self.outages.notice(self.meter.before_boot, self.monitor)
         self.monitor.adopt()
+
+    def _notify(self, event: Event) -> None:
+        self.notifier.offer(event)
+        self.notifier.save(self.store)
 
     def _prepare_folders(self) -> str:
         """Returns the folder from which jobs import rigd."""
@@ -266,6 +274,7 @@ class Rig:
             seen.slot.name if seen.slot else known.slot if known else None,
             self.prober.claims.get(seen.bus_id),
             self.health.failing.get(seen.bus_id),
+            self.registry.is_dismissed(seen) or (self.health.host.is_container and not known),
         )
 
     async def change_limit(

@@ -10,17 +10,23 @@ import psutil
 from rigd.model.cards import HostLoad
 from rigd.model.health import HostFacts
 
+_CONTAINER_MARKS = ("run/systemd/container", "run/.containerenv", ".dockerenv", "dev/.lxc-boot-id")
 _CONFIG_DIRS = ("usr/lib/systemd", "usr/local/lib/systemd", "run/systemd", "etc/systemd")  # the last wins
 
 
 def read(root: Path = Path("/")) -> HostFacts:
+    is_container = any((root / name).exists() for name in _CONTAINER_MARKS)
+    return HostFacts(*_shared_memory_bytes(root), removes_ipc(root), is_container)
+
+
+def _shared_memory_bytes(root: Path) -> tuple[int | None, int | None]:
     try:
         space = os.statvfs(root / "dev/shm")
     except OSError:
-        return HostFacts(0, 0, removes_ipc(root))
+        return 0, 0
     if not space.f_blocks:  # mounted without a limit
-        return HostFacts(None, None, removes_ipc(root))
-    return HostFacts(space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize, removes_ipc(root))
+        return None, None
+    return space.f_blocks * space.f_frsize, space.f_bavail * space.f_frsize
 
 
 def load() -> HostLoad:

@@ -13,6 +13,7 @@ READ_BYTES = 2**16
 class LogReader:
     def __init__(self, folder: JobFolder, name: str, offset: int) -> None:
         self.offset = offset  # Where the first unread line starts in the whole log.
+        self.skipped_bytes = 0  # This much was gone from the log before it could be read.
         self._folder = folder
         self._name = name
         self._part = re.compile(re.escape(name) + r"\.([0-9]{1,18})")
@@ -25,6 +26,7 @@ class LogReader:
         data = self._read_part(start)
         if following and not data:
             left_out, self.offset = following - self.offset, following
+            self.skipped_bytes += left_out
             is_bounded = self._name in self._folder.names()  # The limit never takes a log's first part.
             why = "left out here, to bound the log" if is_bounded else "missing here, as its file was deleted"
             return f"[rigd: {text.size(left_out)} of output {why}]\n".encode(), b""

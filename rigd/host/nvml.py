@@ -35,7 +35,7 @@ _RECOVERY_ACTION_FIELD = 230  # Drivers have it from 565 on, and older bindings 
 _DENIED = "the driver denies permission; run rigd as root"
 # The driver wants CAP_SYS_ADMIN in the first user namespace, which a container's root lacks.
 _DENIED_TO_ROOT = (
-    "the driver denies permission, as it does in a container; change this on the container's host"
+    "the driver denies permission even to root; in a container, change this on the container's host"
 )
 _FAULTS = {
     pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: Fault(

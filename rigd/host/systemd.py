@@ -13,6 +13,7 @@ SHARED_DEVICES = (
     "char-infiniband_verbs",
     "/dev/infiniband/rdma_cm",
     "/dev/fuse",
+    "/dev/net/tun",  # for rootless podman's network
 )
 
 

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from rigd.model.config import J_PER_KWH
 from rigd.model.power import Budget
 
 
@@ -26,6 +27,12 @@ class Used(Struct, frozen=True):
         return Used(
             self.energy_j + other.energy_j, self.cost + other.cost, self.unpriced_j + other.unpriced_j
         )
+
+    def priced_at(self, price_per_kwh: float | None) -> "Used":
+        """Returns the same, with this price for the part that has none."""
+        if price_per_kwh is None:
+            return self
+        return Used(self.energy_j, self.cost + self.unpriced_j / J_PER_KWH * price_per_kwh)
 
     @property
     def known_cost(self) -> float | None:
@@ -53,6 +60,7 @@ class BillRow(Struct, frozen=True):
     wall_cost: float | None = None
     job_id: int | None = None
     user: str | None = None
+    unpriced_kwh: float = 0  # `cost` leaves out this part of `energy_kwh`.
 
 
 class Bill(Struct, frozen=True):

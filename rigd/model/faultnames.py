@@ -25,6 +25,7 @@ OF_CARDS: dict[str, tuple[str, str | None]] = {
     "hung": ("every NVML call hangs", None),
     "missing": ("it leaves the PCI bus", None),
     "bar": ("it gets no address space, and so no driver", None),
+    "hidden": ("the driver has it and NVML does not list it, as in a container without it", None),
     "open-module": ("the driver's open module does not support it", None),
     "legacy": ("it is too old for the driver, like a GT 710", None),
     "vfio": ("vfio-pci takes it for a virtual machine, once nothing has it open", None),
@@ -40,6 +41,7 @@ OF_CARDS: dict[str, tuple[str, str | None]] = {
     "fan": ("its second fan stands still below this percent, by default always", "101"),
     "brake": ("the power brake", None),
     "drift": ("another tool sets this limit", "300"),
+    "mobile": ("its limit can be neither read nor set, although it has a range", None),
     "deaf": ("writes to it succeed and change nothing", None),
     "denied": ("writes to it need root", None),
 }
@@ -48,6 +50,7 @@ OF_HOST: dict[str, tuple[str, str | None]] = {
     "reboot": ("a fatal error in the driver ends CUDA on every card", None),
     "stall": ("one call holds the driver's lock, and every card falls silent", None),
     "shm": ("/dev/shm has only these MiB", "64"),
+    "container": ("rigd runs in a container", None),
     "remove-ipc": ("logind removes shared memory at logout", None),
     "nccl-hang": ("all-reduce hangs unless P2P is off", None),
     "nccl-cumem": ("NCCL fails unless NCCL_CUMEM_HOST_ENABLE is 0", None),

@@ -70,6 +70,14 @@ class CardMemory(Struct):
     xids: list[XidCount] = []  # The Xids of this boot.
 
 
+class Accepted(Struct):
+    """What `gpu accept` has made rigd forget about one card, which `gpu unaccept` restores."""
+
+    best_gb_per_s: dict[str, float] = {}  # As in `Results`.
+    possible_budgets: tuple[str, ...] = ()  # As `maybe` in `CardCabling`.
+    removed: CardMemory | None = None
+
+
 class LogCursor(Struct, frozen=True):
     """A position in the kernel log."""
 
@@ -87,6 +95,7 @@ class Ledger(Struct):
     cursor: LogCursor = LogCursor()  # How far the kernel log has been acted on.
     reboot_lines: dict[str, str] = {}  # The log's lines that ask for a reboot, by the address that they name.
     dismissed: set[str] = set()  # The owner wants no driver for these cards, named by place and PCI id.
+    accepted: dict[str, Accepted] = {}  # By UUID.
 
     def start_boot(self, boot_id: str) -> None:
         self.boot_id, self.reboot_lines = boot_id, {}
@@ -143,3 +152,4 @@ class HostFacts(Struct, frozen=True):
     shm_total_bytes: int | None = None
     shm_free_bytes: int | None = None
     removes_ipc: bool = False  # True if logind removes a user's shared memory when they log out.
+    is_container: bool = False

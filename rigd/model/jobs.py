@@ -76,6 +76,7 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     clock_mhz: ClockMhz | None = None
     tune: TuneSettings | None = None  # If set, rigd steps the cap while the job runs, and then stops it.
     name: Annotated[str, Meta(max_length=200)] | None = None
+    full_name: Annotated[str, Meta(max_length=200)] | None = None  # As in `Job`.
     priority: Priority = 0
     after: Annotated[tuple[JobId, ...], Meta(max_length=1000)] = ()
     hold: bool = False  # True to submit the job in the state "held".
@@ -95,6 +96,7 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     kind: Kind = "batch"
     preemptible: bool = False  # True for a service that steps aside for jobs that need its cards.
     interactive: bool = False  # True if the job waits for a terminal, which rank 0 then has.
+    logs_screen: bool = False  # True to store what a shell shows.
     may_start_containers: bool = False  # True to end the containers that it starts when it ends.
     source: Source | None = None
     source_file: str | None = None  # The script that `source` has the hash of.
@@ -150,6 +152,7 @@ class Want(Struct, frozen=True):
     kind: Kind = "batch"
     preemptible: bool = False
     member_uid: int | None = None  # It is set for a user who is no admin, and so has the limits of [access].
+    earlier_gpus: tuple[str, ...] = ()  # The bus addresses of the cards that a service last ran on.
 
     @property
     def all(self) -> bool:
@@ -172,6 +175,7 @@ class Order(Struct, frozen=True):
     seat: Seat | None = None  # Set for a part of a job on several rigs, once all have offered cards.
     timing: Timing | None = None  # What such a part's measuring run found.
     was_cut_short: bool = False  # True if the machine went down during a service's last attempt.
+    is_crash_reported: bool = False  # True once a service's present series of short runs has had its alert.
 
     @property
     def limit(self) -> tuple[PowerLimit | Setpoint | None, str]:
@@ -214,6 +218,7 @@ class Attempt(Struct, frozen=True):
     gpus: tuple[str, ...]
     started_unix_s: float | None
     ended_unix_s: float | None
+    error: str | None = None  # As in `Job`.
 
 
 class Job(Struct, frozen=True, kw_only=True):
@@ -221,6 +226,7 @@ class Job(Struct, frozen=True, kw_only=True):
     state: JobState = "queued"
     kind: Kind = "batch"
     name: str
+    full_name: str | None = None  # The name with a sweep's values, which only its user sees.
     user: str
     uid: int
     command: tuple[str, ...] | None
@@ -287,21 +293,39 @@ class Job(Struct, frozen=True, kw_only=True):
     def ended(self) -> bool:
         return self.state not in ("queued", "held", "running")
 
+    @property
+    def has_private_parts(self) -> bool:
+        return bool(self.error or self.full_name or any(each.error for each in self.earlier))
+
     def in_full(self) -> "Job":
-        """Returns the job as its own user sees it, with the error added to the reason."""
-        if not self.error:
+        """Returns the job as its own user sees it, with its whole name and with each error in its reason."""
+        if not self.has_private_parts:
             return self
-        reason = self.reason
+        reason, last = self.reason, self.earlier[-1] if self.earlier else None
+        if self.error:
+            reason = self._with_error(reason, self.error)
+        elif last and last.error and last.reason and reason and reason.endswith(last.reason):
+            reason = self._with_error(reason, last.error)  # It is a service that waits to start again.
+        earlier = tuple(
+            replace(each, reason=self._with_error(each.reason, each.error)) if each.error else each
+            for each in self.earlier
+        )
+        return replace(self, name=self.full_name or self.name, reason=reason, earlier=earlier)
+
+    def _with_error(self, reason: str | None, error: str) -> str:
         # torch's own message says that the card has plenty free, and knows nothing of the share.
-        if self.share_bytes and self.error.partition(":")[0].endswith("OutOfMemoryError"):
+        if self.share_bytes and error.partition(":")[0].endswith("OutOfMemoryError"):
             reason = f"{reason}, and may need a larger --share than {text.gib(self.share_bytes)}"
-        return replace(self, reason=f"{reason}: {self.error}")
+        return f"{reason}: {error}"
 
     def for_others(self) -> "Job":
         """Returns the job as other users see it, without the arguments and output that may hold secrets."""
         stall = self.stall and Stall(self.stall.since_unix_s, {})
-        private = dict.fromkeys(("command", "cwd", "error", "source_submitted", "source_started"))
-        return replace(self, stall=stall, **private)
+        earlier = tuple(replace(each, error=None) for each in self.earlier)
+        private = dict.fromkeys(
+            ("full_name", "command", "cwd", "error", "source_submitted", "source_started")
+        )
+        return replace(self, stall=stall, earlier=earlier, **private)
 
 
 class Profile(Struct, frozen=True):

@@ -48,6 +48,9 @@ class SlotMemory(Struct):
     loaded_gen: int | None = None  # The speed that was seen under load in this boot.
     # A narrower width that the link has at rest, and was seen to leave in use.
     resting_width: int | None = None
+    # The best speed and width from before the first `gpu accept`, which `gpu unaccept` restores.
+    unaccepted_gen: int | None = None
+    unaccepted_width: int | None = None
 
 
 class LinkResult(Struct, frozen=True):

@@ -15,4 +15,5 @@ class PowerMemory(Struct, frozen=True):
     loans: Loans | None = None
     cabling: Cabling = Cabling()
     clocks_mhz: dict[str, int] = {}  # The locks from `power set --clock`, by UUID or "all".
+    usual_limits_w: dict[str, float] = {}  # What cards without a cap have outside the schedules, by UUID.
     fans: frozenset[str] = frozenset()  # The UUIDs of the cards whose fans rigd may have taken over.

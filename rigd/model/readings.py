@@ -166,6 +166,13 @@ class Sighting(Struct, frozen=True):
         return self.index is not None or self.slot is not None or self.fault is not None
 
     @property
+    def is_unlisted(self) -> bool:
+        """Returns True for a card that NVIDIA's driver has, and that a working NVML does not list."""
+        return (
+            self.index is None and not self.fault and self.slot is not None and self.slot.driver == "nvidia"
+        )
+
+    @property
     def is_uncappable(self) -> bool:
         """Returns True for a card that NVIDIA's driver does not have, or that has no adjustable limit."""
         unmanaged = self.index is None and self.slot is not None and self.slot.driver != "nvidia"

@@ -108,7 +108,11 @@ class Tracking(TypedDict):
 
 class _LaunchOptions(TypedDict, total=False):
     interactive: bool
+    keeps_output: bool  # False for a shell whose screen is not to be stored.
     may_start_containers: bool
+    card_uuids: list[str]
+    other_cards: list[str]  # The device nodes of the rig's other cards.
+    unconfined_env: dict[str, str]  # It overrides `env` if the job turns out to have access to those.
     source: Source | None  # The job's code as it was at its submission.
     source_file: str | None
 

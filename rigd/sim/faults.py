@@ -116,7 +116,7 @@ class Injector:
         match name:
             case "lost" | "unknown" | "hung" | "denied" | "deaf":
                 change(board, fault=name)
-            case "missing" | "bar" | "open-module" | "legacy":
+            case "missing" | "bar" | "hidden" | "open-module" | "legacy":
                 change(board, absent=name)
                 hardware.log_start_failure(board)
             case "vfio":
@@ -146,7 +146,7 @@ class Injector:
                 change(board, link=[link.gen, link.width])
             case "slow":
                 change(board, copy_gb_per_s=_number(name, value))
-            case "corrupt" | "fragile" | "garbled" | "stuck" | "counter":
+            case "corrupt" | "fragile" | "garbled" | "stuck" | "counter" | "mobile":
                 change(board, **{name: True})
             case "aer" | "aer-log":
                 change(board, **{f"{name.replace('-', '_')}_per_s": _number(name, value)})
@@ -190,6 +190,9 @@ class Injector:
                 hardware.change_host(shm_mib=round(_number(name, value)))
             case "remove-ipc":
                 (hardware.folder / "run/systemd/seats").mkdir(parents=True, exist_ok=True)
+            case "container":
+                (hardware.folder / "run").mkdir(exist_ok=True)
+                (hardware.folder / "run/.containerenv").touch()
             case "flood":
                 hardware.change_host(flood_per_s=_number(name, value))
             case _:
@@ -217,7 +220,12 @@ class Injector:
         state = self._hardware.state(board)
         if state.in_bad_slot != (board.port in self._hardware.host.bad_ports):
             self._hardware.change(board, in_bad_slot=not state.in_bad_slot)
-        drivers = {None: None if state.unbinding else "nvidia", "open-module": "nvidia", "vfio": "vfio-pci"}
+        drivers = {
+            None: None if state.unbinding else "nvidia",
+            "open-module": "nvidia",
+            "hidden": "nvidia",
+            "vfio": "vfio-pci",
+        }
         driver = drivers.get(state.absent)
         sysfs.set_port(Path(board.folder), state.port_kind, (board.slot_gen, board.slot_width))
         sysfs.set_presence(self._root, Path(board.folder), state.absent != "missing", driver)

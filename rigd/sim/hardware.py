@@ -103,7 +103,7 @@ class CardState:
     fan_stalls_below_percent: float = 0
     # lost, unknown (every call gives error 999), hung, denied (writes need root) or deaf (writes do nothing)
     fault: str | None = None
-    absent: str | None = None  # missing, bar, open-module, legacy or vfio
+    absent: str | None = None  # missing, bar, hidden, open-module, legacy or vfio
     link: list[int] | None = None
     copy_gb_per_s: float | None = None
     corrupt: bool = False
@@ -120,6 +120,7 @@ class CardState:
     stuck: bool = False
     sensor_w: float | None = None
     counter: bool = False
+    mobile: bool = False
     desktop_mib: int = 0
     recovery_action: int = 0
 

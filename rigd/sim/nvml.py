@@ -26,6 +26,7 @@ DESKTOP_PID = 2**22  # No real process has it.
 RECOVERY_ACTION_FIELD = 230
 HARDWARE_THERMAL_SLOWDOWN = 0x40
 RPM_PER_PERCENT = 30
+_PRESENT_LIMIT = ("PowerManagementLimit", "EnforcedPowerLimit")
 OK = pynvml.NVML_SUCCESS
 _FAULT_CODES = {"lost": pynvml.NVML_ERROR_GPU_IS_LOST, "unknown": pynvml.NVML_ERROR_UNKNOWN}
 
@@ -370,7 +371,7 @@ class Library:
                 self._latest.pop(index, None)
             if card.state.fault in _FAULT_CODES:
                 return int(_FAULT_CODES[card.state.fault])
-            if sensor in card.board.unsupported:
+            if sensor in card.board.unsupported or (card.state.mobile and name.endswith(_PRESENT_LIMIT)):
                 return int(pynvml.NVML_ERROR_NOT_SUPPORTED)
             if name == "nvmlDeviceGetCurrPcieLinkGeneration":
                 self._show_link(card)

@@ -106,8 +106,7 @@ class Node:
         )
         master_port, ras_port = sockets.free_ports(2, ())
         setting = launch.Setting(
-            card_ids=self._cards or [""],
-            card_numbers=(),
+            cards=launch.CardNames(self._cards or [""], ()),
             cpus=[()] * offer.cards,  # the scheduler has bound it already
             rig=multirig.describe(seat),
             folder=str(folder.path),

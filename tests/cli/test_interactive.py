@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 import subprocess
 
@@ -142,3 +143,59 @@ def test_an_idle_shell_is_marked_and_keeps_no_small_job_off_other_cards(start):
 def test_options_that_contradict_each_other_make_no_job(rig, words, cause):
     assert_refused(rig.ctl("run", *words.split(), "--", "true"), 2, cause)
     assert rig.states() == []
+
+
+SAVES = """
+import signal, sys, time
+def save(*_):
+    time.sleep(1)
+    open("saved", "w")
+    sys.exit()
+signal.signal(signal.SIGTERM, save)
+print("ready", 6 * 7)
+time.sleep(999)
+"""
+
+
+@pytest.mark.parametrize("shell", ["bash", "dash", "fish", "tcsh", "sh -c"])
+def test_a_script_under_a_cancelled_shell_gets_sigterm_and_the_time_to_save(start, monkeypatch, shell):
+    if not shutil.which(shell.split()[0]):
+        pytest.skip(f"{shell} is not installed")
+    rig, line = start(config="[jobs]\ncancel_grace_s = 600"), "python saves.py; touch went-on"
+    rig.write("saves.py", SAVES)
+    monkeypatch.setenv("HOME", str(rig.folder))
+    terminal = Terminal(rig, "run", "-i", *ONCE, *shell.split(), *[line] * ("-c" in shell))
+    terminal.type(line + "\n")
+    terminal.expect("ready 42")
+    rig.ctl("cancel", 1)
+    assert (terminal.end(), (rig.folder / "saved").exists(), (rig.folder / "went-on").exists()) == (
+        130,
+        True,
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "is_stored"), [("shell", False), ("shell --log", True), ("run -i -- sh", False)]
+)
+def test_a_shells_screen_is_stored_only_on_request(rig, monkeypatch, words, is_stored):
+    monkeypatch.setenv("HOME", str(rig.folder))
+    terminal = Terminal(rig, *words.split())
+    terminal.type("export HF_TOKEN=hunter2; echo $((6 * 7)); exit\n")
+    terminal.expect("42")
+    assert (terminal.end(), b"hunter2" in all_logs(rig)) == (0, is_stored)
+
+
+def test_a_reader_that_pauses_gets_every_byte_and_holds_no_card(rig):
+    def start(size_bytes):
+        command = [BIN / "rigctl", "run", "-i", *ONCE, "head", "-c", str(size_bytes), "/dev/zero"]
+        return subprocess.Popen(command, env=rig.env(), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
+
+    # One of these sizes ends the job while its output fills every buffer on the way.
+    for size_bytes in range(200_000, 500_000, 50_000):
+        with start(size_bytes) as reader:
+            job = eventually(
+                lambda: len(rig.states()) if "running" in rig.states() or reader.stdout.peek(1) else 0
+            )
+            rig.client.call("GET", f"jobs/{job}/wait", timeout_s=2)
+            assert (len(reader.stdout.read()), reader.wait()) == (size_bytes, 0)

@@ -108,6 +108,7 @@ def answers(rig):
     yield records.Reloaded, call("POST", "reload")
     yield records.ProbeAnswer, (probe := call("POST", "probes", {"kind": "links"}))
     yield records.ProbeAnswer, call("POST", f"probes/{probe['id']}/cancel")
+    yield records.AcceptPreview, call("POST", "gpus/accept", {"gpus": "0", "preview": True})
     yield records.Messages, call("POST", "gpus/drain", {"gpus": "0"})
 
 

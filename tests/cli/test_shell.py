@@ -41,7 +41,7 @@ def test_both_programs_tell_the_installed_version():
         ("run --launcher ''", "ddp none"),
         ("power tune --max-s", "--max-slowdown"),
         ("power energy --d", "--days"),
-        ("gpu un", "undrain"),
+        ("gpu un", "undrain unaccept"),
         ("gpu drain un", ""),
         ("run --gpus ''", ""),
         ("run train.py -- --gp", ""),

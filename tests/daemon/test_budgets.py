@@ -15,10 +15,10 @@ from support import virtual_rig
 from support.harness import ROOT, alive, assert_refused, cards_toml, environment, eventually, run
 
 
-def run_trials(sequences, sabotage=""):
+def run_trials(sequences, sabotage="", seed=0):
     """They take over the clocks, the log and the limit on files, so they get a process of their own."""
     script = f"from support import budget_trial\n{sabotage}\nbudget_trial.main()"
-    options = "--sequences", sequences, "--processes", 1
+    options = "--sequences", sequences, "--processes", 1, "--seed", seed
     return run(sys.executable, "-c", script, *options, env=environment(PYTHONPATH=f"{ROOT}:{ROOT}/tests"))
 
 
@@ -39,6 +39,16 @@ def test_the_invariant_holds_over_random_rigs_faults_and_crashes():
     result = run_trials(100)
     assert result.returncode == 0, result.stderr
     assert int(re.search(r"([0-9,]+) raises checked", result.stdout)[1].replace(",", "")) > 1000
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [244, 714],
+    ids=["a service fills the better circuit", "a new card takes the slot of one that moved"],
+)
+def test_sequences_that_few_seeds_make(seed):
+    result = run_trials(1, seed=seed)
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_card_that_turns_foreign_while_a_job_waits_for_it_counts_at_its_limit(folder):
@@ -192,7 +202,7 @@ def test_without_the_privilege_the_rig_is_watched_and_jobs_keep_within_the_budge
     rig.configure(circuit(800, 0, 1, 2, 3))
     rig.start()
     warnings = " ".join(rig.status()["warnings"])
-    assert "run rigd as root" in warnings
+    assert "denies permission" in warnings
     assert "over its budget of 889 W: rigd cannot lower cards 0-3" in warnings
     first, second = rig.hold("first", 2), rig.shell("true")
     assert "Not capped" in rig.job(first)["notes"][0]

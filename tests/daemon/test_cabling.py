@@ -103,7 +103,7 @@ def test_swapped_cards_count_on_both_circuits_until_the_owner_says_where_they_ar
     first, second = [found for found in rig.start().findings() if found["check"] == "cabling"]
     assert (first["gpus"], second["gpus"]) == (["0000:02:00.0"], ["0000:04:00.0"])
     assert "may draw from circuit a" in first["message"]
-    assert "only circuit b, run `sudo rigctl gpu accept 0000:02:00.0`" in first["advice"]
+    assert "only circuit b, run `sudo rigctl gpu accept 0000:02:00.0 --cables`" in first["advice"]
 
     assert "counts against circuit b" in rig.ctl("gpu", "accept", "0000:02:00.0").stdout
     rig.configure(circuit("a", 400, "01:00.0") + circuit("b", 700, "03:00.0", "04:00.0", "second") + NAMED)

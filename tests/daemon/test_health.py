@@ -74,7 +74,7 @@ def test_a_drop_from_the_best_of_an_earlier_boot_fails_until_it_is_accepted(rig,
     assert (finding["severity"], finding["gpus"]) == ("fail", [SECOND])
     assert "this slot has run at Gen4 x4" in finding["message"]
 
-    assert "Gen3 x4 is accepted" in rig.ctl("gpu", "accept", 1).stdout
+    assert "Gen3 x4 is accepted" in rig.ctl("gpu", "accept", 1, input="y\n").stdout
     assert rig.findings() == []
     rig.reboot()
     eventually(lambda: verified(rig))
@@ -104,7 +104,7 @@ def test_a_card_that_is_gone_after_a_reboot_is_missing_by_name_and_slot(start):
     }
     assert "card (shelf-left, 0000:02:00.0, slot PCIE3) is missing" in rig.blamed("missing")["message"]
     assert rig.ctl("power", "set", 200).returncode == 0
-    rig.json("gpu", "accept", "shelf-left")
+    rig.json("gpu", "accept", "shelf-left", "--yes")
     assert (rig.column("bus_id"), rig.findings()) == ([FIRST, THIRD], [])
 
 

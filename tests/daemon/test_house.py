@@ -3,6 +3,7 @@
 import csv
 import datetime
 import io
+import json
 import time
 
 import pytest
@@ -95,19 +96,76 @@ def test_clock_locks_last_as_caps_do(start):
     assert rig.true_clocks_mhz() == [None, 1200]
 
 
-def test_failed_jobs_are_sent_and_a_broken_command_shows_until_it_works(rig, folder):
-    assert_refused(rig.ctl("notify", "test"), 1, "no [[notify]]")
-    sent = folder / "in" / "sent"
-    rig.configure(f'[[notify]]\ncommand = ["sh", "-c", "cat >> {sent}"]\nuser = "root"')
+@pytest.mark.parametrize(
+    ("lasting", "day_w"),
+    [("[power]\nlimit = 240\n", 240), ('[[circuit]]\nname = "a"\nvolts = 100\namps = 12.5\n', 300)],
+)
+def test_a_cap_that_is_removed_in_the_night_returns_in_the_morning_as_it_was(dated, lasting, day_w):
+    rig = dated
+    for date, config in (("04 12:00", lasting + NIGHT), ("04 23:00", lasting + NIGHT), ("04 23:30", NIGHT)):
+        set_date(rig, f"2027-01-{date}")
+        rig.configure(config)
+        rig.ctl("reload")
+    assert rig.true_limits_w() == [160] * 3
+    set_date(rig, "2027-01-05 07:00")
+    eventually(lambda: rig.true_limits_w() == [day_w] * 3)
+
+
+@pytest.mark.parametrize("restart_at", ["2027-01-04 23:30", "2027-01-05 08:00"])
+def test_the_days_limit_returns_although_the_night_could_not_be_stored(dated, restart_at):
+    rig, file = dated, dated.state / "power.json"
+    rig.change(2, limit_w=300)
+    eventually(lambda: 300 in json.loads(file.read_text())["usual_limits_w"].values())
+    rig.fill_disk()
+    set_date(rig, "2027-01-04 23:00")
+    eventually(lambda: rig.true_limits_w() == [160] * 3)
+    rig.stop(kill=True)
+    set_date(rig, restart_at)
+    rig.start()
+    set_date(rig, "2027-01-05 08:00")
+    eventually(lambda: rig.true_limits_w() == [350, 350, 300])
+
+
+def test_the_bill_on_a_full_disk_is_whole_and_says_what_is_not_stored(rig):
+    job = rig.hold("go")
+    before = eventually(lambda: rig.json("energy", "--by", "job")["rows"][:-1])[0]["energy_kwh"]
+    with rig.fill_disk():
+        eventually(lambda: rig.job(job)["energy_j"] > before * 3.6e6 + 50)
+        bill = rig.json("energy", "--by", "job")
+    assert bill["total"]["energy_kwh"] > bill["rows"][0]["energy_kwh"] > before + 40 / 3.6e6
+    assert "cannot be stored" in bill["notes"][-1]
+
+
+def test_a_csv_says_what_has_no_price_and_has_no_formula_after_a_semicolon(start):
+    rig = start(cards_toml(1))
+    rig.ended(rig.submit("sleep 1.5", name='a;=1+1;b; "@c'))
+    rig.configure('[[schedule]]\nfrom = "0:00"\nto = "24:00"\nprice_per_kwh = 0.1')
     rig.ctl("reload")
-    done = rig.ctl("notify", "test")
-    assert (done.returncode, "sh failed: it exited with code 2" in done.stdout) == (1, True)
-    assert "1 notification through sh failed" in rig.ctl("status").stdout and rig.blamed("notify")
-    sent.parent.mkdir()
-    assert (rig.ctl("notify", "test").returncode, rig.findings()) == (0, [])
-    rig.ended(rig.submit("true")), rig.ended(rig.submit("exit 3", name="run7"))
-    eventually(lambda: "job 2: failed" in sent.read_text())
-    assert "run7" in sent.read_text() and "job 1" not in sent.read_text()
+    done = rig.ctl("energy", "--by", "job", "--csv")
+    row = next(csv.DictReader(io.StringIO(done.stdout)))
+    assert row["name"] == "a;'=1+1;b;' \"@c"
+    assert row["unpriced_kwh"] == row["energy_kwh"] and "the costs leave them out" in done.stderr
+
+
+def test_a_price_with_a_typo_can_be_corrected(start):
+    def price():
+        total = rig.json("energy")["total"]
+        return total["cost"] / total["energy_kwh"]
+
+    rig = start(cards_toml(4))
+    rig.ended(rig.submit("sleep 3", "all"))
+    rig.configure("[energy]\nprice_per_kwh = 30")
+    rig.ctl("reload")
+    job = rig.ended(rig.submit("sleep 1", "all"))
+    assert price() == pytest.approx(30, rel=0.02)
+    rig.configure("[energy]\nprice_per_kwh = 3")
+    rig.ctl("reload")
+    first = rig.json("energy", "--by", "job")["rows"][0]
+    assert first["cost"] / first["energy_kwh"] == pytest.approx(3, rel=0.02) and price() > 4
+    assert_refused(rig.ctl("energy", "--reprice", 3), 2, "--days or --month")
+    assert rig.ctl("energy", "--days", 2, "--reprice", "3").returncode == 0
+    assert price() == pytest.approx(3, rel=0.02)
+    assert rig.job(job["id"])["cost"] == pytest.approx(job["cost"] / 10, rel=0.02)
 
 
 def test_a_lost_card_leaves_its_circuit_in_the_total_and_its_link_blank(start):

@@ -85,7 +85,7 @@ def test_a_job_does_not_run_without_the_cap_that_it_asked_for(rig, option):
     rig.change(0, fault="denied")
     result = rig.ctl("run", "--gpus", "0-1", *option, "--launcher", "none", "--", "touch", "ran")
     assert result.returncode == 125
-    assert "run rigd as root" in result.stderr
+    assert "denies permission" in result.stderr
     assert not (rig.folder / "ran").exists()
     eventually(lambda: (rig.true_limits_w(), rig.true_clocks_mhz()) == ([350] * 4, [None] * 4))
     eventually(lambda: rig.status()["warnings"] == [])

@@ -72,7 +72,7 @@ def test_a_cap_that_does_not_read_back_keeps_jobs_off_the_card(rig):
     assert rig.true_limits_w() == [240] * 4
 
 
-@pytest.mark.parametrize("why", ["run rigd as root", "no adjustable limit"])
+@pytest.mark.parametrize("why", ["denies permission", "no adjustable limit"])
 def test_where_a_cap_cannot_be_set_jobs_run_and_are_told(start, why):
     unsupported = '["limit"]' if "adjustable" in why else "[]"
     rig = start(

@@ -1,6 +1,7 @@
 """Services, and a queue that stays alive beside jobs without an end."""
 
 import os
+import time
 
 import psutil
 import pytest
@@ -8,18 +9,9 @@ from msgspec.structs import replace
 
 from rigd.model.jobs import Caller, Order, Request, Want
 from rigd.policy.jobs import kinds, records
-from support.harness import assert_refused, cards_toml, eventually, until
+from support.harness import alive, assert_refused, cards_toml, eventually, until
 
 SERVE = "echo start >> starts; exec sleep 999"
-# This stands in for Docker, and notes what it was asked.
-ENGINE = """#!/bin/sh
-cd {folder}
-case $1 in
-run) echo "$@" > request; echo "${{3#*=}}" > label; exec sleep 999 ;;
-ps) [ "$4" != "label=rigd.job=$(cat label)" ] || echo abc ;;
-stop) echo "$4" > stopped ;;
-esac
-"""
 
 
 def service(rig, script=SERVE, gpus=1, **fields):
@@ -158,16 +150,60 @@ def test_old_copies_of_the_package_go_while_a_service_runs(rig):
     assert [path.name for path in (rig.state / "lib").iterdir()] == [job["package"]]
 
 
-@pytest.mark.parametrize(
-    "command", [["docker", "run", "image"], ["sh", "-c", "cd /; docker container run image"]]
-)
-def test_a_jobs_containers_get_its_cards_and_end_with_it(rig, command):
-    rig.write("docker", ENGINE.format(folder=rig.folder)).chmod(0o755)
-    path = {"PATH": f"{rig.folder}:{os.environ['PATH']}"}
-    job = rig.json("run", "-d", "--gpus", "2,", "--", *command, env=path)["id"]
-    eventually((rig.folder / "label").exists)
-    assert (
-        (rig.folder / "request").read_text().endswith(f"CUDA_VISIBLE_DEVICES={rig.column('uuid')[2]} image\n")
-    )
-    rig.ctl("cancel", job)
-    assert (rig.folder / "stopped").read_text() == "abc\n"
+def test_a_service_on_every_card_steps_aside_for_free(rig):
+    job = running(rig, service(rig, gpus="all", preemptible=True))["id"]
+    assert len(rig.ended(rig.submit("true", "free"))["gpus"]) == 4
+    running(rig, job, 2)
+
+
+def test_a_service_on_any_card_leaves_a_named_card_to_its_service_after_a_reboot(start):
+    rig = start(cards_toml(2))
+    blocker, anywhere = rig.hold("go", "0,"), service(rig)
+    rig.release("go", blocker)
+    named = service(rig, gpus="0,")
+    eventually(lambda: starts(rig) == 2)
+    go_down(rig, orderly=True)
+    assert [running(rig, job, 2)["gpu_indices"] for job in (anywhere, named)] == [[1], [0]]
+
+
+def test_a_service_whose_folder_is_gone_says_so(rig):
+    job = service(rig, cwd=str(rig.folder / "gone"))
+    eventually(lambda: "No such file or directory" in (rig.job(job)["reason"] or ""))
+    assert "gone" in rig.job(job)["earlier"][0]["reason"] and "gone" in rig.ctl("show", job).stdout
+    assert "its folder cannot be entered" in next(e for e in rig.events("job") if e["is_failure"])["message"]
+
+
+def test_a_service_outlasts_a_later_failure_of_the_job_that_it_followed(rig):
+    first = rig.submit("mkdir once")
+    job = service(rig, f"{until('crash')}; rm crash", after=[first])
+    running(rig, job)
+    rig.ctl("retry", first)
+    assert rig.ended(first)["state"] == "failed"
+    rig.write("crash", "")
+    running(rig, job, 2)
+
+
+def test_a_service_does_not_step_aside_for_a_job_that_a_full_disk_keeps_from_starting(start):
+    rig = start(cards_toml(2))
+    blocker, job = rig.hold("go", "0,"), service(rig, preemptible=True)
+    big = rig.submit("true", 2)
+    eventually(lambda: starts(rig) == 1)
+    with rig.fill_disk():
+        rig.release("go", blocker)
+        eventually(lambda: "cannot be recorded" in rig.job(big)["reason"])
+        time.sleep(4)
+        assert (rig.job(job)["state"], rig.job(job)["stepping_aside_for"]) == ("running", None)
+    assert rig.ended(big)["state"] == "succeeded"
+
+
+def test_the_machine_is_kept_awake_while_a_job_runs(folder, monkeypatch, start):
+    (folder / "systemd-inhibit").write_text(f'#!/bin/sh\necho $$ "$@" > {folder}/asked\nexec cat\n')
+    (folder / "systemd-inhibit").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    rig, asked = start(), folder / "asked"
+    assert not asked.exists()
+    job = rig.hold("go")
+    pid, *words = eventually(lambda: asked.exists() and asked.read_text()).split()
+    assert "--what=sleep" in words and alive(int(pid))
+    rig.release("go", job)
+    eventually(lambda: not alive(int(pid)))

@@ -198,4 +198,4 @@ def test_what_cannot_be_tuned_says_why(rig):
     assert_refused(rig.ctl("power", "tune"), 2, "nothing to run")
     rig.change(0, fault="denied")
     result = rig.ctl("power", "tune", "train.py", "--gpus", "0,", "--seconds", 1, *FOR_EVER)
-    assert (result.returncode, "run rigd as root" in result.stderr) == (125, True)
+    assert (result.returncode, "denies permission" in result.stderr) == (125, True)

@@ -155,3 +155,48 @@ def test_a_members_cards_and_kwh_are_limited_with_a_reason_and_hold_nobody_up(sh
         == rig.ended(rig.submit("true"))["state"]
         == "succeeded"
     )
+
+
+def test_a_members_retry_passes_the_checks_of_a_submission(shared_rig):
+    rig = shared_rig
+    service = submit_as(rig, ALICE, "sleep 999", "--service")["id"]
+    raised, wide = (submit_as(rig, ALICE, "true", "--gpus", gpus, "--hold")["id"] for gpus in (1, 3))
+    rig.json("priority", raised, 500)
+    rig.json("cancel", service, raised, wide)
+    rig.configure('[access]\nmax_cards = 2\n[[schedule]]\nfrom = "0:00"\nto = "24:00"\nstart_jobs = false')
+    rig.ctl("reload")
+    assert as_user(rig, ALICE, "retry", service, raised).returncode == 0
+    assert ("by the schedule" in rig.job(service)["reason"], rig.job(raised)["priority"]) == (True, 0)
+    assert_refused(as_user(rig, ALICE, "retry", wide), 2, "max_cards")
+
+
+def test_all_takes_as_many_cards_as_a_member_may_have(shared_rig):
+    def cards_for_all():
+        return len(rig.ended(submit_as(rig, ALICE, "true", "--gpus", "all")["id"])["gpus"])
+
+    rig = shared_rig
+    rig.configure("[access]\nmax_cards = 2")
+    rig.ctl("reload")
+    owners = rig.submit("sleep 999", 3, kind="service")
+    assert cards_for_all() == 1
+    rig.ctl("cancel", owners), rig.ctl("gpu", "drain", "2-3")
+    held = submit_as(rig, ALICE, "true", "--gpus", "all", "--hold")["id"]
+    rig.ctl("gpu", "undrain", "2-3"), rig.ctl("release", held)
+    assert len(rig.ended(held)["gpus"]) == 2
+    submit_as(rig, ALICE, "sleep 999", "--service", "--preemptible", "--gpus", 2)
+    assert cards_for_all() == 2
+
+
+def test_the_values_of_a_sweep_and_a_services_error_are_private(shared_rig):
+    rig = shared_rig
+    sweep = submit_as(rig, ALICE, "sleep 1.5; exit 1 # {key}", "--sweep", "key=hush1,hush2")
+    waiting = submit_as(rig, ALICE, "true {key}", "--name", "a-{key}", "--after", 1, "--sweep", "key=hush3")
+    assert (sweep["name"], waiting["name"]) == ("sh key=hush1", "a-hush3")
+    assert "hush3" in as_user(rig, ALICE, "jobs").stdout
+    seen = as_user(rig, BOB, "jobs").stdout + as_user(rig, BOB, "status", "--json").stdout
+    seen += b"".join(rig.client.stream("metrics")).decode()
+    service = rig.submit("true", kind="service", cwd="/hush")
+    rig.ended(2), eventually(lambda: rig.job(service)["earlier"])
+    for words in (("jobs", "--json"), ("events",), ("energy", "--by", "job")):
+        seen += as_user(rig, BOB, *words).stdout
+    assert "a-{key}" in seen and "hush" not in seen

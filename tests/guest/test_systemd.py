@@ -237,6 +237,88 @@ def test_a_job_can_open_its_own_cards_and_no_others():
     assert allowed == {f"/dev/nvidia{minors[3]}", f"/dev/nvidia{minors[1]}", "/dev/nvidiactl"}
 
 
+def test_cards_keep_their_numbers_where_systemd_does_not_confine():
+    drop_in = Path("/run/systemd/system/rigd-job-.service.d/lxc.conf")
+    drop_in.parent.mkdir()
+    drop_in.write_text("[Service]\nDevicePolicy=auto\nDeviceAllow=\n")  # An unprivileged LXC has that effect.
+    sh("systemctl daemon-reload")
+    try:
+        assert output(submit("echo $CUDA_VISIBLE_DEVICES", "--gpus 3,1 --card-ids index")) == "3,1\n"
+    finally:
+        shutil.rmtree(drop_in.parent)
+        sh("systemctl daemon-reload")
+
+
+def test_logind_is_told_not_to_suspend_while_a_job_runs():
+    def is_inhibited():
+        return re.search(r"rigd .* sleep +Jobs are running +block", sh("systemd-inhibit --list --no-pager"))
+
+    job = submit(until("awake"))
+    eventually(is_inhibited)
+    sh(f"touch /tmp/awake; rigctl wait {job}")
+    eventually(lambda: not is_inhibited())
+
+
+def card_uuids():
+    return [card["uuid"] for card in json.loads(sh("rigctl status --json"))["gpus"]]
+
+
+def test_rootless_podman_gets_the_jobs_cards_and_leaves_nothing_running():
+    uuids = card_uuids()
+    devices = [{"name": uuid, "containerEdits": {"env": [f"CARD{n}=yes"]}} for n, uuid in enumerate(uuids)]
+    Path("/etc/cdi").mkdir()
+    Path("/etc/cdi/nvidia.json").write_text(
+        json.dumps({"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices})
+    )
+    Path("/tmp/containers.conf").write_text('[engine]\ncgroup_manager = "cgroupfs"\nevents_logger = "file"\n')
+    setting = "export HOME=/home/bob CONTAINERS_CONF=/tmp/containers.conf STORAGE_DRIVER=vfs;"
+    sh("modprobe tun; chmod 666 /dev/net/tun")
+    sh(f"{setting} tar -C /usr --create bin/busybox | podman import - busybox; podman system migrate", "bob")
+    run = "podman run --rm --device nvidia.com/gpu=all busybox /bin/busybox"
+    done = json.loads(sh(f"{setting} rigctl run --json --gpus 3,1 -- {run} env", "bob"))
+    assert (set(re.findall(r"CARD\d", output(done["id"]))), done["reason"]) == ({"CARD1", "CARD3"}, None)
+    job = json.loads(
+        sh(f"{setting} rigctl run -d --json -- {run} sh -c 'echo up; busybox sleep 999'", "bob")
+    )["id"]
+    eventually(lambda: "up\n" in output(job))
+    assert sh(f"rigctl cancel {job}") == f"job {job} was cancelled"
+    assert sh(f"{setting} podman ps --quiet", "bob") == ""
+
+
+def test_docker_gets_the_jobs_cards_and_install_spares_its_containers():
+    """A stand-in for NVIDIA's hook notes the cards that Docker asks it for."""
+    hook = Path("/usr/bin/nvidia-container-runtime-hook")
+    hook.write_text(
+        "#!/bin/sh\ngrep -o 'NVIDIA_VISIBLE_DEVICES=[^\"]*' config.json | tail -n 1 > /tmp/hooked\n"
+    )
+    hook.chmod(0o755)
+    Path("/etc/docker/daemon.json").write_text('{"iptables": false, "bridge": "none"}')
+    sh("systemctl start docker; tar -C /usr --create bin/busybox | docker import - busybox")
+    uuids, start = card_uuids(), "docker --context default start --attach kept"
+    run = "docker --context default run --name kept --gpus all -e NVIDIA_VISIBLE_DEVICES=all busybox"
+    job = submit(f"{run} /bin/busybox sleep 999", "--gpus 3,1 --card-ids index", "root")
+    assert (
+        eventually(lambda: sh("cat /tmp/hooked || true")) == f"NVIDIA_VISIBLE_DEVICES={uuids[3]},{uuids[1]}"
+    )
+    eventually(lambda: sh("docker ps --quiet"))
+    reloads = journal().count("Reloading.")
+    assert (install().returncode, journal().count("Reloading.")) == (0, reloads)
+    Path("/etc/systemd/system/rigd.socket").write_text("# an earlier version\n")
+    assert "uses a card: kept" in install().stdout and journal().count("Reloading.") == reloads + 1
+    sh(f"rigctl cancel {job}")
+    refused = sh(f"rigctl run --gpus 0, -- {start}", check=False)
+    assert (refused.returncode, "keeps the cards" in refused.stdout, sh("docker ps --quiet")) == (
+        125,
+        True,
+        "",
+    )
+    job = submit(start, "--gpus 1,3", "root")
+    eventually(lambda: sh("docker ps --quiet"))
+    sh(f"rigctl cancel {job}")
+    assert sh("docker ps --quiet") == ""
+    sh("systemctl stop docker.socket docker containerd")
+
+
 def test_a_probe_is_confined_as_a_job_is_and_gets_no_pipe_of_the_daemons():
     Path("/usr/local/bin/slow-python").write_text(
         "#!/bin/sh\n(readlink /proc/$$/fd/0; cat /dev/nvidia[0-9]) > /tmp/opened 2>&1\n"

@@ -44,7 +44,7 @@ def test_hot_memory_gets_full_speed_until_the_load_has_ended(curve, ceiling):
         is_loaded = now <= 3600
         is_slowed = is_loaded and (now < 5 or percent < 90)
         return Sensors(
-            temperature_c=60 if is_loaded else 40,
+            temperature_c=(60 if is_slowed else 48) if is_loaded else 40,
             fan_percent=percent or 100 * is_loaded,
             utilization_percent=100 * is_loaded,
             slowdown_reasons=THERMAL_SLOWDOWN * is_slowed,

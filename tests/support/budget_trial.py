@@ -18,7 +18,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from rigd.daemon.api import cardactions, changes, submission
+from rigd.daemon.api import accepting, cardactions, changes, submission
 from rigd.errors import RigError
 from rigd.model.config import Config
 from rigd.model.jobs import Kind, Request
@@ -191,7 +191,7 @@ class Trial(World, logging.Handler):
         self.truth.give_each_card_a_circuit()
         self.write_config(self.truth.config(by_uuid=True))
         await self.daemon.reload("the owner")
-        cardactions.accept(self.rig, OWNER, "all")
+        accepting.accept(self.rig, OWNER, "all")
         self.truth.suspects.clear()
         self.truth.unlisted.clear()
 
@@ -303,6 +303,7 @@ class Trial(World, logging.Handler):
             await asyncio.sleep(1.5)
         self.check_settled()
         await self.check_drift()
+        await self.check_liveness()
         changes.cancel(self.rig, self.rig.jobs.open_jobs())
         for job_id in self.running:
             self.end_job(job_id)
@@ -315,6 +316,30 @@ class Trial(World, logging.Handler):
         await self.mend_state()
         await self.stop_daemon(clean=True)
         self.check_evened_out()
+
+    async def check_liveness(self) -> None:
+        """Lets every job with an end finish. None that is left may be waiting for a preemptible service."""
+        jobs = self.rig.jobs
+        if not any(job.preemptible for job in jobs.open_jobs()):
+            return
+        for _ in range(3 * ACTIONS):
+            running = jobs.open_jobs("running")
+            ending = [job.id for job in running if job.kind != "service" or job.stepping_aside_for]
+            for job_id in set(ending) & set(self.running):
+                self.end_job(job_id)
+            if not (ending or any(entry.in_line for entry in jobs.entries("queued"))):
+                break
+            await asyncio.sleep(3)
+        else:
+            self.require(False, "the queue did not come to rest")
+        waiting = [job.id for job in jobs.open_jobs("queued") if not job.preemptible]
+        self.counts["queues checked for liveness"] += 1
+        if waiting:
+            changes.cancel(self.rig, yielding := [job for job in jobs.open_jobs() if job.preemptible])
+            for job_id in {job.id for job in yielding} & set(self.running):
+                self.end_job(job_id)
+            await asyncio.sleep(3)
+            self.require(not set(waiting) & set(self.running), "a job waited for a preemptible service")
 
     def ceiling_w(self, card: Card) -> float:
         owner_w, asked_w = self.owner_w(card), self.asked_w.get(card.job_id or 0, math.inf)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import textwrap
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -31,7 +31,11 @@ needs_tools = pytest.mark.skipif(
 def environment(**extra):
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("RIGD_")}
     # aiohttp would load the system's certificates at each of several hundred starts, and use none.
-    return {**inherited, "PATH": f"{BIN}:{os.environ['PATH']}", "SSL_CERT_FILE": os.devnull, **extra}
+    inherited["SSL_CERT_FILE"] = os.devnull
+    inherited["DBUS_SYSTEM_BUS_ADDRESS"] = (
+        f"unix:path={os.devnull}"  # No test may reach this machine's logind.
+    )
+    return {**inherited, "PATH": f"{BIN}:{os.environ['PATH']}", **extra}
 
 
 def run(*command, env=None, **options):
@@ -212,6 +216,14 @@ class Rig:
         self.stop()
         self.hardware.power_cycle()
         return self.start()
+
+    def fill_disk(self):
+        """Makes the daemon's own writes fail as on a full disk, until the returned context ends."""
+        daemon, undo = psutil.Process(self.process.pid), ExitStack()
+        limits = daemon.rlimit(psutil.RLIMIT_FSIZE)
+        daemon.rlimit(psutil.RLIMIT_FSIZE, (0, limits[1]))
+        undo.callback(daemon.rlimit, psutil.RLIMIT_FSIZE, limits)
+        return undo
 
     def release(self, name, job_id):
         """Ends a job that `hold` submitted."""

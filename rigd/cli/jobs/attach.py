@@ -115,6 +115,7 @@ class Relay(Screen):
         is_attached: bool = False,
     ) -> None:
         super().__init__(out)
+        self.has_gap = False  # True once some output was gone from the log before it could be copied.
         self._client = client
         self._job_id = job_id
         self._attempt = attempt
@@ -129,6 +130,7 @@ class Relay(Screen):
         )
         for frame in frames:
             self._offset = frame["offset"]
+            self.has_gap |= bool(frame.get("skipped_bytes"))
             self.show(frame["lines"], frame["open_line"])
 
     def follow(self) -> "records.JobAnswer":

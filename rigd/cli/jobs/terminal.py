@@ -37,6 +37,7 @@ class Session:
         self._client = client
         self._job = job
         self._connection: socket.socket | None = None
+        self._rest = os.memfd_create("rigd-output")
         self._unsent = bytearray()
         # A second attempt, as after a measuring run, gets what the first was given of a pipe.
         self._piped: bytearray | None = bytearray()
@@ -84,6 +85,10 @@ class Session:
         modes = termios.tcgetattr(_STDIN) if self.is_terminal else None
         hello = terminalwire.Hello(modes=modes, size=self._size)
         self._unsent = bytearray(terminalwire.json_frame(terminalwire.HELLO, hello)) + self._piped
+        os.ftruncate(self._rest, os.lseek(self._rest, 0, os.SEEK_SET))
+        with suppress(ConnectionError):
+            if self._connection:
+                del self._unsent[: socket.send_fds(self._connection, [self._unsent[:1]], [self._rest])]
 
     @contextmanager
     def _raw_terminal(self) -> Iterator[None]:
@@ -117,12 +122,15 @@ class Session:
                 output = b""
                 with suppress(ConnectionError):
                     output = connection.recv(READ_BYTES)
+                self._show(output or os.pread(self._rest, os.fstat(self._rest).st_size, 0))
                 if not output:
                     return
-                if self.is_terminal:
-                    self._modes.follow(output)
-                sys.stdout.buffer.write(output)
-                sys.stdout.buffer.flush()
+
+    def _show(self, output: bytes) -> None:
+        if self.is_terminal:
+            self._modes.follow(output)
+        sys.stdout.buffer.write(output)
+        sys.stdout.buffer.flush()
 
     def _take_input(self) -> None:
         typed = b""

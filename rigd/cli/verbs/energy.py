@@ -17,6 +17,7 @@ EXAMPLES = """examples:
   rigctl energy --days 30
   rigctl energy --by user --month 2026-12
   rigctl energy --by job --csv > jobs.csv
+  sudo rigctl energy --days 3 --reprice 0.30
   rigctl power energy    # the same as `rigctl energy`"""
 _FIGURES = ("energy_kwh", "cost", "wall_kwh", "wall_cost")
 
@@ -25,6 +26,12 @@ def _month(value: str) -> str:
     if not (match := re.fullmatch(r"([0-9]{4})[-/](0?[1-9]|1[0-2])", value.strip())):
         raise argparse.ArgumentTypeError(f"{value!r} is no month; write it like 2026-12")
     return f"{match[1]}-{int(match[2]):02}"
+
+
+def _price(value: str) -> float:
+    if not re.fullmatch(r"[0-9]{0,9}\.?[0-9]{1,9}|0,[0-9]{1,9}", value.strip()):
+        raise argparse.ArgumentTypeError(f"{value!r} must be the price of one kWh, like 0.30")
+    return float(value.replace(",", "."))
 
 
 def build_parser() -> Parser:
@@ -38,6 +45,12 @@ def build_parser() -> Parser:
         help="the latest with readings (default: 14 by day, else all)",
     )
     add("--month", metavar="YYYY-MM", type=_month, help="only this one")
+    add(
+        "--reprice",
+        metavar="PRICE",
+        type=_price,
+        help="for an admin: give the period this price for each kWh",
+    )
     add("--csv", action="store_true", help="print the rows for a spreadsheet")
     return parser
 
@@ -48,7 +61,12 @@ def main(arguments: list[str]) -> int:
     if options.csv and options.json:
         parser.error("give --csv or --json, and not both")
     query = {"by": options.by, "days": options.days, "month": options.month}
-    answer: records.Energy = Client(options.socket).call("GET", "energy", **query)
+    client = Client(options.socket)
+    answer: records.Energy = (
+        client.call("GET", "energy", **query)
+        if options.reprice is None
+        else client.call("POST", "energy/reprice", {**query, "price_per_kwh": options.reprice})
+    )
     if options.json:
         print_json(answer)
     elif options.csv:
@@ -90,15 +108,18 @@ def _print_table(answer: "records.Energy") -> None:
 
 
 def _as_text(name: str) -> str:
-    """Keeps a spreadsheet from taking a name for a formula or a number, as it does even within quotes."""
-    return f"'{name}" if re.match(r"\s*[-=+@.0-9]", name) else name
+    """Keeps a spreadsheet from taking a name for a formula or a number, as it does even within quotes.
+
+    Where the comma is the decimal mark, spreadsheets also begin a new cell at each semicolon.
+    """
+    return re.sub(r'(^|;)(?=[\s"]*[-=+@.0-9])', r"\1'", name)
 
 
 def _print_csv(answer: "records.Energy") -> None:
     if answer["simulated"]:
         note("these figures are from a SIMULATED rig")
     by, writer = answer["by"], csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow((*_name_columns(by), *_FIGURES, "currency"))
+    writer.writerow((*_name_columns(by), *_FIGURES, "currency", "unpriced_kwh"))
     for row in answer["rows"]:
         names = [text.printable(name) for name in _names(row, by)]
         if by in ("user", "job"):
@@ -106,4 +127,7 @@ def _print_csv(answer: "records.Energy") -> None:
             names[own:] = map(_as_text, names[own:])
         figures = (row["energy_kwh"], row["cost"], row["wall_kwh"], row["wall_cost"])
         cells = ("" if each is None else f"{each:.6f}" for each in figures)
-        writer.writerow((*names, *cells, _as_text(text.printable(answer["currency"]))))
+        currency = _as_text(text.printable(answer["currency"]))
+        writer.writerow((*names, *cells, currency, f"{row['unpriced_kwh']:.6f}"))
+    for line in answer["notes"]:
+        note(line)

@@ -1,6 +1,7 @@
 import signal
 import sys
 import time
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from rigd.base import text
@@ -14,20 +15,28 @@ if TYPE_CHECKING:
 
 DESCRIPTION = """drain     takes cards out of use; a running job goes on
 undrain   returns drained or quarantined cards, and forgets their past errors
-accept    accepts the current link as normal, forgets a card that you removed, dismisses one that needs
-          no driver, or confirms the circuit and supply of a card that you moved
+accept    treats what `health` reports as intended, and asks first if that is a failure
+unaccept  undoes that
 history   shows the faults, links and bandwidth of a card and of its slot, across reboots and moves
 identify  makes one card findable on the frame: by its fans, or else by a pulsed load"""
 EXAMPLES = """examples:
   sudo rigctl gpu drain 3 --reason 'new riser on order'
-  sudo rigctl gpu accept 3
+  sudo rigctl gpu accept 3 --link
   rigctl gpu history 3
   sudo rigctl gpu identify shelf1-left"""
 
 
+_SUBJECTS = {
+    "link": "the card's present link and bandwidth are normal",
+    "cables": "a card that was moved draws from the circuit and supply that list it",
+    "removed": "a missing card was taken out",
+    "unused": "a card that rigd cannot reach is not meant for jobs",
+}
+
+
 def build_parser() -> Parser:
     parser = verb_parser("gpu", DESCRIPTION, EXAMPLES)
-    parser.add_argument("action", choices=("drain", "undrain", "accept", "history", "identify"))
+    parser.add_argument("action", choices=("drain", "undrain", "accept", "unaccept", "history", "identify"))
     parser.add_argument(
         "cards", metavar="CARDS", nargs="*", help="all, or indices, ranges, names, addresses or UUIDs"
     )
@@ -35,16 +44,19 @@ def build_parser() -> Parser:
     parser.add_argument("--reason", help="for drain")
     parser.add_argument("--seconds", type=whole_number, help="for identify (default: 30)")
     parser.add_argument("-y", "--yes", action="store_true", default=None, help="for accept: do not ask")
+    subjects = parser.add_argument_group("what accept and unaccept settle (default: whichever applies)")
+    only = subjects.add_mutually_exclusive_group()
+    for name, words in _SUBJECTS.items():
+        only.add_argument(f"--{name}", dest="only", action="store_const", const=name, help=words)
     return parser
 
 
-def _confirm(client: Client, gpus: str) -> None:
-    """Asks before faults are accepted wholesale. To name a card is to have looked at it."""
+def _confirm(client: Client, body: Mapping[str, object], gpus: str) -> None:
+    """Asks before a failure is silenced, and before warnings are for many cards at once."""
     is_list = "," in gpus.strip(", ") or gpus.replace("-", "", 1).isdecimal() != gpus.isdecimal()
-    if gpus.strip().lower() != "all" and not (is_list and sys.stdin.isatty()):
-        return
-    preview: records.Messages = client.call("POST", "gpus/accept", {"gpus": gpus, "preview": True})
-    if not preview["messages"]:
+    is_wholesale = gpus.strip().lower() == "all" or (is_list and sys.stdin.isatty())
+    preview: records.AcceptPreview = client.call("POST", "gpus/accept", {**body, "preview": True})
+    if not (preview["has_failure"] or (is_wholesale and preview["messages"])):
         return
     lines = (f"  {text.printable(line)}" for line in preview["messages"])
     print(
@@ -60,7 +72,7 @@ def _confirm(client: Client, gpus: str) -> None:
     if not (answer and sys.stdin.isatty()):
         print(file=sys.stderr)
     if answer.strip().lower() not in ("y", "yes"):
-        raise BadInput("nothing was accepted.", "Name the cards that are right as they are, or add --yes.")
+        raise BadInput("nothing was accepted.", "If it is meant to be so, answer y or add --yes.")
 
 
 def main(arguments: list[str]) -> int:
@@ -71,8 +83,11 @@ def main(arguments: list[str]) -> int:
     for option, action in (("reason", "drain"), ("seconds", "identify"), ("yes", "accept")):
         if getattr(options, option) is not None and options.action != action:
             parser.error(f"--{option} goes with {action}")
+    if options.only and options.action not in ("accept", "unaccept"):
+        parser.error(f"--{options.only} goes with accept or unaccept")
     seconds = 30 if options.seconds is None else options.seconds
     extra = {"drain": {"reason": options.reason}, "identify": {"seconds": seconds}}.get(options.action, {})
+    body = {"gpus": gpus, **extra, **({"only": options.only} if options.only else {})}
     client = Client(options.socket)
     if options.action == "history":
         from rigd.cli.verbs._pasts import print_pasts
@@ -80,8 +95,8 @@ def main(arguments: list[str]) -> int:
         (print_json if options.json else print_pasts)(client.call("GET", "gpus/history", gpus=gpus))
         return 0
     if options.action == "accept" and not options.yes:
-        _confirm(client, gpus)
-    answer: records.Identified = client.call("POST", f"gpus/{options.action}", {"gpus": gpus, **extra})
+        _confirm(client, body, gpus)
+    answer: records.Identified = client.call("POST", f"gpus/{options.action}", body)
     if options.json:
         print_json(answer)
     else:

@@ -28,6 +28,6 @@ def main(arguments: list[str]) -> int:
             say(
                 f"{each['program']} failed: {each['trouble']}"
                 if each["trouble"]
-                else f"{each['program']} took it."
+                else f"Test notification sent ({each['program']})."
             )
     return 1 if any(each["trouble"] for each in answer["deliveries"]) else 0

@@ -7,7 +7,7 @@ from rigd.base.options import Parser
 from rigd.cli.common import ending, note, note_advice, note_missing_output, print_json
 from rigd.cli.jobs import attach, jobargs, submit
 from rigd.client import Client
-from rigd.errors import EXIT_CANCELLED
+from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN
 
 if TYPE_CHECKING:
     from rigd.client import records
@@ -85,7 +85,11 @@ def _follow(client: Client, job: "records.JobAnswer", as_json: bool, ctrl_c_reac
         except KeyboardInterrupt:
             note(f"no longer watching; `rigctl show {job_id}` says how the job stands.")
             return EXIT_CANCELLED
-    return _conclude(job, as_json)
+    code = _conclude(job, as_json)
+    if relay.has_gap and not code:
+        note(f"job {job_id} succeeded, but output was dropped before it was read. A line marks the gap.")
+        return EXIT_NOT_RUN
+    return code
 
 
 def _conclude(job: "records.JobAnswer", as_json: bool) -> int:

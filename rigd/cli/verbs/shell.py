@@ -17,6 +17,9 @@ EXAMPLES = """examples:
 def build_parser() -> Parser:
     parser = socket_parser("shell", DESCRIPTION, EXAMPLES)
     jobargs.add_gpus(parser)
+    parser.add_argument(
+        "--log", action="store_true", help="store the screen in the job's log, with what you type"
+    )
     add_power_options(parser)
     queueargs.add(parser, for_batches=False)
     parser.set_defaults(python=None, launcher="none", after=None, hold=False, retries=0, sweep=None)
@@ -36,6 +39,7 @@ def main(arguments: list[str]) -> int:
             "power": options.power,
             "clock_mhz": options.clock,
             "interactive": True,
+            "logs_screen": options.log,
             "may_start_containers": True,
         }
     )

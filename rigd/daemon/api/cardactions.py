@@ -8,7 +8,7 @@ from typing import Literal
 from rigd.base import text
 from rigd.daemon.rig import Rig
 from rigd.errors import BadInput, Forbidden, RigError
-from rigd.model.cards import Card, name_cards
+from rigd.model.cards import Card
 from rigd.model.health import Exclusion
 from rigd.model.jobs import Caller
 from rigd.model.logbook import CardPast
@@ -18,14 +18,12 @@ from rigd.policy import probes
 from rigd.policy.cards import cardlist
 from rigd.policy.jobs.placement import bus_ids
 
-_ENDED_BY_ACCEPTING = ("link", "bandwidth", "missing", "cabling", "driver")
 
-
-def _seen(rig: Rig, card: Card) -> Sighting:
+def sighting_of(rig: Rig, card: Card) -> Sighting:
     return next(seen for seen in rig.inventory.sightings if seen.bus_id == card.bus_id)
 
 
-def _known(rig: Rig, gpus: str, but: Sequence[Card] = ()) -> list[tuple[Card, str]]:
+def known_cards(rig: Rig, gpus: str, but: Sequence[Card] = ()) -> list[tuple[Card, str]]:
     chosen = [card for card in cardlist.select(gpus, rig.cards()) if card.bus_id not in bus_ids(but)]
     known = [(card, card.uuid) for card in chosen if card.uuid and card.uuid in rig.registry.ledger.cards]
     if len(known) < len(chosen) and not cardlist.is_all(gpus):
@@ -36,7 +34,7 @@ def _known(rig: Rig, gpus: str, but: Sequence[Card] = ()) -> list[tuple[Card, st
     return known
 
 
-def _done(rig: Rig, caller: Caller, said: Sequence[tuple[Card, str]]) -> list[str]:
+def conclude(rig: Rig, caller: Caller, said: Sequence[tuple[Card, str]]) -> list[str]:
     unsaved = []
     try:
         rig.store.save_record(rig.registry.ledger)
@@ -53,7 +51,7 @@ def _done(rig: Rig, caller: Caller, said: Sequence[tuple[Card, str]]) -> list[st
 
 def drain(rig: Rig, caller: Caller, gpus: str, reason: str | None) -> list[str]:
     said = []
-    for card, uuid in _known(rig, gpus):
+    for card, uuid in known_cards(rig, gpus):
         why = text.printable(reason or f"{caller.name} took it out")
         rig.registry.ledger.cards[uuid].drain = Exclusion("drained", why, time.time())
         words = "drained"
@@ -61,13 +59,13 @@ def drain(rig: Rig, caller: Caller, gpus: str, reason: str | None) -> list[str]:
             verb = "runs" if len(card.job_ids) == 1 else "run"
             words += f"; {text.numbered('job', card.job_ids)} {verb} on to the end"
         said.append((card, words))
-    return _done(rig, caller, said)
+    return conclude(rig, caller, said)
 
 
 def undrain(rig: Rig, caller: Caller, gpus: str) -> list[str]:
     named = [] if cardlist.is_all(gpus) else cardlist.select(gpus, rig.cards())
-    dismissed = [card for card in named if rig.registry.is_dismissed(_seen(rig, card))]
-    chosen, said = _known(rig, gpus, dismissed), [(card, "no longer dismissed") for card in dismissed]
+    dismissed = [card for card in named if rig.registry.is_dismissed(sighting_of(rig, card))]
+    chosen, said = known_cards(rig, gpus, dismissed), [(card, "no longer dismissed") for card in dismissed]
     if (gone := [card for card, _ in chosen if card.state in ("lost", "missing")]) and not cardlist.is_all(
         gpus
     ):
@@ -75,7 +73,7 @@ def undrain(rig: Rig, caller: Caller, gpus: str) -> list[str]:
             f"{gone[0].label} is {gone[0].state}: {gone[0].reason}.", "It has to answer first; reboot."
         )
     for card in dismissed:
-        rig.registry.undo_dismissal(_seen(rig, card))
+        rig.registry.undo_dismissal(sighting_of(rig, card))
     for card, uuid in chosen:
         if card not in gone:
             rig.registry.ledger.cards[uuid].drain = None
@@ -84,66 +82,13 @@ def undrain(rig: Rig, caller: Caller, gpus: str) -> list[str]:
             said.append(
                 (card, "back in use" if card.hold else "was in use already; its past errors are forgotten")
             )
-    return _done(rig, caller, said)
-
-
-def preview_accept(rig: Rig, gpus: str) -> list[str]:
-    """Returns what accepting these cards would make normal, although it is wrong or has not been seen."""
-    chosen = cardlist.select(gpus, rig.cards())
-    lines = [
-        finding.message
-        for finding in rig.findings()
-        if finding.check in _ENDED_BY_ACCEPTING and set(finding.gpus) & set(bus_ids(chosen))
-    ]
-    answering = (card for card in chosen if _seen(rig, card).answers)
-    if unseen := [
-        c for c in answering if not all(segment.loaded_gen for segment in rig.links.paths[c.bus_id])
-    ]:
-        lines.append(f"{name_cards(unseen)}: whatever speed the link next shows under load, however low.")
-    return lines
-
-
-def accept(rig: Rig, caller: Caller, gpus: str) -> list[str]:
-    unstarted = {bus_id for finding in rig.findings() if finding.check == "driver" for bus_id in finding.gpus}
-    unwanted = [
-        card
-        for card in cardlist.select(gpus, rig.cards())
-        if card.bus_id in unstarted or rig.registry.is_dismissed(_seen(rig, card))
-    ]
-    known, said = _known(rig, gpus, unwanted), []
-    for card in unwanted:
-        rig.registry.dismiss(_seen(rig, card))
-        said.append((card, "accepted as a card without a driver, and no longer reported"))
-    for card, uuid in known:
-        path = rig.links.paths[card.bus_id]
-        if card.state == "missing":
-            rig.registry.forget(uuid)
-            said.append((card, "accepted as removed, and forgotten"))
-        elif rig.cabling.is_in_doubt(uuid):  # Its link is left for a second call, since its riser may be bad.
-            budgets = " and ".join(rig.cabling.settle(uuid)) or "no budget"
-            said.append((card, f"its power cables are accepted as listed, so it counts against {budgets}"))
-        elif card.state in ("lost", "unresponsive", "unmanaged"):
-            said.append((card, f"not accepted, since it is {card.state}"))
-        else:
-            rig.links.watch.accept(path)
-            rig.results.forget_best(uuid)
-            own = path[-1]
-            link = (
-                text.link(own.loaded_gen, own.working_width)
-                if own.loaded_gen
-                else f"x{own.working_width or '?'}, at the speed that it next shows under load,"
-            )
-            words = f"{link} is accepted as right"
-            if own.expected_from == "configuration":
-                words += ", but `expect` in the configuration still wins"
-            said.append((card, words))
-    rig.power.replan()
-    rig.links.observe(rig.inventory.sightings, time.monotonic())
-    return _done(rig, caller, said)
+    return conclude(rig, caller, said)
 
 
 def history(rig: Rig, gpus: str) -> list[CardPast]:
-    return [rig.registry.logbook.past(_seen(rig, card), card) for card in cardlist.select(gpus, rig.cards())]
+    return [
+        rig.registry.logbook.past(sighting_of(rig, card), card) for card in cardlist.select(gpus, rig.cards())
+    ]
 
 
 async def identify(rig: Rig, caller: Caller, gpus: str, seconds: float) -> tuple[Card, Probe | None]:
@@ -152,7 +97,7 @@ async def identify(rig: Rig, caller: Caller, gpus: str, seconds: float) -> tuple
     if len(chosen) != 1:
         raise BadInput(f"that names {text.counted(len(chosen), 'card')}.", "Identify one at a time.")
     card = chosen[0]
-    seen = _seen(rig, card)
+    seen = sighting_of(rig, card)
     if not seen.answers:
         raise RigError(
             f"{card.where} is {card.state}, so it cannot be told to do anything.",

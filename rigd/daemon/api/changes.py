@@ -91,10 +91,14 @@ def release(rig: Rig, jobs: Sequence[Job], now: bool = False) -> Refusals:
 
 
 def retry(
-    rig: Rig, jobs: Sequence[Job], fields: dict[str, object], arguments: tuple[str, ...] = ()
+    rig: Rig,
+    jobs: Sequence[Job],
+    fields: dict[str, object],
+    arguments: tuple[str, ...] = (),
+    by_admin: bool = True,
 ) -> Refusals:
     """Queues jobs again with these fields of their requests changed. With `gpus`, each is sized afresh."""
-    return _queue(rig, *_stage(jobs, _Retrying(rig, {**fields, "now": False}, arguments).change))
+    return _queue(rig, *_stage(jobs, _Retrying(rig, {**fields, "now": False}, arguments, by_admin).change))
 
 
 def _queue(rig: Rig, changes: Sequence[Change], refusals: Refusals) -> Refusals:
@@ -114,9 +118,15 @@ def _queue(rig: Rig, changes: Sequence[Change], refusals: Refusals) -> Refusals:
 
 
 class _Retrying:
-    """Stages retries in the order of their ids, so that a job finds those that it follows queued again."""
+    """Stages retries in the order of their ids, so that a job finds those that it follows queued again.
 
-    def __init__(self, rig: Rig, fields: dict[str, object], arguments: tuple[str, ...] = ()) -> None:
+    A retry passes the same checks as a submission.
+    """
+
+    def __init__(
+        self, rig: Rig, fields: dict[str, object], arguments: tuple[str, ...] = (), by_admin: bool = True
+    ) -> None:
+        self._by_admin = by_admin
         self._arguments = arguments
         self._rig = rig
         self._fields = fields
@@ -135,16 +145,22 @@ class _Retrying:
             raise RigError(f"job {job.id} needs a terminal.", "Type its command again.")
         if not (job.ended or job.state == "held"):
             raise RigError(f"job {job.id} is {job.state} already.", "`rigctl jobs` shows the queue.")
+        submission.require_own_scheduler(rig)
         after = self._still_to_follow(order.request.after, bool(job.gpus))
         request = replace(
             retrying.with_arguments(order.request, self._arguments), after=after, **self._fields
         )
         kinds.check(request)
-        order = self._changed(job, replace(order, request=request, was_cut_short=False))
+        order = self._changed(
+            job, replace(order, request=request, was_cut_short=False, is_crash_reported=False)
+        )
         order = replace(order, behind=rig.store.last_job_id if job.ended else order.behind)
         self._staged.add(job.id)
         entry = rig.jobs.entry(job.id) or OpenJob(job, order)
-        return Change(entry, records.again(job, order, order.request.retries), order)
+        again = records.again(job, order, order.request.retries)
+        if job.ended and not self._by_admin:  # An admin may have raised its priority, for that one run.
+            again = replace(again, priority=min(job.priority, rig.config.access.max_priority))
+        return Change(entry, again, order)
 
     def _changed(self, job: Job, order: Order) -> Order:
         rig, request = self._rig, order.request
@@ -155,6 +171,7 @@ class _Retrying:
         order = retrying.again(
             job, submission.with_power(rig, order) if "power" in self._fields else order, self._cards
         )
+        order = submission.within_limits(rig, order)
         self._require_room(order.want)
         return order
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from rigd.daemon.api import cardactions
+from rigd.daemon.api import accepting, cardactions
 from rigd.daemon.api.call import Call, Fields, Seconds
 from rigd.errors import BadInput, Forbidden, RigError
 from rigd.model.health import verdict
@@ -23,7 +23,11 @@ class _Drain(_Cards):
     reason: Annotated[str, Meta(max_length=200)] | None = None
 
 
-class _Accept(_Cards):
+class _Settled(_Cards):
+    only: accepting.Subject | None = None
+
+
+class _Accept(_Settled):
     preview: bool = False
 
 
@@ -100,9 +104,15 @@ async def undrain(call: Call) -> object:
 
 async def accept(call: Call) -> object:
     asked = await call.body(_Accept)
-    if asked.preview:
-        return _said(call, cardactions.preview_accept(call.rig, asked.gpus))
-    return _said(call, cardactions.accept(call.rig, call.caller, asked.gpus))
+    if not asked.preview:
+        return _said(call, accepting.accept(call.rig, call.caller, asked.gpus, asked.only))
+    lines, has_failure = accepting.preview(call.rig, asked.gpus, asked.only)
+    return {"simulated": call.rig.simulated, "messages": lines, "has_failure": has_failure}
+
+
+async def unaccept(call: Call) -> object:
+    asked = await call.body(_Settled)
+    return _said(call, accepting.unaccept(call.rig, call.caller, asked.gpus, asked.only))
 
 
 async def history(call: Call) -> object:

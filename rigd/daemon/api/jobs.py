@@ -134,14 +134,15 @@ async def table(call: Call) -> object:
 
 def _row(call: Call, job: Job) -> tuple[str, ...]:
     """Returns a job's cells. Those of a waiting job are cached, since a queue can be long."""
-    entry = call.rig.jobs.entry(job.id) if job.state == "queued" and not job.error else None
-    if entry and entry.row and entry.row[0] is job:
-        return entry.row[1]
+    entry = call.rig.jobs.entry(job.id) if job.state == "queued" else None
+    may_read = call.may_read(job)
+    if entry and entry.row and entry.row[0] is job and entry.row[1] == may_read:
+        return entry.row[2]
     row = rows.job_row(
         cast(Any, {**msgspec.structs.asdict(call.view(job)), "plan": {"accum": job.plan.accum}})
     )
     if entry:
-        entry.row = job, row
+        entry.row = job, may_read, row
     return row
 
 
@@ -214,7 +215,7 @@ async def retry(call: Call) -> object:
         # An admin who could add arguments could run anything as the job's user.
         if asked.arguments and (others := [job for job in found if not call.may_read(job)]):
             raise Forbidden(f"only {others[0].user} may add arguments to job {others[0].id}.", "Ask them.")
-        return changes.retry(call.rig, found, fields, asked.arguments)
+        return changes.retry(call.rig, found, fields, asked.arguments, call.admin)
 
     return await _change(call, asked, act, True)
 
@@ -281,7 +282,7 @@ async def _send_log(
         if not asked.frames:
             await response.write(lines + open_line if last else lines)
         elif lines or last or (open_line and open_line != drawn):
-            await response.write(_frame(reader.offset, lines, open_line, last))
+            await response.write(_frame(reader, lines, open_line, last))
             drawn = open_line
         if last:
             return
@@ -291,10 +292,11 @@ async def _send_log(
             job = await call.rig.jobs.wait(job.id, "ended", FOLLOW_POLL_S)
 
 
-def _frame(offset: int, lines: bytes, open_line: bytes, last: bool) -> bytes:
+def _frame(reader: LogReader, lines: bytes, open_line: bytes, last: bool) -> bytes:
     whole_characters = codecs.getincrementaldecoder("utf-8")("backslashreplace").decode(open_line, last)
     frame = {
-        "offset": offset,
+        "offset": reader.offset,
+        "skipped_bytes": reader.skipped_bytes,
         "lines": lines.decode(errors="backslashreplace"),
         "open_line": whole_characters,
         "last": last,

@@ -4,11 +4,13 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from rigd.base import text
 from rigd.daemon import status
 from rigd.daemon.api.call import Call, Fields
 from rigd.daemon.cards.history import CARD_SERIES, KEPT_S, STEP_S
 from rigd.daemon.rig import Rig
 from rigd.errors import BadInput
+from rigd.model.config import Price
 from rigd.model.energy import Grouping
 from rigd.model.jobs import ClockMhz
 from rigd.model.values import PowerLimit
@@ -44,6 +46,10 @@ class _Period(Fields):
     by: Grouping = "day"
     days: Annotated[int, Meta(ge=1, le=100_000)] | None = None
     month: Annotated[str, Meta(pattern="^[0-9]{4}-(0[1-9]|1[0-2])$")] | None = None
+
+
+class _Reprice(_Period, kw_only=True):
+    price_per_kwh: Price
 
 
 async def power(call: Call) -> object:
@@ -88,6 +94,20 @@ async def energy(call: Call) -> object:
     call.rig.meter.save_soon()
     await call.rig.next_pass()
     return call.labelled(call.rig.meter.bill(asked.by, days, asked.month))
+
+
+async def reprice(call: Call) -> object:
+    asked, rig = await call.body(_Reprice), call.rig
+    if not (asked.days or asked.month):
+        raise BadInput("a new price needs a period.", "Add --days or --month.")
+    rig.meter.save_soon()
+    await rig.next_pass()
+    first_day, last_day, costs = rig.meter.reprice(asked.price_per_kwh, asked.days, asked.month)
+    currency = rig.config.energy.currency
+    rig.jobs.set_costs(costs, currency)
+    price = text.money(asked.price_per_kwh, currency)
+    rig.events.record("config", f"{call.caller.name} repriced {first_day} to {last_day} at {price} a kWh")
+    return call.labelled(rig.meter.bill(asked.by, asked.days, asked.month))
 
 
 async def history(call: Call) -> object:

@@ -68,11 +68,7 @@ async def submit(rig: Rig, caller: Caller, request: Request) -> tuple[Job, list[
         raise BadInput("the job has no command.", "Give a script, or a command after --.")
     if request.name == "":
         raise BadInput("the job's name is empty.", "Give it one, or leave it out.")
-    if (scheduler := rig.config.jobs.scheduler) != "rigd":
-        raise RigError(
-            f"this rig leaves scheduling to {scheduler}.",
-            "Submit the job there, with `rigctl exec` as its command.",
-        )
+    require_own_scheduler(rig)
     if request.hosts:
         multirig.check(request)
     kinds.check(request)
@@ -94,6 +90,14 @@ async def settled(rig: Rig, job_id: int) -> Job:
     if (entry := rig.jobs.entry(job_id)) and (entry.starting or entry.run):
         return await rig.jobs.wait(job_id, "started", SUBMIT_WAIT_S)
     return rig.jobs.get(job_id)
+
+
+def require_own_scheduler(rig: Rig) -> None:
+    if (scheduler := rig.config.jobs.scheduler) != "rigd":
+        raise RigError(
+            f"this rig leaves scheduling to {scheduler}.",
+            "Submit the job there, with `rigctl exec` as its command.",
+        )
 
 
 def require_allowance(rig: Rig, uid: int, requests: Sequence[Request]) -> None:
@@ -123,11 +127,18 @@ def build_order(rig: Rig, caller: Caller, request: Request) -> Order:
     cards, fault = rig.cards(), rig.inventory.nvml.fault
     if fault and not any(card.uuid for card in cards):
         raise RigError(f"no card can be seen: {fault.message}.", "Try again when `rigctl status` lists them.")
-    order = with_power(rig, Order(caller, request, cardlist.want(request, cards)))
-    if not rig.is_admin(caller):
-        order = members.limited(order, rig.config.access, len(cardlist.possible(order.want, cards)))
+    if request.now and not rig.is_admin(caller):
+        raise members.not_for_members("let a job through the schedule", "Leave out --now")
+    order = within_limits(rig, with_power(rig, Order(caller, request, cardlist.want(request, cards))))
     require_room(rig, order.want, cards)
     return order
+
+
+def within_limits(rig: Rig, order: Order) -> Order:
+    """Applies [access] as it is now."""
+    if rig.is_admin(order.caller):
+        return replace(order, want=replace(order.want, member_uid=None))
+    return members.limited(order, rig.config.access)
 
 
 def _check_batch(rig: Rig, order: Order) -> None:
@@ -146,6 +157,8 @@ def require_room(rig: Rig, want: Want, cards: Sequence[Card]) -> None:
     ):
         if asked_bytes and asked_bytes < least_bytes:
             raise BadInput(f"{option} is too small for any job.", f"Give {text.gib(least_bytes)} or more.")
+    if want.all and want.member_uid is not None and (most := rig.config.access.max_cards):
+        want = replace(want, count=min(most, len(cardlist.possible(want, cards))))
     queue.require_room(want, cards, rig.power.watts(), rig.dispatcher.memory_bytes)
 
 

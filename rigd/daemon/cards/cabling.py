@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from rigd.daemon.store.powerfile import PowerFile
 from rigd.model.config import Circuit, Config
 from rigd.model.readings import Sighting
-from rigd.policy.cabling.resolve import Resolved, Survey, resolve, settle, survey
+from rigd.policy.cabling.resolve import Resolved, Survey, resolve, survey, with_doubts
 
 
 class Cabling:
@@ -43,12 +43,15 @@ class Cabling:
         config = replace(written, circuits=written.circuits or self._known_circuits)
         return resolve(config, cards, self._power_file.memory.cabling)
 
-    def is_in_doubt(self, uuid: str) -> bool:
+    def doubts(self, uuid: str) -> tuple[str, ...]:
+        """Returns the labels of the budgets that a card may have joined when it was moved."""
         card = self._power_file.memory.cabling.cards.get(uuid)
-        return bool(card and card.maybe)
+        return card.maybe if card else ()
 
-    def settle(self, uuid: str) -> list[str]:
-        """Takes the configuration's word for a card that was moved, and returns its budgets' labels."""
-        cabling = settle(self._power_file.memory.cabling, uuid)
-        self._power_file.update(cabling=cabling)
-        return list(dict.fromkeys(listing.label for listing in cabling.cards[uuid].listings))
+    def set_doubts(self, uuid: str, labels: tuple[str, ...]) -> None:
+        if uuid in (cabling := self._power_file.memory.cabling).cards:
+            self._power_file.update(cabling=with_doubts(cabling, uuid, labels))
+
+    def listed_budgets(self, uuid: str) -> list[str]:
+        card = self._power_file.memory.cabling.cards.get(uuid)
+        return list(dict.fromkeys(listing.label for listing in card.listings)) if card else []

@@ -154,6 +154,11 @@ class Registry:
         self._inventory.forget(uuid)
         self._inventory.refresh()
 
+    def restore(self, card: CardMemory) -> None:
+        self.ledger.cards.setdefault(card.identity.uuid, card)
+        self._inventory.remember(card.identity, card.place)
+        self._inventory.refresh()
+
     def save(self) -> None:
         with self._store.attempting("the cards' health"):
             self._store.save_record(self.ledger)

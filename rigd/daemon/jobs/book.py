@@ -1,8 +1,9 @@
 """The book of jobs. What is promised to a user, or cannot be found out again, is on disk before it counts."""
 
 import asyncio
+import tempfile
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -24,6 +25,7 @@ from rigd.policy.power.asks import JobUse
 Until = Literal["started", "ended"]
 AT_ONCE = 500  # A request handles so many jobs before it lets the loop go on.
 MOST_CHARACTERS = 1000
+START_BYTES = 2**18  # More than a start writes.
 
 
 class Change(NamedTuple):
@@ -59,6 +61,11 @@ class Jobs:
         if not self._jobs_dir.is_dir() or self._jobs_dir.stat().st_mode & 0o777 != 0o711:
             self._jobs_dir.mkdir(parents=True, exist_ok=True)
             self._jobs_dir.chmod(0o711)
+
+    def require_disk_space(self) -> None:
+        """Raises an OSError if a job's folder could not be written now."""
+        with tempfile.TemporaryFile(dir=self._jobs_dir) as file:
+            file.write(bytes(START_BYTES))
 
     def folder(self, job: Job, attempt: int | None = None) -> JobFolder:
         return JobFolder(self._jobs_dir, job.id, attempt or job.attempt, job.uid)
@@ -156,6 +163,12 @@ class Jobs:
         assert job.state == entry.job.state
         entry._job = job
 
+    def set_costs(self, costs: Mapping[int, float | None], currency: str) -> None:
+        self._store.set_costs(costs, currency)
+        for job_id, cost in costs.items():
+            if entry := self.entry(job_id) or self._unsaved.get(job_id):
+                self.update(entry, replace(entry.job, cost=cost, currency=currency))
+
     def flush(self) -> None:
         with self._store.attempting("jobs"):
             for job_id, entry in list(self._unsaved.items()):
@@ -187,6 +200,7 @@ class Jobs:
         else:
             reason = f"{why}; `rigctl retry {job.id}` runs it again"
             self.commit(entry, replace(job, state="held", reason=reason))
+            self.announce([(entry.job, _how_it_ended(entry.job))])
 
     def requeue(self, entry: OpenJob, job: Job, order: Order, why: str, is_failure: bool = False) -> None:
         self.commit(entry, job, order)
@@ -208,17 +222,24 @@ class Jobs:
 
     def announce(self, news: Sequence[tuple[Job, str]], is_failure: bool = False) -> None:
         """Records one event, however many jobs it concerns."""
+        if not news:
+            return
+        (job, words), gpus = news[0], tuple[str, ...]()
         if len(news) == 1:
-            ((job, words),) = news
             is_failure |= job.state in ("failed", "lost", "timed_out")
-            whose = f" ({job.name} of {job.user})" if is_failure else ""
-            self._events.record(
-                "job", f"job {job.id}: {words}{whose}", job.gpus, job.id, is_failure=is_failure
-            )
-        elif news:
-            (first, words), alike = news[0], len({words for _, words in news}) == 1
-            jobs = text.numbered("job", (job.id for job, _ in news))[:MOST_CHARACTERS]
-            self._events.record("job", f"{jobs}: {words if alike else first.state}", job_id=first.id)
+            message, gpus = f"job {job.id}: {words} ({_describe_run(job)})", job.gpus
+        else:
+            jobs = text.numbered("job", (each.id for each, _ in news))[:MOST_CHARACTERS]
+            message = f"{jobs}: {words if all(words == other for _, other in news) else job.state}"
+        self._events.record("job", message, gpus, job.id, is_failure=is_failure, is_ending=job.ended)
+
+
+def _describe_run(job: Job) -> str:
+    """Returns the job's name and user, and how long its latest attempt ran."""
+    run_s = job.run_s
+    if run_s is None and job.earlier and (last := job.earlier[-1]).ended_unix_s and last.started_unix_s:
+        run_s = max(0, last.ended_unix_s - last.started_unix_s)
+    return f"{job.name} of {job.user}" + ("" if run_s is None else f", ran {text.duration(run_s)}")
 
 
 def _how_it_ended(job: Job) -> str:

@@ -4,7 +4,6 @@ import os
 import secrets
 import sqlite3
 import time
-from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -162,8 +161,7 @@ class Dispatcher:
             self._rig.scheduled.now,
             self._rig.config.access,
         )
-        has_begun = order.measured or (job.kind == "service" and job.earlier)
-        if not (scheduled.start_jobs or order.request.now or has_begun):
+        if not (scheduled.start_jobs or order.request.now):
             when = schedule.until(scheduled.jobs_start_unix_s)
             return f"waiting {when} by the schedule; `rigctl release {job.id} --now` lets it through"
         is_rationed = access.max_monthly_kwh and order.want.member_uid is not None
@@ -203,8 +201,11 @@ class Dispatcher:
         decisions = queue.schedule(wants, rig.cards(), rig.power.watts(), self._host())
         for entry, (_, decision) in zip(waiting, decisions, strict=True):
             if isinstance(decision, Wait):
-                for service_id in decision.preempts:
-                    rig.monitor.preempt(service_id, entry.job.id)
+                try:
+                    for service_id in decision.preempts:
+                        rig.monitor.preempt(service_id, entry.job.id)
+                except (OSError, sqlite3.Error) as error:
+                    decision = self._pause_for_disk(error)
             elif time.monotonic() < entry.restart_at:
                 pause, why = text.duration(kinds.pause_s(entry.job)), entry.job.earlier[-1].reason
                 decision = Wait(f"waiting {pause} to start again: {why}", in_line=True)
@@ -232,7 +233,6 @@ class Dispatcher:
             if job.time_limit_s
         }
         reserved_bytes = {job.id: job.memory_bytes for job in running if job.memory_bytes}
-        cards_of_users = Counter(job.uid for job in running for _ in job.gpus)
         return queue.Host(
             stops,
             ends_in_s,
@@ -240,16 +240,13 @@ class Dispatcher:
             self.memory_bytes,
             settings.cancel_grace_s,
             settings.backfill_s,
-            self._endless(),
+            endless.among(running, settings.backfill_s),
             rig.config.access.max_cards,
-            cards_of_users,
+            {job.id: job.uid for job in running},
         )
 
-    def _endless(self) -> dict[int, endless.Endless]:
-        return endless.among(self._rig.jobs.open_jobs("running"), self._rig.config.jobs.backfill_s)
-
     def preview(self, want: Want) -> Start | Wait:
-        return queue.preview(want, self._rig.cards(), self._rig.power.watts(), self._endless())
+        return queue.preview(want, self._rig.cards(), self._rig.power.watts(), self._host())
 
     def _try_start(self, entry: OpenJob, cards: dict[str, Card]) -> None:
         assert entry.starting
@@ -260,10 +257,24 @@ class Dispatcher:
             if self._rig.power.ready(own) and not any(map(obstacle, own)):
                 self._start(entry, own, entry.starting.notes)
         except (OSError, sqlite3.Error) as error:  # These are faults of the host, and none of the job's.
-            self.pause(why := f"its start cannot be recorded: {getattr(error, 'strerror', None) or error}")
-            self._set_decision(entry, Wait(f"waiting: {why}"))
+            self._set_decision(entry, self._pause_for_disk(error))
         except RigError as error:
-            self._drop(entry, Ending("failed", EXIT_NOT_RUN, f"could not start: {error}"))
+            self._refuse_start(entry, error)
+
+    def _refuse_start(self, entry: OpenJob, error: RigError) -> None:
+        why = f"could not start: {error}"
+        if not (entry.job.kind == "service" and entry.job.earlier):
+            self._drop(entry, Ending("failed", EXIT_NOT_RUN, why))
+            return
+        # Only `cancel` ends a service that has run.
+        if entry.failed_launch is None:
+            self._rig.jobs.announce([(entry.job, why)], is_failure=True)
+        entry.try_again_later(str(error))
+        self._set_decision(entry, Wait(f"waiting to try again, since it {why}"))
+
+    def _pause_for_disk(self, error: OSError | sqlite3.Error) -> Wait:
+        self.pause(why := f"its start cannot be recorded: {getattr(error, 'strerror', None) or error}")
+        return Wait(f"waiting: {why}")
 
     def pause(self, why: str) -> None:
         self._pause = time.monotonic() + HOST_PAUSE_S, why
@@ -332,11 +343,14 @@ class Dispatcher:
     ) -> launch.Setting:
         rig, running = self._rig, self._rig.jobs.open_jobs("running")
         master_port, ras_port = sockets.free_ports(2, (port for job in running for port in job.ports))
+        own = {card.bus_id for card in cards}
         works = rig.results.record.workaround if len(cards) > 1 else None
         near = {seen.bus_id: seen.slot.cpus for seen in rig.inventory.sightings if seen.slot}
         return launch.Setting(
-            card_ids=launch.card_ids(order.request, cards, confined),
-            card_numbers=launch.card_numbers(cards, confined),
+            cards=launch.card_names(order.request, cards, confined),
+            unconfined=launch.card_names(order.request, cards, is_confined=False),
+            card_uuids=[card.uuid or "" for card in cards],
+            other_minors=[card.minor for card in rig.cards() if card.uuid and card.bus_id not in own],
             cpus=[near.get(card.bus_id, ()) for card in cards],
             rig=multirig.describe(order.seat) if order.seat else describe_rig(cards),
             folder=folder,

@@ -24,8 +24,6 @@ from rigd.policy.jobs.ending import STARTS_ONCE, Ending, after_measuring, ending
 from rigd.policy.power.energy import Span
 from rigd.runtime import jobfiles
 
-TRY_AGAIN_AFTER_S = 10  # Other jobs get their turn meanwhile, in case the fault concerns only this one.
-
 
 class JobMonitor:
     def __init__(
@@ -77,9 +75,11 @@ class JobMonitor:
             entry.run.stop()
 
     def preempt(self, service_id: int, for_job_id: int) -> None:
+        """Stops a service, or raises if the disk could not record the start of the job."""
         entry = self._jobs.entry(service_id)
         if entry and entry.run and not (entry.job.stepping_aside_for or entry.job.cancelling):
-            self._jobs.note(entry, replace(entry.job, stepping_aside_for=for_job_id))
+            self._jobs.require_disk_space()
+            self._jobs.commit(entry, replace(entry.job, stepping_aside_for=for_job_id))
             entry.run.stop()
 
     def observe(self, cards: Sequence[Card], spans: Mapping[str, Span], config: Config, meter: Meter) -> None:
@@ -128,6 +128,7 @@ class JobMonitor:
         if run.outcome is None and run.folder.is_unused():
             self._never_started(entry, run)
             return
+        entry.failed_launch = None
         job, tuning = entry.job, run.tuner.conclude() if run.tuner else None
         end = ending(run.outcome, None if run.outcome else run.folder.last_words(), tuning, job.fault)
         if run.outcome is None and not job.fault:
@@ -144,7 +145,7 @@ class JobMonitor:
         if (failure := overruled(end, *objections)) and not (tuning and tuning.complete):
             final = failure
         elif run.halt == "own_ranks" and not (job.hosts or job.cancelling or job.fault):
-            order = replace(entry.order, request=replace(entry.order.request, launcher="none"))
+            order = replace(entry.order, request=replace(entry.order.request, launcher="none", now=True))
             self._again(entry, dataclasses.replace(end, reason=STARTS_ONCE), order, job.retries_left)
             final = None
         elif end.state == "succeeded" and job.measuring and not job.cancelling:
@@ -168,7 +169,7 @@ class JobMonitor:
         job, order = kinds.restarted(ended, entry.order, was_cut_short)
         for forgotten in before.earlier[: len(before.earlier) + 1 - len(job.earlier)]:
             self._jobs.folder(job, forgotten.attempt).remove()
-        is_news = job.restarts == 1 and end.state in ("failed", "lost")  # Of a run of failures, one is sent.
+        is_news = kinds.is_new_crash(ended, entry.order) or (end.state == "lost" and job.restarts == 1)
         self._jobs.requeue(entry, job, order, f"{why}; queued again, as attempt {job.attempt}", is_news)
         entry.restart_at = time.monotonic() + kinds.pause_s(job)
 
@@ -178,7 +179,11 @@ class JobMonitor:
         if (run.remembered or part_measured) and not entry.order.measured:
             done = dataclasses.replace(end, reason="its measuring run is done")
             order = replace(
-                entry.order, measured=True, seat=None, timing=run.timing if part_measured else None
+                entry.order,
+                request=replace(entry.order.request, now=True),  # The schedule has let it begin.
+                measured=True,
+                seat=None,
+                timing=run.timing if part_measured else None,
             )
             self._again(entry, done, order, entry.job.retries_left)
             return None
@@ -203,18 +208,17 @@ class JobMonitor:
         if job.cancelling:
             self._jobs.end(entry, Ending("cancelled", EXIT_CANCELLED, "cancelled before it started"))
             return
-        why = "its launch was cut short before it ran"
+        why, is_news = "its launch was cut short before it ran", False
         if not (run.adopted or job.fault):  # Nothing of the job itself has run, so the fault is the host's.
+            is_news = entry.failed_launch is None
             cause = text.printable(run.failure or run.folder.last_words() or "its supervisor ended at once")
-            why, entry.failed_launch = (
-                f"could not start: {cause}",
-                (time.monotonic() + TRY_AGAIN_AFTER_S, cause),
-            )
+            why = f"could not start: {cause}"
+            entry.try_again_later(cause)
             self._pause_queue(f"job {job.id} {why}")
         order = replace(entry.order, seat=None)
         again = records.again(replace(job, started_unix_s=None), order, job.retries_left)
         again = replace(again, restarts=job.restarts)
-        self._jobs.requeue(entry, again, order, f"{why}; queued again")
+        self._jobs.requeue(entry, again, order, f"{why}; queued again", is_news)
 
     def _tune(self, entry: OpenJob, run: Run, cards: Sequence[Card], spans: Mapping[str, Span]) -> None:
         if not (run.tuner and cards) or entry.job.cancelling:

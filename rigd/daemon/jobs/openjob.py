@@ -10,6 +10,7 @@ from rigd.model.values import PowerLimit
 from rigd.policy.jobs.decisions import Start
 from rigd.policy.power.asks import JobUse
 
+TRY_AGAIN_AFTER_S = 10  # Other jobs get their turn meanwhile, in case the fault concerns only this one.
 LENDS_AFTER_S = 10  # A service whose cards have been idle for so long lends its watts.
 
 
@@ -25,8 +26,8 @@ class OpenJob:
         self.in_line = False
         self.restart_at = 0.0  # A service keeps its cards, and does not start, until this time.
         self.run: Run | None = None
-        # Its cached row of `rigctl jobs`, with the record.
-        self.row: tuple[Job, tuple[str, ...]] | None = None
+        # Its cached row of `rigctl jobs`, with the record and whether it shows the private parts.
+        self.row: tuple[Job, bool, tuple[str, ...]] | None = None
         self.leased_until = 0.0  # a part stands in line only while its leader asks for that
         self.heard_at = time.monotonic()  # That leader last asked at this time.
 
@@ -49,6 +50,9 @@ class OpenJob:
     @property
     def under_way(self) -> bool:
         return self.job.ended or bool(self.run and self.run.launched)
+
+    def try_again_later(self, cause: str) -> None:
+        self.failed_launch = time.monotonic() + TRY_AGAIN_AFTER_S, cause
 
     def uses(self, stopping: bool) -> dict[str, JobUse]:
         """Returns what it wants of each card. Once it has exited that is nothing, which undoes its caps."""

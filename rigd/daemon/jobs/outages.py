@@ -41,8 +41,9 @@ class Outages:
                 self._caution = Caution(waiting, policy.least_w([*earlier, before_boot.least_job_w]))
                 self._store.save_record(self._caution)
             self.latest = Outage(time.time(), tuple(entry.job.id for entry in interrupted), before_boot.draw)
-            self._store.save_record(self.latest)
+            # In this order, a second power cut repeats the alert and does not lose it.
             self._events.record("outage", energy.describe_outage(self.latest))
+            self._store.save_record(self.latest)
         for entry in interrupted:
             monitor.hold_after_outage(entry)
 

@@ -119,10 +119,11 @@ class Power:
         self._inventory.refresh()
         self._cabling.follow(self._inventory.sightings)
         self._seen = {seen.bus_id: seen for seen in self._inventory.sightings}
-        uses = self._uses()
+        uses, lowered = self._uses(), []
         for bus_id, seen in self._seen.items():
             use = uses.get(bus_id)
-            self._limits.borrow(seen, use, self._is_budgeted(seen))
+            if self._limits.borrow(seen, use, self._is_budgeted(seen)):
+                lowered.append(seen)
             asked_mhz = (
                 use.clock_mhz if use else None,
                 self._limits.clock_mhz(seen.identity) if seen.identity else None,
@@ -135,10 +136,27 @@ class Power:
             self._inputs(uses), self._groups if self.enforced else (), time.monotonic()
         )
         self._record(drifts)
+        if lowered:
+            self._save_lasting_limits(lowered)
         for seen in self._seen.values():
             if seen.fault or any(drift.bus_id == seen.bus_id for drift in drifts):
                 self._clocks.doubt(seen)
         self._limits.repay(self._seen.values(), self._governor.caps, "held")
+
+    def _save_lasting_limits(self, lowered: Sequence[Sighting]) -> None:
+        """Saves what each of these cards would have without any passing cap, while all cards are busy."""
+        inputs = [
+            CardInput(
+                seen,
+                self._limits.lasting(seen.identity, self._is_budgeted(seen)) if seen.identity else None,
+                "other",
+            )
+            for seen in self._seen.values()
+        ]
+        caps = self._governor.plan(inputs)[1]
+        for seen in lowered:
+            if seen.uuid and (limit_w := caps[seen.bus_id].wanted_w):
+                self._limits.save_lasting(seen.uuid, limit_w)
 
     async def reconcile(self, deadline_s: float) -> None:
         """Writes until nothing is due. A write that outlasts the deadline goes on by itself."""

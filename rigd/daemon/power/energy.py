@@ -5,13 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 
 from rigd.daemon.store import energytables
 from rigd.daemon.store.store import Store
+from rigd.errors import BadInput
 from rigd.model.config import DEFAULT_EFFICIENCY, J_PER_KWH, Config
 from rigd.model.energy import Bill, Draw, Grouping, Mark, Used, Vitals
 from rigd.model.jobs import Job
 from rigd.model.readings import Sighting
 from rigd.policy.power import bill, energy
+from rigd.policy.power.bill import Days
 
 SAVE_EVERY_S = 30
+_STORED_AS = "the energy used"
 MOST_JOBS_LISTED = 20_000
 
 
@@ -27,7 +30,6 @@ class Meter:
         self._marks = dict(saved.marks) if saved and not self.before_boot else {}
         self._wall_at = max((mark.at for mark in self._marks.values()), default=None)
         self._unsaved = energytables.Unsaved()
-        self._has_unpriced = True  # The database may hold energy from a time without a price.
         self._month: tuple[str, dict[int, float]] | None = None  # Each user's stored joules in a month.
         self._saved: tuple[float, Draw, object] | None = None
 
@@ -68,14 +70,10 @@ class Meter:
                 and not energy.has_moved(saved_draw, draw)
             ):
                 return
-        with self._store.attempting("the energy used"):
+        with self._store.attempting(_STORED_AS):
             vitals = Vitals(self._boot_id, stopped, draw, self._marks, least_job_w)
             self._store.save_vitals(vitals, self._unsaved, running)
             self._saved, self._unsaved, self._month = (now, draw, jobs), energytables.Unsaved(), None
-            price_per_kwh = self._config().energy.price_per_kwh
-            if price_per_kwh is not None and self._has_unpriced:
-                self._store.on_energy(energytables.price_the_unpriced, price_per_kwh)
-            self._has_unpriced = price_per_kwh is None
 
     def charge(self, job: Job, start: float, end: float, energy_j: float) -> Used:
         """Books energy that a job has used between two moments, and returns it with its cost."""
@@ -89,22 +87,53 @@ class Meter:
         month = time.strftime("%Y-%m")
         if not (self._month and self._month[0] == month):
             users = self._store.on_energy(energytables.by_user, f"{month}-01", f"{month}-31")
-            self._month = month, {user_uid: used.energy_j for user_uid, _, used in users}
+            self._month = month, {user_uid: used.energy_j for user_uid, (_, used) in users.items()}
         unsaved = (used for key, used in self._unsaved.jobs.items() if key.uid == uid and month in key.day)
         return (self._month[1].get(uid, 0) + sum(unsaved, Used()).energy_j) / J_PER_KWH
 
     def bill(self, by: Grouping, most_days: int | None, month: str | None) -> Bill:
-        """Returns the bill as it is stored. Call `save_soon`, and let a pass go by, to have it up to date."""
-        days = bill.within(self._store.on_energy(energytables.days), most_days, month)
+        """Returns the bill, with the energy that is not stored yet."""
+        days = self._days(most_days, month)
         first_day, last_day = min(days, default=""), max(days, default="")
+        unsaved = [(key, used) for key, used in self._unsaved.jobs.items() if key.day in days]
         parts: list[bill.Part] = []
         if by == "user":
             users = self._store.on_energy(energytables.by_user, first_day, last_day)
-            parts = [(user, None, user, used) for _, user, used in users]
+            for key, used in unsaved:
+                users[key.uid] = key.user, used + users.get(key.uid, ("", Used()))[1]
+            parts = [
+                (user, None, user, used)
+                for user, used in sorted(users.values(), key=lambda each: -each[1].energy_j)
+            ]
         elif by == "job":
             jobs = self._store.on_energy(energytables.by_job, first_day, last_day, MOST_JOBS_LISTED)
-            parts = [(name, job_id, user, used) for job_id, user, name, used in jobs]
-        return bill.bill(self._config(), days, by, parts)
+            for key, used in unsaved:
+                jobs[key.job_id] = key.user, key.name, used + jobs.get(key.job_id, ("", "", Used()))[2]
+            parts = [(name, job_id, user, used) for job_id, (user, name, used) in sorted(jobs.items())]
+        trouble = self._store.troubles.get(_STORED_AS)
+        unstored_j = sum(self._unsaved.cards.values(), Used()).energy_j
+        return bill.bill(self._config(), days, by, parts, (unstored_j, trouble) if trouble else None)
+
+    def reprice(
+        self, price_per_kwh: float, most_days: int | None, month: str | None
+    ) -> tuple[str, str, dict[int, float | None]]:
+        """Gives these days one price. Returns the first, the last, and the new cost of each of their jobs."""
+        if not (days := self._days(most_days, month)):
+            raise BadInput(
+                "no energy was measured in that period.", "`rigctl energy --by month` lists the months."
+            )
+        period = min(days), max(days)
+        self._store.on_energy(energytables.reprice, *period, price_per_kwh)
+        jobs = self._store.on_energy(energytables.of_jobs_within, *period)
+        usual_price = self._config().energy.price_per_kwh
+        return *period, {job_id: used.priced_at(usual_price).known_cost for job_id, used in jobs.items()}
+
+    def _days(self, most_days: int | None, month: str | None) -> Days:
+        days, unsaved = self._store.on_energy(energytables.days), self._unsaved
+        for day in unsaved.cards.keys() | unsaved.wall.keys():
+            cards, wall = days.get(day, (Used(), Used()))
+            days[day] = cards + unsaved.cards.get(day, Used()), wall + unsaved.wall.get(day, Used())
+        return bill.within(days, most_days, month)
 
     def save_soon(self) -> None:
         self._saved = None

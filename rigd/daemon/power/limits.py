@@ -15,7 +15,11 @@ from rigd.policy.cards import fans
 from rigd.policy.cards.foreign import foreign_use
 from rigd.policy.power import asks, heat
 from rigd.policy.power.asks import JobUse, LimitRequest
-from rigd.policy.power.governor import read_limit_w
+from rigd.policy.power.governor import matches, read_limit_w
+
+
+def _restoring(limit_w: float) -> Loan:
+    return Loan(limit_w, f"the {limit_w:g} W that it had")
 
 
 class Limits:
@@ -32,6 +36,7 @@ class Limits:
         self._boot_id = boot_id
         self._loans = dict(saved.limits)
         self._borrowed: set[str] = set()  # cards whose loan a job or the heat still needs
+        self._looked_at: set[str] = set()
         self._throttles: dict[str, heat.Throttle] = {}
         self.lowers_cards_on_no_circuit = True
         self.scheduled = InForce()
@@ -110,21 +115,52 @@ class Limits:
         lowered = f"lowered to keep it at or under {self._ceiling_c(identity.uuid)} C"
         return asks.fit(identity, throttle.limit_w, f"{lowered}, from {ask.reason}" if ask else lowered)
 
-    def borrow(self, seen: Sighting, use: JobUse | None, budgeted: bool) -> None:
-        """Notes the limit of a card that gets a passing cap, and has no lasting one to return to."""
+    def lasting(self, identity: Identity, budgeted: bool) -> LimitRequest | None:
+        """Returns the limit that a card has without a job, a schedule or heat."""
+        return self.of_owner(identity) or (asks.of_default(identity) if budgeted else None)
+
+    def borrow(self, seen: Sighting, use: JobUse | None, budgeted: bool) -> bool:
+        """Saves the limit of a card that gets a passing cap, so that it can be restored.
+
+        Returns True if the card has a lasting cap too. The caller then passes that to `save_lasting`.
+        """
         if seen.identity is None:
-            return
-        uuid = seen.identity.uuid
+            return False
+        uuid, found_w = seen.identity.uuid, read_limit_w(seen)
         self._borrowed.discard(uuid)
-        if not self._jobs_known and (found_w := read_limit_w(seen)):
+        if not self._jobs_known and found_w:
             self._found_w[uuid] = self._found_w.get(uuid, found_w) if foreign_use(seen.sensors) else None
-        is_passing = (use and use.limit) or uuid in self._throttles or self.scheduled.limits
-        if budgeted or self.of_owner(seen.identity):
+        is_passing = bool((use and use.limit) or uuid in self._throttles or self.scheduled.limits)
+        if self.lasting(seen.identity, budgeted):
             self._loans.pop(uuid, None)
-        elif is_passing or self._unknown or self._found_w.get(uuid):
+            return is_passing
+        if found_w and uuid not in self._loans:
+            self._look_before_schedule(seen.identity, found_w, is_passing)
+        if is_passing or self._unknown or self._found_w.get(uuid):
             self._borrowed.add(uuid)
-            if uuid not in self._loans and (found_w := read_limit_w(seen)):
-                self._loans[uuid] = Loan(found_w, f"the {found_w:g} W that it had")
+            if found_w:
+                self._loans.setdefault(uuid, _restoring(found_w))
+        return False
+
+    def save_lasting(self, uuid: str, limit_w: float) -> None:
+        """The owner may remove the lasting cap before the passing one ends, and the card then keeps it."""
+        self._borrowed.add(uuid)
+        self._loans[uuid] = _restoring(limit_w)
+
+    def _look_before_schedule(self, identity: Identity, found_w: float, is_passing: bool) -> None:
+        """Stores a card's limit ahead of a schedule, since the disk may be full by the time that it begins.
+
+        A new daemon that finds the card at a schedule's limit restores the stored one.
+        """
+        uuid, usual_w = identity.uuid, self._file.memory.usual_limits_w
+        is_first_look = uuid not in self._looked_at
+        self._looked_at.add(uuid)
+        if not (scheduled_w := asks.scheduled_limits_w(identity, self._config)):
+            return
+        if is_first_look and usual_w.get(uuid, 0) > found_w and any(matches(found_w, w) for w in scheduled_w):
+            self._loans[uuid] = _restoring(usual_w[uuid])
+        elif not is_passing or uuid not in usual_w:
+            self._file.update(usual_limits_w=usual_w | {uuid: found_w})
 
     def repay(self, sightings: Iterable[Sighting], caps: Mapping[str, Cap], state: str) -> None:
         for seen in sightings:

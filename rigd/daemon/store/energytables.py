@@ -40,13 +40,27 @@ def add(database: sqlite3.Connection, more: Unsaved) -> None:
     )
 
 
-def price_the_unpriced(database: sqlite3.Connection, price_per_kwh: float) -> None:
-    for table, prefix in (("energy", "cards_"), ("energy", "wall_"), ("job_energy", "")):
+def reprice(database: sqlite3.Connection, first_day: str, last_day: str, price_per_kwh: float) -> None:
+    """Gives all the energy of these days one price."""
+    for table, energy, prefix in (
+        ("energy", "cards_j", "cards_"),
+        ("energy", "wall_j", "wall_"),
+        ("job_energy", "energy_j", ""),
+    ):
         database.execute(
-            f"UPDATE {table} SET {prefix}cost = {prefix}cost + {prefix}unpriced_j * ?, {prefix}unpriced_j = 0"
-            f" WHERE {prefix}unpriced_j > 0",
-            (price_per_kwh / J_PER_KWH,),
+            f"UPDATE {table} SET {prefix}cost = {energy} * ?, {prefix}unpriced_j = 0"
+            " WHERE day BETWEEN ? AND ?",
+            (price_per_kwh / J_PER_KWH, first_day, last_day),
         )
+
+
+def of_jobs_within(database: sqlite3.Connection, first_day: str, last_day: str) -> dict[int, Used]:
+    """Returns all the energy of each job that used some on these days."""
+    rows = database.execute(
+        f"SELECT job_id, {_SUMS} FROM job_energy GROUP BY job_id HAVING max(day BETWEEN ? AND ?)",
+        (first_day, last_day),
+    )
+    return {job_id: Used(*sums) for job_id, *sums in rows}
 
 
 def days(database: sqlite3.Connection) -> dict[str, tuple[Used, Used]]:
@@ -57,20 +71,18 @@ def days(database: sqlite3.Connection) -> dict[str, tuple[Used, Used]]:
     return {day: (Used(*figures[:3]), Used(*figures[3:])) for day, *figures in rows}
 
 
-def by_user(database: sqlite3.Connection, first_day: str, last_day: str) -> list[tuple[int, str, Used]]:
-    query = (
-        f"SELECT uid, user, {_SUMS} FROM job_energy WHERE day BETWEEN ? AND ? GROUP BY uid ORDER BY 3 DESC"
-    )
-    return [(uid, user, Used(*sums)) for uid, user, *sums in database.execute(query, (first_day, last_day))]
+def by_user(database: sqlite3.Connection, first_day: str, last_day: str) -> dict[int, tuple[str, Used]]:
+    query = f"SELECT uid, user, {_SUMS} FROM job_energy WHERE day BETWEEN ? AND ? GROUP BY uid"
+    return {uid: (user, Used(*sums)) for uid, user, *sums in database.execute(query, (first_day, last_day))}
 
 
 def by_job(
     database: sqlite3.Connection, first_day: str, last_day: str, most: int
-) -> list[tuple[int, str, str, Used]]:
-    """Returns the id, user, name and energy of the jobs that have used most, in the order of their ids."""
+) -> dict[int, tuple[str, str, Used]]:
+    """Returns the user, name and energy of the jobs that have used most, by their ids."""
     rows = database.execute(
         f"SELECT job_id, user, name, {_SUMS} FROM job_energy WHERE day BETWEEN ? AND ?"
         " GROUP BY job_id ORDER BY 4 DESC LIMIT ?",
         (first_day, last_day, most),
     )
-    return [(job_id, user, name, Used(*sums)) for job_id, user, name, *sums in sorted(rows)]
+    return {job_id: (user, name, Used(*sums)) for job_id, user, name, *sums in rows}

@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
@@ -19,7 +19,7 @@ from rigd.daemon.store.steadyclock import ClockMark, SteadyClock
 from rigd.errors import EXIT_NOT_RUN
 from rigd.model.cabling import Cabling, CardCabling, Spot
 from rigd.model.energy import Caution, Outage, Vitals
-from rigd.model.events import Event
+from rigd.model.events import Event, Outbox
 from rigd.model.health import Ledger
 from rigd.model.jobs import Job, Order, Profile
 from rigd.model.logbook import Logbook
@@ -44,6 +44,7 @@ _RECORD_NAMES: dict[type, str] = {
     Loans: "loans",
     Logbook: "logbook",
     Outage: "outage",
+    Outbox: "outbox",
     PowerMemory: "power",
     Results: "results",
     Vitals: "vitals",
@@ -184,6 +185,14 @@ class Store:
             (job.ended, self.clock.now_s() if job.ended else None, job.has_run, dump_job(job), job.id),
         )
 
+    def set_costs(self, costs: Mapping[int, float | None], currency: str) -> None:
+        with self._db:
+            self._db.executemany(
+                "UPDATE jobs SET job = json_set(job, '$.cost', ?, '$.currency', ?)"
+                " WHERE id = ? AND json_valid(job)",
+                ((cost, currency, job_id) for job_id, cost in costs.items()),
+            )
+
     def order(self, job_id: int) -> Order:
         return load(
             self._db.execute("SELECT job_order FROM jobs WHERE id = ?", (job_id,)).fetchone()[0], Order
@@ -270,7 +279,7 @@ class Store:
             return None
 
     def save_record(
-        self, record: Caution | ClockMark | Ledger | Logbook | Outage | PowerMemory | Results
+        self, record: Caution | ClockMark | Ledger | Logbook | Outage | Outbox | PowerMemory | Results
     ) -> None:
         """Stores a record if it has changed."""
         if (content := msgspec.msgpack.encode(record, enc_hook=str)) != self._saved.get(type(record)):

@@ -60,8 +60,8 @@ def _in_doubt(card: Card, cabling: CardCabling) -> Iterator[Finding]:
             "warn",
             gpus,
             f"{card.where} is new in its slot, and may draw from {' or '.join(cabling.maybe)}.",
-            f"Follow its power cables. If it draws from {own}, run `sudo rigctl gpu accept {card.bus_id}`. "
-            f'Otherwise list "{card.uuid}" where it belongs in the configuration, and {_RELOAD}.',
+            f"Follow its power cables. If it draws from {own}, run `sudo rigctl gpu accept {card.bus_id} "
+            f'--cables`. Otherwise list "{card.uuid}" where it belongs in the configuration, and {_RELOAD}.',
             _EACH,
         )
     for kind in ("circuit", "supply"):

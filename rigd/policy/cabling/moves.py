@@ -36,14 +36,18 @@ def has_moved(before: Spot, now: Spot) -> bool:
     return before.place != now.place and not (renumbered or on_same_bridge)
 
 
-def newcomer(spot: Spot, memory: Cabling, labels: Collection[str]) -> CardCabling:
+def newcomer(spot: Spot, memory: Cabling, labels: Collection[str], present: Collection[str]) -> CardCabling:
     """Returns the cabling of a card that rigd has not met.
 
-    It has probably taken the cables that it found. In a slot that was empty, it may be on any supply. A card
-    that no circuit lists counts against them all in any case.
+    It has probably taken the cables that it found. It may be on any supply if its slot was empty, or if the
+    slot's card is still present and may have kept them. A card that no circuit lists counts against them all.
     """
     supplies = [label for label in labels if kind_of(label) == "supply" and memory.cards]
-    return CardCabling(spot, maybe=tuple(memory.slots.get(slot_of(spot), supplies)))
+    found = memory.slots.get(slot_of(spot))
+    was_vacated = any(
+        slot_of(card.spot) == slot_of(spot) for uuid, card in memory.cards.items() if uuid in present
+    )
+    return CardCabling(spot, maybe=(*(found or ()), *(supplies if found is None or was_vacated else ())))
 
 
 def follow(

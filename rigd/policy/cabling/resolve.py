@@ -77,7 +77,9 @@ def resolve(config: Config, found: Survey, memory: Cabling) -> Resolved:
     for spot in spots:
         listings = tuple(sorted(listed.get(spot.card, ())))
         own = homes[spot.uuid or spot.bus_id] = {listing.label for listing in listings}
-        before = memory.cards.get(spot.uuid or "") or moves.newcomer(spot, memory, labels)
+        before = memory.cards.get(spot.uuid or "") or moves.newcomer(
+            spot, memory, labels, present if spot.uuid else ()
+        )
         if spot.uuid is None:  # It may be any listed card that has not been found, or its slot's last one.
             own.update(elsewhere)
             if elsewhere or spot.bus_id not in found.uncappable:
@@ -111,9 +113,9 @@ def resolve(config: Config, found: Survey, memory: Cabling) -> Resolved:
     )
 
 
-def settle(memory: Cabling, uuid: str) -> Cabling:
-    """Returns the memory after the owner has said that this card's cables went with it."""
-    return replace(memory, cards=memory.cards | {uuid: replace(memory.cards[uuid], maybe=())})
+def with_doubts(memory: Cabling, uuid: str, labels: tuple[str, ...]) -> Cabling:
+    """Returns the memory with these as the budgets that the card may have joined."""
+    return replace(memory, cards=memory.cards | {uuid: replace(memory.cards[uuid], maybe=labels)})
 
 
 def _is_uuid(card_id: str) -> bool:

@@ -57,7 +57,7 @@ def step(
 ) -> Steering | None:
     """Returns how to steer the fans next, or None to leave them to the card."""
     temperature_c, ceiling = sensors.temperature_c, wishes.ceiling_percent or 100
-    if not temperature_c or not (wishes.curve or _is_too_loud(before, sensors, ceiling)):
+    if not temperature_c or not (wishes.curve or _is_too_loud(before, sensors, ceiling, now)):
         return None
     before = before or Steering(0, now, now, temperature_c)
     passed_s = now - before.at
@@ -112,8 +112,9 @@ def _follow_heat(
     return replace(before, heat_percent=percent, hot_since=hot_since)
 
 
-def _is_too_loud(before: Steering | None, sensors: Sensors, ceiling_percent: int) -> bool:
+def _is_too_loud(before: Steering | None, sensors: Sensors, ceiling_percent: int, now: float) -> bool:
     """Without a curve, rigd holds the fans from when they pass the ceiling until the card has cooled."""
     if before:
-        return ceiling_percent < 100 and (sensors.temperature_c or 0) > before.taken_at_c - HAND_BACK_BELOW_C
+        is_warm = (sensors.temperature_c or 0) > before.taken_at_c - HAND_BACK_BELOW_C
+        return ceiling_percent < 100 and (is_warm or now < before.full_speed_until)
     return ceiling_percent < min(100, sensors.fan_percent or 0)

@@ -24,6 +24,7 @@ class Standing:
     slot: str | None = None
     probe: ProbeUse | None = None
     failure: str | None = None
+    is_elsewhere: bool = False  # True if NVML is not expected to list it, as in a container without it.
 
 
 # The ids of the jobs on a card, each with its --share in bytes, if it has one.
@@ -32,6 +33,8 @@ Tenants = Mapping[int, int | None]
 
 def describe(seen: Sighting, settings: GpuSettings, cap: Cap, tenants: Tenants, standing: Standing) -> Card:
     state, reason = _state(seen, settings, bool(tenants) or standing.probe == "running", standing.hold)
+    if standing.is_elsewhere and seen.is_unlisted:
+        state, reason = "unmanaged", "NVIDIA's driver has it, but rigd has not been given access to it"
     link = pcie.card_link(seen, standing.path or pcie.segments(seen, settings.expect, {}))
     identity, sensors, slot = seen.identity, seen.sensors, seen.slot
     return Card(

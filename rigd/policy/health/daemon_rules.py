@@ -54,14 +54,14 @@ def unreadable_rows(rows: Sequence[str]) -> Finding:
     )
 
 
-def failed_delivery(program: str, count: int, why: str) -> Finding:
+def failed_delivery(program: str, waiting: int, why: str) -> Finding:
     return Finding(
         "notify",
         "warn",
         (),
-        f"{text.counted(count, 'notification')} through {program} failed: {why.removesuffix('.')}.",
-        "Mend the [[notify]] command, and run `rigctl notify test`.",
-        "Meanwhile it tells you nothing. `rigctl events` has what you missed.",
+        f"{text.counted(waiting or 1, 'notification')} through {program} failed: {why.removesuffix('.')}.",
+        "Fix the [[notify]] command or the network, and run `rigctl notify test`.",
+        "rigd keeps its alerts, and tries each again until it is delivered.",
     )
 
 

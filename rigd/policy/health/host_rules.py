@@ -175,4 +175,5 @@ def blind_spots(facts: Facts) -> Iterator[Finding]:
             f"rigd cannot see the kernel log ({facts.log_problem}), and so no errors that firmware "
             "handles or that came before it started."
         )
-        yield Finding("log_unavailable", "info", (), message, "Run rigd as root, or give --kmsg.")
+        advice = "Read it on the container's host" if facts.host.is_container else "Run rigd as root"
+        yield Finding("log_unavailable", "info", (), message, f"{advice}, or give --kmsg.")

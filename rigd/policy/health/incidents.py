@@ -62,7 +62,9 @@ def incident(facts: Facts, card: Card) -> Finding | None:
     hold = card.hold if card.hold and card.hold.kind == "quarantined" else None
     gpus, seen = (card.bus_id,), facts.sightings[card.bus_id]
     if card.state == "missing":
-        advice = f"{xids.POWER_AND_RISER} If you took it out, run `sudo rigctl gpu accept {card.uuid}`."
+        advice = (
+            f"{xids.POWER_AND_RISER} If you took it out, run `sudo rigctl gpu accept {card.uuid} --removed`."
+        )
         message = f"{card.where} is missing: this {text.model(card.model)} is no longer on the PCI bus."
         return Finding("missing", "fail", gpus, message, advice, _OUT, hold.evidence if hold else ())
     is_unstarted = card.state in ("lost", "unmanaged") and not facts.driver_fault
@@ -74,6 +76,8 @@ def incident(facts: Facts, card: Card) -> Finding | None:
     if card.state != "lost":
         return None
     advice = _advice(facts, card, seen.fault.suspect if seen.fault else None)
+    if seen.is_unlisted:
+        advice += f" In a container, check which cards its host passes in. {_how_to_dismiss(card)}"
     message = f"{card.where} is lost: {card.reason}."
     return Finding("lost", "fail", gpus, message, advice, _OUT, evidence(facts, card.bus_id))
 
@@ -130,8 +134,11 @@ def _not_started(facts: Facts, card: Card, slot: Slot) -> Finding | None:
     else:
         return None
     lines = tuple(line for line in lines if line not in message)
-    dismiss = f"If it is not meant for jobs, `sudo rigctl gpu accept {card.bus_id}` dismisses this."
-    return Finding("driver", severity, gpus, message, f"{advice} {dismiss}", _OUT, lines)
+    return Finding("driver", severity, gpus, message, f"{advice} {_how_to_dismiss(card)}", _OUT, lines)
+
+
+def _how_to_dismiss(card: Card) -> str:
+    return f"If it is not meant for jobs, `sudo rigctl gpu accept {card.bus_id} --unused` dismisses this."
 
 
 def _failure_to_start(facts: Facts, card: Card, failures: list[LogEntry]) -> LogEntry | None:

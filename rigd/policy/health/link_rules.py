@@ -73,7 +73,7 @@ def _training(facts: Facts, segment: Segment, bus_ids: Sequence[str]) -> Finding
         meant = (
             "correct `expect`"
             if segment.expected_from == "configuration"
-            else f"run `sudo rigctl gpu accept {bus_ids[0]}`"
+            else f"run `sudo rigctl gpu accept {bus_ids[0]} --link`"
         )
         setting = "bifurcation" if narrow else "link speed"
         return Finding(

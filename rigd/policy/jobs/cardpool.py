@@ -30,6 +30,10 @@ class CardPool:
         }
         self.room_bytes = {card.bus_id: vram.room_bytes(card) for card in cards}
 
+    @property
+    def preemptible(self) -> dict[int, Endless]:
+        return {job_id: each for job_id, each in self.endless.items() if each.preemptible}
+
     def left_out(self, want: Want) -> dict[str, str]:
         reasons = ((card, self.obstacles.get(card.bus_id) or vram.too_small(want, card)) for card in self.all)
         found = {card.bus_id: why for card, why in reasons if why}
@@ -43,11 +47,12 @@ class CardPool:
             for job_id, each in self.endless.items()
             if each.kind == "service" and (want.preemptible or not each.preemptible)
         ]
+        passing = self.preemptible.keys() - staying
         return {
             card.bus_id: f"{card.label} is held by job {job_id}, a service"
             for job_id in staying
             for card in self.held_by([job_id])
-            if not self.has_room(want, card)
+            if not self.has_room(want, card, without=passing)
         }
 
     def held_by(self, job_ids: Collection[int]) -> list[Card]:
@@ -69,8 +74,12 @@ class CardPool:
             return Wait(f"waiting for {text.counted(needed, 'usable card')}: {why}")
         return usable
 
-    def has_room(self, want: Want, card: Card) -> bool:
-        return not self.tenants[card.bus_id] or self.room_bytes[card.bus_id] >= (want.share_bytes or math.inf)
+    def has_room(self, want: Want, card: Card, without: Collection[int] = ()) -> bool:
+        """Returns True if the job fits on the card, once the services in `without` have left."""
+        tenants = self.tenants[card.bus_id]
+        leaving = [self.endless[job_id].share_bytes or 0 for job_id in without if job_id in tenants]
+        room_bytes = self.room_bytes[card.bus_id] + sum(leaving)
+        return len(leaving) == len(tenants) or room_bytes >= (want.share_bytes or math.inf)
 
     def choose(self, want: Want, cards: Sequence[Card], headroom: Headroom) -> Sequence[Card]:
         """Picks the job's cards. One that shares joins the fullest that it fits on, to leave others whole."""
@@ -124,7 +133,7 @@ class CardPool:
 
     def take(self, job_id: int, want: Want, chosen: Sequence[Card]) -> None:
         if want.kind != "batch" and not want.time_limit_s:
-            self.endless[job_id] = Endless(want.kind, want.preemptible)
+            self.endless[job_id] = Endless(want.kind, want.preemptible, share_bytes=want.share_bytes)
         for bus_id in bus_ids(chosen):
             self.tenants[bus_id].append(job_id)
             self.room_bytes[bus_id] = self.room_bytes[bus_id] - want.share_bytes if want.share_bytes else 0

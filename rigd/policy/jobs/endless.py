@@ -11,11 +11,14 @@ class Endless:
     kind: Kind  # A batch job is only taken to have no end.
     preemptible: bool = False
     is_stopping: bool = False
+    share_bytes: int | None = None
 
 
 def among(running: Sequence[Job], backfill_s: float) -> dict[int, Endless]:
     return {
-        job.id: Endless(job.kind, job.preemptible, bool(job.cancelling or job.stepping_aside_for))
+        job.id: Endless(
+            job.kind, job.preemptible, bool(job.cancelling or job.stepping_aside_for), job.share_bytes
+        )
         for job in running
         if not job.time_limit_s
         and (job.preemptible or not job.cancelling)

@@ -8,6 +8,7 @@ from rigd.policy.jobs import records
 
 ATTEMPTS_KEPT = 10
 LONGEST_PAUSE_S = 300
+REPORTED_RESTARTS = 3
 STEADY_AFTER_S = 600  # A service that has run for so long starts again after the shortest pause.
 
 
@@ -28,15 +29,38 @@ def check(request: Request) -> None:
 
 
 def restarted(ended: Job, order: Order, was_cut_short: bool) -> tuple[Job, Order]:
-    """Returns a service's record and order for its next attempt."""
-    if order.want.takes_free:
-        order = replace(order, want=replace(order.want, count=len(ended.gpus), takes_free=False))
-    restarts = 1 if (ended.run_s or 0) >= STEADY_AFTER_S else ended.restarts + 1
-    job = records.again(ended, order, 0)
-    job = replace(
-        job, earlier=job.earlier[-ATTEMPTS_KEPT:], restarts=0 if ended.stepping_aside_for else restarts
+    """Returns a service's record and order for its next attempt.
+
+    It has passed --after and the schedule once, and does not wait for them again.
+    """
+    want = replace(order.want, earlier_gpus=ended.gpus)
+    if want.takes_free:
+        want = replace(want, count=len(ended.gpus), takes_free=False)
+    order = replace(
+        order,
+        request=replace(order.request, after=(), now=True),
+        want=want,
+        was_cut_short=was_cut_short,
+        is_crash_reported=is_new_crash(ended, order) or (order.is_crash_reported and not _was_steady(ended)),
     )
-    return job, replace(order, was_cut_short=was_cut_short)
+    job = records.again(ended, order, 0)
+    restarts = 0 if ended.stepping_aside_for else _restarts_after(ended)
+    return replace(job, earlier=job.earlier[-ATTEMPTS_KEPT:], restarts=restarts), order
+
+
+def is_new_crash(ended: Job, order: Order) -> bool:
+    """Returns True once in a series of short runs: at its first failure, or else when it has grown long."""
+    if ended.stepping_aside_for or (order.is_crash_reported and not _was_steady(ended)):
+        return False
+    return ended.state == "failed" or _restarts_after(ended) >= REPORTED_RESTARTS
+
+
+def _was_steady(ended: Job) -> bool:
+    return (ended.run_s or 0) >= STEADY_AFTER_S
+
+
+def _restarts_after(ended: Job) -> int:
+    return 1 if _was_steady(ended) else ended.restarts + 1
 
 
 def pause_s(job: Job) -> float:
@@ -45,5 +69,5 @@ def pause_s(job: Job) -> float:
 
 def returns_after_outage(job: Job, order: Order) -> bool:
     """Returns False once the machine has gone down twice in a row under it, the second time soon."""
-    is_suspect = order.was_cut_short and (job.run_s or 0) < STEADY_AFTER_S
+    is_suspect = order.was_cut_short and not _was_steady(job)
     return job.kind == "service" and not (job.cancelling or is_suspect)

@@ -51,11 +51,16 @@ class Site:
 
 
 @dataclass(frozen=True)
+class CardNames:
+    ids: Sequence[str]  # As CUDA_VISIBLE_DEVICES takes them.
+    numbers: Sequence[str]  # The same cards, as CUDA counts them inside the job.
+
+
+@dataclass(frozen=True)
 class Setting:
     """Where and how one job runs."""
 
-    card_ids: Sequence[str]  # They are spelled as CUDA_VISIBLE_DEVICES takes them.
-    card_numbers: Sequence[str]  # the same cards, as CUDA counts them inside the job
+    cards: CardNames
     cpus: Sequence[Sequence[int]]  # The CPUs that are near each card.
     rig: Sequence[str]  # the cards and their slowest link, in words
     folder: str
@@ -63,6 +68,9 @@ class Setting:
     nccl_env: Mapping[str, str]  # the job's own variables win
     may_use_mps: bool  # MPS serves one user at a time.
     foreseen: Forecast
+    card_uuids: Sequence[str] = ()
+    other_minors: Sequence[int | None] = ()  # The minor numbers of the rig's other cards.
+    unconfined: CardNames | None = None  # It replaces `cards` if the job's confinement does not hold.
 
 
 def plan_at_launch(order: Order, forecast: Forecast, is_measured: bool) -> Plan | None:
@@ -135,8 +143,8 @@ def _brief(job: Job, order: Order, setting: Setting, site: Site, filled_accum: i
         rig=list(setting.rig),
         folder=setting.folder,
         ranks=order.seat.world_size if order.seat else job.ranks or 1,
-        cards=order.seat.world_size if order.seat else len(setting.card_ids),
-        card_numbers=list(setting.card_numbers),
+        cards=order.seat.world_size if order.seat else len(setting.cards.ids),
+        card_numbers=list(setting.cards.numbers),
         driver_version=site.driver_version,
         observe=(request.observe and request.kind == "batch") or job.measuring,
         outlasts_scripts=request.kind != "batch",
@@ -155,7 +163,7 @@ def _brief(job: Job, order: Order, setting: Setting, site: Site, filled_accum: i
 
 
 def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Launch:
-    request, plan, folder, cards = order.request, job.plan, setting.folder, len(setting.card_ids)
+    request, plan, folder, cards = order.request, job.plan, setting.folder, len(setting.cards.ids)
     master_port, ras_port = setting.ports
     seat = order.seat if order.seat and len(order.seat.offers) > 1 else None
     world_size = seat.world_size if seat else cards
@@ -173,14 +181,13 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
         **site.env,
         "PYTHONPATH": _python_path(own_path, request.env.get("PYTHONPATH", "")),
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-        **dict.fromkeys(("CUDA_VISIBLE_DEVICES", jobfiles.VISIBLE_VARIABLE), ",".join(setting.card_ids)),
+        **_card_variables(setting.cards, brief),
         "MASTER_ADDR": seat.address if seat else "127.0.0.1",
         "MASTER_PORT": str(seat.port if seat else master_port),
         "RIGD_JOB_ID": str(job.id),
         "RIGD_ATTEMPT": str(job.attempt),
         jobfiles.FOLDER_VARIABLE: folder,
         jobfiles.LOOPBACK_VARIABLE: str(master_port),
-        jobfiles.BRIEF_VARIABLE: json.dumps(brief),
     }
     if "PATH" in env and (callers_folder := request.env.get(jobfiles.FOLDER_VARIABLE)):
         # The job that the caller is in has its wrappers for containers there.
@@ -251,10 +258,36 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
         meeting=_meeting(seat) if seat else None,
         tracking=None if job.measuring else _tracking(job, request, seat),
         interactive=request.interactive,
+        keeps_output=request.logs_screen or not _is_shell_session(request),
         may_start_containers=request.may_start_containers,
+        card_uuids=list(setting.card_uuids),
+        other_cards=[f"/dev/nvidia{minor}" for minor in setting.other_minors],
+        unconfined_env=_card_variables(setting.unconfined or setting.cards, brief),
         source=msgspec.to_builtins(request.source),
         source_file=request.source_file,
     )
+
+
+def _is_shell_session(request: Request) -> bool:
+    """Returns True for `rigctl shell`, and for `run -i` of a shell that has neither a script nor code."""
+    is_bare_shell = os.path.basename(request.command[0]) in commandline.INTERACTIVE_SHELLS and all(
+        word.startswith("-") for word in request.command[1:]
+    )
+    return request.kind == "shell" or (request.interactive and is_bare_shell)
+
+
+def _card_variables(names: CardNames, brief: jobfiles.Brief) -> dict[str, str]:
+    return {
+        **dict.fromkeys(("CUDA_VISIBLE_DEVICES", jobfiles.VISIBLE_VARIABLE), ",".join(names.ids)),
+        jobfiles.BRIEF_VARIABLE: json.dumps({**brief, "card_numbers": list(names.numbers)}),
+    }
+
+
+def card_names(request: Request, cards: Sequence[Card], is_confined: bool) -> CardNames:
+    """CUDA numbers the cards that a process can open, in bus order."""
+    indices = [card.index or 0 for card in cards]
+    numbers = [str(sorted(indices).index(index) if is_confined else index) for index in indices]
+    return CardNames(numbers if request.card_ids == "index" else [card.uuid or "" for card in cards], numbers)
 
 
 def _prompt_variables(job: Job, callers: Mapping[str, str]) -> dict[str, str]:
@@ -312,22 +345,10 @@ def _tracking(job: Job, request: Request, seat: Seat | None) -> jobfiles.Trackin
     )
 
 
-def card_ids(request: Request, cards: Sequence[Card], confined: bool) -> list[str]:
-    if request.card_ids == "uuid":
-        return [card.uuid or "" for card in cards]
-    return card_numbers(cards, confined)
-
-
-def card_numbers(cards: Sequence[Card], confined: bool) -> list[str]:
-    """Returns the cards' numbers inside the job, where CUDA counts those it can open in bus order."""
-    indices = [card.index or 0 for card in cards]
-    return [str(sorted(indices).index(index) if confined else index) for index in indices]
-
-
 def _mps(request: Request, setting: Setting, site: Site) -> jobfiles.Mps | None:
     own_folder = request.env.get("CUDA_MPS_PIPE_DIRECTORY")
     if request.share_bytes and (own_folder or setting.may_use_mps):
-        limits = (f"{device}={request.share_bytes // 2**20}M" for device in range(len(setting.card_ids)))
+        limits = (f"{device}={request.share_bytes // 2**20}M" for device in range(len(setting.cards.ids)))
         return jobfiles.Mps(folder=own_folder or site.settings.mps_folder, memory_limit=",".join(limits))
     return None if own_folder else jobfiles.Mps(folder=site.settings.mps_folder, memory_limit=None)
 

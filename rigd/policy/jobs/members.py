@@ -14,24 +14,21 @@ from rigd.model.jobs import Order
 T = TypeVar("T")
 
 
-def limited(order: Order, access: AccessSettings, usable_cards: int) -> Order:
+def limited(order: Order, access: AccessSettings) -> Order:
     """Returns a member's order within the limits, or refuses one that could never start."""
-    request, want, notes = order.request, replace(order.want, member_uid=order.caller.uid), []
-    if request.now:
-        raise not_for_members("let a job through the schedule", "Leave out --now")
+    request, want, notes = order.request, replace(order.want, member_uid=order.caller.uid), order.notes
     if request.priority > access.max_priority:
         request = replace(request, priority=access.max_priority)
-        notes.append(
-            f"Its priority is {access.max_priority}, the most that [access] max_priority gives a member."
+        notes += (
+            f"Its priority is {access.max_priority}, the most that [access] max_priority gives a member.",
         )
-    if most := access.max_cards:
-        allowed = f"[access] max_cards gives a member {text.counted(most, 'card')} at once"
-        if (want.count or len(want.uuids)) > most:
-            raise BadInput(f"the job can never start: {allowed}.", "Ask for fewer.")
-        if want.all and usable_cards > most:
-            want = replace(want, count=most)
-            notes.append(f"It does not take all cards, since {allowed}.")
-    return replace(order, request=request, want=want, notes=(*order.notes, *notes))
+    if access.max_cards and (want.count or len(want.uuids)) > access.max_cards:
+        raise BadInput(f"the job can never start: {card_limit(access.max_cards)}.", "Ask for fewer.")
+    return replace(order, request=request, want=want, notes=notes)
+
+
+def card_limit(most: int) -> str:
+    return f"[access] max_cards gives a member {text.counted(most, 'card')} at once"
 
 
 def not_for_members(what: str, way_out: str) -> Forbidden:

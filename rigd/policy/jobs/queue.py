@@ -7,7 +7,6 @@ a job without an end claims nothing.
 
 import functools
 import math
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -24,6 +23,8 @@ from rigd.policy.jobs.cardpool import PROBE, CardPool
 from rigd.policy.jobs.decisions import Start, Wait
 from rigd.policy.jobs.endless import Endless
 from rigd.policy.jobs.placement import bus_ids
+from rigd.policy.jobs.quota import CardQuota
+from rigd.policy.jobs.returning import ReturningServices
 from rigd.policy.power.admission import Watts
 
 
@@ -45,8 +46,8 @@ class Host:
     grace_s: float = 0
     backfill_s: float = 0  # the longest that a job may be delayed where its own start is unknown
     endless: Mapping[int, Endless] = field(default_factory=dict)
-    most_cards: int | None = None  # A member may have so many at once.
-    cards_of_users: Mapping[int, int] = field(default_factory=dict)  # So many are in use, by user id.
+    most_cards: int | None = None  # A member may have this many at once.
+    uids: Mapping[int, int] = field(default_factory=dict)  # The user of each running job.
 
 
 @dataclass(frozen=True)
@@ -63,49 +64,82 @@ class _Blocked:
 
 
 class _Pass:
-    def __init__(self, cards: Sequence[Card], watts: Watts, host: Host) -> None:
+    def __init__(self, cards: Sequence[Card], watts: Watts, host: Host, queue: Iterable[Want] = ()) -> None:
         self.changes = 0  # while this stands still, the same want gets the same answer
         self._cards = CardPool(cards, host.endless)
         self._watts = watts
         self._host = host
         self._claims: dict[str, _Claim] = {}
-        self._being_cleared: set[str] = set()  # Services are stepping aside from these cards, or beside them.
+        self._making_room_for: int | None = None  # Services are stepping aside for this job.
         self._ends_in_s = dict(host.ends_in_s)
         self._ends_in_s |= {job_id: host.grace_s for job_id, each in host.endless.items() if each.preemptible}
         self._reserved_bytes = dict(host.reserved_bytes)
-        self._cards_of_users = Counter(host.cards_of_users)
+        self._quota = CardQuota(host.most_cards, host.uids, self._cards)
+        self._returning = ReturningServices(queue, cards)
         self._prospects = functools.cache(self._find_prospects)
 
     def staying_for(self, job_id: int) -> tuple[int, ...]:
         return endless.staying_for(job_id, self._cards.endless) if self._cards.endless else ()
 
-    def decide(self, job_id: int, want: Want) -> Start | Wait:
-        candidates = self._prospects(want)
-        if isinstance(candidates, Wait):
-            return candidates
-        if (want.count or len(candidates)) > self._allowance(want):
-            has = text.counted(self._cards_of_users[want.member_uid or 0], "card")
-            return Wait(
-                f"waiting: its user has {has} in use, and [access] max_cards is {self._host.most_cards}"
-            )
+    def decide(self, job_id: int, asked: Want) -> Start | Wait:
+        prospects = self._prospects(asked)
+        if isinstance(prospects, Wait):
+            return prospects
+        want, candidates = prospects
         wanted, briefly = bus_ids(candidates), self._host.stops.several_cards_briefly
+        yielding = () if want.preemptible else self._cards.preemptible
+        if (want.count or len(candidates)) > self._quota.left(want, without=yielding):
+            return Wait(self._quota.reason_to_wait(want))
         if briefly and _may_take_several(want, candidates):
             return self._wait(job_id, want, _Blocked(f"waiting: {briefly}", wanted))
-        if isinstance(now := self._try_now(want, candidates), Start):
-            return self._start(job_id, want, now)
+        if want.preemptible and self._making_room_for:  # It could take the cards, watts or quota being freed.
+            return Wait(f"waiting for job {self._making_room_for} to start")
+        now = self._try_now(want, candidates)
+        if isinstance(now, Start):
+            return self._start(job_id, want, self._quota.explained(now, asked, want))
         if want.preemptible:
             return Wait(now.reason)
         if preempts := self._to_preempt(want, candidates):
-            self._being_cleared.update(wanted)
+            self._making_room_for = job_id
             reason = f"waiting for {text.numbered('job', preempts)} to step aside"
             return Wait(self._wait(job_id, want, _Blocked(reason, wanted)).reason, True, preempts)
         return self._behind_endless(job_id, want, candidates) or self._wait(job_id, want, now)
 
-    def _allowance(self, want: Want) -> int:
-        """Returns how many more cards the job's user may have."""
-        if want.member_uid is None or not self._host.most_cards:
-            return len(self._cards.all)
-        return self._host.most_cards - self._cards_of_users[want.member_uid]
+    def preview(self, asked: Want) -> Start | Wait:
+        """Returns the cards that a job would get now, or else after the running jobs."""
+        cards, watts = self._cards, self._watts
+        if isinstance(candidates := cards.candidates(asked), Wait):
+            return candidates
+        want = self._quota.limited(asked, len(candidates))
+        free, needed = (
+            [card for card in candidates if cards.has_room(want, card)],
+            want.count or len(candidates),
+        )
+        if len(free) >= needed and not cards.lack(want, free, watts.now):
+            start = cards.start(want, self._choose(want, free), free, watts.now)
+            return self._quota.explained(start, asked, want)
+        staying = [
+            job_id
+            for job_id, each in cards.endless.items()
+            if each.kind == "service" and not each.preemptible
+        ]
+        if len(others := [card for card in candidates if card not in cards.held_by(staying)]) >= needed:
+            candidates = others
+        if lack := cards.lack(want, candidates, watts.later):
+            return Wait(f"waiting for watts: {lack}")
+        cards.tenants |= {bus_id: [] for bus_id in bus_ids(candidates)}
+        start = cards.start(want, cards.choose(want, candidates, watts.later), candidates, watts.later)
+        return self._quota.explained(start, asked, want)
+
+    def _choose(self, want: Want, free: Sequence[Card]) -> Sequence[Card]:
+        cards, now = self._cards, self._watts.now
+        if want.kind != "batch" and want.count and not want.share_bytes:
+            others = self._returning.unneeded(want, free)
+            free = others if len(others) >= want.count and not cards.lack(want, others, now) else free
+        if not want.takes_free:
+            return cards.choose(want, free, now)
+        most = replace(want, count=max(1, min(len(free), self._quota.left(want))))
+        return cards.most_that_fit(want, cards.choose(most, free, now), now)
 
     def _try_now(self, want: Want, candidates: Sequence[Card]) -> Start | _Blocked:
         cards, now = self._cards, self._watts.now
@@ -115,18 +149,18 @@ class _Pass:
             what = f"{text.gib(want.share_bytes)} on " if want.share_bytes else ""
             reason = f"waiting for {what}{text.counted(needed, 'card')}, {self._behind(wanted)}"
             return _Blocked(reason, wanted, self._lendable_s(want, candidates, needed))
-        if want.takes_free:
-            most = replace(want, count=min(len(free), self._allowance(want)))
-            chosen = cards.most_that_fit(want, cards.choose(most, free, now), now)
-        else:
-            chosen = cards.choose(want, free, now)
+        if needed > self._quota.left(want):  # Its user's own services have yet to step aside.
+            return _Blocked(self._quota.reason_to_wait(want), wanted)
+        chosen = self._choose(want, free)
         if lack := now.shortfall(bus_ids(chosen)):
             near = [*wanted, *(member for pool in now.pools_of(wanted) for member in pool.members)]
             return _Blocked(f"waiting for watts, {self._behind(near)}: {lack}", near)
         if not self._has_memory(want, self._reserved_bytes):
             ahead = text.numbered("job", self._reserved_bytes)
             reason = f"waiting for {text.gib(want.memory_bytes or 0)} of host memory, behind {ahead}"
-            return _Blocked(reason, bus_ids(chosen))
+            # It might choose the cards of preemptible services too, so no later job should stop one for them.
+            yielding = [card for card in cards.held_by(cards.preemptible) if card in candidates]
+            return _Blocked(reason, bus_ids([*chosen, *yielding]))
         return cards.start(want, chosen, free, now)
 
     def _has_memory(self, want: Want, beside: Iterable[int]) -> bool:
@@ -135,9 +169,9 @@ class _Pass:
 
     def _to_preempt(self, want: Want, candidates: Sequence[Card]) -> tuple[int, ...]:
         """Returns the services without which the job could start now, and none that it can do with."""
-        services = {job_id: each for job_id, each in self._cards.endless.items() if each.preemptible}
+        services = self._cards.preemptible
         going = set(services)
-        if want.takes_free or not (going and self._fits_without(going, want, candidates)):
+        if not (going and self._fits_without(going, want, candidates)):
             return ()
         for job_id in sorted(services, key=lambda job_id: (services[job_id].is_stopping, job_id)):
             if self._fits_without(going - {job_id}, want, candidates):
@@ -147,9 +181,9 @@ class _Pass:
     def _fits_without(self, going: Collection[int], want: Want, candidates: Sequence[Card]) -> bool:
         cards = self._cards
         cleared = [card for card in cards.held_by(going) if set(cards.tenants[card.bus_id]).issubset(going)]
-        free = [c for c in candidates if (c in cleared or cards.has_room(want, c)) and self._is_lent(want, c)]
+        free = [c for c in candidates if cards.has_room(want, c, going) and self._is_lent(want, c)]
         return (
-            len(free) >= (want.count or len(candidates))
+            min(len(free), self._quota.left(want, going)) >= (want.count or len(candidates))
             and self._has_memory(want, self._reserved_bytes.keys() - going)
             and not cards.lack(want, free, self._watts.now.with_cards(resting=bus_ids(cleared)))
         )
@@ -159,8 +193,8 @@ class _Pass:
         if not (staying := self.staying_for(job_id)):
             return None
         cards, needed = self._cards, want.count or len(candidates)
-        held = cards.held_by(staying)
-        lost = [card for card in candidates if card in held and not cards.has_room(want, card)]
+        held, passing = cards.held_by(staying), cards.endless.keys() - staying
+        lost = [card for card in candidates if card in held and not cards.has_room(want, card, passing)]
         reachable = [card for card in candidates if card not in lost]
         if len(reachable) < needed:
             what, blocking = text.counted(needed, "card"), {t for c in lost for t in cards.tenants[c.bus_id]}
@@ -170,16 +204,20 @@ class _Pass:
             what, blocking = "host memory", set(self._reserved_bytes)
         else:
             return None
-        named = {other: cards.endless[other] for other in staying if other in blocking}
-        return Wait(f"waiting for {what}, {endless.way_out(want, named)}") if named else None
+        # The budget that lacks the watts may have none of them, if they have filled the better one.
+        named = {other: cards.endless[other] for other in blocking.intersection(staying) or staying}
+        return Wait(f"waiting for {what}, {endless.way_out(want, named)}")
 
-    def _find_prospects(self, want: Want) -> list[Card] | Wait:
-        """Returns the job's candidates, or a wait that holds nobody up as it is not for rigd's own jobs."""
+    def _find_prospects(self, want: Want) -> tuple[Want, list[Card]] | Wait:
+        """Returns what the job may ask for and its candidates, or a wait that is not for rigd's own jobs."""
         candidates, stops = self._cards.candidates(want), self._host.stops
         if stops.every_job:
             return Wait(f"waiting: {stops.every_job}")
         if isinstance(candidates, Wait):
             return candidates
+        if want.all and want.kind == "service" and not want.share_bytes:
+            candidates = self._returning.for_all(want, candidates)
+        want = self._quota.limited(want, len(candidates))
         if stops.several_cards and _may_take_several(want, candidates):
             return Wait(f"waiting: {stops.several_cards}")
         if (want.memory_bytes or 0) > self._host.memory_bytes:
@@ -188,16 +226,15 @@ class _Pass:
             )
         if lack := self._cards.lack(want, candidates, self._watts.later):
             return Wait(f"waiting for watts: {lack}")
-        return candidates
+        return want, candidates
 
     def _span_s(self, want: Want) -> float:
         """Returns the longest that the job could keep another from its cards."""
         return (0 if want.preemptible else want.time_limit_s or math.inf) + self._host.grace_s
 
     def _is_lent(self, want: Want, card: Card) -> bool:
-        if want.preemptible:
-            return card.bus_id not in self._being_cleared
-        return card.bus_id not in self._claims or self._span_s(want) <= self._claims[card.bus_id].lent_s
+        claim = self._claims.get(card.bus_id)
+        return want.preemptible or claim is None or self._span_s(want) <= claim.lent_s
 
     def _lendable_s(self, want: Want, candidates: Sequence[Card], needed: int) -> float:
         """Returns the time until the job is sure of its cards. Borrowers have limits, so it never recedes."""
@@ -230,11 +267,10 @@ class _Pass:
     def _start(self, job_id: int, want: Want, start: Start) -> Start:
         passed = {self._claims[bus_id].job_id for bus_id in bus_ids(start.cards) if bus_id in self._claims}
         self._cards.take(job_id, want, start.cards)
-        if want.kind == "service":  # It changes what `all` means.
+        if want.kind != "batch":  # It changes what `all` means.
             self._prospects.cache_clear()
         self._watts.now.take(bus_ids(start.cards))
-        if want.member_uid is not None:
-            self._cards_of_users[want.member_uid] += len(start.cards)
+        self._quota.take(job_id, want)
         self._ends_in_s[job_id] = self._span_s(want)
         self._reserve(job_id, want)
         why = "it will step aside" if want.preemptible else "its --time-limit is short enough"
@@ -254,7 +290,8 @@ def _may_take_several(want: Want, candidates: Sequence[Card]) -> bool:
 def schedule(
     queue: Iterable[tuple[int, Want]], cards: Sequence[Card], watts: Watts, host: Host
 ) -> Iterator[tuple[int, Start | Wait]]:
-    this = _Pass(cards, watts, host)
+    queue = list(queue)
+    this = _Pass(cards, watts, host, (want for _, want in queue))
     answers: dict[tuple[int, Want, tuple[int, ...]], Start | Wait] = {}
     for job_id, want in queue:
         if (key := (this.changes, want, this.staying_for(job_id))) not in answers:
@@ -262,23 +299,8 @@ def schedule(
         yield job_id, answers[key]
 
 
-def preview(want: Want, cards: Sequence[Card], watts: Watts, running: Mapping[int, Endless]) -> Start | Wait:
-    """Returns the cards that a job would get now, or else after the running jobs."""
-    rig = CardPool(cards, running)
-    candidates = rig.candidates(want)
-    if isinstance(candidates, Wait):
-        return candidates
-    free, needed = [card for card in candidates if rig.has_room(want, card)], want.count or len(candidates)
-    if len(free) >= needed and not rig.lack(want, free, watts.now):
-        choose = rig.most_that_fit if want.takes_free else rig.choose
-        return rig.start(want, choose(want, free, watts.now), free, watts.now)
-    staying = [job_id for job_id, each in running.items() if each.kind == "service" and not each.preemptible]
-    if len(others := [card for card in candidates if card not in rig.held_by(staying)]) >= needed:
-        candidates = others
-    if lack := rig.lack(want, candidates, watts.later):
-        return Wait(f"waiting for watts: {lack}")
-    rig.tenants |= {bus_id: [] for bus_id in bus_ids(candidates)}
-    return rig.start(want, rig.choose(want, candidates, watts.later), candidates, watts.later)
+def preview(want: Want, cards: Sequence[Card], watts: Watts, host: Host) -> Start | Wait:
+    return _Pass(cards, watts, host).preview(want)
 
 
 def require_room(want: Want, cards: Sequence[Card], watts: Watts, memory_bytes: int) -> None:

@@ -20,6 +20,7 @@ def new(job_id: int, order: Order, now_unix_s: float) -> Job:
         notes=order.notes,
         source_submitted=request.source,
         name=text.printable(name_of(request)),
+        full_name=request.full_name and text.printable(request.full_name),
         user=text.printable(order.caller.name),
         uid=order.caller.uid,
         command=tuple(map(text.unicode, request.command)),
@@ -61,7 +62,9 @@ def ended(job: Job, end: Ending, now_unix_s: float) -> Job:
 def again(job: Job, order: Order, retries_left: int) -> Job:
     """Returns the record for the next attempt. A job that had not started stays on the same one."""
     ran = job.started_unix_s is not None
-    last = Attempt(job.attempt, job.exit_code, job.reason, job.gpus, job.started_unix_s, job.ended_unix_s)
+    last = Attempt(
+        job.attempt, job.exit_code, job.reason, job.gpus, job.started_unix_s, job.ended_unix_s, job.error
+    )
     return replace(
         new(job.id, order, job.submitted_unix_s),
         attempt=job.attempt + ran,

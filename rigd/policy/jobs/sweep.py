@@ -55,9 +55,9 @@ def _with(request: Request, values: dict[str, str]) -> Request:
     def fill(word: str) -> str:
         return placeholders.fill(word, values)
 
-    name = name_of(request)
-    if fill(name) == name:
-        name = " ".join((name, *(f"{key}={value}" for key, value in values.items())))
-    return replace(
-        request, command=tuple(map(fill, request.command)), name=fill(name)[:200] or None, sweep={}
-    )
+    name = name_of(request)[:200]
+    full_name = fill(name)
+    if full_name == name:
+        full_name = " ".join((name, *(f"{key}={value}" for key, value in values.items())))
+    command = tuple(map(fill, request.command))
+    return replace(request, command=command, name=name or None, full_name=full_name[:200], sweep={})

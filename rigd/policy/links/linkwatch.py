@@ -56,8 +56,28 @@ class LinkWatch:
     def accept(self, path: Sequence[Segment]) -> None:
         for segment in path:
             gen, width = segment.loaded_gen, segment.working_width
-            resting_width = self._slots.get(segment.place, SlotMemory()).resting_width
-            self._slots[segment.place] = SlotMemory(gen, width, True, gen, width, gen, resting_width)
+            old = self._slots.get(segment.place, SlotMemory())
+            earlier = (
+                (old.unaccepted_gen, old.unaccepted_width) if old.accepted else (old.best_gen, old.best_width)
+            )
+            self._slots[segment.place] = SlotMemory(
+                gen, width, True, gen, width, gen, old.resting_width, *earlier
+            )
+
+    def unaccept(self, path: Sequence[Segment]) -> bool:
+        """Returns False if none of these links had been accepted."""
+        accepted = [
+            segment.place for segment in path if self._slots.get(segment.place, SlotMemory()).accepted
+        ]
+        for place in accepted:
+            old = self._slots[place]
+            self._slots[place] = SlotMemory(
+                max(old.unaccepted_gen or 0, old.best_gen or 0) or None,
+                max(old.unaccepted_width or 0, old.best_width or 0) or None,
+                loaded_gen=old.loaded_gen,
+                resting_width=old.resting_width,
+            )
+        return bool(accepted)
 
     def _follow_width(self, memory: SlotMemory, segment: Segment, in_use: bool, working: bool) -> None:
         if segment.width is None:

@@ -91,6 +91,11 @@ def under_schedule(identity: Identity, ask: LimitRequest | None, now: InForce) -
     return ask
 
 
+def scheduled_limits_w(identity: Identity, config: Config) -> list[float]:
+    requests = (_from(identity, each.limit, "the schedule") for each in config.schedules)
+    return [request.limit_w for request in requests if request and request.limit_w]
+
+
 def lasting_clock_mhz(identity: Identity, config: Config, overrides: Mapping[str, int]) -> int | None:
     """As with limits, only a `power set` that names the card may raise it above its [[gpu]] table's."""
     own_mhz = config.settings_for(identity.bus_id, identity.uuid).clock_mhz

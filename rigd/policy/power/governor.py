@@ -230,7 +230,9 @@ class Governor:
             wanted_w, reason = share.limit_w, f"{how} {share.bound_by.group.label}; at most {reason}"
         failure = self._tracks[seen.bus_id].failure
         if not seen.fault and seen.index is not None and seen.sensors.limit_w is None:
-            failure = Fault("failed", "its limit cannot be read")
+            # Mobile cards never tell their limit, and waiting would not help.
+            has_never_told = self._tracks[seen.bus_id].read_w is None
+            failure = Fault("unsupported" if has_never_told else "failed", "its limit cannot be read")
         state: CapState = "pending"
         if failure and not failure.lasting:
             state, reason = "failed", f"{reason}, but {failure.message}"

@@ -75,7 +75,7 @@ class Supervisor:
     def run(self) -> jobfiles.Outcome:
         self._listen()
         sdnotify.send("READY=1")
-        while self._outcome is None or processes.any_child():
+        while self._outcome is None or processes.any_left():
             if not (self._log or self._outcome):
                 self._start(self._start_sidecars)
             if self._log and not (self._ranks or self._outcome) and self._is_ready():
@@ -105,11 +105,14 @@ class Supervisor:
                 rank.output.mute()
             rank.output.close()
         self._undo_measuring_run()
+        stuck = processes.of_job()
         if self._containers:
             self._say(self._containers.end())
-        if self._terminal:
-            self._terminal.close(self._control)
-        if stuck := procfs.descendants(os.getpid()):
+        if self._terminal and not self._terminal.close() and not outcome["exit_code"]:
+            outcome = jobfiles.outcome(
+                EXIT_NOT_RUN, "it finished, but its last output could not be passed on"
+            )
+        if stuck:
             outcome["reason"] = (
                 f"{outcome['reason'] or 'it finished'}, but pid {stuck[0].pid} cannot be killed"
             )
@@ -163,10 +166,15 @@ class Supervisor:
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             if self._home and self._home.is_gone() and not self._ranks:
                 return  # It is tried again once the folder is back.
-            self._end(EXIT_NOT_RUN, "could not start", grace_s=0, error=str(error)[:300])
+            is_folder = isinstance(error, OSError) and error.filename == self._launch["cwd"]
+            reason = "could not start" + (", since its folder cannot be entered" if is_folder else "")
+            self._end(EXIT_NOT_RUN, reason, grace_s=0, error=str(error)[:300])
 
     def _start_sidecars(self) -> None:
         launch = self._launch
+        # Where systemd cannot confine a unit, as in an unprivileged LXC, it runs it without saying so.
+        if any(os.access(node, os.R_OK | os.W_OK) for node in launch.get("other_cards", ())):
+            launch["env"] |= launch["unconfined_env"]
         if self._out is None:
             self._out = self._log_file = LogFile(
                 jobfiles.JOB_LOG, launch["log_limit_bytes"] // 2, may_have_reader=True
@@ -175,7 +183,7 @@ class Supervisor:
             self._terminal = Terminal()
         if launch.get("may_start_containers"):
             self._containers = Containers(launch)
-        self._log = JobLog(self._out, self._terminal)
+        self._log = JobLog(self._out, self._terminal, launch.get("keeps_output", True))
         setting = launch["python"] or "python3", launch["env"], launch["cwd"], launch["umask"]
         if launch["meeting"] and not self._rendezvous:
             self._rendezvous = Sidecar("rendezvous", launch["meeting"], *setting)
@@ -383,8 +391,7 @@ class Supervisor:
             self._log_file.stop_waiting()
         if stop and self._terminal:
             self._terminal.stop_waiting()
-            if self._terminal.screen is not None and self._ranks and self._ranks[0].exited_at is None:
-                processes.hang_up_on_shell(self._ranks[0].process.pid)
-        self._shutdown = processes.Shutdown(time.monotonic() + grace_s)
+        has_terminal = bool(self._terminal and self._terminal.screen is not None)
+        self._shutdown = processes.Shutdown(time.monotonic() + grace_s, has_terminal)
         if self._ctrl_c:
             self._shutdown.begin_with_ctrl_c(self._running_pids())

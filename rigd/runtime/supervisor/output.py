@@ -39,10 +39,13 @@ class JobLog:
     rank's.
     """
 
-    def __init__(self, file: Sink, terminal: Terminal | None = None) -> None:
+    def __init__(self, file: Sink, terminal: Terminal | None = None, keeps_output: bool = True) -> None:
+        self.keeps_output = keeps_output  # If False, only the terminal gets what the job prints.
         self.terminal = terminal  # It gets rank 0's output as that comes, and all else as the log does.
         self._file = file
         self._open_lines: dict[int, bytes] = {}
+        if not keeps_output:
+            file.write(b"[rigd: a shell's screen is stored only with `rigctl shell --log`]\n", b"")
 
     def remark(self, lines: list[str]) -> None:
         said = "".join(f"{line}\n" for line in lines).encode()
@@ -64,6 +67,7 @@ class RankOutput:
         self._rank = rank
         self._file = file
         self._job_log: JobLog | None = job_log
+        self._keeps_output = job_log.keeps_output
         self._has_peers = has_peers
         self._lines = Lines()
         self._held = b""
@@ -72,6 +76,8 @@ class RankOutput:
     def feed(self, data: bytes, now: float) -> None:
         if self._rank == 0 and self._job_log and self._job_log.terminal:
             self._job_log.terminal.show(data)
+        if not self._keeps_output:
+            return
         self._tail = (self._tail + data)[-TAIL_BYTES:]
         if lines := self._lines.feed(data, now):
             self._write(lines, now)

@@ -8,10 +8,10 @@ from contextlib import suppress
 
 from rigd.base import commandline, prctl, procfs
 from rigd.runtime import jobfiles
+from rigd.runtime.supervisor.containers import is_pause_process
 from rigd.runtime.supervisor.ctrlc import CtrlC
 
 UNKILLABLE_AFTER_S = 30
-_INTERACTIVE_SHELLS = (*commandline.SHELLS, "fish", "tcsh", "csh", "busybox")
 
 
 def start_rank(
@@ -51,11 +51,12 @@ def interrupt(rank_pids: Iterable[int]) -> None:
             os.killpg(pid, signal.SIGINT)
 
 
-def hang_up_on_shell(pid: int) -> None:
-    """A shell on a terminal ignores SIGTERM, and passes SIGHUP on to what it runs."""
-    if os.path.basename(procfs.executable(pid)) in _INTERACTIVE_SHELLS:
-        with suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, signal.SIGHUP)
+def _is_passive_shell(pid: int) -> bool:
+    """Returns True for a shell that would ignore SIGTERM or die of it, and so has no handler to run."""
+    if os.path.basename(procfs.executable(pid)) not in commandline.INTERACTIVE_SHELLS:
+        return False
+    has_job_control = procfs.has_signal(pid, "SigIgn", signal.SIGTTOU)
+    return has_job_control or not procfs.has_signal(pid, "SigCgt", signal.SIGTERM)
 
 
 def reap() -> Iterator[tuple[int, int]]:
@@ -65,12 +66,18 @@ def reap() -> Iterator[tuple[int, int]]:
             yield ended[0], os.waitstatus_to_exitcode(ended[1])
 
 
-def any_child() -> bool:
+def of_job() -> list[procfs.Process]:
+    """Returns the job's processes, each parent before its children."""
+    return [each for each in procfs.descendants(os.getpid()) if not is_pause_process(each.pid)]
+
+
+def any_left() -> bool:
     try:
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
     except ChildProcessError:
         return False
-    return True
+    found = procfs.descendants(os.getpid())  # It lacks a child that has ended and is yet to be reaped.
+    return not (found and all(is_pause_process(each.pid) for each in found))
 
 
 class Shutdown:
@@ -78,9 +85,14 @@ class Shutdown:
 
     A process gets its SIGTERM once its parent has ended: a rank that is saving a checkpoint would be
     cut short by the death of its loader workers.
+
+    On a terminal, the end of a shell would send SIGHUP to a script that is saving. So there a shell is
+    paused while its children get their SIGTERM, and is hung up on once they have ended.
     """
 
-    def __init__(self, deadline: float) -> None:
+    def __init__(self, deadline: float, has_terminal: bool) -> None:
+        self._has_terminal = has_terminal
+        self._paused_shells: set[int] = set()
         self._deadline = deadline
         self._asked: set[procfs.Process] = set()
         self._may_go_on: Callable[[], bool] = lambda: True
@@ -97,14 +109,31 @@ class Shutdown:
         return now >= self._deadline + UNKILLABLE_AFTER_S
 
     def advance(self, now: float, spared: Container[int | None]) -> None:
-        if now < self._deadline and not self._may_go_on():
+        processes = [each for each in of_job() if each.pid not in spared]
+        if now >= self._deadline:
+            for process in processes:
+                _send(process.pid, signal.SIGKILL)
+        elif self._may_go_on():
+            self._paused_shells &= {process.pid for process in processes}
+            for process in processes:
+                if process.parent_pid == os.getpid() or process.parent_pid in self._paused_shells:
+                    self._ask(process, any(each.parent_pid == process.pid for each in processes))
+
+    def _ask(self, process: procfs.Process, has_children: bool) -> None:
+        if process in self._asked:
             return
-        for process in procfs.descendants(os.getpid()):
-            if process.pid in spared:
-                continue
-            with suppress(ProcessLookupError, PermissionError):
-                if now >= self._deadline:
-                    os.kill(process.pid, signal.SIGKILL)
-                elif process.parent_pid == os.getpid() and process not in self._asked:
-                    self._asked.add(process)
-                    os.kill(process.pid, signal.SIGTERM)
+        if not (self._has_terminal and _is_passive_shell(process.pid)):
+            self._asked.add(process)
+            _send(process.pid, signal.SIGTERM, signal.SIGCONT)  # Ctrl-Z may have stopped it.
+        elif has_children:
+            self._paused_shells.add(process.pid)
+            _send(process.pid, signal.SIGSTOP)
+        else:
+            self._asked.add(process)
+            _send(process.pid, signal.SIGHUP, signal.SIGCONT)
+
+
+def _send(pid: int, *numbers: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        for number in numbers:
+            os.kill(pid, number)

@@ -18,7 +18,6 @@ from contextlib import suppress
 from rigd.runtime import jobfiles, terminalwire
 
 COMES_WITHIN_S = 10
-STUCK_READER_S = 300
 MOST_UNSENT_BYTES = 2**20
 
 
@@ -40,6 +39,7 @@ class Terminal:
         self._frames: Iterator[tuple[bytes, bytes]] = iter(())
         self._unsent = b""
         self._may_wait = True
+        self._rest_files: list[int] = []  # rigctl's file for the output that is left at the end.
 
     def listen_again(self) -> None:
         """Makes the socket anew in a folder that has been made again, unless rigctl has come already."""
@@ -59,6 +59,7 @@ class Terminal:
         peer.settimeout(COMES_WITHIN_S)
         with suppress(OSError, ValueError, StopIteration, termios.error):
             if uid == os.getuid():
+                self._rest_files = terminalwire.peek_descriptors(peer)
                 self._frames = terminalwire.frames(peer.makefile("rb"))
                 self._open(json.loads(next(self._frames)[1]))
                 peer.settimeout(None)
@@ -140,11 +141,15 @@ class Terminal:
         select.select([control], [self._peer], [], timeout_s)
         return True
 
-    def close(self, control: int) -> None:
-        give_up_at = time.monotonic() + STUCK_READER_S
-        while self.wait_if_backed_up(control, 1) and time.monotonic() < give_up_at:
-            if select.select([control], [], [], 0)[0]:
-                break
+    def close(self) -> bool:
+        """Returns False if output was lost. It waits for no reader, since that would hold the cards."""
+        self._send()
+        with suppress(OSError):
+            for descriptor in self._rest_files:
+                with open(descriptor, "wb") as file:
+                    file.write(self._unsent)
+                self._unsent = b""
         if self._peer:
             with suppress(OSError):
                 self._peer.shutdown(socket.SHUT_RDWR)
+        return not self._unsent

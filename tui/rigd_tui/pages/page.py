@@ -160,10 +160,12 @@ class CardsPage(Page):
 
     def action_accept(self) -> None:
         cards = filter(None, map(self.rig.card, self.chosen_ids()))
-        links = (each["message"] for card in cards for each in card["findings"] if each["check"] == "link")
-        detail = " ".join(
-            (*dict.fromkeys(links), "Its present link counts as right; a missing card, as removed.")
+        settled = ("link", "bandwidth", "missing", "cabling", "driver", "lost")
+        found = (each["message"] for card in cards for each in card["findings"] if each["check"] in settled)
+        effect = (
+            "Its present link counts as right; a missing card, as removed. `rigctl gpu unaccept` undoes it."
         )
+        detail = " ".join((*dict.fromkeys(found), effect))
         self._act_on_cards("accept", "Accept {} as it is?", detail)
 
     def action_identify(self) -> None:
