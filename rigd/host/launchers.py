@@ -25,6 +25,8 @@ from rigd.runtime import jobfiles
 SYSTEM_PYTHON = "/usr/bin/python3"
 SUPERVISOR_MODULE = "rigd.runtime.supervisor"
 START_DEADLINE_S = 90
+# After a boot a job waits for the network, and networkd waits this long for an unplugged port.
+NETWORK_WAIT_S = 120
 STOP_MARGIN_S = 45  # systemd waits this much longer than the job's grace before it kills the supervisor too.
 
 
@@ -120,11 +122,12 @@ class Systemd:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
+        deadline_s = NETWORK_WAIT_S + START_DEADLINE_S
         try:
-            said, _ = await asyncio.wait_for(process.communicate(), START_DEADLINE_S)
+            said, _ = await asyncio.wait_for(process.communicate(), deadline_s)
         except asyncio.TimeoutError:
             child.kill(process)
-            raise RigError(f"systemd did not start it within {START_DEADLINE_S} s") from None
+            raise RigError(f"systemd did not start it within {deadline_s} s") from None
         if process.returncode:
             first_line = said.decode(errors="replace").partition("\n")[0]
             raise RigError(f"systemd-run says: {first_line}", f"See `journalctl -u {spawn.unit}`.")

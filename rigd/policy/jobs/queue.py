@@ -111,10 +111,8 @@ class _Pass:
         if isinstance(candidates := cards.candidates(asked), Wait):
             return candidates
         want = self._quota.limited(asked, len(candidates))
-        free, needed = (
-            [card for card in candidates if cards.has_room(want, card)],
-            want.count or len(candidates),
-        )
+        needed = want.count or len(candidates)
+        free = [card for card in candidates if cards.has_room(want, card)]
         if len(free) >= needed and not cards.lack(want, free, watts.now):
             start = cards.start(want, self._choose(want, free), free, watts.now)
             return self._quota.explained(start, asked, want)
