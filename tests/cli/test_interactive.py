@@ -158,12 +158,11 @@ time.sleep(999)
 
 
 @pytest.mark.parametrize("shell", ["bash", "dash", "fish", "tcsh", "sh -c"])
-def test_a_script_under_a_cancelled_shell_gets_sigterm_and_the_time_to_save(start, monkeypatch, shell):
+def test_a_script_under_a_cancelled_shell_gets_sigterm_and_the_time_to_save(start, shell):
     if not shutil.which(shell.split()[0]):
         pytest.skip(f"{shell} is not installed")
     rig, line = start(config="[jobs]\ncancel_grace_s = 600"), "python saves.py; touch went-on"
     rig.write("saves.py", SAVES)
-    monkeypatch.setenv("HOME", str(rig.folder))
     terminal = Terminal(rig, "run", "-i", *ONCE, *shell.split(), *[line] * ("-c" in shell))
     terminal.type(line + "\n")
     terminal.expect("ready 42")
@@ -178,8 +177,7 @@ def test_a_script_under_a_cancelled_shell_gets_sigterm_and_the_time_to_save(star
 @pytest.mark.parametrize(
     ("words", "is_stored"), [("shell", False), ("shell --log", True), ("run -i -- sh", False)]
 )
-def test_a_shells_screen_is_stored_only_on_request(rig, monkeypatch, words, is_stored):
-    monkeypatch.setenv("HOME", str(rig.folder))
+def test_a_shells_screen_is_stored_only_on_request(rig, words, is_stored):
     terminal = Terminal(rig, *words.split())
     terminal.type("export HF_TOKEN=hunter2; echo $((6 * 7)); exit\n")
     terminal.expect("42")

@@ -125,9 +125,8 @@ def _programs(root: Path, with_torch: bool, say: Say) -> Path:
 
 
 def _write(path: Path, content: str) -> None:
-    if (
-        path.exists() and path.read_bytes() == content.encode()
-    ):  # A new date would make systemd want a reload.
+    # A new date would make systemd want a reload.
+    if path.exists() and path.read_bytes() == content.encode():
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.new")

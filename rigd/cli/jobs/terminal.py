@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
+from rigd.base import memoryfile
 from rigd.cli.common import note
 from rigd.cli.jobs import attach, submit
 from rigd.cli.jobs.screenmodes import ScreenModes
@@ -37,7 +38,7 @@ class Session:
         self._client = client
         self._job = job
         self._connection: socket.socket | None = None
-        self._rest = os.memfd_create("rigd-output")
+        self._rest = memoryfile.create("rigd-output")
         self._unsent = bytearray()
         # A second attempt, as after a measuring run, gets what the first was given of a pipe.
         self._piped: bytearray | None = bytearray()

@@ -21,11 +21,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from rigd.base import memoryfile
 from rigd.runtime.collectives.codec import Codec
 from rigd.runtime.collectives.copyengine import ENGINES, CopyEngine
 from rigd.runtime.collectives.members import Members
-
-_MFD_CLOEXEC = 1
 
 
 class Unavailable(Exception):
@@ -123,7 +122,7 @@ def _share_memory(members: Members, size_bytes: int) -> mmap.mmap:
         place = None
         with _on_all_ranks(members):
             if members.rank == 0:
-                created = _create_memfd(f"rigd-{os.urandom(8).hex()}")
+                created = memoryfile.create(f"rigd-{os.urandom(8).hex()}")
                 descriptors.callback(os.close, created)
                 os.fchmod(created, 0o600)
                 os.ftruncate(created, size_bytes)
@@ -139,14 +138,6 @@ def _share_memory(members: Members, size_bytes: int) -> mmap.mmap:
             os.posix_fallocate(opened, members.rank * share_bytes, share_bytes)
             memory = mmap.mmap(opened, size_bytes)
     return memory
-
-
-def _create_memfd(name: str) -> int:
-    """Some of conda's Pythons lack os.memfd_create."""
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
 
 
 @contextmanager

@@ -61,7 +61,9 @@ class Supervisor:
         self._terminal: Terminal | None = None
         self._containers: Containers | None = None
         self._ranks: list[RankProcess] = []
-        self._selector = selectors.DefaultSelector()
+        # The kernel passes a terminal's output on with a delay. poll waits for that, and epoll would miss the
+        # last output of a job that has just ended.
+        self._selector = selectors.PollSelector()
         self._time_up_at = time.monotonic() + (launch["time_limit_s"] or math.inf)
         self._drawn_at = self._memory_checked_at = 0.0
         self._searched_at = time.monotonic()
