@@ -1,6 +1,7 @@
 """The process tree from /proc, for the code that has to do without psutil."""
 
 import os
+from contextlib import suppress
 from typing import NamedTuple
 
 
@@ -60,3 +61,10 @@ def has_signal(pid: int, mask: str, number: int) -> bool:
     """Looks in SigCgt for a signal that the process catches, or in SigIgn for one that it ignores."""
     digits = contents(pid, "status").partition(f"\n{mask}:".encode())[2].split()[:1]
     return bool(digits and int(digits[0], 16) >> (number - 1) & 1)
+
+
+def send_signals(pid: int, *numbers: int) -> None:
+    """Ignores a process that has ended, or that belongs to another user."""
+    with suppress(ProcessLookupError, PermissionError):
+        for number in numbers:
+            os.kill(pid, number)

@@ -34,6 +34,10 @@ class CardCabling(Struct, frozen=True):
     listings: tuple[Listing, ...] = ()
     maybe: tuple[str, ...] = ()  # The labels of the budgets that it may have joined when it was moved.
 
+    @property
+    def listed_budgets(self) -> list[str]:
+        return list(dict.fromkeys(listing.label for listing in self.listings))
+
 
 class Cabling(Struct, frozen=True):
     cards: dict[str, CardCabling] = {}  # By UUID.

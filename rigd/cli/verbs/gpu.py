@@ -52,7 +52,7 @@ def build_parser() -> Parser:
 
 
 def _confirm(client: Client, body: Mapping[str, object], gpus: str) -> None:
-    """Asks before a failure is silenced, and before warnings are for many cards at once."""
+    """Asks before it silences a failure. For several cards at once, it also asks about warnings."""
     is_list = "," in gpus.strip(", ") or gpus.replace("-", "", 1).isdecimal() != gpus.isdecimal()
     is_wholesale = gpus.strip().lower() == "all" or (is_list and sys.stdin.isatty())
     preview: records.AcceptPreview = client.call("POST", "gpus/accept", {**body, "preview": True})

@@ -25,7 +25,8 @@ _CHECKS: dict[Subject, tuple[str, ...]] = {
 def _subjects(rig: Rig, gpus: str, only: Subject | None) -> list[tuple[Card, Subject | None]]:
     """Returns each card with the one thing that accepting it settles.
 
-    Without `only`, that is the first which applies. So a card that was moved keeps the finding on its riser.
+    Without `only`, the first subject that applies is chosen. Confirming a card's cables therefore
+    does not accept its link too.
     """
     unstarted = {bus_id for finding in rig.findings() if finding.check == "driver" for bus_id in finding.gpus}
 

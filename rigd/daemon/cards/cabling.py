@@ -54,4 +54,4 @@ class Cabling:
 
     def listed_budgets(self, uuid: str) -> list[str]:
         card = self._power_file.memory.cabling.cards.get(uuid)
-        return list(dict.fromkeys(listing.label for listing in card.listings)) if card else []
+        return card.listed_budgets if card else []

@@ -135,7 +135,7 @@ class Limits:
             self._loans.pop(uuid, None)
             return is_passing
         if found_w and uuid not in self._loans:
-            self._look_before_schedule(seen.identity, found_w, is_passing)
+            self._store_limit_before_schedule(seen.identity, found_w, is_passing)
         if is_passing or self._unknown or self._found_w.get(uuid):
             self._borrowed.add(uuid)
             if found_w:
@@ -147,7 +147,7 @@ class Limits:
         self._borrowed.add(uuid)
         self._loans[uuid] = _restoring(limit_w)
 
-    def _look_before_schedule(self, identity: Identity, found_w: float, is_passing: bool) -> None:
+    def _store_limit_before_schedule(self, identity: Identity, found_w: float, is_passing: bool) -> None:
         """Stores a card's limit ahead of a schedule, since the disk may be full by the time that it begins.
 
         A new daemon that finds the card at a schedule's limit restores the stored one.

@@ -52,7 +52,7 @@ def _on_no_circuit(cards: Sequence[Card]) -> Iterator[Finding]:
 
 
 def _in_doubt(card: Card, cabling: CardCabling) -> Iterator[Finding]:
-    gpus, listed = (card.bus_id,), list(dict.fromkeys(listing.label for listing in cabling.listings))
+    gpus, listed = (card.bus_id,), cabling.listed_budgets
     if cabling.maybe:
         own = f"only {' and '.join(listed)}" if listed else "none of them"
         yield Finding(

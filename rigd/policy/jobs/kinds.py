@@ -41,7 +41,7 @@ def restarted(ended: Job, order: Order, was_cut_short: bool) -> tuple[Job, Order
         request=replace(order.request, after=(), now=True),
         want=want,
         was_cut_short=was_cut_short,
-        is_crash_reported=is_new_crash(ended, order) or (order.is_crash_reported and not _was_steady(ended)),
+        is_crash_reported=is_new_crash(ended, order) or _continues_reported_series(ended, order),
     )
     job = records.again(ended, order, 0)
     restarts = 0 if ended.stepping_aside_for else _restarts_after(ended)
@@ -50,9 +50,13 @@ def restarted(ended: Job, order: Order, was_cut_short: bool) -> tuple[Job, Order
 
 def is_new_crash(ended: Job, order: Order) -> bool:
     """Returns True once in a series of short runs: at its first failure, or else when it has grown long."""
-    if ended.stepping_aside_for or (order.is_crash_reported and not _was_steady(ended)):
+    if ended.stepping_aside_for or _continues_reported_series(ended, order):
         return False
     return ended.state == "failed" or _restarts_after(ended) >= REPORTED_RESTARTS
+
+
+def _continues_reported_series(ended: Job, order: Order) -> bool:
+    return order.is_crash_reported and not _was_steady(ended)
 
 
 def _was_steady(ended: Job) -> bool:

@@ -7,7 +7,6 @@ What stands above it gets none: uv would pass it on a second time, and conda wou
 import os
 import signal
 from collections.abc import Iterable
-from contextlib import suppress
 
 from rigd.base import commandline, procfs
 from rigd.runtime import jobfiles
@@ -32,7 +31,7 @@ class CtrlC:
         ):
             return False
         while self._paused:
-            _send(self._paused.pop(), signal.SIGTERM, signal.SIGCONT)
+            procfs.send_signals(self._paused.pop().pid, signal.SIGTERM, signal.SIGCONT)
         return True
 
     def _find_scripts(
@@ -47,14 +46,14 @@ class CtrlC:
         # A shell would go on to its next command, or clean up under a script that is saving.
         for shell in set(shells).difference(self._paused):
             self._paused.append(shell)
-            _send(shell, signal.SIGSTOP)
+            procfs.send_signals(shell.pid, signal.SIGSTOP)
         # Without the patches, nothing inside can turn the SIGINT into the SIGTERM that the script may want.
         wants_sigterm = _catches_sigterm(process) and not procfs.has_signal(
             process.pid, "SigCgt", jobfiles.PATCHED_SIGNAL
         )
         if wants_sigterm or procfs.has_signal(process.pid, "SigIgn", signal.SIGINT):
             self._winding_down.append(process)
-            _send(process, signal.SIGTERM)
+            procfs.send_signals(process.pid, signal.SIGTERM)
         else:
             self._interrupt(process, [process, *procfs.descendants(process.pid)])
         return True
@@ -67,7 +66,7 @@ class CtrlC:
             ignores = procfs.has_signal(process.pid, "SigIgn", signal.SIGINT)
             if process.group == leader.group and not (is_worker or ignores):
                 self._winding_down.append(process)
-                _send(process, signal.SIGINT)
+                procfs.send_signals(process.pid, signal.SIGINT)
 
 
 def is_script(process: procfs.Process) -> bool:
@@ -78,9 +77,3 @@ def is_script(process: procfs.Process) -> bool:
 
 def _catches_sigterm(process: procfs.Process) -> bool:
     return procfs.has_signal(process.pid, "SigCgt", signal.SIGTERM)
-
-
-def _send(process: procfs.Process, *numbers: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        for number in numbers:
-            os.kill(process.pid, number)

@@ -112,7 +112,7 @@ class Shutdown:
         processes = [each for each in of_job() if each.pid not in spared]
         if now >= self._deadline:
             for process in processes:
-                _send(process.pid, signal.SIGKILL)
+                procfs.send_signals(process.pid, signal.SIGKILL)
         elif self._may_go_on():
             self._paused_shells &= {process.pid for process in processes}
             for process in processes:
@@ -124,16 +124,10 @@ class Shutdown:
             return
         if not (self._has_terminal and _is_passive_shell(process.pid)):
             self._asked.add(process)
-            _send(process.pid, signal.SIGTERM, signal.SIGCONT)  # Ctrl-Z may have stopped it.
+            procfs.send_signals(process.pid, signal.SIGTERM, signal.SIGCONT)  # Ctrl-Z may have stopped it.
         elif has_children:
             self._paused_shells.add(process.pid)
-            _send(process.pid, signal.SIGSTOP)
+            procfs.send_signals(process.pid, signal.SIGSTOP)
         else:
             self._asked.add(process)
-            _send(process.pid, signal.SIGHUP, signal.SIGCONT)
-
-
-def _send(pid: int, *numbers: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        for number in numbers:
-            os.kill(pid, number)
+            procfs.send_signals(process.pid, signal.SIGHUP, signal.SIGCONT)
