@@ -138,3 +138,16 @@ def test_long_lines_from_many_ranks_stay_within_the_limit(start):
     )
     rig.ended(rig.submit(script, 4, launcher="ddp"))
     assert 2**20 < log_bytes(rig) <= 2 * 2**20
+
+
+def test_an_attached_run_whose_output_was_dropped_does_not_exit_with_0(start):
+    def has_ended_without_its_reader():
+        (rig.state / "jobs/1/reader").write_text("0 0")  # The job's patience with its reader has run out.
+        return rig.states() == ["succeeded"]
+
+    rig = start(config="[jobs]\nlog_limit_mib = 1")
+    with rig.spawn("run", "--launcher", "none", "--", "seq", 2_000_000) as attached:
+        eventually((rig.state / "jobs/1/job.log").exists)
+        eventually(has_ended_without_its_reader)
+        output = attached.stdout.read()
+    assert (attached.returncode, "output was dropped" in output, "2000000\n" in output) == (125, True, True)

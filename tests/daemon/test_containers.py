@@ -123,3 +123,11 @@ def test_podmans_pause_process_is_left_alone(rig):
     pid = int(rig.output(job["id"]))
     assert (job["state"], job["reason"], alive(pid)) == ("succeeded", None, True)
     psutil.Process(pid).kill()
+
+
+def test_a_missing_card_is_not_among_those_that_a_job_checks_its_confinement_on(rig):
+    rig.sim("missing", 0)
+    job = rig.reboot().ended(rig.submit("true", "1,"))
+    launch = json.loads((rig.state / "jobs" / str(job["id"]) / "launch.json").read_text())
+    present = [card for card in rig.status()["gpus"] if card["state"] == "idle" and card["index"] != 1]
+    assert launch["other_cards"] == [f"/dev/nvidia{card['minor']}" for card in present]

@@ -350,7 +350,10 @@ class Dispatcher:
             cards=launch.card_names(order.request, cards, confined),
             unconfined=launch.card_names(order.request, cards, is_confined=False),
             card_uuids=[card.uuid or "" for card in cards],
-            other_minors=[card.minor for card in rig.cards() if card.uuid and card.bus_id not in own],
+            # A card that has left keeps its old minor number, which may now be that of the job's own.
+            other_minors=[
+                card.minor for card in rig.cards() if card.index is not None and card.bus_id not in own
+            ],
             cpus=[near.get(card.bus_id, ()) for card in cards],
             rig=multirig.describe(order.seat) if order.seat else describe_rig(cards),
             folder=folder,
