@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test quick gpu tools test-integrations test-systemd lint format picture venv
+.PHONY: demo test quick gpu tools test-integrations test-systemd lint format records picture venv
 
 demo: $(READY)
 	$(BIN)/rigctl demo
@@ -42,6 +42,9 @@ lint: $(READY)
 format: $(READY)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+records: $(READY)
+	$(BIN)/python tools/generate_records.py
 
 picture: $(READY)
 	$(BIN)/python benchmarks/picture.py docs/dashboard.png

@@ -1,73 +1,23 @@
 """The front ends' typed records say what the daemon sends and takes."""
 
+import runpy
 import typing
+from pathlib import Path
 
 import msgspec
 import pytest
-from msgspec import inspect
 
 from rigd.client import Client, records
-from rigd.model import energy, events, jobs, multirig, power, probes
-from rigd.model.cards import Status
-from rigd.policy.links.topology import Topology
 from support.harness import cards_toml, eventually
 
-# The records inside these are compared with them.
-STRUCTS = {
-    records.Status: Status,
-    records.Topology: Topology,
-    records.Preview: power.Preview,
-    records.Probe: probes.Probe,
-    records.Event: events.Event,
-    records.Day: energy.Day,
-    records.Forecast: jobs.Forecast,
-    records.Request: jobs.Request,
-    records.Offer: multirig.Offer,
-    records.Seat: multirig.Seat,
-}
 CONFIG = (
     '[bench]\nauto = false\n[[circuit]]\nname = "a"\nvolts = 230\namps = 16\n[[notify]]\ncommand = ["true"]\n'
 )
 
 
-def shape(kind):
-    """Returns the JSON that a type stands for, as a set of alternatives for each path of keys."""
-    found = {}
-
-    def visit(info, path):
-        forms = found.setdefault(path, set())
-        if isinstance(info, inspect.UnionType):
-            for each in info.types:
-                visit(each, path)
-        elif isinstance(info, inspect.LiteralType):
-            forms.update(("literal", value) for value in info.values)
-        elif isinstance(info, inspect.CollectionType | inspect.TupleType):
-            forms.add("list")
-            for each in info.item_types if isinstance(info, inspect.TupleType) else [info.item_type]:
-                visit(each, f"{path}[]")
-        elif isinstance(info, inspect.DictType):
-            forms.add("map")
-            visit(info.value_type, f"{path}{{}}")
-        elif isinstance(info, inspect.StructType | inspect.DataclassType | inspect.TypedDictType):
-            forms.add("record")
-            for field in info.fields:
-                visit(field.type, f"{path}.{field.encode_name}")
-        else:
-            forms.add(type(info).__name__)
-
-    visit(inspect.type_info(kind), "")
-    return found
-
-
-def differences(record, struct):
-    """Returns the paths at which they differ. A record may say `str` where the Struct lists its words."""
-    ours, theirs = shape(record), shape(struct)
-    if "simulated" in record.__annotations__:
-        theirs[".simulated"] = {"BoolType"}  # The handler adds it.
-    for path in ours.keys() & theirs.keys():
-        if "StrType" in ours[path]:
-            theirs[path] = {"StrType" if isinstance(form, tuple) else form for form in theirs[path]}
-    return sorted(path for path in ours.keys() | theirs.keys() if ours.get(path) != theirs.get(path))
+@pytest.fixture(scope="module")
+def generator():
+    return runpy.run_path(str(Path(__file__).parents[2] / "tools/generate_records.py"))
 
 
 def check(answer, record):
@@ -120,11 +70,12 @@ def with_inner(kind):
         yield from with_inner(each)
 
 
-def test_the_records_match_the_daemons(start):
-    assert {record: differences(record, struct) for record, struct in STRUCTS.items()} == {
-        record: [] for record in STRUCTS
-    }
-    checked = {records.Answer, *STRUCTS}
+def test_the_generated_records_are_up_to_date(generator):
+    assert generator["TARGET"].read_text() == generator["generate"](), "Run `make records`."
+
+
+def test_the_records_match_the_daemons_answers(start):
+    checked = {records.Answer, records.Request, records.Seat}
     for record, answer in answers(start(cards_toml(2), CONFIG)):
         check(answer, record)
         checked.add(record)
@@ -133,24 +84,23 @@ def test_the_records_match_the_daemons(start):
 
 
 @pytest.mark.parametrize(
-    ("hop", "found"),
+    ("kind", "expected"),
     [
-        ({"gen": int | None, "width": int | None}, []),
-        ({"gen": int | None}, [".path[].width"]),
-        ({"gen": int | None, "lanes": int | None}, [".path[].lanes", ".path[].width"]),
-        ({"gen": int, "width": float | None}, [".path[].gen", ".path[].width"]),
+        (typing.Annotated[int, msgspec.Meta(ge=1)] | None, "int | None"),
+        (tuple[float, ...], "list[float]"),
+        (tuple[str, int, int], "list[int | str]"),
+        (dict[int, frozenset[str]], "dict[str, list[str]]"),
+        (typing.Literal["a", "b"] | None, "Literal['a', 'b'] | None"),
     ],
 )
-def test_a_struct_that_drifts_is_noticed(hop, found):
-    class Hop(typing.TypedDict):
-        gen: int | None
-        width: int | None
+def test_a_field_gets_the_type_that_it_has_in_json(generator, kind, expected):
+    assert generator["Module"]().annotation(msgspec.inspect.type_info(kind)) == expected
 
-    class Card(typing.TypedDict):
-        path: list[Hop]
 
-    struct = msgspec.defstruct("Card", [("path", tuple[msgspec.defstruct("Hop", hop.items()), ...])])
-    assert differences(Card, struct) == found
+def test_two_records_of_one_name_are_refused(generator):
+    first, second = (msgspec.defstruct("Hop", [("gen", kind)]) for kind in (int, str))
+    with pytest.raises(ValueError, match="named Hop"):
+        generator["Module"]().annotation(msgspec.inspect.type_info(tuple[first, second]))
 
 
 @pytest.mark.parametrize("answer", [{}, {"rig_file": None}, {"rig_file": "", "new": 1}])
