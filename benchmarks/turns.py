@@ -33,12 +33,8 @@ class Runner:
         """Returns the turn's median step in seconds, and the bytes of the gradients."""
         assert self._connection
         self._connection.sendall(b"\n")
-        if answer := self._connection.recv(100):
-            step_s, size_bytes = answer.split()
-            return float(step_s), int(size_bytes)
-        self._connection = None  # That was rigd's measuring run, and the real one follows.
-        self.wait_until_ready()
-        return self.take_turn()
+        step_s, size_bytes = self._connection.recv(100).split()
+        return float(step_s), int(size_bytes)
 
     def release(self) -> None:
         self._server.close()

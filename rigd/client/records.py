@@ -154,6 +154,7 @@ class Job(TypedDict):
     micro_batches: int | None
     measured: Measured | None
     measuring: bool
+    fast_speedup: float | None
     observed: Observed | None
     advice: list[str]
     stall: Stall | None
@@ -584,6 +585,7 @@ class Request(TypedDict, total=False):
     script_digest: str | None
     accumulate: bool
     observe: bool
+    measure: bool
     fix_sync: bool
     compress: Literal["auto", "bf16", "fp16", "int4", "int8", "off"] | None
     fast: bool
@@ -651,7 +653,6 @@ class Offer(TypedDict):
     cards: int
     lines: list[str]
     busbw_gb_per_s: float | None
-    measured: bool
     timing: Timing | None
     kept: Batch | None
 

@@ -65,6 +65,7 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     script_digest: Annotated[str, Meta(max_length=64)] | None = None
     accumulate: bool = False  # True to accumulate gradients for a script that does not do so itself.
     observe: bool = True
+    measure: bool = False  # True to stop the script after a few steps, which then size its later runs.
     fix_sync: bool = False
     compress: Compress | None = None
     fast: bool = False  # True to turn on whichever of those two is safe for the script.
@@ -168,12 +169,10 @@ class Order(Struct, frozen=True):
     tuned: Setpoint | None = None  # What `--power auto` stood for at submission.
     kept: Batch | None = None  # The batch of an earlier attempt, which this one keeps.
     notes: tuple[str, ...] = ()  # Lines that tell the user what a retry has changed.
-    measured: bool = False  # True once the job has had its measuring run.
     # The id of the newest job when its user queued this one again, behind which it waits. With None, its own
     # id is its place in the queue.
     behind: int | None = None
     seat: Seat | None = None  # Set for a part of a job on several rigs, once all have offered cards.
-    timing: Timing | None = None  # What such a part's measuring run found.
     was_cut_short: bool = False  # True if the machine went down during a service's last attempt.
     is_crash_reported: bool = False  # True once a service's present series of short runs has had its alert.
 
@@ -267,7 +266,8 @@ class Job(Struct, frozen=True, kw_only=True):
     plan: Plan = Plan()
     micro_batches: int | None = None  # The micro-batches in one optimizer step, over all ranks.
     measured: Measured | None = None
-    measuring: bool = False  # True if this attempt is only a measuring run.
+    measuring: bool = False  # True for a job of `rigctl plan --measure`.
+    fast_speedup: float | None = None  # An iteration's measured time without --fast, over its time with it.
     observed: Observed | None = None
     advice: tuple[str, ...] = ()
     stall: Stall | None = None

@@ -29,8 +29,7 @@ class Offer(Struct, frozen=True):
     cards: Annotated[int, Meta(ge=1, le=1024)]
     lines: Annotated[tuple[Line, ...], Meta(max_length=8)] = ()  # Its cards and slowest link, in words.
     busbw_gb_per_s: Rate | None = None
-    measured: bool = False  # True once this part has had its measuring run.
-    timing: Timing | None = None  # What that run found.
+    timing: Timing | None = None  # What the script's last run on these machines measured.
     kept: Batch | None = None  # The batch of this part's earlier attempt.
 
 

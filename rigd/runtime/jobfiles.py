@@ -22,8 +22,6 @@ TAKEN = b"taken"
 REPORT = "report.json"  # rigd.train writes it in rank 0.
 REFUSAL = "refusal.json"  # It says why a rank stopped the job rather than train something else.
 NEVER_UPDATED = "never-updated.json"  # It is there while --accum has kept the script from every update.
-JOURNAL = "journal"  # It lists what a measuring run has done to the user's files.
-SAVED = "saved"  # A folder with copies of the files that a measuring run has overwritten or removed.
 # A job that is being tuned writes lines of its optimizer steps so far and the monotonic time.
 STEPS = "steps"
 JOB_LOG = "job.log"
@@ -52,7 +50,6 @@ BRIEF_VARIABLE = "RIGD_BRIEF"
 STEPS_VARIABLE = "RIGD_STEPS_FILE"
 LOOPBACK_VARIABLE = "RIGD_LOOPBACK_PORT"
 ALLOCATOR_VARIABLE = "RIGD_ALLOCATOR_BYTES"
-JOURNAL_VARIABLE = "RIGD_JOURNAL"  # It names the job's folder, if the job may turn out to be a measuring run.
 STARTED_AS_VARIABLE = "RIGD_STARTED_AS"  # It names the rank that rigd started, until that joins the others.
 VISIBLE_VARIABLE = "RIGD_VISIBLE_DEVICES"  # It holds CUDA_VISIBLE_DEVICES as rigd last set it.
 
@@ -186,7 +183,8 @@ class Brief(_BriefOptions):
     accumulate: bool  # True if rigd accumulates gradients for an unedited script.
     settled: tuple[int, str] | None  # k and the reason for it, if an earlier run has decided them.
     foreseen: tuple[float, float] | None  # The efficiency and step time that are predicted for that k.
-    measuring: bool  # True for a measuring run, which ends in its first step.
+    how_to_size: str  # The next step for a user whose framework or {accum} could not be sized.
+    measure: bool  # True under `rigctl plan --measure`: the ranks halt the job after a few steps.
     fix_sync: bool
     compress: str | None
     fast: bool  # True to turn on whichever of those two is safe for the script.

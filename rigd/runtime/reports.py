@@ -27,7 +27,6 @@ class Observation:
     steps: int
     framework: str | None
     merged_steps: int
-    measuring: bool
     plan: Plan | None
     idle_since_unix_s: float
     due_unix_s: float | None  # The rank counts as stalled if it has done nothing by then.
@@ -39,7 +38,6 @@ class Observation:
     waited_s: float = 0  # spent waiting for all-reduces and for slower ranks
     passes: int = 0
     syncs: int = 0
-    trial: Timing | None = None  # the model's timing, in a measuring run
     syncing: Syncing | None = None
     compression: Plan | None = None  # the method, the reasons for it, and the step that it should give
     asked_syncs: int = 0  # The script asks for so many in a step, of which --fix-sync drops all but one.

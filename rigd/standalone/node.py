@@ -17,7 +17,6 @@ from msgspec.structs import replace
 
 import rigd
 from rigd.base import cudafit
-from rigd.costmodel.batchplan import Plan
 from rigd.errors import RigError
 from rigd.host import sockets
 from rigd.host.jobfolder import JobFolder
@@ -25,7 +24,7 @@ from rigd.model.config import JobSettings
 from rigd.model.jobs import Caller, Job, Order, Request, Want
 from rigd.model.multirig import Offer, Seat
 from rigd.policy.jobs import launch, multirig, records
-from rigd.policy.jobs.ending import STARTS_ONCE, after_measuring, ending, overruled
+from rigd.policy.jobs.ending import STARTS_ONCE, ending, overruled
 from rigd.policy.jobs.reports import Reported, fold
 from rigd.runtime import jobfiles
 from rigd.runtime.reports import Report
@@ -71,37 +70,35 @@ class Node:
             env = {} if self._cards and driver_version else {cudafit.ALLOW_CPU_VARIABLE: "1"}
             site = launch.Site(f"{name}/lib", (), env, "rigd: ", JobSettings(), driver_version)
             for attempt in itertools.count(1):
-                job, offer, halt = self._attempt(attempt, offer, site, Path(name))
+                job, halt = self._attempt(attempt, offer, site, Path(name))
                 if halt == "own_ranks" and self._allocation.nodes == 1:
                     self._note(STARTS_ONCE)
                     self._request = replace(self._request, launcher="none")
-                elif not (halt == "measured" and job.state == "succeeded"):
+                else:
                     break
         return job
 
     def _attempt(
         self, attempt: int, offer: Offer, site: launch.Site, parent: Path
-    ) -> tuple[Job, Offer, jobfiles.Halt | None]:
+    ) -> tuple[Job, jobfiles.Halt | None]:
         request, allocation = self._request, self._allocation
         folder = JobFolder(parent, 0, attempt, os.geteuid())
         folder.path.mkdir()
-        seat, rendezvous = self._meet(offer, allocation.port + attempt - 1, site)
+        seat, rendezvous = self._meet(offer, allocation.port, site)
         order = Order(
             Caller(os.getuid(), os.getgid(), self._request.env.get("USER") or str(os.getuid())),
             request,
             Want(),
-            measured=offer.measured,
         )
         order = multirig.seated(order, seat)
         foreseen = multirig.forecast(request, seat)
-        plan = launch.plan_at_launch(order, foreseen, multirig.is_measured(seat))
+        plan = launch.plan_at_launch(request, foreseen, multirig.is_measured(seat), seat.world_size)
         job = replace(
             records.new(_job_id(allocation), order, time.time()),
             attempt=attempt,
             ranks=offer.cards if request.launcher == "ddp" else 1,
             first_rank=seat.first_rank,
-            plan=plan or Plan(),
-            measuring=plan is None,
+            plan=plan,
             started_unix_s=time.time(),
         )
         master_port, ras_port = sockets.free_ports(2, ())
@@ -118,7 +115,7 @@ class Node:
         spec = launch.launch(job, order, setting, site)
         spec["mps"] = None  # whether jobs share through it is the scheduler's affair
         outcome = self._supervise(spec, rendezvous, folder.path)
-        return *self._read_back(job, order, folder, offer, outcome), outcome.get("halt")
+        return self._read_back(job, order, folder, offer, outcome), outcome.get("halt")
 
     def _meet(self, offer: Offer, port: int, site: launch.Site) -> tuple[Seat, Sidecar | None]:
         allocation, request = self._allocation, self._request
@@ -170,19 +167,13 @@ class Node:
 
     def _read_back(
         self, job: Job, order: Order, folder: JobFolder, offer: Offer, outcome: jobfiles.Outcome
-    ) -> tuple[Job, Offer]:
+    ) -> Job:
         objections = (folder.read(name, str) for name in (jobfiles.REFUSAL, jobfiles.NEVER_UPDATED))
         end = ending(outcome, None, None, None)
         end = overruled(end, *objections) or end
         reported = Reported(folder.read(jobfiles.REPORT, Report), folder.observations())
         job = fold(job, order, reported, offer.cards, has_succeeded=end.state == "succeeded").job
-        if job.measuring and end.state == "succeeded" and not outcome.get("halt"):
-            end = after_measuring(end, was_halted=False)
-        if job.measuring and reported.ranks:
-            offer = replace(offer, measured=True, timing=reported.trial)
-        return records.ended(
-            job, changed(end, state="failed") if end.state == "held" else end, time.time()
-        ), offer
+        return records.ended(job, changed(end, state="failed") if end.state == "held" else end, time.time())
 
     def record(self, job: Job) -> dict[str, Any]:
         allocation = self._allocation

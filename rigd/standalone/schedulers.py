@@ -11,7 +11,7 @@ from rigd.errors import BadInput
 
 Env = Mapping[str, str]
 
-PORTS = range(29_600, 31_600, 2)  # a measuring run takes the next one
+PORTS = range(29_600, 31_600, 2)
 
 
 @dataclass(frozen=True)

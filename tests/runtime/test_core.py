@@ -48,7 +48,7 @@ print(json.dumps({name: count for name, count in counts.items() if count}))
 
 def with_brief(folder, **asked):
     """Returns the variables of a job that has this brief, and no sitecustomize to bring in the patches."""
-    unset = ("filled_accum", "kept", "compress", "trace_folder", "measuring", "mark_ranges")
+    unset = ("filled_accum", "kept", "compress", "trace_folder", "measure", "mark_ranges")
     brief = {"sizing": {}, "prefix": "rigd: ", "rig": [], "folder": str(folder), "observe": True}
     return environment() | {"RIGD_BRIEF": json.dumps(brief | dict.fromkeys(unset) | asked)}
 

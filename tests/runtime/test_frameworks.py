@@ -1,6 +1,7 @@
 """--accum through the real Accelerate, transformers and Lightning."""
 
 import re
+import shutil
 
 import pytest
 import torch
@@ -15,14 +16,17 @@ JOB = (SCRIPTS / "framework.py", "--gpus", 2)
 @pytest.mark.parametrize(
     ("framework", "final_rate"), [("accelerate", 0.01), ("transformers", 0), ("lightning", 0.01)]
 )
-def test_auto_measures_and_then_trains_as_the_frameworks_own_setting_does(start, framework, final_rate):
+def test_auto_keeps_the_frameworks_own_k_and_then_sizes_it_from_that_run(start, framework, final_rate):
     rig = start(pair_toml("gen3 x1"))
     auto = ("--accum", "auto", "--max-accum", 3, "--efficiency", 0.9999)
+    first = rig.ctl("run", *JOB, *auto, "--", framework, 1, "driven.pt")
+    assert "`rigctl plan framework.py --measure`" in first.stdout and rig.job(1)["observed"]["passes"] == 1
+    shutil.rmtree(rig.folder / "driven.pt.checkpoints", ignore_errors=True)
     driven = rig.ctl("run", *JOB, *auto, "--fast", "--compress", "int4", "--", framework, 1, "driven.pt")
     assert driven.returncode == 0, driven.stdout + driven.stderr
-    assert "measuring run" in driven.stdout and "3 passes, and 1 of them synced" in driven.stdout
-    plan = rig.job(1)["plan"]  # So small a model goes through the hook exactly.
-    assert (rig.job(1)["attempt"], plan["accum"], plan["compress"]) == (2, 3, "int4")
+    assert "3 passes, and 1 of them synced" in driven.stdout
+    plan = rig.job(2)["plan"]  # So small a model goes through the hook exactly.
+    assert (rig.job(2)["attempt"], plan["accum"], plan["compress"]) == (1, 3, "int4")
     assert rig.ctl("run", *JOB, "--no-observe", "--", framework, 3, "own.pt").returncode == 0
     ours, theirs = (torch.load(rig.folder / name) for name in ("driven.pt", "own.pt"))
     torch.testing.assert_close(ours["weights"], theirs["weights"], atol=1e-6, rtol=0)

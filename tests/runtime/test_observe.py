@@ -62,18 +62,14 @@ NOISY = """
 
 
 @pytest.mark.slow
-def test_a_k_that_is_set_once_follows_the_noise_of_a_measuring_run_and_then_of_a_whole_one(start):
+def test_a_k_that_is_set_once_follows_the_noise_of_a_whole_run(start):
     rig = start(pair_toml("gen3 x1"))
     job = (rig.write("train.py", NOISY), "--gpus", 2, "--max-accum", 3, "--", "{accum}")
     result = rig.ctl("run", *job)
-    before, _, after = result.stdout.partition(
-        "Accumulation: k = 1, the most that the gradient's noise permits"
-    )
-    assert "a short measuring run" in before and "finished" not in before
-    assert (result.returncode, after.count("finished 1 0.1")) == (0, 2), result.stdout
+    assert (result.returncode, result.stdout.count("finished 1 0.1")) == (0, 2), result.stdout
     assert "the next new one takes k = 3" in result.stderr
     second = rig.json("run", "-d", *job)
-    assert (second["plan"]["accum"], second["measuring"]) == (3, False)
+    assert second["plan"]["accum"] == 3
 
 
 def test_fast_is_planned_run_shown_and_measured(start):

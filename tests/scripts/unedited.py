@@ -241,7 +241,7 @@ def rank_main(folder, rank, asked, style, loop):
             "trace_folder",
             "compress",
         )
-        off = ("fast", "kept_grows", "accumulate", "measuring", "fix_sync", "mark_ranges")
+        off = ("fast", "kept_grows", "accumulate", "measure", "fix_sync", "mark_ranges")
         brief = {
             "sizing": {},
             "prefix": "rigd: ",

@@ -48,7 +48,7 @@ def test_htcondor_nodes_trade_an_address_and_join_with_unlike_cards(folder):
 
 
 @pytest.mark.slow
-def test_metaflow_tasks_split_the_cards_and_agree_on_k_after_a_measuring_run(folder):
+def test_metaflow_tasks_split_the_cards_and_agree_on_k(folder):
     flow = {"MF_PARALLEL_NUM_NODES": "2", "MF_PARALLEL_MAIN_IP": "127.0.0.1", "CUDA_VISIBLE_DEVICES": "4,5"}
     nodes = [{**flow, "MF_PARALLEL_NODE_INDEX": str(n), "WORLD_SIZE": "9"} for n in range(2)]
     script = (
@@ -61,11 +61,11 @@ def test_metaflow_tasks_split_the_cards_and_agree_on_k_after_a_measuring_run(fol
         "--sync",
         "last",
     )
-    done = on_nodes(folder, nodes, "--json", "--efficiency", 0.9999, "--max-accum", 3, *script)
+    done = on_nodes(folder, nodes, "--json", "--global-batch", 24, "--micro-batch", 4, *script)
     assert [each.returncode for each in done] == [0, 0], done[0].stderr + done[1].stderr
     jobs = [json.loads(each.stdout) for each in done]
     assert [(j["card_ids"], j["attempt"], j["observed"]["passes"]) for j in jobs] == [
-        ([c], 2, 3) for c in "45"
+        ([c], 1, 3) for c in "45"
     ]
 
 
@@ -141,4 +141,4 @@ def test_a_script_with_rigd_train_and_an_unsized_accum_trains_to_its_end(folder)
         folder, {"CUDA_VISIBLE_DEVICES": "0,1"}, "train.py", "--json", "--", "--steps", 10, "{accum}"
     )
     job = json.loads(done.stdout)
-    assert (job["state"], job["attempt"], job["measuring"]) == ("succeeded", 2, False), done.stderr
+    assert (job["state"], job["attempt"], job["plan"]["accum"]) == ("succeeded", 1, 1), done.stderr

@@ -5,10 +5,18 @@ import re
 import shutil
 import signal
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TextIO
 
 from rigd.base import source, text
-from rigd.cli.common import current_folder, ending, not_run, note, print_json
+from rigd.cli.common import (
+    current_folder,
+    ending,
+    not_run,
+    note,
+    note_advice,
+    note_missing_output,
+    print_json,
+)
 from rigd.cli.jobs import attach, commands, jobargs
 from rigd.client import Client
 from rigd.errors import EXIT_NOT_RUN, BadInput, RigError
@@ -63,6 +71,40 @@ def until_started(
         before, job = job, attach.wait_for(client, job["id"], "started", timeout_s=2)
         announce(job, before)
     return job
+
+
+def watch(
+    client: Client, job: "records.JobAnswer", out: TextIO, ctrl_c_reaches_job: bool = True
+) -> "tuple[records.JobAnswer, bool] | None":
+    """Relays a submitted job's output until it ends. Ctrl-C cancels the job, and a second stops watching.
+
+    Returns the job and whether any of its output was dropped, or None after the second Ctrl-C.
+    """
+    job_id = job["id"]
+    relay = attach.Relay(client, job_id, out, attempt=1, is_attached=True)
+    try:
+        until_started(client, job, {signal.SIGINT})
+        job = relay.follow()
+    except KeyboardInterrupt:
+        try:
+            note(f"cancelling job {job_id}, which may save a checkpoint first. Ctrl-C again stops watching.")
+            attach.retry_if_cut_off(
+                lambda: client.call("POST", f"jobs/{job_id}/cancel", {"ctrl_c": ctrl_c_reaches_job})
+            )
+            job = relay.follow()
+        except KeyboardInterrupt:
+            note(f"no longer watching; `rigctl show {job_id}` says how the job stands.")
+            return None
+    return job, relay.has_gap
+
+
+def note_ending(job: "records.JobAnswer") -> None:
+    note_advice(job)
+    note_missing_output(job)
+    if job["state"] != "succeeded" or job["reason"]:
+        note(ending(job))
+    if job["state"] == "failed" and (job["ranks"] or 0) > 1:
+        note(f"`rigctl logs {job['id']} --rank N` shows all that one rank wrote.")
 
 
 def check(asked: jobargs.JobArguments, read_hardware: "Callable[[], preflight.Hardware]") -> list[str]:

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from rigd.base import text
 from rigd.base.options import Parser
-from rigd.cli.common import ending, note, note_advice, note_missing_output, print_json
+from rigd.cli.common import note, print_json
 from rigd.cli.jobs import attach, jobargs, submit
 from rigd.client import Client
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN
@@ -70,35 +70,18 @@ def _follow_sweep(client: Client, job_ids: list[int], as_json: bool) -> int:
 
 
 def _follow(client: Client, job: "records.JobAnswer", as_json: bool, ctrl_c_reaches_job: bool) -> int:
-    job_id = job["id"]
-    relay = attach.Relay(client, job_id, sys.stderr if as_json else sys.stdout, attempt=1, is_attached=True)
-    try:
-        submit.until_started(client, job, {signal.SIGINT})
-        job = relay.follow()
-    except KeyboardInterrupt:
-        try:
-            note(f"cancelling job {job_id}, which may save a checkpoint first. Ctrl-C again stops watching.")
-            attach.retry_if_cut_off(
-                lambda: client.call("POST", f"jobs/{job_id}/cancel", {"ctrl_c": ctrl_c_reaches_job})
-            )
-            job = relay.follow()
-        except KeyboardInterrupt:
-            note(f"no longer watching; `rigctl show {job_id}` says how the job stands.")
-            return EXIT_CANCELLED
+    if not (watched := submit.watch(client, job, sys.stderr if as_json else sys.stdout, ctrl_c_reaches_job)):
+        return EXIT_CANCELLED
+    job, has_gap = watched
     code = _conclude(job, as_json)
-    if relay.has_gap and not code:
-        note(f"job {job_id} succeeded, but output was dropped before it was read. A line marks the gap.")
+    if has_gap and not code:
+        note(f"job {job['id']} succeeded, but output was dropped before it was read. A line marks the gap.")
         return EXIT_NOT_RUN
     return code
 
 
 def _conclude(job: "records.JobAnswer", as_json: bool) -> int:
-    note_advice(job)
-    note_missing_output(job)
-    if job["state"] != "succeeded" or job["reason"]:
-        note(ending(job))
-    if job["state"] == "failed" and (job["ranks"] or 0) > 1:
-        note(f"`rigctl logs {job['id']} --rank N` shows all that one rank wrote.")
+    submit.note_ending(job)
     if as_json:
         print_json(job)
     return attach.exit_code(job)

@@ -33,7 +33,7 @@ def offer(rig: Rig, caller: Caller, request: Request) -> Offer:
 
 def offer_of(rig: Rig, order: Order, cards: Sequence[Card]) -> Offer:
     busbw = busbw_gb_per_s(cards, rig.links.benches(rig.cards()))
-    return Offer(len(cards), tuple(describe_rig(cards)), busbw, order.measured, order.timing, order.kept)
+    return Offer(len(cards), tuple(describe_rig(cards)), busbw, kept=order.kept)
 
 
 def _cards_for(rig: Rig, caller: Caller, request: Request) -> tuple[Order, list[Card], Sequence[str]]:

@@ -90,8 +90,8 @@ class Dispatcher:
     def any_in_line(self) -> bool:
         return any(entry.in_line for entry in self._rig.jobs.entries("queued"))
 
-    def plan(self, order: Order, cards: Sequence[Card]) -> tuple[Plan | None, Forecast]:
-        """Returns the plan, which is None if it takes a measuring run, and the forecast behind it."""
+    def plan(self, order: Order, cards: Sequence[Card]) -> tuple[Plan, Forecast]:
+        """Returns the plan, and the forecast behind it."""
         rig, request = self._rig, order.request
         if seat := order.seat:
             foreseen, measured = multirig.forecast(request, seat), multirig.is_measured(seat)
@@ -100,7 +100,8 @@ class Dispatcher:
             profiles = rig.store.profiles(order.caller.uid) if takes_k else []
             foreseen = forecast(request, cards, profiles, rig.links.benches(rig.cards()))
             measured = is_measured(request, len(cards), profiles)
-        return launch.plan_at_launch(order, foreseen, measured), foreseen
+        ranks = seat.world_size if seat else len(cards)
+        return launch.plan_at_launch(request, foreseen, measured, ranks), foreseen
 
     def schedule(self) -> bool:
         """Starts what can start. Returns whether a job is waiting for its caps.
@@ -300,9 +301,8 @@ class Dispatcher:
             first_rank=seat.first_rank if seat else 0,
             reason=None,
             notes=(*order.notes, *notes, *self._notes(order, cards, setting)),
-            plan=plan or Plan(),
-            measuring=plan is None,
-            micro_batches=plan.micro_batches(seat.world_size if seat else len(cards)) if plan else None,
+            plan=plan,
+            micro_batches=plan.micro_batches(seat.world_size if seat else len(cards)),
             ports=setting.ports,
             unit=launcher.unit(entry.job.id, ticket),
             started_unix_s=time.time(),

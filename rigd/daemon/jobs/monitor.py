@@ -20,7 +20,7 @@ from rigd.model.cards import Card
 from rigd.model.config import J_PER_KWH, Config, EnergySettings
 from rigd.model.jobs import Job, Order, Source
 from rigd.policy.jobs import kinds, multirig, records, retry
-from rigd.policy.jobs.ending import STARTS_ONCE, Ending, after_measuring, ending, overruled, unanswered
+from rigd.policy.jobs.ending import STARTS_ONCE, Ending, ending, overruled, unanswered, unfinished
 from rigd.policy.power.energy import Span
 from rigd.runtime import jobfiles
 
@@ -131,6 +131,7 @@ class JobMonitor:
         entry.failed_launch = None
         job, tuning = entry.job, run.tuner.conclude() if run.tuner else None
         end = ending(run.outcome, None if run.outcome else run.folder.last_words(), tuning, job.fault)
+        end = unfinished(run.outcome, entry.order.request) or end
         if run.outcome is None and not job.fault:
             end = unanswered(job.cancelling, run.has_timed_out) or end
         if run.tuner and tuning and end.state == "succeeded" and (best := run.tuner.setpoint(tuning.auto_w)):
@@ -148,8 +149,6 @@ class JobMonitor:
             order = replace(entry.order, request=replace(entry.order.request, launcher="none", now=True))
             self._again(entry, dataclasses.replace(end, reason=STARTS_ONCE), order, job.retries_left)
             final = None
-        elif end.state == "succeeded" and job.measuring and not job.cancelling:
-            final = self._after_measuring(entry, run, end)
         elif job.retries_left and end.state in ("failed", "lost", "held") and not job.cancelling:
             final = self._retry(entry, end, cards)
         if final and job.kind == "service" and not job.cancelling:
@@ -172,22 +171,6 @@ class JobMonitor:
         is_news = kinds.is_new_crash(ended, entry.order) or (end.state == "lost" and job.restarts == 1)
         self._jobs.requeue(entry, job, order, f"{why}; queued again, as attempt {job.attempt}", is_news)
         entry.restart_at = time.monotonic() + kinds.pause_s(job)
-
-    def _after_measuring(self, entry: OpenJob, run: Run, end: Ending) -> Ending | None:
-        """Returns how the job ends, or None if it has been queued again for its real run."""
-        part_measured = entry.order.seat and (run.timing or run.halt)
-        if (run.remembered or part_measured) and not entry.order.measured:
-            done = dataclasses.replace(end, reason="its measuring run is done")
-            order = replace(
-                entry.order,
-                request=replace(entry.order.request, now=True),  # The schedule has let it begin.
-                measured=True,
-                seat=None,
-                timing=run.timing if part_measured else None,
-            )
-            self._again(entry, done, order, entry.job.retries_left)
-            return None
-        return after_measuring(end, was_halted=bool(run.halt or entry.job.observed))
 
     def _retry(self, entry: OpenJob, end: Ending, cards: Sequence[Card]) -> Ending | None:
         try:

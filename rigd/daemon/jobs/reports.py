@@ -14,7 +14,7 @@ from rigd.daemon.jobs.openjob import OpenJob
 from rigd.daemon.jobs.run import Run
 from rigd.daemon.store.store import Store
 from rigd.model.cards import Card
-from rigd.model.jobs import Profile
+from rigd.model.jobs import Job, Profile, Request
 from rigd.policy.jobs import observation
 from rigd.policy.jobs.placement import link_busbw_gb_per_s
 from rigd.policy.jobs.reports import Reported, fold
@@ -39,7 +39,7 @@ class Reports:
         self._date_offset_s, self._date_set_at = time.time() - time.monotonic(), -float("inf")
 
     def take(self, entry: OpenJob, run: Run, cards: Sequence[Card]) -> None:
-        if entry.job.kind == "batch" or entry.job.measuring:
+        if entry.job.kind == "batch":
             with suppress(ValueError, ArithmeticError):  # the files are the user's, and may hold any figures
                 self._take(entry, run, cards)
 
@@ -63,9 +63,6 @@ class Reports:
             self._jobs.note(entry, folded.job)
         else:
             self._jobs.update(entry, folded.job)
-        run.timing = folded.observed_timing or reported.trial or (report.timing if report else run.timing)
-        if reported.trial and not (run.remembered or entry.order.seat):
-            self._remember(entry, run, cards, reported.trial, entry.order.request.sizing.micro_batch, 0)
         if folded.observed_timing:
             self._remember_if_due(entry, run, cards, folded.observed_timing)
         may_stall = entry.order.request.observe and not before.interactive  # A debugger stops it on purpose.
@@ -79,7 +76,7 @@ class Reports:
         disturbed = request.tune or request.profile or request.wrap
         stored_steps, plan = run.remembered or (0, None)
         due = seen.steps >= 2 * stored_steps or plan != job.plan or run.exited_at is not None
-        if due and seen.ranks == len(job.gpus) and (job.measuring or not disturbed):
+        if due and seen.ranks == len(job.gpus) and (request.measure or not disturbed):
             self._remember(entry, run, cards, timing, request.sizing.micro_batch, seen.steps)
 
     def _remember(
@@ -92,7 +89,6 @@ class Reports:
         steps: int,
     ) -> None:
         job, request = entry.job, entry.order.request
-        driven = job.micro_batches and (request.is_driven or request.fills_accum) and not job.plan.own_batch
         profile = Profile(
             job_id=job.id,
             measured_unix_s=time.time(),
@@ -104,11 +100,9 @@ class Reports:
             timing=timing,
             script_digest=request.script_digest,
             sizing=request.sizing,
-            accum=(job.micro_batches or 0) // len(job.gpus) if driven else None,
-            k_is_set_once=request.fills_accum
-            or job.measuring
-            or bool(job.observed and job.observed.framework),
-            finished=run.exited_at is not None and run.succeeded and not job.measuring,
+            accum=None if request.measure else _accum_to_resume_with(job, request),
+            k_is_set_once=request.fills_accum or bool(job.observed and job.observed.framework),
+            finished=run.exited_at is not None and run.succeeded and not run.halt,
         )
         with self._store.attempting("what jobs measured"):
             self._store.save_profile(job.uid, profile)
@@ -128,3 +122,12 @@ class Reports:
                 f"job {job.id} has made no step for {idle}; `rigctl show {job.id}` has each rank's stack"
             )
             self._events.record("stall", message, job.gpus, job.id)
+
+
+def _accum_to_resume_with(job: Job, request: Request) -> int | None:
+    """Returns the k that the job's framework or {accum} had, whether rigd chose it or the script did."""
+    if not (request.is_driven or request.fills_accum) or job.plan.own_batch:
+        return None
+    if job.micro_batches:
+        return job.micro_batches // len(job.gpus)
+    return job.observed.passes if job.observed and job.observed.framework else None

@@ -11,7 +11,6 @@ from contextlib import suppress
 from typing import TypeVar
 
 from rigd.costmodel.batchplan import Plan
-from rigd.costmodel.steptime import Timing
 from rigd.daemon.jobs.tuner import Tuner
 from rigd.errors import RigError
 from rigd.host import launchers
@@ -51,7 +50,6 @@ class Run:
         self.outcome: jobfiles.Outcome | None = None
         self.tuner = Tuner(job.id, job.tuning, folder) if job.tuning else None
         self.remembered: tuple[int, Plan] | None = None  # the steps and the plan of its last stored profile
-        self.timing: Timing | None = None
         self.started_at = self.metered_from = _monotonic(job.started_monotonic_s, job.started_unix_s)
         if job.metered_unix_s:
             self.metered_from = _monotonic(job.metered_monotonic_s, job.metered_unix_s)

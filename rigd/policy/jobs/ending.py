@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from rigd.base import text
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, EXIT_TIMED_OUT
-from rigd.model.jobs import JobState
+from rigd.model.jobs import JobState, Request
 from rigd.model.tuning import Tuning
 from rigd.policy.power.tune.picks import FEWEST_CAPS
 from rigd.runtime.jobfiles import Outcome, Stop
@@ -31,12 +31,15 @@ def overruled(end: Ending, refusal: str | None, never_updated: str | None) -> En
     return None
 
 
-def after_measuring(end: Ending, was_halted: bool) -> Ending:
-    """Returns the end of a job whose measuring run gave nothing to size k by."""
-    if was_halted:
-        why = "its measuring run saw no DDP all-reduce to size k by; give --accum K"
-        return Ending("failed", EXIT_NOT_RUN, why, end.at_unix_s)
-    return replace(end, reason="it ended within its measuring run, without a sized k")
+def unfinished(outcome: Outcome | None, request: Request) -> Ending | None:
+    """Returns a failure for a job that was halted after a few steps although it was meant to train.
+
+    Earlier releases did that to size accumulation, and such a job can outlive an upgrade.
+    """
+    if outcome and outcome.get("halt") == "measured" and not request.measure:
+        why = "it was stopped after measuring its first steps, and has not trained; run it again"
+        return Ending("failed", EXIT_NOT_RUN, why, outcome["ended_unix_s"])
+    return None
 
 
 def unanswered(was_cancelled: bool, has_timed_out: bool) -> Ending | None:

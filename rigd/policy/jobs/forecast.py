@@ -149,18 +149,16 @@ def size(
 def _kept_choice(request: Request, profile: Profile, ranks: int) -> Choice | None:
     """Returns the k of the same job's last run, where that is to hold: this one may resume its checkpoint."""
     same = profile.sizing == request.sizing and _holds(profile, request, ranks)
-    if not (profile.accum and same) or request.sizing.fixed:
-        return None
-    if request.sizing.follows_noise and profile.finished:
+    if not (profile.accum and same) or request.sizing.fixed or profile.finished:
         return None
     return Choice(profile.accum, f"as in job {profile.job_id}")
 
 
 def _remembered_noise(request: Request, latest: Profile, profiles: Sequence[Profile]) -> float | None:
-    """Prefers a whole run's noise to a first step's. A k that changes in the run needs neither."""
-    runs = [run for run in _runs_of(request, profiles) if run.finished]
-    runs.sort(key=lambda run: run.arguments != request.arguments)
-    known = (run.timing.noise_scale for run in (*runs, latest) if run.k_is_set_once)
+    """Prefers a whole run's noise to that of its first steps. A k that changes in the run needs neither."""
+    runs = [run for run in _runs_of(request, profiles) if run.finished or run.arguments == latest.arguments]
+    runs.sort(key=lambda run: (not run.finished, run.arguments != request.arguments))
+    known = (run.timing.noise_scale for run in runs if run.k_is_set_once)
     return next((scale for scale in known if scale is not None), None)
 
 

@@ -2,14 +2,15 @@
 
 import json
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 
 import msgspec
 
 from rigd.base import commandline, placeholders, text
-from rigd.costmodel.batchplan import Plan
-from rigd.errors import BadInput
+from rigd.costmodel import batchplan
+from rigd.costmodel.batchplan import Choice, Plan
 from rigd.model.cards import Card
 from rigd.model.config import JobSettings
 from rigd.model.jobs import Forecast, Job, Order, Request
@@ -27,15 +28,11 @@ _STALE_VARIABLES = (
     "RIGD_PROMPT",
     jobfiles.STEPS_VARIABLE,
     jobfiles.ALLOCATOR_VARIABLE,
-    jobfiles.JOURNAL_VARIABLE,
     jobfiles.STARTED_AS_VARIABLE,
 )
 _SITE = "rigd/runtime/unedited/site"
 _OWN_SITES = _SITE, "rigd/sim/site", "rigd/hooks/site"  # A job that version 0.1.0 started has the last.
 MEETING_PATIENCE_S = 120
-# A measuring run gives {accum} this many times the number of ranks. A script that divides it among its ranks
-# can work with that, and the passes that it then makes show that it does.
-MEASURING_PASSES = 2
 
 
 @dataclass(frozen=True)
@@ -73,9 +70,8 @@ class Setting:
     unconfined: CardNames | None = None  # It replaces `cards` if the job's confinement does not hold.
 
 
-def plan_at_launch(order: Order, forecast: Forecast, is_measured: bool) -> Plan | None:
-    """Returns what is settled before the job starts, or None if it needs a measuring run."""
-    request = order.request
+def plan_at_launch(request: Request, forecast: Forecast, is_measured: bool, ranks: int) -> Plan:
+    """Returns what is settled before the job starts."""
     figures = forecast.accum, forecast.global_batch, forecast.efficiency, forecast.step_s
     whole = Plan(
         *figures,
@@ -84,15 +80,14 @@ def plan_at_launch(order: Order, forecast: Forecast, is_measured: bool) -> Plan 
         forecast.compress,
         host_buffer=forecast.host_buffer,
     )
-    # A model that the user has described needs no measuring run, and a tuning has no time for one.
-    lacks_noise = forecast.awaits_noise and not (request.micro_ms or request.tune or order.measured)
+    # For a model that the user has described, the links alone decide.
+    lacks_noise = forecast.awaits_noise and not request.micro_ms
     if request.fills_accum:
-        if forecast.accum is None and (order.measured or request.tune):
-            raise BadInput(
-                "{accum} cannot be sized, since this model has not been measured.",
-                "Give --accum K, or --params and --step-ms, or --global-batch and --micro-batch.",
-            )
-        return None if forecast.accum is None or lacks_noise else whole
+        if forecast.accum and not lacks_noise:
+            return whole
+        request.sizing.require_micro_batch()
+        unsized = Choice(1, "since no earlier run has measured this script")
+        return batchplan.make_plan(unsized, ranks, request.sizing.micro_batch, None, request.sizing)
     if request.is_driven and (
         request.sizing.accum
         or (not (request.sizing.fixed or lacks_noise) and (is_measured or request.micro_ms))
@@ -101,6 +96,14 @@ def plan_at_launch(order: Order, forecast: Forecast, is_measured: bool) -> Plan 
     if request.uses_helper and request.sizing.fixed:
         return Plan(forecast.accum, forecast.global_batch)
     return Plan()
+
+
+def _how_to_size(request: Request) -> str:
+    script = f" {shlex.quote(os.path.basename(request.script))}" if request.script else ""
+    return (
+        f"To size it, run `rigctl plan{script} --measure` once with the same options and arguments, "
+        "or give --accum K."
+    )
 
 
 def advice_on_accum(request: Request, forecast: Forecast) -> list[str]:
@@ -146,13 +149,14 @@ def _brief(job: Job, order: Order, setting: Setting, site: Site, filled_accum: i
         cards=order.seat.world_size if order.seat else len(setting.cards.ids),
         card_numbers=list(setting.cards.numbers),
         driver_version=site.driver_version,
-        observe=(request.observe and request.kind == "batch") or job.measuring,
+        observe=request.observe and request.kind == "batch",
         outlasts_scripts=request.kind != "batch",
         stall_s=site.settings.stall_s,
         accumulate=request.accumulate and not request.fills_accum,  # importing rigd.train is not yet using it
         settled=settled,
         foreseen=(plan.efficiency, plan.step_s) if plan.efficiency and plan.step_s else None,
-        measuring=job.measuring,
+        how_to_size=_how_to_size(request),
+        measure=request.measure,
         fix_sync=request.fix_sync,
         compress=request.compress,
         fast=request.fast,
@@ -168,7 +172,7 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
     seat = order.seat if order.seat and len(order.seat.offers) > 1 else None
     world_size = seat.world_size if seat else cards
     own_path = (site.package_dir, os.path.join(site.package_dir, _SITE), *site.python_path)
-    accum = MEASURING_PASSES * world_size if job.measuring else plan.accum
+    accum = plan.accum
     filled_accum = round(plan.accum_argument or accum) if accum and request.fills_accum else None
     brief = _brief(job, order, setting, site, filled_accum)
     env = {
@@ -200,11 +204,6 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
         env[jobfiles.STEPS_VARIABLE] = os.path.join(folder, jobfiles.STEPS)
     if request.share_bytes:
         env[jobfiles.ALLOCATOR_VARIABLE] = str(request.share_bytes - vram.CONTEXT_BYTES)
-    # A framework shows only once it has started that it needs a measuring run.
-    if job.measuring or (
-        request.is_driven and not (request.sizing.fixed or brief["settled"]) and world_size > 1
-    ):
-        env[jobfiles.JOURNAL_VARIABLE] = folder
     if accum and not (request.is_driven and request.sizing.follows_noise):  # There k may change in the run.
         env["RIGD_ACCUM_STEPS"] = str(accum)
     values = {"world_size": world_size, "accum": filled_accum}
@@ -234,12 +233,10 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
             for local in range(cards)
         ]
     banner = list(order.notes)
-    if job.measuring:
-        banner.append(
-            f"{{accum}} is not known for this script, so a short measuring run with {accum} comes first."
-        )
-    elif request.fills_accum:
+    if request.fills_accum:
         banner += plan.reasons
+        if not (request.sizing.fixed or plan.step_s or request.measure) and world_size > 1:
+            banner.append(brief["how_to_size"])
     return jobfiles.Launch(
         command=command,
         cwd=request.cwd,
@@ -256,7 +253,7 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
         first_rank=job.first_rank,
         python=request.python,
         meeting=_meeting(seat) if seat else None,
-        tracking=None if job.measuring else _tracking(job, request, seat),
+        tracking=_tracking(job, request, seat),
         interactive=request.interactive,
         keeps_output=request.logs_screen or not _is_shell_session(request),
         may_start_containers=request.may_start_containers,

@@ -86,8 +86,6 @@ def seated(order: Order, seat: Seat) -> Order:
     earlier = [offer.kept for offer in seat.offers if offer.kept]
     kept = next((batch for batch in earlier if batch.micro_batches), earlier[0] if earlier else None)
     request = order.request
-    if any(offer.measured for offer in seat.offers) and not is_measured(seat):
-        raise RigError("its measuring run saw no DDP all-reduce to size k by.", "Give --accum K.")
     if kept:
         if retry.most_cards(request, kept, seat.world_size) != seat.world_size:
             raise RigError(
@@ -108,6 +106,5 @@ def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
             raise RigError("no card of this rig can serve.")
         want = replace(want, count=count)
     order = retry.as_observed(job, order)
-    ran = None if job.measuring else retry.batch_of(job, world_size)
-    kept = order.kept if order.kept and order.kept.micro_batches else ran
+    kept = order.kept if order.kept and order.kept.micro_batches else retry.batch_of(job, world_size)
     return replace(order, want=want, kept=kept, seat=None)

@@ -17,6 +17,7 @@ def new(job_id: int, order: Order, now_unix_s: float) -> Job:
         kind=request.kind,
         preemptible=request.preemptible,
         interactive=request.interactive,
+        measuring=request.measure,
         notes=order.notes,
         source_submitted=request.source,
         name=text.printable(name_of(request)),

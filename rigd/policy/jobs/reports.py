@@ -21,11 +21,6 @@ class Reported:
     report: Report | None  # It comes from rigd.train.
     ranks: Observations
 
-    @property
-    def trial(self) -> Timing | None:
-        """Returns the timing of a measuring run."""
-        return self.ranks[min(self.ranks)].trial if self.ranks else None
-
 
 @dataclass(frozen=True)
 class Folded:
@@ -45,7 +40,7 @@ def fold(
     if reported.report:
         job = _with_report(job, order, reported.report)
     folded = _with_observations(job, order, reported.ranks, cards, busbw_gb_per_s)
-    if has_succeeded and not (reported.report or folded.job.measuring):
+    if has_succeeded and not reported.report:
         return Folded(
             observation.with_unused_flags(folded.job, order.request, reported.ranks), folded.observed_timing
         )
@@ -85,9 +80,8 @@ def _with_observations(
         job = replace(job, plan=first.plan, micro_batches=counted)
     if first.compression:
         job = replace(job, plan=_with_compression(job.plan, first.compression))
-    job = replace(job, measuring=job.measuring or any(each.measuring for each in ranks.values()))
     seen = observation.summarise(ranks, elsewhere=seat.world_size - cards if seat else 0)
-    if not seen or not (request.observe or job.measuring):
+    if not seen or not request.observe:
         return Folded(job)
     if seen.layout == "helper":
         return Folded(replace(job, observed=seen))

@@ -72,7 +72,7 @@ def as_observed(job: Job, order: Order) -> Order:
 
 
 def _batch(job: Job) -> Batch | None:
-    return batch_of(job, len(job.gpus)) if job.gpus and not job.measuring else None
+    return batch_of(job, len(job.gpus)) if job.gpus else None
 
 
 def batch_of(job: Job, cards: int) -> Batch:

@@ -13,10 +13,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from rigd.base import prctl, procfs, sdnotify, source, text
+from rigd.base import prctl, sdnotify, source, text
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, EXIT_TIMED_OUT
 from rigd.runtime import jobfiles
-from rigd.runtime.supervisor import memory, mps, ownranks, processes, undo
+from rigd.runtime.supervisor import memory, mps, ownranks, processes
 from rigd.runtime.supervisor.containers import Containers
 from rigd.runtime.supervisor.home import Home
 from rigd.runtime.supervisor.logfile import LogFile
@@ -69,7 +69,6 @@ class Supervisor:
         self._searched_at = time.monotonic()
         self._ctrl_c = False
         self._halt: jobfiles.Halt | None = None
-        self._measuring_pids: set[int] = set()
         self._stop_asked: jobfiles.Stop | None = None
         self._outcome: jobfiles.Outcome | None = None
         self._shutdown: processes.Shutdown | None = None
@@ -106,7 +105,6 @@ class Supervisor:
             if ended_from_outside and rank.output.lost_peer():
                 rank.output.mute()
             rank.output.close()
-        self._undo_measuring_run()
         stuck = processes.of_job()
         if self._containers:
             self._say(self._containers.end())
@@ -138,15 +136,6 @@ class Supervisor:
         if self._terminal:
             return self._terminal.job_side is not None
         return self._rendezvous is None or bool(self._rendezvous.offers)
-
-    def _undo_measuring_run(self) -> None:
-        if not os.path.exists(jobfiles.JOURNAL):
-            return
-        if left := undo.undo(self._measuring_pids):
-            more = f" and {len(left) - 3} more" if len(left) > 3 else ""
-            names = text.printable(", ".join(left[:3]))
-            self._say([f"The measuring run's changes to {names}{more} could not be undone."])
-        undo.forget()
 
     def _spared(self, now: float) -> list[int | None]:
         return [sidecar.spared(now) for sidecar in self._sidecars]
@@ -341,8 +330,6 @@ class Supervisor:
 
     def _kill(self, halt: jobfiles.Halt) -> None:
         """Ends the job at once, as one of its ranks has asked, so that nothing in it goes on or saves."""
-        if halt == "measured":
-            self._measuring_pids = {process.pid for process in procfs.descendants(os.getpid())}
         code, reason = _HALT_ENDINGS[halt]
         self._end(code, reason, grace_s=0, halt=halt)
 

@@ -34,10 +34,9 @@ class Sidecar:
         self._last_words = "it said nothing"
         self._told = False
         self._due_at = math.inf
-        for_ranks = (jobfiles.BRIEF_VARIABLE, jobfiles.JOURNAL_VARIABLE)
         self._process = subprocess.Popen(
             [python, "-c", _START.format(name)],
-            env={key: value for key, value in env.items() if key not in for_ranks}
+            env={key: value for key, value in env.items() if key != jobfiles.BRIEF_VARIABLE}
             | {"CUDA_VISIBLE_DEVICES": ""},
             cwd=cwd,
             umask=umask,

@@ -57,11 +57,11 @@ class Compressing:
     @property
     def _has_trial(self) -> bool:
         """A trial comes before the first pass, and needs the methods' times."""
-        return bool(self._rank.measuring or self._rank.sizing.efficiency)
+        return bool(self._rank.sizing.efficiency)
 
     @property
     def _is_early(self) -> bool:
-        is_open = self._compressor.asked == methods.AUTO and not (self._settled or self._rank.measuring)
+        is_open = self._compressor.asked == methods.AUTO and not self._settled
         return is_open and self._syncs < EARLY_SYNCS
 
     def _take(self, model: Any) -> None:

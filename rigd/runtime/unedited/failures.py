@@ -21,8 +21,8 @@ def give_up(brief: jobfiles.Brief, why: str, is_needed: bool = False) -> None:
     """Lets the script run on unobserved, or refuses the job if it needs the patches to train as asked."""
     if flags := " and ".join(changing_flags(brief) if is_needed else binding_flags(brief)):
         job.refuse(brief, f"{flags} cannot apply, since {why}", f"Leave out {flags}, or use another torch.")
-    if brief["measuring"] or is_needed:
-        job.refuse(brief, f"{{accum}} cannot be sized, since {why}", "Give --accum K.")
+    if brief["measure"] or is_needed:
+        job.refuse(brief, f"the script cannot be measured, since {why}", "Give --accum K.")
     lost = "is not observed, and --fast does no more" if brief["fast"] else "is not observed"
     job.say_once(brief, "unobserved", f"The script runs on, but {lost}, since {why}.")
 

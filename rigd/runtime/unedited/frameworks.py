@@ -10,7 +10,7 @@ from typing import Any
 from rigd.base import text
 from rigd.costmodel import noise
 from rigd.costmodel.batchplan import Choice
-from rigd.runtime.ddp import job, torchutil
+from rigd.runtime.ddp import torchutil
 from rigd.runtime.unedited import listeners, sizing
 from rigd.runtime.unedited.accelerate_loop import AccelerateLoop
 from rigd.runtime.unedited.patching import patch
@@ -31,7 +31,6 @@ class _Setting:
     accum: int | None = None  # None where rigd leaves the script's own
     why: str = ""
     note: str = ""
-    measuring: bool = False
 
 
 class Frameworks:
@@ -104,7 +103,7 @@ class Frameworks:
 
     def _fit(self, fit: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         model, setting = args[0] if args else kwargs.get("model"), self._setting
-        accumulates = setting and (setting.measuring or (setting.accum or 1) > 1)
+        accumulates = setting and (setting.accum or 1) > 1
         if accumulates and not getattr(model, "automatic_optimization", True):
             self._rank.stop("Lightning does not accumulate for a module that steps its optimizers itself")
         return fit(trainer, *args, **kwargs)
@@ -122,12 +121,8 @@ class Frameworks:
                     choice = Choice(own, "the script's own, which is enough")
                 setting = _Setting(framework, own, round(choice.accum), choice.why, note)
             else:  # The framework plans its steps before the model has run.
-                setting = _Setting(framework, own, measuring=True)
-                job.say_once(
-                    rank.brief,
-                    "measuring",
-                    f"{framework} needs k before it starts, so this is a measuring run.",
-                )
+                why = f"{framework} needs it before it starts, and no earlier run has measured this command"
+                setting = _Setting(framework, own, why=why)
         if rank.brief["accumulate"]:
             os.environ[_SETTING_VARIABLE] = json.dumps(asdict(setting))
         self._adopt(setting)
@@ -135,12 +130,14 @@ class Frameworks:
 
     def _adopt(self, setting: _Setting) -> None:
         self._setting, self._rank.framework = setting, setting.framework
-        self._rank.measuring |= setting.measuring
 
     def begin(self) -> None:
         """Settles, at the first pass, whether a framework does the accumulating."""
         if self._setting is None and multiprocessing.parent_process() and _SETTING_VARIABLE in os.environ:
             self._adopt(_Setting(**json.loads(os.environ[_SETTING_VARIABLE])))
+        if self._setting and self._setting.accum is None and self._setting.why:
+            self._rank.keep_batch(self._setting.why)
+            self._rank.say(self._rank.brief["how_to_size"])
         self.accelerate.settle()
         self._follow_with_rate()
         if setting := self._in_force():

@@ -67,7 +67,7 @@ class Gradients:
     def begin(self, kind: jobfiles.Parallelism) -> None:
         """Settles, at the first pass, which of the flags have work to do on this script."""
         rank = self._rank
-        if rank.brief["accumulate"] and not (rank.measuring or self._frameworks.accumulates):
+        if rank.brief["accumulate"] and not self._frameworks.accumulates:
             if kind in ("ddp", "single"):
                 wanted = self._frameworks.accelerate.passes_wanted
                 growing = self._growing if kind == "ddp" and rank.size > 1 and not wanted else None

@@ -69,11 +69,6 @@ class Growing:
         if self._is_on and not self._merged:
             self._meter.end_step(rank.size * rank.merged_steps * (1 if rank.may_grow else rank.passes))
 
-    def first_noise_scale(self) -> float:
-        """Returns what one step shows, for a measuring run. With no reading it is 0, which permits no k."""
-        rank = self._rank
-        return self._meter.read(rank.world(), Growth().noise).scale(rank.size * rank.passes) or 0
-
     def _review(self) -> None:
         rank, steps = self._rank, self._meter.unread_steps
         self._growth = self._growth.after(steps, self._meter.read(rank.world(), self._growth.noise))

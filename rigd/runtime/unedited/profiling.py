@@ -34,7 +34,7 @@ class Profiler:
 
     def next_step(self) -> None:
         rank = self._rank
-        if not rank.brief["trace_folder"] or rank.measuring:
+        if not rank.brief["trace_folder"]:
             return
         merged = rank.merged_steps
         count = min(STEPS * merged, MOST_SCRIPT_STEPS)

@@ -22,7 +22,7 @@ from rigd.runtime.unedited.compressing import Compressing
 from rigd.runtime.unedited.frameworks import Frameworks
 from rigd.runtime.unedited.gradients import Gradients
 from rigd.runtime.unedited.growing import Growing
-from rigd.runtime.unedited.measuring import MeasuringRun
+from rigd.runtime.unedited.measure import StepLimit
 from rigd.runtime.unedited.observer import Observer
 from rigd.runtime.unedited.patching import patch
 from rigd.runtime.unedited.placeholder import Placeholder
@@ -39,8 +39,8 @@ class Script:
         asked = methods.resolve(brief["compress"], brief["fast"])
         self._compressing = Compressing(rank, self._observer, asked) if asked else None
         is_sized = (brief["accumulate"] or brief["filled_accum"]) and rank.sizing.follows_noise
-        self._growing = Growing(rank, self._observer) if is_sized else None
-        self._measuring = MeasuringRun(rank, self._observer, self._growing)
+        self._growing = Growing(rank, self._observer) if is_sized or brief["measure"] else None
+        self._step_limit = StepLimit(rank, self._observer)
         self._placeholder = Placeholder(rank)
         self._agreement = Agreement(rank, self._compressing.stand_down if self._compressing else lambda: None)
         self.frameworks = Frameworks(rank)
@@ -62,7 +62,8 @@ class Script:
         if self._compressing:
             patch(DistributedDataParallel, "register_comm_hook", self._register_hook)
         changes = brief["accumulate"] or brief["fix_sync"] or brief["fast"]
-        self._gradients = Gradients(rank, self.frameworks, self._growing, self._on_step) if changes else None
+        growing = self._growing if is_sized else None
+        self._gradients = Gradients(rank, self.frameworks, growing, self._on_step) if changes else None
 
     def _register_hook(self, register: Callable[..., None], model: Any, state: Any, hook: Any) -> None:
         assert self._compressing
@@ -96,7 +97,6 @@ class Script:
         if rank.parallelism is None:
             rank.parallelism = parallelism.classify(rank)
             self.frameworks.begin()
-            self._measuring.begin()
             if self._growing:
                 self._growing.begin()
             if self._gradients:
@@ -132,7 +132,6 @@ class Script:
         self._begin_pass()
         if self._compressing:
             self._compressing.before_forward(model)
-        self._measuring.before_forward(model, args, kwargs)
         state = rank.models[model]
         state.wanted_sync = syncs = internals.syncs_gradients(model)
         if syncs and self._gradients and not self._gradients.should_sync(model, args, kwargs):
@@ -210,7 +209,7 @@ class Script:
         if self._gradients:
             self._gradients.after_backward()
         self.frameworks.after_backward()
-        self._measuring.after_backward()
+        self._step_limit.after_backward()
         self._placeholder.after_backward()
         return list(ended)
 
@@ -234,10 +233,10 @@ class Script:
             self._stepped = True
             if self._growing:
                 self._growing.end_step()
-            self._measuring.end_step()
             self._placeholder.end_step()
             self.frameworks.end_step()
             self._observer.end_step()
+            self._step_limit.end_step()
             # A short job may end without its exit handlers.
             if (rank.plan, rank.compression) != self._written_plans:
                 self._written_plans = rank.plan, rank.compression

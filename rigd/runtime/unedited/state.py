@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 from rigd.costmodel.batchplan import Plan, Sizing
 from rigd.costmodel.fast import Syncing
-from rigd.costmodel.steptime import Timing
 from rigd.runtime import jobfiles
 from rigd.runtime.ddp import job, torchutil
 from rigd.runtime.ddp.rates import Rates
@@ -51,7 +50,6 @@ class RankState:
         self.brief = brief
         given: dict[str, Any] = brief["sizing"]
         self.sizing = Sizing(**given)
-        self.measuring = brief["measuring"]
         self.number = int(os.environ.get("RANK") or os.environ.get("LOCAL_RANK") or 0)
         self.size = int(os.environ.get("WORLD_SIZE") or 1)
         # These keep their order, which has to be the same on every rank.
@@ -60,7 +58,6 @@ class RankState:
         self.parallelism: jobfiles.Parallelism | None = None
         self.framework: str | None = None
         self.plan: Plan | None = None
-        self.trial: Timing | None = None  # the model's timing, in a measuring run
         self.merged_steps = 1  # how many of the script's steps are made one
         self.syncing: Syncing | None = None  # the times of the sync methods, where they were taken
         self.compression: Plan | None = None

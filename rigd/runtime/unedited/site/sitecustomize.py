@@ -4,7 +4,6 @@ Every patch is registered here, before the script has imported anything. One tha
 find its module half imported, as when that module is what imports torch.
 """
 
-import os
 import sys
 
 if sys.version_info >= (3, 10):  # noqa: UP036 (a job may start any Python)
@@ -20,7 +19,3 @@ if sys.version_info >= (3, 10):  # noqa: UP036 (a job may start any Python)
     startup.after_import("transformers.trainer", "rigd.runtime.unedited.entry:on_transformers")
     startup.after_import("lightning.pytorch.trainer.trainer", "rigd.runtime.unedited.entry:on_lightning")
     startup.after_import("pytorch_lightning.trainer.trainer", "rigd.runtime.unedited.entry:on_lightning")
-    if "RIGD_JOURNAL" in os.environ:
-        startup.after_import("builtins", "rigd.runtime.unedited.journal:attach")
-        startup.after_import("torch", "rigd.runtime.unedited.journal:attach_torch")
-        startup.after_import("safetensors.torch", "rigd.runtime.unedited.journal:attach_safetensors")
