@@ -16,8 +16,8 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
-from rigd.runtime.ddp import internals, plain
-from rigd.runtime.ddp.torchutil import size_bytes, tensors_in
+from rigd.runtime.sync import internals, plain
+from rigd.runtime.sync.torchutil import size_bytes, tensors_in
 from rigd.runtime.unedited.patching import patch
 
 # Each entry has the share of a collective's largest argument that crosses the busiest link, for n ranks.

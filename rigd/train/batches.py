@@ -11,8 +11,8 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from rigd.errors import BadInput
-from rigd.runtime.ddp import randomness
-from rigd.runtime.ddp.torchutil import World
+from rigd.runtime.sync import randomness
+from rigd.runtime.sync.torchutil import World
 
 # Just after a collective, gloo's threads enter Python to free its tensors. A worker that is forked at
 # that moment inherits a lock of the interpreter's, and hangs for good under Python 3.11.

@@ -15,7 +15,7 @@ from rigd.costmodel.accum import parse_accum
 from rigd.costmodel.batchplan import Plan, Sizing
 from rigd.costmodel.growth import Growth
 from rigd.errors import BadInput
-from rigd.runtime.ddp import ownership
+from rigd.runtime.sync import ownership
 from rigd.train import checkpoint, settings
 from rigd.train.batches import Feed, uneven_deal
 from rigd.train.objective import LossFunction, Objective

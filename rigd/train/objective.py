@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from rigd.errors import BadInput
-from rigd.runtime.ddp import torchutil
-from rigd.runtime.ddp.torchutil import World
+from rigd.runtime.sync import torchutil
+from rigd.runtime.sync.torchutil import World
 
 LossFunction = Callable[[Any], Tensor | tuple[Tensor, float | Tensor]]
 

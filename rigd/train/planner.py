@@ -12,9 +12,10 @@ from rigd.costmodel import batchplan, fast, methods, steptime
 from rigd.costmodel.batchplan import Choice, Plan, Sizing
 from rigd.costmodel.fast import Syncing
 from rigd.costmodel.steptime import Timing
-from rigd.runtime.ddp import compress, job, optimizers, rates, synctimes
-from rigd.runtime.ddp.noisemeter import NoiseMeter
-from rigd.runtime.ddp.torchutil import World
+from rigd.runtime import job
+from rigd.runtime.sync import ddp, optimizers, rates, synctimes
+from rigd.runtime.sync.noise import NoiseMeter
+from rigd.runtime.sync.torchutil import World
 from rigd.train import settings
 from rigd.train.batches import Feed
 from rigd.train.objective import NOTHING, Objective, count_samples
@@ -30,12 +31,12 @@ class Planner:
         self._world = world
         self._sizing = sizing
         self._asked = asked
-        self._compressor: compress.Compressor | None = None
+        self._compressor: ddp.Compressor | None = None
         self._notes: list[str] = []  # lines for the announcement of the plan
         self._found_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         if asked and objective.ddp:
             may_use_host_buffer = methods.may_use_host_buffer(asked, settings.is_fast())
-            self._compressor = compress.Compressor(
+            self._compressor = ddp.Compressor(
                 asked, self._say, may_use_host_buffer, lambda: self._found_optimizers
             )
         self._rates = rates.Rates()

@@ -9,10 +9,10 @@ from dataclasses import asdict, replace
 from rigd.costmodel import batchplan, fast, methods
 from rigd.costmodel.batchplan import Measured, Plan
 from rigd.costmodel.steptime import Timing
-from rigd.runtime import jobfiles
-from rigd.runtime.ddp import job, plans
-from rigd.runtime.ddp.torchutil import World
+from rigd.runtime import job, jobfiles
 from rigd.runtime.reports import Report
+from rigd.runtime.sync import plans
+from rigd.runtime.sync.torchutil import World
 
 REPORT_EVERY_S = 5
 

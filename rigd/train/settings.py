@@ -8,7 +8,7 @@ from rigd.costmodel import methods
 from rigd.costmodel.accum import parse_accum
 from rigd.costmodel.batchplan import Sizing
 from rigd.errors import BadInput
-from rigd.runtime.ddp import job
+from rigd.runtime import job
 
 
 def micro_batch(default: int) -> int:

@@ -6,8 +6,8 @@ from typing import Any
 
 from rigd.costmodel.fast import Syncing
 from rigd.costmodel.steptime import Timing
-from rigd.runtime.ddp import trial
-from rigd.runtime.ddp.torchutil import World
+from rigd.runtime.sync import trial
+from rigd.runtime.sync.torchutil import World
 from rigd.train.objective import Objective, Pass, to_device
 
 # Ranks differ in speed where the gap between them exceeds both of these. A smaller one may be noise.

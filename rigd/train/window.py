@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from rigd.runtime.ddp.noisemeter import NoiseMeter
-from rigd.runtime.ddp.torchutil import World
+from rigd.runtime.sync.noise import NoiseMeter
+from rigd.runtime.sync.torchutil import World
 from rigd.train.batches import Feed
 from rigd.train.objective import NOTHING, Objective, Pass, count_samples
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from rigd.errors import RigError
-from rigd.runtime.ddp.torchutil import World, avoid_nccl_hang
+from rigd.runtime.sync.torchutil import World, avoid_nccl_hang
 
 SETTLE_S = 0.25
 

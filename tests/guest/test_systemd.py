@@ -417,7 +417,7 @@ def test_ctrl_c_reaches_a_script_behind_a_shell_and_a_rank_can_end_its_job():
     sh(f'{VENV}/bin/python -c "from rigd.client import Client; {cancel}"', "alice")
     assert (sh(f"rigctl wait {job}", check=False).returncode, output(job)) == (130, "up\nsaved\n")
     Path("/tmp/refuses.py").write_text(
-        "from rigd.runtime.ddp import job\njob.refuse(job.read_brief(), 'no', '')\n"
+        "from rigd.runtime import job\njob.refuse(job.read_brief(), 'no', '')\n"
     )
     job = submit("python3 /tmp/refuses.py; echo went on")
     assert (sh(f"rigctl wait {job}", check=False).returncode, "went on" in output(job)) == (125, False)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from gradients import CASES
 
-from rigd.runtime.ddp.errorwatch import MOST_ERROR
+from rigd.runtime.sync.errorwatch import MOST_ERROR
 from scripts.averages import ON_TWO_RIGS
 from support.harness import SCRIPTS, environment, run
 

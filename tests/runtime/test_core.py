@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from rigd.costmodel import methods, steptime
-from rigd.runtime.ddp import optimizers, synctimes
-from rigd.runtime.ddp.rates import Rates
+from rigd.runtime.sync import optimizers, synctimes
+from rigd.runtime.sync.rates import Rates
 from support.harness import environment, run
 
 LOOP = """
@@ -27,8 +27,9 @@ assert "rigd.runtime.unedited" not in sys.modules
 """
 COUNT_PATCHES = """
 import json, torch
-from rigd.runtime.unedited import entry, patching
-entry.on_torch(torch)
+from rigd.runtime.unedited.entry import attach
+from rigd.runtime.unedited import patching
+attach.on_torch(torch)
 torch.optim.SGD([torch.zeros(1, requires_grad=True)])
 
 def layers(function):

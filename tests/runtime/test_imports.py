@@ -7,7 +7,7 @@ import pytest
 
 from support.harness import ROOT
 
-IN_RANKS = ("train", "runtime/collectives", "runtime/ddp", "runtime/unedited", "runtime/probes")
+IN_RANKS = ("train", "runtime/collectives", "runtime/sync", "runtime/unedited", "runtime/probes")
 IN_JOBS = (*IN_RANKS, "runtime", "client", "costmodel", "base", "errors.py", "version.py", "__init__.py")
 SIMULATED_IN_JOBS = (
     "as_cpu",

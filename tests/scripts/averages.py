@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rigd.runtime import collectives
 from rigd.runtime.collectives import communicator, copyengine, quantize
 from rigd.runtime.collectives.hostbuffer import Unavailable
-from rigd.runtime.ddp import compress
+from rigd.runtime.sync import ddp
 from rigd.sim import copyengine as simulated_engine
 
 FOR_MANY_RANKS = tuple(CASES)[:5]
@@ -107,7 +107,7 @@ def step_back_with_two_models(rank):
     """The ranks' gradients cancel. One rank is late with the second model, and the other is not."""
     models = [torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(128, 128)) for _ in range(2)]
     optimizer = torch.optim.SGD(models[0].parameters())
-    compressor = compress.Compressor("auto", print, find_optimizers=lambda: [optimizer])
+    compressor = ddp.Compressor("auto", print, find_optimizers=lambda: [optimizer])
     compressor.method = "int4"
     for model in models:
         compressor.register(model)

@@ -178,7 +178,7 @@ def warming_up():
 
 def odd(how):
     """One rank tries the model alone before the first step, or rigd's timing fails on some ranks."""
-    from rigd.runtime.ddp import synctimes
+    from rigd.runtime.sync import synctimes
     from rigd.runtime.unedited import state
 
     state.GIVING_UP_PATIENCE_S = 1

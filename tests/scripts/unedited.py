@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from rigd.runtime.unedited import entry
+from rigd.runtime.unedited.entry import attach
 
 K = 3
 STEPS = 12
@@ -253,7 +253,7 @@ def rank_main(folder, rank, asked, style, loop):
         }
         brief |= {"stall_s": 100, **dict.fromkeys(nothing), **dict.fromkeys(off, False), **asked}
         os.environ["RIGD_BRIEF"] = json.dumps(brief)
-        entry.on_torch(torch)
+        attach.on_torch(torch)
     devices.join(f"file://{folder}/store", rank, 2)
     torch.save(loop(**style), folder / f"result{rank}.pt")
     devices.leave()

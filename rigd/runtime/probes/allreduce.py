@@ -14,9 +14,9 @@ from rigd.base import prctl
 from rigd.costmodel.steptime import ring_bytes
 from rigd.runtime import collectives
 from rigd.runtime.collectives.hostbuffer import Unavailable
-from rigd.runtime.ddp import torchutil
 from rigd.runtime.probes import cards
 from rigd.runtime.probes.report import Task, describe, report
+from rigd.runtime.sync import torchutil
 
 SIZE_BYTES = 32 * 2**20  # This is about the size of one of DDP's buckets.
 ROUNDS = 10

@@ -15,8 +15,8 @@ from rigd.costmodel import methods
 from rigd.runtime import collectives
 from rigd.runtime.collectives import kernelbuild
 from rigd.runtime.collectives.hostbuffer import Unavailable
-from rigd.runtime.ddp import compress, synctimes, torchutil
-from rigd.runtime.ddp.torchutil import World
+from rigd.runtime.sync import ddp, synctimes, torchutil
+from rigd.runtime.sync.torchutil import World
 
 # These bound the error's power over the average's, with up to 32 ranks.
 MOST_ERRORS = {methods.EXACT: 1e-12, "bf16": 2e-4, "fp16": 4e-6, "int8": 2e-4, "int4": 0.03}
@@ -45,7 +45,7 @@ def _average(model: nn.Module, own: list[Tensor]) -> Tensor:
 
 def _check(world: World, method: str, transport: str) -> tuple[str, bool]:
     net = _Given(ON_CARDS if world.on_cuda else ON_CPU).to(world.device)
-    model, compressor = DistributedDataParallel(net), compress.Compressor(methods.OFF, lambda _: None)
+    model, compressor = DistributedDataParallel(net), ddp.Compressor(methods.OFF, lambda _: None)
     compressor.method = method
     compressor.register(model)
     own = [torch.randn_like(each) for each in net.weights]

@@ -25,7 +25,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 from rigd.errors import EXIT_NOT_RUN, EXIT_TIMED_OUT
 from rigd.runtime import jobfiles
 from rigd.runtime.sidecars import SupervisorPipe
-from rigd.runtime.unedited.loopback import store_options
+from rigd.runtime.unedited.entry.loopback import store_options
 
 BEAT_S = 0.25
 SILENCE_S = 20

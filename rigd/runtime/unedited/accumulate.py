@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 from rigd.base import text
 from rigd.costmodel.batchplan import Choice
-from rigd.runtime.ddp import internals
+from rigd.runtime.sync import internals
 from rigd.runtime.unedited import process
 from rigd.runtime.unedited.dividing import Divider
 from rigd.runtime.unedited.exactness import Checks

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rigd.runtime.ddp import internals, torchutil
+from rigd.runtime.sync import internals, torchutil
 from rigd.runtime.unedited import failures
 from rigd.runtime.unedited.state import RankState
 

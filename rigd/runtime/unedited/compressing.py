@@ -13,8 +13,8 @@ from typing import Any
 from rigd.costmodel import fast, methods, steptime
 from rigd.costmodel.batchplan import Plan
 from rigd.costmodel.fast import Syncing
-from rigd.runtime.ddp import compress, internals, synctimes, torchutil
-from rigd.runtime.ddp.torchutil import Mark
+from rigd.runtime.sync import ddp, internals, synctimes, torchutil
+from rigd.runtime.sync.torchutil import Mark
 from rigd.runtime.unedited import parallelism
 from rigd.runtime.unedited.observer import Observer
 from rigd.runtime.unedited.pace import Pace
@@ -30,7 +30,7 @@ class Compressing:
         self._observer = observer
         self._flag = "--compress" if methods.resolve(rank.brief["compress"], fast=False) else "--fast"
         may_use_host_buffer = methods.may_use_host_buffer(asked, rank.brief["fast"])
-        self._compressor = compress.Compressor(asked, self._say, may_use_host_buffer, lambda: rank.optimizers)
+        self._compressor = ddp.Compressor(asked, self._say, may_use_host_buffer, lambda: rank.optimizers)
         # Each model that has been met is here, with False if it is left alone.
         self._models: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._began: Mark = None
@@ -91,7 +91,7 @@ class Compressing:
 
     def take_scripts_hook(self, model: Any, state: Any, hook: Any) -> bool:
         """Stands back for a hook that comes after the first pass. Returns True if that is in place now."""
-        self._drop(model, compress.OWN_HOOK)
+        self._drop(model, ddp.OWN_HOOK)
         return self._compressor.hand_over(model, state, hook)
 
     def _drop(self, model: Any, why: str) -> None:
@@ -106,7 +106,7 @@ class Compressing:
             if state.will_sync:
                 self._take(model)
             if internals.is_under_join(model):  # The script may enter join() after its first steps.
-                self._drop(model, compress.UNDER_JOIN)
+                self._drop(model, ddp.UNDER_JOIN)
         began, self._began = self._began, None
         taken = self._taken() if began and forward_ended else []
         if taken and rank.syncing:

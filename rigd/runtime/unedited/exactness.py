@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rigd.runtime.ddp import internals, torchutil
+from rigd.runtime.sync import internals, torchutil
 from rigd.runtime.unedited.state import RankState
 
 MOST_PASSES = 4096  # A script that makes this many without a step is taken to have no optimizer.

@@ -1,8 +1,7 @@
 """What becomes of a job when the patches cannot do their work."""
 
 from rigd.costmodel import methods
-from rigd.runtime import jobfiles
-from rigd.runtime.ddp import job
+from rigd.runtime import job, jobfiles
 
 
 def changing_flags(brief: jobfiles.Brief) -> list[str]:

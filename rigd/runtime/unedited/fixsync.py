@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from rigd.runtime.ddp import internals
+from rigd.runtime.sync import internals
 from rigd.runtime.unedited.owed import OwedSyncs
 from rigd.runtime.unedited.state import RankState, parameters_of
 

@@ -10,8 +10,8 @@ from typing import Any
 from rigd.base import text
 from rigd.costmodel import noise
 from rigd.costmodel.batchplan import Choice
-from rigd.runtime.ddp import torchutil
-from rigd.runtime.unedited import listeners, sizing
+from rigd.runtime.sync import torchutil
+from rigd.runtime.unedited import hooks, sizing
 from rigd.runtime.unedited.accelerate_loop import AccelerateLoop
 from rigd.runtime.unedited.patching import patch
 from rigd.runtime.unedited.state import COUNTED_STEPS, RankState
@@ -154,7 +154,7 @@ class Frameworks:
         elif setting and setting.accum and scale and rank.sizing.follows_noise:
             rank.rates.gain = noise.gain(scale, setting.own_accum * rank.size, setting.accum * rank.size)
         if rank.rates.gain != 1:
-            listeners.around_step(rank.rates.before_step, rank.rates.after_step)
+            hooks.around_step(rank.rates.before_step, rank.rates.after_step)
 
     def _in_force(self) -> _Setting | None:
         return self._setting if self._setting and self._setting.accum and self.accumulates else None

@@ -17,7 +17,7 @@ from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp import internals
+from rigd.runtime.sync import internals
 from rigd.runtime.unedited import parallelism
 from rigd.runtime.unedited.accumulate import Accumulator
 from rigd.runtime.unedited.fixsync import SyncFixer

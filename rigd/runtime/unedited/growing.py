@@ -9,9 +9,9 @@ from rigd.costmodel import batchplan, growth
 from rigd.costmodel.batchplan import Choice
 from rigd.costmodel.growth import Growth
 from rigd.costmodel.steptime import Timing
-from rigd.runtime.ddp import internals, rates, torchutil
-from rigd.runtime.ddp.noisemeter import NoiseMeter
-from rigd.runtime.unedited import listeners, sizing
+from rigd.runtime.sync import internals, rates, torchutil
+from rigd.runtime.sync.noise import NoiseMeter
+from rigd.runtime.unedited import hooks, sizing
 from rigd.runtime.unedited.observer import Observer
 from rigd.runtime.unedited.state import RankState
 
@@ -40,7 +40,7 @@ class Growing:
         """Returns the first k of a script whose steps rigd merges: 1, or the one in its checkpoint."""
         rank = self._rank
         rank.may_grow, rank.noise_scale = True, None
-        listeners.around_step(rank.rates.before_step, rank.rates.after_step)
+        hooks.around_step(rank.rates.before_step, rank.rates.after_step)
         groups = (optimizer.param_groups[0] for optimizer in rank.optimizers if optimizer.param_groups)
         saved = next(filter(None, (group.get(STATE_KEY) for group in groups)), None)
         if not saved:

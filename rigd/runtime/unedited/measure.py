@@ -3,7 +3,7 @@
 import time
 from typing import NoReturn
 
-from rigd.runtime.ddp import job
+from rigd.runtime import job
 from rigd.runtime.unedited.observer import Observer
 from rigd.runtime.unedited.state import RankState
 

@@ -15,9 +15,9 @@ from typing import Any
 
 from rigd.base import paths
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp import internals, optimizers, synctimes, torchutil
-from rigd.runtime.ddp.torchutil import Mark, World
 from rigd.runtime.reports import Observation
+from rigd.runtime.sync import internals, optimizers, synctimes, torchutil
+from rigd.runtime.sync.torchutil import Mark, World
 from rigd.runtime.unedited import failures, pace, parallelism, process
 from rigd.runtime.unedited.pace import Pace, StepTimes
 from rigd.runtime.unedited.state import RankState

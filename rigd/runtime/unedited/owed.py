@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rigd.runtime.ddp import internals, torchutil
+from rigd.runtime.sync import internals, torchutil
 from rigd.runtime.unedited import failures
 from rigd.runtime.unedited.state import RankState
 

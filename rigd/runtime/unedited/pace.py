@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rigd.costmodel.fast import Syncing
 from rigd.costmodel.steptime import Timing
-from rigd.runtime.ddp.torchutil import World
+from rigd.runtime.sync.torchutil import World
 
 
 @dataclass(frozen=True)

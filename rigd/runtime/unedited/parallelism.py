@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from rigd.base import text
-from rigd.runtime.ddp import internals, ownership
 from rigd.runtime.jobfiles import Parallelism
+from rigd.runtime.sync import internals, ownership
 from rigd.runtime.unedited.state import RIGD_TRAIN, RankState
 
 WORDS: dict[Parallelism, str] = {

@@ -16,7 +16,7 @@ _DISABLER = os.path.join("torch", "_dynamo", "eval_frame.py")
 def patch(owner: Any, name: str, around: Callable[..., Any], *aliases: Any) -> None:
     """Replaces a function with `around`, which gets the original and then its arguments.
 
-    `aliases` are other modules that export it. Patch a function once: listeners.py has those that several
+    `aliases` are other modules that export it. Patch a function once: hooks.py has those that several
     parts follow.
     """
     original = getattr(owner, name)

@@ -15,8 +15,8 @@ from torch.optim import Optimizer
 
 from rigd.costmodel import methods
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp import internals
-from rigd.runtime.unedited import failures, listeners, parallelism
+from rigd.runtime.sync import internals
+from rigd.runtime.unedited import failures, hooks, parallelism
 from rigd.runtime.unedited.agreement import Agreement
 from rigd.runtime.unedited.compressing import Compressing
 from rigd.runtime.unedited.frameworks import Frameworks
@@ -50,9 +50,9 @@ class Script:
         self._is_syncing = False  # DDP syncs in the running backward call.
         self._written_plans = rank.plan, rank.compression
 
-        listeners.before_join(lambda *_: rank.attempt(self._observer.start))
-        listeners.after_join(lambda: rank.attempt(rank.note_joined))
-        listeners.after_step(lambda _: self._on_step())
+        hooks.before_join(lambda *_: rank.attempt(self._observer.start))
+        hooks.after_join(lambda: rank.attempt(rank.note_joined))
+        hooks.after_step(lambda _: self._on_step())
         patch(DistributedDataParallel, "__init__", self._new_model)
         patch(DistributedDataParallel, internals.PRE_FORWARD, self._pre_forward)
         patch(DistributedDataParallel, internals.POST_FORWARD, self._post_forward)

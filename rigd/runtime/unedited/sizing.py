@@ -7,7 +7,7 @@ from rigd.costmodel import batchplan, fast, methods
 from rigd.costmodel.batchplan import Choice, Plan
 from rigd.costmodel.steptime import Timing
 from rigd.errors import BadInput
-from rigd.runtime.ddp import plans, rates
+from rigd.runtime.sync import plans, rates
 from rigd.runtime.unedited.state import RankState
 
 

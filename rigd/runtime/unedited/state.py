@@ -15,10 +15,10 @@ import torch.distributed as dist
 
 from rigd.costmodel.batchplan import Plan, Sizing
 from rigd.costmodel.fast import Syncing
-from rigd.runtime import jobfiles
-from rigd.runtime.ddp import job, torchutil
-from rigd.runtime.ddp.rates import Rates
-from rigd.runtime.ddp.torchutil import World
+from rigd.runtime import job, jobfiles
+from rigd.runtime.sync import torchutil
+from rigd.runtime.sync.rates import Rates
+from rigd.runtime.sync.torchutil import World
 from rigd.runtime.unedited import failures
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from rigd.costmodel.steptime import Timing
-from rigd.runtime.ddp import internals, synctimes, torchutil, trial
-from rigd.runtime.ddp.torchutil import Mark
+from rigd.runtime.sync import internals, synctimes, torchutil, trial
+from rigd.runtime.sync.torchutil import Mark
 from rigd.runtime.unedited.state import RankState
 
 

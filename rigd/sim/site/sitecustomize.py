@@ -5,7 +5,7 @@ import os
 import sys
 
 if sys.version_info >= (3, 10):  # noqa: UP036 (a job may start any Python)
-    from rigd.runtime.unedited import startup
+    from rigd.runtime.unedited.entry import startup
 
     # Simulated ranks share a few cores, and would spend a quarter of a framework's import seeking garbage.
     gc.set_threshold(100_000)

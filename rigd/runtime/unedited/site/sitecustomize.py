@@ -7,15 +7,16 @@ find its module half imported, as when that module is what imports torch.
 import sys
 
 if sys.version_info >= (3, 10):  # noqa: UP036 (a job may start any Python)
-    from rigd.runtime.unedited import startup
+    from rigd.runtime.unedited.entry import startup
 
-    startup.after_import("signal", "rigd.runtime.unedited.ctrlc:attach")
-    startup.after_import("torch", "rigd.runtime.unedited.visible:attach")
+    entry = "rigd.runtime.unedited.entry"
+    startup.after_import("signal", f"{entry}.ctrlc:attach")
+    startup.after_import("torch", f"{entry}.visible:attach")
     startup.run_next(__file__)
-    startup.after_import("torch", "rigd.runtime.unedited.entry:on_torch")
+    startup.after_import("torch", f"{entry}.attach:on_torch")
     startup.after_import("torch._dynamo", "rigd.runtime.unedited.patching:keep_from_compiler")
-    startup.after_import("torch.distributed.launcher.api", "rigd.runtime.unedited.ownranks:attach_torchrun")
-    startup.after_import("accelerate.accelerator", "rigd.runtime.unedited.entry:on_accelerate")
-    startup.after_import("transformers.trainer", "rigd.runtime.unedited.entry:on_transformers")
-    startup.after_import("lightning.pytorch.trainer.trainer", "rigd.runtime.unedited.entry:on_lightning")
-    startup.after_import("pytorch_lightning.trainer.trainer", "rigd.runtime.unedited.entry:on_lightning")
+    startup.after_import("torch.distributed.launcher.api", f"{entry}.ownranks:attach_torchrun")
+    startup.after_import("accelerate.accelerator", f"{entry}.attach:on_accelerate")
+    startup.after_import("transformers.trainer", f"{entry}.attach:on_transformers")
+    startup.after_import("lightning.pytorch.trainer.trainer", f"{entry}.attach:on_lightning")
+    startup.after_import("pytorch_lightning.trainer.trainer", f"{entry}.attach:on_lightning")

@@ -21,9 +21,9 @@ from rigd.runtime import collectives
 from rigd.runtime.collectives import copyengine
 from rigd.runtime.collectives.hostbuffer import Unavailable
 from rigd.runtime.collectives.tiles import Shape
-from rigd.runtime.ddp import internals, optimizers, plain, synctimes, torchutil
-from rigd.runtime.ddp.errorwatch import MOST_ERROR, ErrorWatch
-from rigd.runtime.ddp.torchutil import World
+from rigd.runtime.sync import internals, optimizers, plain, synctimes, torchutil
+from rigd.runtime.sync.errorwatch import MOST_ERROR, ErrorWatch
+from rigd.runtime.sync.torchutil import World
 
 OWN_HOOK = "the script has a communication hook of its own"
 UNDER_JOIN = "under DDP's join() some ranks skip the steps in which all ranks have to take part"

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from rigd.costmodel import steptime
 from rigd.costmodel.fast import Syncing
-from rigd.runtime.ddp import randomness
-from rigd.runtime.ddp.torchutil import Mark, World
+from rigd.runtime.sync import randomness
+from rigd.runtime.sync.torchutil import Mark, World
 
 # The first compiles and tunes kernels. In the second, DDP regroups its buckets and CUDA graphs are recorded.
 WARM_UP_PASSES = 2

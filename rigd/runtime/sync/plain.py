@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from rigd.runtime.ddp import internals
+from rigd.runtime.sync import internals
 
 
 def average(model: Any, gradients: Tensor) -> Future[Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rigd.runtime.ddp import internals
+from rigd.runtime.sync import internals
 
 ALLREDUCE_ROUNDS = 3
 TIMED_BUCKETS = 8

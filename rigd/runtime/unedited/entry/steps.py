@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from rigd.runtime import jobfiles
-from rigd.runtime.unedited import listeners
+from rigd.runtime.unedited import hooks
 
 LINE_EVERY_S = 0.05
 
@@ -39,4 +39,4 @@ class _Counter:
 
 def attach(_brief: jobfiles.Brief) -> None:
     if path := os.environ.get(jobfiles.STEPS_VARIABLE):
-        listeners.after_step(_Counter(path))
+        hooks.after_step(_Counter(path))

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from rigd.base import cudafit
-from rigd.runtime import jobfiles
-from rigd.runtime.ddp import job, torchutil
-from rigd.runtime.unedited import listeners
+from rigd.runtime import job, jobfiles
+from rigd.runtime.sync import torchutil
+from rigd.runtime.unedited import hooks
 
 
 def attach(brief: jobfiles.Brief) -> None:
@@ -28,7 +28,7 @@ def attach(brief: jobfiles.Brief) -> None:
             with suppress(Exception):  # An optimizer of the script's own making may be of any shape.
                 _check(brief, optimizer)
 
-    listeners.before_step(check)
+    hooks.before_step(check)
 
 
 def _check(brief: jobfiles.Brief, optimizer: Any) -> None:

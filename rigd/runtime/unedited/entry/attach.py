@@ -4,8 +4,7 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from rigd.runtime import jobfiles
-from rigd.runtime.ddp import job
+from rigd.runtime import job, jobfiles
 from rigd.runtime.unedited import failures
 
 if TYPE_CHECKING:
@@ -27,7 +26,7 @@ def on_torch(_torch: object) -> None:
         return
     for name, consequence in _SAFEGUARDS.items():
         try:
-            importlib.import_module(f"rigd.runtime.unedited.{name}").attach(brief)
+            importlib.import_module(f"rigd.runtime.unedited.entry.{name}").attach(brief)
         except Exception as error:
             job.say_once(brief, name, f"{consequence}, since {failures.describe(error)}.")
     # This comes last, so that the safeguards' listeners are called first.
@@ -37,7 +36,7 @@ def on_torch(_torch: object) -> None:
 
 def _follow(brief: jobfiles.Brief) -> None:
     global _script
-    from rigd.runtime.ddp import internals
+    from rigd.runtime.sync import internals
 
     if missing := internals.find_missing():
         failures.give_up(brief, missing)

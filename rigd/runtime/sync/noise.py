@@ -12,8 +12,8 @@ from torch import Tensor
 
 from rigd.costmodel import growth
 from rigd.costmodel.noise import Noise
-from rigd.runtime.ddp import internals
-from rigd.runtime.ddp.torchutil import World
+from rigd.runtime.sync import internals
+from rigd.runtime.sync.torchutil import World
 
 
 class NoiseMeter:

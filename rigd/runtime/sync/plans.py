@@ -7,7 +7,7 @@ from rigd.costmodel import batchplan
 from rigd.costmodel.batchplan import Plan
 from rigd.costmodel.steptime import Timing
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp.torchutil import World
+from rigd.runtime.sync.torchutil import World
 
 
 def announce(

@@ -13,8 +13,8 @@ from rigd.costmodel.fast import Syncing
 from rigd.costmodel.methods import Method
 from rigd.runtime import collectives
 from rigd.runtime.collectives.tiles import Shape
-from rigd.runtime.ddp import torchutil
-from rigd.runtime.ddp.torchutil import World
+from rigd.runtime.sync import torchutil
+from rigd.runtime.sync.torchutil import World
 
 TIMED_VALUES = 2**23  # This is about one of DDP's buckets, and all the memory that the timing takes.
 MOST_BUCKETS = 4  # A large model's bucket is sent several times in a round, so that they overlap as in a job.

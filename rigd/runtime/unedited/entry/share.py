@@ -5,7 +5,7 @@ import os
 import torch
 
 from rigd.runtime import jobfiles
-from rigd.runtime.ddp import internals
+from rigd.runtime.sync import internals
 
 
 def attach(_brief: jobfiles.Brief) -> None:

@@ -15,9 +15,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 import torch.multiprocessing
 
-from rigd.runtime import jobfiles
-from rigd.runtime.ddp import job
-from rigd.runtime.unedited import listeners, process
+from rigd.runtime import job, jobfiles
+from rigd.runtime.unedited import hooks, process
 from rigd.runtime.unedited.patching import patch
 
 _SPAWNING_LIBRARIES = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
@@ -47,7 +46,7 @@ def attach(brief: jobfiles.Brief) -> None:
             job.halt(brief, "own_ranks")
         return start(fn, args, nprocs, *more, **kwargs)
 
-    listeners.before_join(check_join)
+    hooks.before_join(check_join)
     for name in ("spawn", "start_processes"):
         patch(torch.multiprocessing, name, spawn)
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from rigd.runtime.ddp.torchutil import Mark, World
+from rigd.runtime.sync.torchutil import Mark, World
 
 # This bounds the error's power over the gradients'. Four bits add 0.01 at 2 ranks and 0.02 at more, and far
 # more where the ranks' gradients cancel.

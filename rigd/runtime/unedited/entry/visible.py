@@ -2,8 +2,7 @@
 
 import os
 
-from rigd.runtime import jobfiles
-from rigd.runtime.ddp import job
+from rigd.runtime import job, jobfiles
 
 
 def attach(_torch: object) -> None:

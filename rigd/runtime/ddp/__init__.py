@@ -1,1 +1,0 @@
-"""The core that rigd.train and unedited scripts share inside a rank."""
