@@ -22,6 +22,7 @@ from rigd.errors import BadInput, RigError
 from rigd.host.filewatch import FileWatch
 from rigd.host.inhibitor import SleepInhibitor
 from rigd.host.nvml_client import Nvml
+from rigd.model.powermemory import PowerMemory
 
 log = logging.getLogger("rigd")
 
@@ -59,7 +60,7 @@ class Daemon:
             with ExitStack() as on_failure:
                 store = Store(self._database, self._base.machine.boot_id)
                 on_failure.callback(store.close)
-                self._base.power_file.merge(store.power_memory())
+                self._base.power_file.merge(store.record(PowerMemory) or PowerMemory())
                 rig = Rig(self._base, store)
                 on_failure.pop_all()
                 return rig

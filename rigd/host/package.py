@@ -14,15 +14,14 @@ def publish(folder: Path, boot_id: str, in_use: Collection[str | None]) -> str:
     """Returns a folder that holds the rigd package alone, so that rigd's torch never shadows a user's.
 
     It is a copy, so that an upgrade changes nothing under a running job. Each boot makes its own, since a
-    power cut can leave files empty. The earlier copies go, but for those that are `in_use`. None among
-    them stands for a job of version 0.1.0, which may use any.
+    power cut can leave files empty. The earlier copies go, but for those that are `in_use`.
     """
     source = Path(rigd.__file__).parent
     files = sorted(os.path.join(place, name) for place, _, names in os.walk(source) for name in names)
     versions = [(file, os.stat(file).st_mtime_ns) for file in files if "__pycache__" not in file]
     target = folder / hashlib.sha256(repr((boot_id, versions)).encode()).hexdigest()[:16]
     for other in folder.iterdir() if folder.exists() else ():
-        if other != target and (other.suffix == ".new" or not {None, other.name} & set(in_use)):
+        if other != target and (other.suffix == ".new" or other.name not in in_use):
             if other.is_symlink():
                 other.unlink()
             else:

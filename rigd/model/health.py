@@ -43,7 +43,7 @@ class Exclusion(Struct, frozen=True):
     check: str = ""  # The health check that quarantined the card; empty for a drain.
     evidence: tuple[str, ...] = ()
     rebooted: bool = False  # True once the machine has rebooted since, after which a clean check may lift it.
-    xid: int | None = None  # The code of the Xid that caused a quarantine. Version 0.1.0 did not store it.
+    xid: int | None = None  # The code of the Xid that caused a quarantine.
     suspect: Suspect | None = None
     repeats: bool = False  # The fault has repeated so often that no clean check lifts the quarantine.
 

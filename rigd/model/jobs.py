@@ -280,7 +280,7 @@ class Job(Struct, frozen=True, kw_only=True):
     submitted_unix_s: float
     started_unix_s: float | None = None
     ended_unix_s: float | None = None
-    # These three go by the monotonic clock, which setting the date does not move. Version 0.1.0 had none.
+    # These three go by the monotonic clock, which setting the date does not move.
     run_s: float | None = None
     started_monotonic_s: float | None = None
     metered_monotonic_s: float | None = None

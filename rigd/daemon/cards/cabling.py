@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from rigd.daemon.store import from_0_1_0
 from rigd.daemon.store.powerfile import PowerFile
 from rigd.model.config import Circuit, Config
 from rigd.model.readings import Sighting
@@ -41,7 +42,10 @@ class Cabling:
 
     def _resolve(self, written: Config, cards: Survey) -> Resolved:
         config = replace(written, circuits=written.circuits or self._known_circuits)
-        return resolve(config, cards, self._power_file.memory.cabling)
+        memory = self._power_file.memory.cabling
+        if memory.meanings is None:
+            memory = from_0_1_0.first_cabling(config, cards.spots, memory)
+        return resolve(config, cards, memory)
 
     def doubts(self, uuid: str) -> tuple[str, ...]:
         """Returns the labels of the budgets that a card may have joined when it was moved."""

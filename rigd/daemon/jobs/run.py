@@ -28,11 +28,6 @@ RESUME_AFTER_S = 2  # A supervisor that has not ended its job by then may have b
 KILL_AFTER_S = 40  # This counts from the end of the grace period, and exceeds the supervisor's own patience.
 
 
-def _monotonic(monotonic_s: float | None, unix_s: float | None) -> float:
-    """Returns a moment on the monotonic clock. Records of version 0.1.0 have only its date."""
-    return (unix_s or 0) - time.time() + time.monotonic() if monotonic_s is None else monotonic_s
-
-
 class Run:
     def __init__(
         self,
@@ -50,9 +45,8 @@ class Run:
         self.outcome: jobfiles.Outcome | None = None
         self.tuner = Tuner(job.id, job.tuning, folder) if job.tuning else None
         self.remembered: tuple[int, Plan] | None = None  # the steps and the plan of its last stored profile
-        self.started_at = self.metered_from = _monotonic(job.started_monotonic_s, job.started_unix_s)
-        if job.metered_unix_s:
-            self.metered_from = _monotonic(job.metered_monotonic_s, job.metered_unix_s)
+        self.started_at = job.started_monotonic_s or time.monotonic()
+        self.metered_from = job.metered_monotonic_s or self.started_at
         self.has_timed_out = False
         self.idle_s = 0.0
         self._busy_at = time.monotonic() - (job.idle_s or 0)
@@ -74,8 +68,11 @@ class Run:
 
     @property
     def ended_at(self) -> float | None:
-        outcome = self.outcome
-        return _monotonic(outcome.get("ended_monotonic_s"), outcome["ended_unix_s"]) if outcome else None
+        """Returns when it ended on the monotonic clock, which an outcome need not state."""
+        if self.outcome is None:
+            return None
+        run_s = self.outcome["ended_unix_s"] - (self._job.started_unix_s or 0)
+        return self.outcome.get("ended_monotonic_s", self.started_at + run_s)
 
     def take_load(self, cards: Sequence[Card]) -> None:
         loads_percent = [card.utilization_percent for card in cards]

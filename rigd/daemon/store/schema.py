@@ -3,13 +3,16 @@
 import functools
 import os
 import sqlite3
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from rigd.daemon.store import from_0_1_0
 from rigd.errors import RigError
 
-# Entry N takes the schema from version N to N + 1. A released entry is never edited.
-MIGRATIONS = (
+# Entry N takes the schema from version N to N + 1. A released entry is never edited. An entry is either SQL,
+# with semicolons only between its statements, or a function of the database and the state folder.
+MIGRATIONS: tuple[str | Callable[[sqlite3.Connection, Path], None], ...] = (
     """
     CREATE TABLE jobs (
         id INTEGER PRIMARY KEY AUTOINCREMENT,  -- so that ids are never reused
@@ -90,6 +93,7 @@ MIGRATIONS = (
         json_extract(job, '$.energy_j') * (json_extract(job, '$.cost') IS NULL)
         FROM jobs WHERE json_valid(job) AND json_extract(job, '$.energy_j') > 0;
     """,
+    from_0_1_0.convert,
 )
 
 
@@ -135,18 +139,28 @@ def connect(path: Path, has_had_jobs: bool) -> sqlite3.Connection:
         database = on_failure.enter_context(closing(sqlite3.connect(path, timeout=0)))
         database.execute("PRAGMA journal_mode = WAL")
         database.execute("PRAGMA synchronous = FULL")  # rigs lose power
-        _migrate(database)
+        _migrate(database, path.parent)
         on_failure.pop_all()
     return database
 
 
 def in_memory() -> sqlite3.Connection:
     database = sqlite3.connect(":memory:")
-    _migrate(database)
+    _migrate(database, Path(os.devnull))
     return database
 
 
-def _migrate(database: sqlite3.Connection) -> None:
+def _migrate(database: sqlite3.Connection, state_dir: Path) -> None:
+    """Applies all migrations in one transaction, so that after a failure the old version still works."""
     version = database.execute("PRAGMA user_version").fetchone()[0]
-    for number, script in enumerate(MIGRATIONS[version:], version + 1):
-        database.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
+    if version == len(MIGRATIONS):
+        return
+    with database:
+        database.execute("BEGIN IMMEDIATE")
+        for migration in MIGRATIONS[version:]:
+            if isinstance(migration, str):
+                for statement in migration.split(";"):
+                    database.execute(statement)
+            else:
+                migration(database, state_dir)
+        database.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")

@@ -17,17 +17,14 @@ from rigd.daemon.store.dbfile import DatabaseFile
 from rigd.daemon.store.rowtext import DamagedRecord, dump, dump_job, dump_order, load
 from rigd.daemon.store.steadyclock import ClockMark, SteadyClock
 from rigd.errors import EXIT_NOT_RUN
-from rigd.model.cabling import Cabling, CardCabling, Spot
 from rigd.model.energy import Caution, Outage, Vitals
 from rigd.model.events import Event, Outbox
 from rigd.model.health import Ledger
 from rigd.model.jobs import Job, Order, Profile
 from rigd.model.logbook import Logbook
-from rigd.model.power import Loans
 from rigd.model.powermemory import PowerMemory
 from rigd.model.probes import Results
 from rigd.model.tuning import Setpoint
-from rigd.model.values import PowerLimit
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -36,12 +33,10 @@ log = logging.getLogger("rigd")
 PROFILES_PER_USER = 200
 EVENTS_KEPT = 10_000  # So many are kept of waiting jobs, and as many of all else.
 EVENTS_PRUNED_EVERY = 64
-_RECORD_LABEL = "the record `{}`"
 _RECORD_NAMES: dict[type, str] = {
     Caution: "caution",
     ClockMark: "clock",
     Ledger: "ledger",
-    Loans: "loans",
     Logbook: "logbook",
     Outage: "outage",
     Outbox: "outbox",
@@ -253,28 +248,12 @@ class Store:
         )
         return [profile for _, profile in _readable(rows, Profile)]
 
-    def power_memory(self) -> PowerMemory:
-        """Returns the copy of power.json, or else what version 0.1.0 kept in a table and two records."""
-        if memory := self.record(PowerMemory):
-            return memory
-        if _RECORD_LABEL.format(_RECORD_NAMES[PowerMemory]) in self.unreadable:
-            return PowerMemory()
-        limits = load(dump(dict(self._db.execute("SELECT * FROM limits"))), dict[str, PowerLimit])
-        ledger = self.record(Ledger)
-        known = sorted(ledger.cards.values() if ledger else (), key=lambda card: card.identity.bus_id)
-        cards = {
-            card.identity.uuid: CardCabling(Spot(card.identity.uuid, card.identity.bus_id, card.place, order))
-            for order, card in enumerate(known)
-            if card.place
-        }
-        return PowerMemory(limits=limits, loans=self.record(Loans), cabling=Cabling(cards))
-
     def record(self, kind: type[T]) -> T | None:
         row = self._db.execute("SELECT record FROM records WHERE name = ?", (_RECORD_NAMES[kind],)).fetchone()
         try:
             return load(row[0], kind) if row else None
         except DamagedRecord:
-            if (label := _RECORD_LABEL.format(_RECORD_NAMES[kind])) not in self.unreadable:
+            if (label := f"the record `{_RECORD_NAMES[kind]}`") not in self.unreadable:
                 self.unreadable.append(label)
             return None
 

@@ -31,9 +31,7 @@ def _way_down(spot: Spot) -> str:
 
 def has_moved(before: Spot, now: Spot) -> bool:
     renumbered = before.order == now.order and _way_down(before) == _way_down(now)
-    # Version 0.1.0 gave all the cards on one bridge the bridge's place.
-    on_same_bridge = before.bus_id == now.bus_id and now.place == f"{before.place}/{now.bus_id[-4:]}"
-    return before.place != now.place and not (renumbered or on_same_bridge)
+    return before.place != now.place and not renumbered
 
 
 def newcomer(spot: Spot, memory: Cabling, labels: Collection[str], present: Collection[str]) -> CardCabling:

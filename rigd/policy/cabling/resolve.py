@@ -62,10 +62,7 @@ def resolve(config: Config, found: Survey, memory: Cabling) -> Resolved:
     its owner add its draw to other_watts.
     """
     spots = found.spots
-    tables = _tables(config)
-    if memory.meanings is None:
-        memory = _first_reading(config, tables, spots, memory)
-    meanings = addresses.read(tables, memory.meanings or {}, spots, memory.cards)
+    meanings = addresses.read(address_tables(config), memory.meanings or {}, spots, memory.cards)
     listed = _listings(config, meanings, spots)
     labels = [group.label for group in config.groups if group.room_w > 0]
     circuits = {circuit.label for circuit in config.circuits if circuit.room_w > 0}
@@ -127,7 +124,8 @@ def _label(gpu: GpuSettings) -> str:
     return f"gpu {gpu.name}" if gpu.name else f"gpu {gpu.limit}, {gpu.expect}, {gpu.schedulable}"
 
 
-def _tables(config: Config) -> dict[str, list[str]]:
+def address_tables(config: Config) -> dict[str, list[str]]:
+    """Returns the bus addresses that the configuration names, by the label of their table."""
     written: list[tuple[str, str]] = [(_label(gpu), gpu.id) for gpu in config.gpus]
     written += (
         (group.label, card) for group in config.groups for card in group.gpus if config.id_of(card) == card
@@ -137,18 +135,6 @@ def _tables(config: Config) -> dict[str, list[str]]:
         if not _is_uuid(card_id):
             tables.setdefault(label, []).append(card_id)
     return tables
-
-
-def _first_reading(
-    config: Config, tables: addresses.Tables, spots: Sequence[Spot], memory: Cabling
-) -> Cabling:
-    """Reads the file against the cards where version 0.1.0 last saw them, unless the file is newer."""
-    earlier = [card.spot for card in memory.cards.values()]
-    new_addresses = {spot.bus_id for spot in spots if spot.uuid in memory.cards}
-    new_addresses -= {spot.bus_id for spot in earlier}
-    if any(address in new_addresses for table in tables.values() for address in table):
-        return Cabling(meanings={})
-    return resolve(config, Survey(earlier), Cabling(meanings={})).memory if earlier else Cabling(meanings={})
 
 
 def _meant(label: str, card_id: str, meanings: Meanings) -> tuple[str, ...]:
