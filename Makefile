@@ -10,7 +10,6 @@ demo: $(READY)
 
 quick: PICK = -m 'not slow and not gpu'
 test quick: $(READY)
-	$(BIN)/python -m compileall -q rigd tui benchmarks # the tests start these thousands of times
 	$(BIN)/pytest -n 4 $(PICK)
 
 # Everything that needs a real card. It changes none of the card's settings, and takes about eight minutes.

@@ -1,3 +1,5 @@
+import compileall
+import os
 import shutil
 import subprocess
 import tempfile
@@ -6,9 +8,26 @@ from pathlib import Path
 
 import pytest
 
+# Idle threads of torch and numpy would spin, and take the cores from the tests that run beside them.
+os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
+
 pytest.register_assert_rewrite("support.harness")
 
-from support.harness import Rig  # noqa: E402
+from support import forked  # noqa: E402
+from support.harness import ROOT, Rig  # noqa: E402
+
+
+def pytest_sessionstart(session):
+    # Tests start these modules thousands of times, and the environment may forbid Python to cache them.
+    if not hasattr(session.config, "workerinput"):
+        for package in ("rigd", "tui", "benchmarks"):
+            compileall.compile_dir(ROOT / package, quiet=2)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    mark = item.get_closest_marker("preload")
+    forked.preload = mark.args[0] if mark and not item.get_closest_marker("gpu") else None
 
 
 @pytest.fixture

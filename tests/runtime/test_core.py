@@ -102,6 +102,7 @@ def test_only_known_optimizers_count_as_element_wise(package, name, is_elementwi
     assert optimizers.find_not_elementwise([])
 
 
+@pytest.mark.preload("torch")
 def test_rigd_train_compresses_under_torchrun(tmp_path):
     done = train(tmp_path, "int4")
     assert done.returncode == 0 and "a compressed all-reduce" in done.stdout, done.stdout + done.stderr
@@ -110,6 +111,7 @@ def test_rigd_train_compresses_under_torchrun(tmp_path):
     assert "With int4 it ran" in done.stdout
 
 
+@pytest.mark.preload("torch")
 def test_rigd_train_leaves_a_hook_of_the_scripts_alone(tmp_path):
     done = train(tmp_path, "int4", "own hook")
     assert "left out, since the script has a communication hook" in done.stdout, done.stdout + done.stderr

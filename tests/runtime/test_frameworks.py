@@ -8,13 +8,19 @@ import torch
 
 from support.harness import SCRIPTS, pair_toml
 
-pytestmark = pytest.mark.slow
+preload = pytest.mark.preload
+pytestmark = [pytest.mark.slow, preload("accelerate"), pytest.mark.xdist_group("frameworks")]
 
 JOB = (SCRIPTS / "framework.py", "--gpus", 2)
 
 
 @pytest.mark.parametrize(
-    ("framework", "final_rate"), [("accelerate", 0.01), ("transformers", 0), ("lightning", 0.01)]
+    ("framework", "final_rate"),
+    [
+        ("accelerate", 0.01),
+        pytest.param("transformers", 0, marks=preload("transformers")),
+        pytest.param("lightning", 0.01, marks=preload("lightning")),
+    ],
 )
 def test_auto_keeps_the_frameworks_own_k_and_then_sizes_it_from_that_run(start, framework, final_rate):
     rig = start(pair_toml("gen3 x1"))
@@ -98,6 +104,7 @@ def test_a_frameworks_job_that_never_reaches_k_does_not_succeed(rig):
         ("lightning, spawning", ()),
     ],
 )
+@preload("lightning")
 def test_lightning_has_one_k_when_it_starts_its_own_ranks(rig, framework, options):
     done = rig.ctl(
         "run", *JOB, *options, "--global-batch", 24, "--micro-batch", 4, "--", framework, 1, "driven.pt"

@@ -13,7 +13,7 @@ import torch
 
 from support.harness import SCRIPTS, pair_toml, run
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("generated")]
+pytestmark = [pytest.mark.slow, pytest.mark.preload("torch"), pytest.mark.xdist_group("generated")]
 
 FIRST, LAST = map(int, os.environ.get("GENERATED_SEEDS", "0-59").split("-"))
 SEEDS = range(FIRST, LAST + 1)

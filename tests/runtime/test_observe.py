@@ -11,6 +11,8 @@ from rigd.policy.jobs import observation
 from rigd.runtime.reports import Observation
 from support.harness import SCRIPTS, assert_refused, eventually, pair_toml
 
+pytestmark = pytest.mark.preload("torch")
+
 PLAIN = (SCRIPTS / "plain.py", "--gpus", 2)
 
 
@@ -86,6 +88,7 @@ def test_fast_is_planned_run_shown_and_measured(start):
     assert f"Compress:  {job['plan']['compress']}" in rig.ctl("show", 1).stdout
 
 
+@pytest.mark.preload(None)
 def test_a_stalled_job_is_flagged_with_its_stacks_and_a_traceback_has_no_frame_of_rigds(start):
     rig = start(config="[jobs]\nstall_s = 2")
     rig.write("sitecustomize.py", "import os; 'RANK' in os.environ and print('their own')")

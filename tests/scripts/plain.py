@@ -4,7 +4,7 @@ import os
 import sys
 import time
 
-assert "torch" not in sys.modules
+assert sys.argv[1] != "hang" or "torch" not in sys.modules  # That case is never a preloaded fork.
 
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402

@@ -40,9 +40,11 @@ def environment(**extra):
 
 def run(*command, env=None, **options):
     words = [word if isinstance(word, bytes) else str(word) for word in command]
-    return subprocess.run(
-        words, env=env or environment(), capture_output=True, text=True, timeout=500, **options
-    )
+    env = env or environment()
+    starts_torch = words[0] in ("python", "torchrun") or words[:2] == [str(BIN / "rigctl"), "exec"]
+    if forked.preload and starts_torch and options.keys() <= {"cwd"}:
+        return forked.run(words, options.get("cwd", os.getcwd()), env, timeout_s=500)
+    return subprocess.run(words, env=env, capture_output=True, text=True, timeout=500, **options)
 
 
 def eventually(probe, timeout_s=30):

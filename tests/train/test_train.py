@@ -15,7 +15,7 @@ from scripts import scenarios
 from support.harness import SCRIPTS, Rig, run
 
 # The module's tests share a few runs, so they stay on one worker.
-pytestmark = pytest.mark.xdist_group("train")
+pytestmark = [pytest.mark.preload("torch"), pytest.mark.xdist_group("train")]
 
 SCRIPT = SCRIPTS / "scenarios.py"
 FAST_RIG = (
