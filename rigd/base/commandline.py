@@ -1,37 +1,62 @@
-"""Reads a command's words: which program it really runs, and whether that starts ranks of its own."""
+"""Finds the program that a command runs, from its words alone, and decides how often to start it."""
 
 import os
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# Each program that starts ranks, with the word that has to follow it.
+DEEPSPEED = ("deepspeed", "ds", "deepspeed.launcher.runner")
+# Programs and modules that start their own processes on the cards, each with the word that has to follow it.
 _LAUNCHERS = {
-    **dict.fromkeys(("torchrun", "accelerate-launch", "deepspeed", "horovodrun", "mpirun", "mpiexec"), ""),
-    **dict.fromkeys(("torch.distributed.run", "torch.distributed.launch", "deepspeed.launcher.runner"), ""),
-    "accelerate.commands.launch": "",
+    **dict.fromkeys(("torchrun", "torch.distributed.run", "torch.distributed.launch", *DEEPSPEED), ""),
+    **dict.fromkeys(
+        ("accelerate-launch", "accelerate.commands.launch", "horovodrun", "mpirun", "mpiexec"), ""
+    ),
+    **dict.fromkeys(("vllm.entrypoints.openai.api_server", "sglang.launch_server"), ""),
     **dict.fromkeys(("accelerate", "accelerate.commands.accelerate_cli"), "launch"),
     **dict.fromkeys(("fabric", "colossalai", "tune"), "run"),
 }
-ENVIRONMENT_MANAGERS = (
-    "uv",
-    "uvx",
-    "conda",
-    "mamba",
-    "micromamba",
-    "pixi",
-    "poetry",
-    "pipenv",
-    "pdm",
-    "hatch",
+
+
+class _Wrapper(NamedTuple):
+    """The syntax of a program that runs the rest of its command line.
+
+    An option that is missing here is taken to have no value. At worst its value is then mistaken for the
+    program, and the command starts once.
+    """
+
+    options_with_value: str = ""
+    verb: str | None = None
+    operands: int = 0  # Words between its options and the program, such as timeout's duration.
+
+
+_UV_OPTIONS = (
+    "-p --python -w --with --with-editable --with-requirements --from --extra --no-extra --group --no-group "
+    "--only-group --package --env-file --project --directory --config-file --cache-dir --color --index "
+    "--default-index -i --index-url --extra-index-url -f --find-links --index-strategy --prerelease "
+    "--resolution --exclude-newer --link-mode --torch-backend"
 )
-_WRAPPERS = (
-    *ENVIRONMENT_MANAGERS,
-    *("env", "exec", "eval", "nice", "ionice", "nohup", "setsid", "stdbuf", "time", "timeout"),
-    *("numactl", "taskset", "nsys", "ncu", "xvfb-run"),
-)
-# The value of one of these may bear the name of a program, as in `uv run --with deepspeed`.
-_NAMING_OPTIONS = ("-n", "--name", "-p", "--python", "-w", "--with", "--extra", "--group", "-e", "--package")
+_CONDA = _Wrapper("-n --name -p --prefix -r --root-prefix -e --env --cwd", "run")
+ENVIRONMENT_MANAGERS = {
+    "uv": _Wrapper(_UV_OPTIONS, "run"),
+    "uvx": _Wrapper(_UV_OPTIONS),
+    **dict.fromkeys(("conda", "mamba", "micromamba"), _CONDA),
+    **dict.fromkeys(
+        ("pixi", "poetry", "pipenv", "pdm", "hatch"),
+        _Wrapper("-e --env --environment --manifest-path -C --directory -p -P --project", "run"),
+    ),
+}
+_WRAPPERS = {
+    **ENVIRONMENT_MANAGERS,
+    **dict.fromkeys(("nohup", "setsid"), _Wrapper()),
+    **dict.fromkeys(("nice", "ionice"), _Wrapper("-n -c --adjustment --class --classdata")),
+    "env": _Wrapper("-u --unset -C --chdir"),
+    "stdbuf": _Wrapper("-i -o -e"),
+    "time": _Wrapper("-f --format -o --output"),
+    "timeout": _Wrapper("-s --signal -k --kill-after", operands=1),
+    "taskset": _Wrapper(operands=1),
+    "numactl": _Wrapper("-N --cpunodebind -m --membind -C --physcpubind -i --interleave -p --preferred"),
+}
 CONTAINER_ENGINES = ("docker", "podman")
 SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
 INTERACTIVE_SHELLS = (*SHELLS, "fish", "tcsh", "csh", "busybox")
@@ -43,10 +68,16 @@ class Program(NamedTuple):
 
     place: int  # The index of its first word in the command.
     runs_python: bool
-    is_launcher: bool = False
     script: str | None = None
     module: str | None = None
     code: str | None = None  # The text after -c.
+    launcher: str | None = None  # Its name, if it is a known launcher.
+    arguments_place: int = 0  # The index of a launcher's first argument.
+
+    @property
+    def starts_for_each_card(self) -> bool:
+        """The one rule for launching. Every other command starts once."""
+        return self.runs_python and not self.launcher and bool(self.script or self.module or self.code)
 
 
 def is_python(word: str) -> bool:
@@ -58,49 +89,74 @@ def is_shell(word: str) -> bool:
 
 
 def program(words: Sequence[str]) -> Program | None:
-    """Returns None for an empty command, and for a wrapper around nothing that is known."""
-    wrapped = bool(words) and os.path.basename(words[0]) in _WRAPPERS
-    for place, word in enumerate(words):
-        rest = words[place + 1 :]
-        if place and (words[place - 1] in _NAMING_OPTIONS or re.match(r"[\w-]+=", word)):
-            continue
-        if _launches(os.path.basename(word), rest):
-            return Program(place, runs_python=True, is_launcher=True)
-        if is_python(word):
-            return _under_python(place, rest)
-        if place and word in ("-m", "--module") and os.path.basename(words[0]) == "uv":
-            return _under_python(place, ["-m", *rest])
-        if is_shell(word):
-            return _under_shell(place, rest)
-        if not wrapped or word.endswith((".py", ".sh")) or (word.startswith("./") and os.path.isfile(word)):
-            return Program(place, runs_python=word.endswith(".py"), script=word)
+    """Returns None for an empty command, and for a wrapper around nothing."""
+    place = 0
+    while place < len(words):
+        word, name = words[place], os.path.basename(words[place])
+        if (inner := _after_wrapper(words, place)) is None:
+            if is_python(word):
+                return _under_python(words, place)
+            if is_shell(word):
+                return _under_shell(words, place)
+            return _as_launcher(name, words, place, place + 1) or Program(place, word.endswith(".py"), word)
+        if name == "uv" and inner < len(words) and {"-m", "--module"} & set(words[place:inner]):
+            module = words[inner]
+            return _as_launcher(module, words, inner, inner + 1) or Program(inner, True, module=module)
+        place = inner
     return None
 
 
-def _launches(name: str, rest: Sequence[str]) -> bool:
-    return name in _LAUNCHERS and _LAUNCHERS[name] in ("", *rest[:1])
+def _after_wrapper(words: Sequence[str], place: int) -> int | None:
+    """Returns the index of the wrapped command, or None if the word at `place` does not wrap one."""
+    if not (wrapper := _WRAPPERS.get(os.path.basename(words[place]))):
+        return None
+    verb, operands = wrapper.verb, wrapper.operands
+    place += 1
+    while place < len(words):
+        word = words[place]
+        if word.startswith("-") or re.match(r"\w+=", word):
+            place += word in wrapper.options_with_value.split()
+        elif verb:
+            if word != verb:
+                return None
+            verb = None
+        elif operands:
+            operands -= 1
+        else:
+            break
+        place += 1
+    return place
 
 
-def _under_python(place: int, words: Sequence[str]) -> Program:
-    for position, word in enumerate(words):
-        rest = words[position + 1 :]
-        if position and words[position - 1] in ("-W", "-X"):
+def _as_launcher(name: str, words: Sequence[str], place: int, arguments_place: int) -> Program | None:
+    if name in _LAUNCHERS and _LAUNCHERS[name] in ("", *words[arguments_place : arguments_place + 1]):
+        return Program(place, runs_python=True, launcher=name, arguments_place=arguments_place)
+    return None
+
+
+def _under_python(words: Sequence[str], place: int) -> Program:
+    for position, word in enumerate(words[place + 1 :], place + 1):
+        if words[position - 1] in ("-W", "-X"):
             continue
         if found := re.fullmatch(r"-[bBdEiIOPqsSuvx]*([mc])(.*)", word, re.DOTALL):
-            value, *rest = [found[2], *rest] if found[2] else rest or [""]
+            after = position + (1 if found[2] else 2)
+            value = found[2] or "".join(words[position + 1 : after])
             if found[1] == "c":
                 return Program(place, runs_python=True, code=value)
-            return Program(place, runs_python=True, is_launcher=_launches(value, rest), module=value)
+            return _as_launcher(value, words, place, after) or Program(place, runs_python=True, module=value)
+        if word == "-":
+            break
         if not word.startswith("-"):
-            return Program(place, True, _launches(os.path.basename(word), rest), script=word)
+            launcher = _as_launcher(os.path.basename(word), words, place, position + 1)
+            return launcher or Program(place, runs_python=True, script=word)
     return Program(place, runs_python=True)
 
 
-def _under_shell(place: int, words: Sequence[str]) -> Program:
+def _under_shell(words: Sequence[str], place: int) -> Program:
     inline = False
-    for position, word in enumerate(words):
+    for position, word in enumerate(words[place + 1 :], place + 1):
         if word.startswith(("-", "+")):
             inline |= bool(re.fullmatch(r"-[a-zA-Z]*c[a-zA-Z]*", word))
-        elif not (position and re.fullmatch(r"[-+][a-zA-Z]*[oO]", words[position - 1])):
+        elif not re.fullmatch(r"[-+][a-zA-Z]*[oO]", words[position - 1]):
             return Program(place, False, code=word) if inline else Program(place, False, script=word)
     return Program(place, runs_python=False)

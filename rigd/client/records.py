@@ -157,6 +157,7 @@ class Job(TypedDict):
     fast_speedup: float | None
     observed: Observed | None
     advice: list[str]
+    suggested_launcher: Literal["ddp", "none"] | None
     stall: Stall | None
     energy_j: float | None
     energy_complete: bool
@@ -654,6 +655,7 @@ class Offer(TypedDict):
     lines: list[str]
     busbw_gb_per_s: float | None
     timing: Timing | None
+    unfinished_accum: int | None
     kept: Batch | None
 
 
@@ -746,6 +748,7 @@ class Forecast(Answer):
     host_buffer: bool
     noise_scale: float | None
     awaits_noise: bool
+    unsized: bool
 
 
 class CapEffect(TypedDict):

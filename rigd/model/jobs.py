@@ -17,6 +17,7 @@ from rigd.runtime.jobfiles import Parallelism
 
 JobState = Literal["queued", "held", "running", "succeeded", "failed", "cancelled", "timed_out", "lost"]
 Kind = Literal["batch", "service", "shell"]
+Launcher = Literal["ddp", "none"]
 
 ClockMhz = Annotated[int, Meta(ge=300, le=4000)]
 Priority = Annotated[int, Meta(ge=-1000, le=1000)]
@@ -53,7 +54,7 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     """A job to run or to plan. Its strings may hold bytes that are not UTF-8, as surrogate escapes."""
 
     gpus: str = "1"
-    launcher: Literal["ddp", "none"] = "ddp"
+    launcher: Launcher = "ddp"
     command: tuple[str, ...] = ()
     script: str | None = None  # The script's absolute path, under which its measurements are kept.
     uses_helper: bool = False  # True if the script was seen to import rigd.train.
@@ -270,6 +271,7 @@ class Job(Struct, frozen=True, kw_only=True):
     fast_speedup: float | None = None  # An iteration's measured time without --fast, over its time with it.
     observed: Observed | None = None
     advice: tuple[str, ...] = ()
+    suggested_launcher: Launcher | None = None  # Set if the job failed for want of this --launcher.
     stall: Stall | None = None
     energy_j: float | None = None
     energy_complete: bool = True  # False if some of the energy went unmeasured.
@@ -344,6 +346,7 @@ class Profile(Struct, frozen=True):
     accum: int | None = None  # The k that it was given.
     k_is_set_once: bool = False  # True if a framework or {accum} took k, so that it could not change.
     finished: bool = False  # True if the job ran to its end, so that no later one resumes it.
+    hosts: tuple[str, ...] = ()  # Set if the job spanned these rigs, and `timing` includes their network.
 
 
 class Forecast(Struct, frozen=True):
@@ -363,3 +366,4 @@ class Forecast(Struct, frozen=True):
     host_buffer: bool = False
     noise_scale: float | None = None  # The gradient's noise in an earlier run, in micro-batches.
     awaits_noise: bool = False  # True if `accum` is only what the links need, and the noise may permit less.
+    unsized: bool = False  # True if {accum} is 1 for want of an earlier run to go by.

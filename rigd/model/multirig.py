@@ -30,6 +30,7 @@ class Offer(Struct, frozen=True):
     lines: Annotated[tuple[Line, ...], Meta(max_length=8)] = ()  # Its cards and slowest link, in words.
     busbw_gb_per_s: Rate | None = None
     timing: Timing | None = None  # What the script's last run on these machines measured.
+    unfinished_accum: Amount | None = None  # That run's k, if this one may resume its checkpoint.
     kept: Batch | None = None  # The batch of this part's earlier attempt.
 
 

@@ -104,6 +104,7 @@ class Tracking(TypedDict):
 
 
 class _LaunchOptions(TypedDict, total=False):
+    users_env: dict[str, str]  # `env` without what rigd has added.
     interactive: bool
     keeps_output: bool  # False for a shell whose screen is not to be stored.
     may_start_containers: bool
@@ -138,6 +139,7 @@ Stop = Literal["cancelled", "timed_out", "interrupted"]
 
 class _OutcomeDetails(TypedDict, total=False):
     halt: Halt
+    lacked_rank: bool  # True if the command failed over a missing RANK or WORLD_SIZE.
     ctrl_c: bool
     ended_monotonic_s: float
     unlogged_bytes: int

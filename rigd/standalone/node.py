@@ -1,6 +1,5 @@
 """Runs this node's ranks under the same supervisor and the same plan as the daemon would."""
 
-import itertools
 import os
 import select
 import signal
@@ -16,15 +15,15 @@ import msgspec
 from msgspec.structs import replace
 
 import rigd
-from rigd.base import cudafit
+from rigd.base import cudafit, jobenv
 from rigd.errors import RigError
 from rigd.host import sockets
 from rigd.host.jobfolder import JobFolder
 from rigd.model.config import JobSettings
 from rigd.model.jobs import Caller, Job, Order, Request, Want
 from rigd.model.multirig import Offer, Seat
-from rigd.policy.jobs import launch, multirig, records
-from rigd.policy.jobs.ending import STARTS_ONCE, ending, overruled
+from rigd.policy.jobs import hints, launch, multirig, records
+from rigd.policy.jobs.ending import ending, misstarted, overruled
 from rigd.policy.jobs.reports import Reported, fold
 from rigd.runtime import jobfiles
 from rigd.runtime.reports import Report
@@ -45,7 +44,7 @@ class Node:
         note: Callable[[str], None],
     ) -> None:
         self._request = request = msgspec.convert(asked, Request)
-        self._interface, self._patience_s, self._out, self._note = interface, patience_s, out, note
+        self._interface, self._patience_s, self._out = interface, patience_s, out
         self._allocation = allocation = schedulers.read(request.env)
         if allocation.nodes > 1:
             multirig.check(request)
@@ -68,34 +67,26 @@ class Node:
             driver_version = cudafit.read_driver_version()
             # With no card, or no driver, there is nothing that training on the CPU would waste.
             env = {} if self._cards and driver_version else {cudafit.ALLOW_CPU_VARIABLE: "1"}
-            site = launch.Site(f"{name}/lib", (), env, "rigd: ", JobSettings(), driver_version)
-            for attempt in itertools.count(1):
-                job, halt = self._attempt(attempt, offer, site, Path(name))
-                if halt == "own_ranks" and self._allocation.nodes == 1:
-                    self._note(STARTS_ONCE)
-                    self._request = replace(self._request, launcher="none")
-                else:
-                    break
-        return job
+            site = launch.Site(
+                f"{name}/lib", (), env, "rigd: ", JobSettings(), driver_version, keeps_measurements=False
+            )
+            return self._run_in(Path(name), offer, site)
 
-    def _attempt(
-        self, attempt: int, offer: Offer, site: launch.Site, parent: Path
-    ) -> tuple[Job, jobfiles.Halt | None]:
+    def _run_in(self, parent: Path, offer: Offer, site: launch.Site) -> Job:
         request, allocation = self._request, self._allocation
-        folder = JobFolder(parent, 0, attempt, os.geteuid())
+        folder = JobFolder(parent, 0, 1, os.geteuid())
         folder.path.mkdir()
-        seat, rendezvous = self._meet(offer, allocation.port, site)
+        seat, rendezvous = self._meet(offer, site)
         order = Order(
             Caller(os.getuid(), os.getgid(), self._request.env.get("USER") or str(os.getuid())),
-            request,
+            replace(request, env=jobenv.users_own(request.env)),
             Want(),
         )
         order = multirig.seated(order, seat)
         foreseen = multirig.forecast(request, seat)
-        plan = launch.plan_at_launch(request, foreseen, multirig.is_measured(seat), seat.world_size)
+        plan = launch.plan_at_launch(request, foreseen, is_measured=False)
         job = replace(
             records.new(_job_id(allocation), order, time.time()),
-            attempt=attempt,
             ranks=offer.cards if request.launcher == "ddp" else 1,
             first_rank=seat.first_rank,
             plan=plan,
@@ -115,9 +106,9 @@ class Node:
         spec = launch.launch(job, order, setting, site)
         spec["mps"] = None  # whether jobs share through it is the scheduler's affair
         outcome = self._supervise(spec, rendezvous, folder.path)
-        return self._read_back(job, order, folder, offer, outcome), outcome.get("halt")
+        return self._read_back(job, order, folder, offer, outcome)
 
-    def _meet(self, offer: Offer, port: int, site: launch.Site) -> tuple[Seat, Sidecar | None]:
+    def _meet(self, offer: Offer, site: launch.Site) -> tuple[Seat, Sidecar | None]:
         allocation, request = self._allocation, self._request
         names = allocation.names or tuple(f"node {n}" for n in range(allocation.nodes))
         if allocation.nodes == 1:
@@ -130,7 +121,7 @@ class Node:
             position=allocation.position,
             address=address,
             listen=address if local else "",  # its own name may resolve to loopback, as on Debian
-            port=port,
+            port=allocation.port,
             patience_s=self._patience_s,
             offer=msgspec.to_builtins(offer),
         )
@@ -150,7 +141,7 @@ class Node:
         offers = msgspec.convert(rendezvous.offers, tuple[Offer, ...])
         interface = self._interface or ("lo" if local else None)
         return Seat(
-            names, offers, allocation.position, allocation.run_id, address, port, interface
+            names, offers, allocation.position, allocation.run_id, address, allocation.port, interface
         ), rendezvous
 
     def _supervise(self, spec: jobfiles.Launch, rendezvous: Sidecar | None, folder: Path) -> jobfiles.Outcome:
@@ -170,9 +161,11 @@ class Node:
     ) -> Job:
         objections = (folder.read(name, str) for name in (jobfiles.REFUSAL, jobfiles.NEVER_UPDATED))
         end = ending(outcome, None, None, None)
-        end = overruled(end, *objections) or end
+        end = overruled(end, *objections) or misstarted(outcome, order.request) or end
         reported = Reported(folder.read(jobfiles.REPORT, Report), folder.observations())
         job = fold(job, order, reported, offer.cards, has_succeeded=end.state == "succeeded").job
+        assert order.seat
+        job = hints.with_hints(job, order, outcome, order.seat.world_size, cards_seen_in_use=0)
         return records.ended(job, changed(end, state="failed") if end.state == "held" else end, time.time())
 
     def record(self, job: Job) -> dict[str, Any]:

@@ -119,6 +119,6 @@ def test_a_job_that_would_train_on_the_cpu_beside_real_cards_is_stopped(start, d
     rig.write("train.py", f"{disguise}\n{(SCRIPTS / 'ddp.py').read_text()}")
     # The variable is all that the simulator sets, and a shell script hides the interpreter from rigctl.
     rig.write("train.sh", "env -u RIGD_ALLOW_CPU python train.py\ntouch went-on")
-    done = rig.ctl("run", "train.sh", "--gpus", 2, "--no-observe")
+    done = rig.ctl("run", "train.sh", "--launcher", "ddp", "--gpus", 2, "--no-observe")
     assert (done.returncode, "of 2:" in done.stdout, (rig.folder / "went-on").exists()) == (125, False, False)
     assert all(words in rig.job(1)["reason"] for words in named), rig.job(1)["reason"]

@@ -101,7 +101,6 @@ def test_a_frameworks_job_that_never_reaches_k_does_not_succeed(rig):
     [
         ("lightning", ("--launcher", "none")),
         ("lightning, spawning", ("--launcher", "none")),
-        ("lightning, spawning", ()),
     ],
 )
 @preload("lightning")

@@ -72,14 +72,14 @@ class Agent:
             "warnings": warnings,
         }
 
-    def offer(self) -> Any:
-        return self._client.call("POST", "plan/offer", self._request)
+    def offer(self, hosts: list[str]) -> Any:
+        return self._client.call("POST", "plan/offer", {**self._request, "hosts": hosts})
 
     def plan(self, seat: "records.Seat") -> Any:
         return self._client.call("POST", "plan/team", {"request": self._request, "seat": seat})
 
-    def submit(self, hosts: list[str]) -> Any:
-        job: records.JobAnswer = self._client.call("POST", "jobs", {**self._request, "hosts": hosts})
+    def submit(self, changes: "records.Request") -> Any:
+        job: records.JobAnswer = self._client.call("POST", "jobs", self._request | changes)
         self._job_id = job["id"]
         return job
 

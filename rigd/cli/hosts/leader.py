@@ -47,10 +47,11 @@ class Leader:
         self._given_up: list[Remote] = []  # These are the parts that the leader cancelled.
         self._trouble: RigError | None = None
 
-    def submit(self) -> None:
+    def submit(self, changes: "records.Request") -> None:
+        """Queues a part on each rig, with these changes to what the command line asks for."""
         try:
             for rig in self._rigs:
-                rig.submit([each.name for each in self._rigs])
+                rig.submit({**changes, "hosts": [each.name for each in self._rigs]})
         except BaseException as error:
             self._cancel()
             raise (not_run(error) if isinstance(error, RigError) else error) from None
@@ -218,7 +219,7 @@ def go_quiet() -> None:
 
 def run(group: RigGroup, detach: bool, as_json: bool) -> int:
     leader = Leader(group, sys.stderr if as_json else sys.stdout)
-    leader.submit()
+    leader.submit({})
     if detach:
         if as_json:
             print_json(leader.record())

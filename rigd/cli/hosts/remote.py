@@ -91,8 +91,8 @@ class Remote:
             return BadInput(f"on {self.name}: {cause.removeprefix('rigctl: ')}")
         return ssh.failure(self.name, code, lines[-1].removeprefix("ssh: ")[:200])
 
-    def submit(self, hosts: list[str]) -> None:
-        self.job = self.ask("submit", hosts=hosts)
+    def submit(self, changes: "records.Request") -> None:
+        self.job = self.ask("submit", changes=changes)
         self.submitted = True
 
     def post(self, action: str, **body: object) -> "records.JobAnswer":

@@ -38,11 +38,41 @@ def for_script(script: str, arguments: Sequence[str], python: str | None, as_com
     return [*_starter(script, python), *arguments]
 
 
+def _shebang(content: bytes) -> list[str]:
+    """Returns the interpreter that a script's first line names, with its arguments."""
+    first_line = os.fsdecode(content.removeprefix(b"\xef\xbb\xbf").partition(b"\n")[0])
+    return first_line[2:].split() if first_line.startswith("#!") else []
+
+
+def program_of(command: Sequence[str], script: str | None, python: str | None) -> commandline.Program | None:
+    """Returns what a command runs. `python` is the path of --python, which may bear any name."""
+    words = ["python" if word == python else word for word in command]
+    if (
+        script
+        and words[0] == os.path.abspath(script)
+        and any(map(commandline.is_python, _shebang(read(script))))
+    ):
+        words.insert(0, "python")
+    return commandline.program(words)
+
+
+def source_file(command: Sequence[str], program: commandline.Program | None) -> str | None:
+    """Returns the script or module that a command names, if that is a file."""
+    if program is None:
+        return None
+    names = [program.script or ""]
+    if program.launcher:
+        names = [word for word in command[program.place :] if word.endswith(".py")][:1]
+    elif program.module:
+        path = program.module.replace(".", os.sep)
+        names = [f"{path}.py", os.path.join(path, "__main__.py")]
+    return next((name for name in names if os.path.isfile(name) and os.access(name, os.R_OK)), None)
+
+
 def _starter(script: str, python: str | None) -> list[str]:
     """Returns the words that start a file which does not end in .py."""
     content, runnable = read(script), os.access(script, os.X_OK)
-    first_line = os.fsdecode(content.removeprefix(b"\xef\xbb\xbf").partition(b"\n")[0])
-    named = first_line[2:].split() if first_line.startswith("#!") else []
+    named = _shebang(content)
     if any(map(commandline.is_python, named)):
         return [os.path.abspath(script)] if runnable and not python else [find_python(python), script]
     if b"\0" in content[:4096]:
@@ -51,7 +81,7 @@ def _starter(script: str, python: str | None) -> list[str]:
         return [os.path.abspath(script)] if runnable else [find_python(python), script]
     if not (named or runnable or script.endswith((".sh", ".bash"))):
         return [find_python(python), script]
-    if first_line.endswith("\r") or content.startswith(b"\xef\xbb\xbf"):
+    if content.partition(b"\n")[0].endswith(b"\r") or content.startswith(b"\xef\xbb\xbf"):
         raise BadInput(
             f"{script} was saved for Windows, and a shell cannot read it.",
             f"Convert it with `dos2unix {script}`.",
@@ -106,4 +136,4 @@ def interpreter(command: Sequence[str]) -> str | None:
         return None
     if commandline.is_python(path):
         return os.path.abspath(path)
-    return shutil.which("python", path=os.path.dirname(path)) if program.is_launcher else None
+    return shutil.which("python", path=os.path.dirname(path)) if program.launcher else None

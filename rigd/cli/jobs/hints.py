@@ -1,11 +1,11 @@
-"""Shows a command line that `run` cannot take as it was probably meant."""
+"""Shows a command line that `run` cannot take, or that has failed, as it was probably meant."""
 
 import os
 import shlex
 import shutil
 
 from rigd.base import commandline
-from rigd.base.options import Parser
+from rigd.base.options import Parser, split_at_dashes
 from rigd.cli.common import long_options
 from rigd.errors import BadInput
 
@@ -16,6 +16,17 @@ _TORCHRUN_OPTIONS = {
     "--standalone": 0,
 }
 _NEVER_A_SCRIPTS = ("--nproc-per-node", "--standalone")
+
+
+def with_launcher(prog: str, arguments: list[str], launcher: str) -> str:
+    """Returns the command as it was typed, with this --launcher in place of any other."""
+    own = split_at_dashes(arguments)[0]
+    kept = [
+        word
+        for before, word in zip(["", *own], own, strict=False)
+        if "--launcher" not in (before, word.partition("=")[0])
+    ]
+    return f"{prog} {shlex.join([*kept, '--launcher', launcher, *arguments[len(own) :]])}"
 
 
 def script_among(words: list[str]) -> str | None:

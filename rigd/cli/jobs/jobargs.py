@@ -8,11 +8,11 @@ import shutil
 import zlib
 from typing import TYPE_CHECKING, NamedTuple
 
+from rigd.base.commandline import CONTAINER_ENGINES
 from rigd.base.options import Parser, split_at_dashes
 from rigd.base.paths import find_socket
 from rigd.cli.common import add_power_options, verb_parser, whole_number
 from rigd.cli.jobs import commands, hints, queueargs
-from rigd.cli.jobs.ownranks import CommandScan
 from rigd.costmodel.accum import DEFAULT_MAX_ACCUM, parse_accum
 from rigd.costmodel.methods import CHOICES, is_fast_by_default
 from rigd.errors import BadInput
@@ -28,7 +28,6 @@ class JobArguments(NamedTuple):
     options: argparse.Namespace
     request: "records.Request"
     python: str | None  # This interpreter runs the job. It is None where the command does not show it.
-    scan: CommandScan
 
 
 def _parameter_count(value: str) -> int:
@@ -96,7 +95,7 @@ def launch_parser(verb: str, description: str, examples: str) -> Parser:
     add(
         "--launcher",
         choices=("ddp", "none"),
-        help="one rank for each card, or the command once (default: once if it starts ranks itself)",
+        help="one rank for each card, or the command once (default: ddp for a Python script or module)",
     )
     add("--python", metavar="PATH", help="the interpreter (default: python on your PATH)")
     add(
@@ -160,10 +159,9 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
         command = commands.for_script(
             script, passed, options.python, hints.as_command(parser, own, rest, passed)
         )
-    # The interpreter of --python may bear any name.
     python = commands.find_python(options.python) if options.python else None
-    by_name = ["python" if word == python else word for word in command]
-    scan = CommandScan(by_name)
+    program = commands.program_of(command, script, python)
+    runs_python = bool(program and program.runs_python)
     if "detach" in options and options.service:  # RIGD_ACCUM and RIGD_FAST are meant for training.
         options.launcher, options.fast = options.launcher or "none", bool(options.fast)
     elif options.accum is None:
@@ -171,14 +169,18 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
     if options.fast is None:
         options.fast = is_fast_by_default()
     sizing = _sizing(options)
-    source = commands.read(script) if script else scan.python_source
+    source_file = script or commands.source_file(command, program)
+    source = commands.read(source_file) if source_file else b""
+    if program and program.code and runs_python:
+        source = os.fsencode(program.code)
     request: records.Request = {
         "gpus": options.gpus,
-        "launcher": options.launcher or ("none" if scan.starts_ranks else "ddp"),
+        "launcher": options.launcher
+        or ("ddp" if not command or (program and program.starts_for_each_card) else "none"),
         "command": command,
         "script": script and os.path.realpath(script),
         "script_digest": f"{zlib.crc32(source):x}" if script or source else None,
-        "uses_helper": bool(_IMPORTS_RIGD_TRAIN.search(scan.python_source)),
+        "uses_helper": runs_python and bool(_IMPORTS_RIGD_TRAIN.search(source)),
         "accumulate": bool(options.global_batch or (options.accum and sizing["accum"] != 1)),
         "observe": not options.no_observe,
         "fix_sync": options.fix_sync,
@@ -193,12 +195,13 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
         request["fast"] = True
     if "detach" in options:
         request |= _for_daemon(options)
-        request["may_start_containers"] = options.service or scan.starts_containers
-        request["source_file"] = (found := script or scan.script) and os.path.abspath(found)
+        names_engine = any(os.path.basename(word) in CONTAINER_ENGINES for word in command)
+        request["may_start_containers"] = options.service or names_engine or not runs_python
+        request["source_file"] = source_file and os.path.abspath(source_file)
     interpreter = python if python in command else commands.interpreter(command)
     if interpreter and "detach" in options:
         request.setdefault("python", interpreter)
-    return JobArguments(options, request, interpreter, scan)
+    return JobArguments(options, request, interpreter)
 
 
 def _sizing(options: argparse.Namespace) -> "records.Sizing":

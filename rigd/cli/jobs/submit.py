@@ -1,7 +1,6 @@
 """Checks and queues a job, for the verbs that start one."""
 
 import os
-import re
 import shutil
 import signal
 from collections.abc import Callable
@@ -17,15 +16,13 @@ from rigd.cli.common import (
     note_missing_output,
     print_json,
 )
-from rigd.cli.jobs import attach, commands, jobargs
+from rigd.cli.jobs import attach, commands, hints, jobargs
 from rigd.client import Client
 from rigd.errors import EXIT_NOT_RUN, BadInput, RigError
 
 if TYPE_CHECKING:
     from rigd.cli.jobs import preflight
     from rigd.client import records
-
-_KNOWS_RANKS = re.compile(rb"(?i)distributed|ddp|rank|accelerate|lightning|trainer|deepspeed|horovod|rigd")
 
 
 def submit(
@@ -98,25 +95,30 @@ def watch(
     return job, relay.has_gap
 
 
-def note_ending(job: "records.JobAnswer") -> None:
+def note_next_command(job: "records.Job", verb: str, arguments: list[str]) -> None:
+    if launcher := job["suggested_launcher"]:
+        note(f"Run: {hints.with_launcher(f'rigctl {verb}', arguments, launcher)}")
+
+
+def note_ending(job: "records.JobAnswer", verb: str, arguments: list[str]) -> None:
     note_advice(job)
     note_missing_output(job)
     if job["state"] != "succeeded" or job["reason"]:
         note(ending(job))
-    if job["state"] == "failed" and (job["ranks"] or 0) > 1:
+    note_next_command(job, verb, arguments)
+    if job["state"] == "failed" and (job["ranks"] or 0) > 1 and not job["suggested_launcher"]:
         note(f"`rigctl logs {job['id']} --rank N` shows all that one rank wrote.")
 
 
 def check(asked: jobargs.JobArguments, read_hardware: "Callable[[], preflight.Hardware]") -> list[str]:
     """Refuses a job that could not train, and returns warnings for one that may not train as is meant."""
-    request, options, scan = asked.request, asked.options, asked.scan
+    request, options = asked.request, asked.options
     command = request["command"]
     if not command:
         raise BadInput("there is nothing to run.", "Give a script, as in: rigctl run train.py --gpus all")
     if not shutil.which(command[0], path=_environment(asked).get("PATH")):
         raise BadInput(f"there is no command {command[0]}.", "Check its spelling and your PATH.")
     warnings = [
-        _check_pythonpath(asked),
         options.python and commands.unheeded_python(command, options.python),
     ]
     several = request["gpus"].strip() != "1" and not request["gpus"].endswith(",")
@@ -127,34 +129,7 @@ def check(asked: jobargs.JobArguments, read_hardware: "Callable[[], preflight.Ha
         if request["script"] and trains:
             preflight.require_torch(asked.python, folder)
         warnings.append(preflight.check_cuda(asked.python, folder, trains, several, read_hardware))
-        if (
-            request["script"]
-            and request["launcher"] == "ddp"
-            and several
-            and not _KNOWS_RANKS.search(scan.python_source)
-        ):
-            warnings.append(
-                "the script shows no sign of DDP. Unless it imports that from elsewhere, "
-                "each card will run a separate copy of it."
-            )
     return [warning for warning in warnings if warning]
-
-
-def _check_pythonpath(asked: jobargs.JobArguments) -> str | None:
-    request, script = asked.request, asked.scan.replaces_pythonpath_in
-    if script is None:
-        return None
-    cause = f"{script} replaces PYTHONPATH, through which rigd enters the ranks"
-    mend = "Keep what is on it, as in PYTHONPATH=.:$PYTHONPATH."
-    if request["accumulate"] or request["fix_sync"] or request["compress"] not in (None, "off"):
-        raise BadInput(f"{cause}, so --accum, --fix-sync and --compress cannot apply.", mend)
-    if request.get("fast"):
-        return f"{cause}, so --fast can do nothing. {mend}"
-    return (
-        f"{cause}, so they are not observed. {mend}"
-        if request["observe"] and request.get("kind") != "service"
-        else None
-    )
 
 
 def _environment(asked: jobargs.JobArguments) -> dict[str, str]:

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 INTERRUPTS = {signal.SIGINT, signal.SIGHUP, signal.SIGTERM, signal.SIGQUIT}
 READ_BYTES = 2**16
 SIZE_EVERY_S = 0.1
-MOST_REPEATED_BYTES = 2**26
 _STDIN, _STDOUT = 0, 1
 
 
@@ -40,8 +39,6 @@ class Session:
         self._connection: socket.socket | None = None
         self._rest = memoryfile.create("rigd-output")
         self._unsent = bytearray()
-        # A second attempt, as after a measuring run, gets what the first was given of a pipe.
-        self._piped: bytearray | None = bytearray()
         self._has_input = True
         self._size = self._read_size()
         self._modes = ScreenModes()
@@ -64,9 +61,6 @@ class Session:
                 self._job = attach.wait_for(self._client, self._job["id"], "ended", timeout_s=0.5)
             if attach.has_ended(self._job):
                 return self._job
-            if self._job["attempt"] > attempt:
-                why = self._job["earlier"][-1]["reason"]
-                note(f"job {self._job['id']}: {why}. Attempt {attempt + 1} follows.")
             self._job = attach.wait_for(self._client, self._job["id"], "started", timeout_s=0.5)
 
     def _is_running(self, attempt: int) -> bool:
@@ -79,13 +73,9 @@ class Session:
                 self._connection = _connection_in(self._job["terminal_folder"] or "")
                 break
             self._job = attach.wait_for(self._client, self._job["id"], "ended", timeout_s=0.02)
-        if self._piped is None:
-            raise RigError(
-                "the job has started again, and its input was too long to repeat.", "Give it a file."
-            )
         modes = termios.tcgetattr(_STDIN) if self.is_terminal else None
         hello = terminalwire.Hello(modes=modes, size=self._size)
-        self._unsent = bytearray(terminalwire.json_frame(terminalwire.HELLO, hello)) + self._piped
+        self._unsent = bytearray(terminalwire.json_frame(terminalwire.HELLO, hello))
         os.ftruncate(self._rest, os.lseek(self._rest, 0, os.SEEK_SET))
         with suppress(ConnectionError):
             if self._connection:
@@ -142,10 +132,6 @@ class Session:
         self._has_input = bool(typed)
         frame = terminalwire.frame(terminalwire.INPUT if typed else terminalwire.END_OF_INPUT, typed)
         self._unsent += frame
-        if self._piped is not None and not self.is_terminal:
-            self._piped += frame
-            if len(self._piped) > MOST_REPEATED_BYTES:
-                self._piped = None
 
     def _read_size(self) -> list[int]:
         with suppress(OSError):

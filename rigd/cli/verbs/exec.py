@@ -53,6 +53,7 @@ def main(arguments: list[str]) -> int:
         note(line)
     if job["reason"]:
         note(ending(job))
+    submit.note_next_command(job, "exec", arguments)
     if options.json:
         print_json(record)
     return exit_code(job)

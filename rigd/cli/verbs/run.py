@@ -20,14 +20,14 @@ EXAMPLES = """examples:
   rigctl run train.py --gpus all --fast
   rigctl run train.py --gpus 4 --accum 8 -- --lr 3e-4
   rigctl run --gpus 8 -- torchrun --nproc-per-node 8 train.py
-  rigctl run finetune.py --gpus 0-7 --params 350M --step-ms 120 -- --accumulation {accum}
+  rigctl run finetune.py --gpus 0-7 -- --accumulation {accum}
   rigctl run train.py --gpus all --power 200 --clock 1500
   rigctl run -d train.py --share 6G --time-limit 2h --sweep lr=1e-3,3e-4 -- --lr {lr}
   rigctl run train.py --hosts rig1,rig2 --gpus all --tensorboard runs
   rigctl run -i train.py
   rigctl run -d --service --preemptible --gpus 3, -- llama-server -m model.gguf
   rigctl run -d eval.py --after 12 --retries 2
-  rigctl run -d --gpus 1 --launcher none -- sh -c 'make eval'"""
+  rigctl run -d --gpus 1 -- sh -c 'make eval'"""
 
 
 def build_parser() -> Parser:
@@ -46,7 +46,9 @@ def main(arguments: list[str], ctrl_c_reaches_job: bool = True) -> int:
     if asked.options.interactive:
         from rigd.cli.jobs import terminal
 
-        return _conclude(terminal.follow(client, submit.submit(client, asked, terminal.INTERRUPTS)), False)
+        return _conclude(
+            terminal.follow(client, submit.submit(client, asked, terminal.INTERRUPTS)), arguments, False
+        )
     if not (asked.options.detach or asked.request["sweep"]):
         asked.request["attached"] = True
     job = submit.submit(client, asked, {signal.SIGINT})
@@ -54,7 +56,7 @@ def main(arguments: list[str], ctrl_c_reaches_job: bool = True) -> int:
         return submit.detach(job, job["ids"], asked.options.json)
     if len(job["ids"]) > 1:
         return _follow_sweep(client, job["ids"], asked.options.json)
-    return _follow(client, job, asked.options.json, ctrl_c_reaches_job)
+    return _follow(client, job, arguments, asked.options.json, ctrl_c_reaches_job)
 
 
 def _follow_sweep(client: Client, job_ids: list[int], as_json: bool) -> int:
@@ -69,19 +71,21 @@ def _follow_sweep(client: Client, job_ids: list[int], as_json: bool) -> int:
         return EXIT_CANCELLED
 
 
-def _follow(client: Client, job: "records.JobAnswer", as_json: bool, ctrl_c_reaches_job: bool) -> int:
+def _follow(
+    client: Client, job: "records.JobAnswer", arguments: list[str], as_json: bool, ctrl_c_reaches_job: bool
+) -> int:
     if not (watched := submit.watch(client, job, sys.stderr if as_json else sys.stdout, ctrl_c_reaches_job)):
         return EXIT_CANCELLED
     job, has_gap = watched
-    code = _conclude(job, as_json)
+    code = _conclude(job, arguments, as_json)
     if has_gap and not code:
         note(f"job {job['id']} succeeded, but output was dropped before it was read. A line marks the gap.")
         return EXIT_NOT_RUN
     return code
 
 
-def _conclude(job: "records.JobAnswer", as_json: bool) -> int:
-    submit.note_ending(job)
+def _conclude(job: "records.JobAnswer", arguments: list[str], as_json: bool) -> int:
+    submit.note_ending(job, "run", arguments)
     if as_json:
         print_json(job)
     return attach.exit_code(job)

@@ -4,7 +4,6 @@ import pwd
 from rigd.base.options import Parser
 from rigd.cli.common import add_power_options, ending, note, socket_parser
 from rigd.cli.jobs import attach, jobargs, queueargs, submit, terminal
-from rigd.cli.jobs.ownranks import CommandScan
 from rigd.client import Client
 
 DESCRIPTION = """Waits for cards, and starts your shell with them. The exit code is the shell's.
@@ -28,7 +27,7 @@ def build_parser() -> Parser:
 
 def main(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments)
-    asked = jobargs.JobArguments(options, queueargs.request(options), None, CommandScan([]))
+    asked = jobargs.JobArguments(options, queueargs.request(options), None)
     asked.request.update(
         {
             "kind": "shell",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from rigd.base import text
+from rigd.base import jobenv, text
 from rigd.daemon.rig import Rig
 from rigd.errors import BadInput, Forbidden, RigError, TooMany
 from rigd.model.cards import Card
@@ -15,7 +15,7 @@ from rigd.model.power import Cap
 from rigd.policy.cards import cardlist, vram
 from rigd.policy.jobs import kinds, launch, members, multirig, queue, sweep
 from rigd.policy.jobs.decisions import Start, Wait
-from rigd.policy.jobs.forecast import busbw_gb_per_s, describe_rig, forecast
+from rigd.policy.jobs.forecast import across_rigs, busbw_gb_per_s, describe_rig, forecast
 from rigd.policy.power import jobs as job_power
 from rigd.policy.power.asks import JobUse
 
@@ -33,7 +33,9 @@ def offer(rig: Rig, caller: Caller, request: Request) -> Offer:
 
 def offer_of(rig: Rig, order: Order, cards: Sequence[Card]) -> Offer:
     busbw = busbw_gb_per_s(cards, rig.links.benches(rig.cards()))
-    return Offer(len(cards), tuple(describe_rig(cards)), busbw, kept=order.kept)
+    profiles = rig.store.profiles(order.caller.uid) if order.request.hosts else []
+    timing, accum = across_rigs(order.request, len(cards), profiles)
+    return Offer(len(cards), tuple(describe_rig(cards)), busbw, timing, accum, order.kept)
 
 
 def _cards_for(rig: Rig, caller: Caller, request: Request) -> tuple[Order, list[Card], Sequence[str]]:
@@ -69,6 +71,7 @@ async def submit(rig: Rig, caller: Caller, request: Request) -> tuple[Job, list[
     if request.name == "":
         raise BadInput("the job's name is empty.", "Give it one, or leave it out.")
     require_own_scheduler(rig)
+    request = replace(request, env=jobenv.users_own(request.env))
     if request.hosts:
         multirig.check(request)
     kinds.check(request)

@@ -100,8 +100,7 @@ class Dispatcher:
             profiles = rig.store.profiles(order.caller.uid) if takes_k else []
             foreseen = forecast(request, cards, profiles, rig.links.benches(rig.cards()))
             measured = is_measured(request, len(cards), profiles)
-        ranks = seat.world_size if seat else len(cards)
-        return launch.plan_at_launch(request, foreseen, measured, ranks), foreseen
+        return launch.plan_at_launch(request, foreseen, measured), foreseen
 
     def schedule(self) -> bool:
         """Starts what can start. Returns whether a job is waiting for its caps.

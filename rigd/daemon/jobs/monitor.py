@@ -18,9 +18,9 @@ from rigd.daemon.store.store import Store
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, RigError
 from rigd.model.cards import Card
 from rigd.model.config import J_PER_KWH, Config, EnergySettings
-from rigd.model.jobs import Job, Order, Source
-from rigd.policy.jobs import kinds, multirig, records, retry
-from rigd.policy.jobs.ending import STARTS_ONCE, Ending, ending, overruled, unanswered, unfinished
+from rigd.model.jobs import Job, Source
+from rigd.policy.jobs import hints, kinds, multirig, records, retry
+from rigd.policy.jobs.ending import Ending, ending, misstarted, overruled, unanswered
 from rigd.policy.power.energy import Span
 from rigd.runtime import jobfiles
 
@@ -65,6 +65,7 @@ class JobMonitor:
             if run.exited_at is not None:
                 self._wake()
 
+        entry.gpus_seen_in_use = set()
         entry.run = run = Run(entry.job, self._jobs.folder(entry.job), launch, on_change)
 
     def stop_for(self, job_id: int, fault: str) -> None:
@@ -88,6 +89,7 @@ class JobMonitor:
             shares.update(dict.fromkeys(entry.job.gpus, entry.job.share_bytes or 1))
         for entry, run, own in running:
             self._jobs.update(entry, _metered(entry.job, run, own, spans, shares, config.energy, meter))
+            entry.gpus_seen_in_use.update(card.bus_id for card in own if _has_compute_process(card))
             run.enforce(config.jobs.cancel_grace_s)
             if entry.job.kind != "batch" or entry.job.interactive:
                 run.take_load(own)
@@ -131,7 +133,6 @@ class JobMonitor:
         entry.failed_launch = None
         job, tuning = entry.job, run.tuner.conclude() if run.tuner else None
         end = ending(run.outcome, None if run.outcome else run.folder.last_words(), tuning, job.fault)
-        end = unfinished(run.outcome, entry.order.request) or end
         if run.outcome is None and not job.fault:
             end = unanswered(job.cancelling, run.has_timed_out) or end
         if run.tuner and tuning and end.state == "succeeded" and (best := run.tuner.setpoint(tuning.auto_w)):
@@ -140,15 +141,14 @@ class JobMonitor:
         if run.outcome and (unlogged_bytes := run.outcome.get("unlogged_bytes", 0)) > 0:
             note = f"{text.size(unlogged_bytes)} of its output could not be written to its log."
             job = replace(job, unlogged_bytes=unlogged_bytes, notes=(*job.notes, note))
+        cards_in_all = entry.order.seat.world_size if entry.order.seat else len(job.gpus)
+        job = hints.with_hints(job, entry.order, run.outcome, cards_in_all, len(entry.gpus_seen_in_use))
         self._jobs.update(entry, job)
         final: Ending | None = end
         objections = (run.folder.read(name, str) for name in (jobfiles.REFUSAL, jobfiles.NEVER_UPDATED))
-        if (failure := overruled(end, *objections)) and not (tuning and tuning.complete):
+        failure = overruled(end, *objections) or misstarted(run.outcome, entry.order.request)
+        if failure and not (tuning and tuning.complete):
             final = failure
-        elif run.halt == "own_ranks" and not (job.hosts or job.cancelling or job.fault):
-            order = replace(entry.order, request=replace(entry.order.request, launcher="none", now=True))
-            self._again(entry, dataclasses.replace(end, reason=STARTS_ONCE), order, job.retries_left)
-            final = None
         elif job.retries_left and end.state in ("failed", "lost", "held") and not job.cancelling:
             final = self._retry(entry, end, cards)
         if final and job.kind == "service" and not job.cancelling:
@@ -179,12 +179,9 @@ class JobMonitor:
             self._jobs.update(entry, replace(entry.job, notes=(*entry.job.notes, error.advice)))
             why = error.cause.removesuffix(".")
             return dataclasses.replace(end, reason=f"{end.reason}; not retried, as {why}")
-        self._again(entry, end, order, entry.job.retries_left - 1)
-        return None
-
-    def _again(self, entry: OpenJob, end: Ending, order: Order, retries_left: int) -> None:
-        job = records.again(records.ended(entry.job, end, time.time()), order, retries_left)
+        job = records.again(records.ended(entry.job, end, time.time()), order, entry.job.retries_left - 1)
         self._jobs.requeue(entry, job, order, f"{end.reason}; queued again, as attempt {job.attempt}")
+        return None
 
     def _never_started(self, entry: OpenJob, run: Run) -> None:
         job = entry.job
@@ -213,6 +210,10 @@ class JobMonitor:
             run.stop()
 
 
+def _has_compute_process(card: Card) -> bool:
+    return any(process.computes for process in card.processes or ())
+
+
 def _metered(
     job: Job,
     run: Run,
@@ -224,7 +225,7 @@ def _metered(
 ) -> Job:
     """Adds the latest energy. Jobs that share a card pay by the memory that they reserve."""
     since, until = run.metered_from, run.ended_at or math.inf
-    job = replace(job, run_s=round(max(0, min(until, time.monotonic()) - run.started_at), 3))
+    job = replace(job, run_s=round(max(0, (run.ended_at or time.monotonic()) - run.started_at), 3))
     parts_j = {bus_id: spans[bus_id].within_j(since, until) for bus_id in job.gpus if bus_id in spans}
     gone = run.exited_at is not None and any(card.state != "busy" for card in cards)
     job = replace(job, energy_complete=job.energy_complete and None not in parts_j.values() and not gone)

@@ -26,6 +26,7 @@ class OpenJob:
         self.in_line = False
         self.restart_at = 0.0  # A service keeps its cards, and does not start, until this time.
         self.run: Run | None = None
+        self.gpus_seen_in_use: set[str] = set()  # Its cards that have had a process during this attempt.
         # Its cached row of `rigctl jobs`, with the record and whether it shows the private parts.
         self.row: tuple[Job, bool, tuple[str, ...]] | None = None
         self.leased_until = 0.0  # a part stands in line only while its leader asks for that

@@ -10,7 +10,6 @@ from rigd.policy.power.tune.picks import FEWEST_CAPS
 from rigd.runtime.jobfiles import Outcome, Stop
 
 _STOPS: dict[Stop, JobState] = {"cancelled": "cancelled", "timed_out": "timed_out", "interrupted": "held"}
-STARTS_ONCE = "it starts ranks of its own, so its command is started once with all its cards"
 
 
 @dataclass(frozen=True)
@@ -31,15 +30,18 @@ def overruled(end: Ending, refusal: str | None, never_updated: str | None) -> En
     return None
 
 
-def unfinished(outcome: Outcome | None, request: Request) -> Ending | None:
-    """Returns a failure for a job that was halted after a few steps although it was meant to train.
-
-    Earlier releases did that to size accumulation, and such a job can outlive an upgrade.
-    """
-    if outcome and outcome.get("halt") == "measured" and not request.measure:
-        why = "it was stopped after measuring its first steps, and has not trained; run it again"
-        return Ending("failed", EXIT_NOT_RUN, why, outcome["ended_unix_s"])
-    return None
+def misstarted(outcome: Outcome | None, request: Request) -> Ending | None:
+    """Returns the failure of a job that its ranks halted before it could train. A retry would not help."""
+    if outcome is None:
+        return None
+    if outcome.get("halt") == "own_ranks":
+        why = "it starts ranks of its own, and rigd had started it once for each card"
+        step = "Run it on one rig, with --launcher none" if request.hosts else "Run it with --launcher none"
+    elif outcome.get("halt") == "measured" and not request.measure:  # An earlier release started this job.
+        why, step = "it has only been measured, and has not trained", "Run it again"
+    else:
+        return None
+    return Ending("failed", EXIT_NOT_RUN, f"stopped: {why}. {step}.", outcome["ended_unix_s"])
 
 
 def unanswered(was_cancelled: bool, has_timed_out: bool) -> Ending | None:

@@ -72,7 +72,7 @@ def forecast(
     request: Request, cards: Sequence[Card], profiles: Sequence[Profile], benches: Sequence[Bench]
 ) -> Forecast:
     """Plans a job on these cards. `profiles` are the user's own; they and the benches are newest first."""
-    ranks = len(cards)
+    ranks, profiles = len(cards), [each for each in profiles if not each.hosts]
     reasons = describe_rig(cards)
     profile = _script_profile(request, profiles)
     work = workload(request, profile)
@@ -122,12 +122,20 @@ def size(
         timing, method = fast.compressed(timing, asked, accum)
         reasons = [fast.explain(timing, asked, method, accum)] if asked else []
     choice = kept or batchplan.choose_accum(sizing, ranks, timing)
+    noise_scale = timing.noise_scale if timing else None
+    accumulates = bool(choice and choice.accum > 1)
+    awaits_noise = sizing.follows_noise and noise_scale is None and not kept and accumulates
+    # For a model that the user has described, the links alone decide.
+    unsized = request.fills_accum and (choice is None or (awaits_noise and not request.micro_ms))
+    if unsized:
+        sizing.require_micro_batch()
+        unknown = "the gradient's noise" if choice else "this script"
+        choice = Choice(1, f"since no earlier run has measured {unknown}")
     plan = (
         batchplan.make_plan(choice, ranks, sizing.micro_batch, timing, request.sizing)
         if choice
         else batchplan.Plan()
     ).with_method(method, bool(timing and timing.uses_host_buffer(method)))
-    noise_scale = timing.noise_scale if timing else None
     return Forecast(
         gpus=(),
         accum=plan.accum,
@@ -142,7 +150,8 @@ def size(
         compress=plan.compress,
         host_buffer=plan.host_buffer,
         noise_scale=noise_scale,
-        awaits_noise=sizing.follows_noise and noise_scale is None and not kept and (plan.accum or 1) > 1,
+        awaits_noise=awaits_noise,
+        unsized=unsized,
     )
 
 
@@ -166,6 +175,18 @@ def is_measured(request: Request, ranks: int, profiles: Sequence[Profile]) -> bo
     """Returns True if this very script has run with these arguments on as many cards."""
     profile = _script_profile(request, profiles)
     return bool(profile and _holds(profile, request, ranks))
+
+
+def across_rigs(
+    request: Request, cards: int, profiles: Sequence[Profile]
+) -> tuple[Timing | None, int | None]:
+    """Returns what this very command last measured across its rigs, and that run's k if it has to be kept."""
+    runs = [run for run in _runs_of(request, profiles) if _holds(run, request, cards)]
+    if not runs:
+        return None, None
+    kept = _kept_choice(request, runs[0], cards)
+    timing = replace(runs[0].timing, noise_scale=_remembered_noise(request, runs[0], runs))
+    return timing, round(kept.accum) if kept else None
 
 
 def tuning_time(request: Request, profiles: Sequence[Profile]) -> list[str]:
@@ -198,7 +219,11 @@ def _too_large(gradient_bytes: int, request: Request, cards: Sequence[Card]) -> 
 
 
 def _runs_of(request: Request, profiles: Sequence[Profile]) -> list[Profile]:
-    runs = [run for run in profiles if run.script == request.script and request.command]
+    runs = [
+        run
+        for run in profiles
+        if (run.script, run.hosts) == (request.script, request.hosts) and request.command
+    ]
     return [run for run in runs if request.script or run.arguments == request.arguments]
 
 

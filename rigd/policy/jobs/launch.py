@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -9,8 +10,7 @@ from dataclasses import asdict, dataclass
 import msgspec
 
 from rigd.base import commandline, placeholders, text
-from rigd.costmodel import batchplan
-from rigd.costmodel.batchplan import Choice, Plan
+from rigd.costmodel.batchplan import Plan
 from rigd.model.cards import Card
 from rigd.model.config import JobSettings
 from rigd.model.jobs import Forecast, Job, Order, Request
@@ -18,20 +18,15 @@ from rigd.model.multirig import Seat
 from rigd.policy.cards import vram
 from rigd.runtime import jobfiles
 
-# Left over in a caller that is itself a rank, these would tell the new job lies.
-_STALE_VARIABLES = (
-    "RANK",
-    "LOCAL_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "RIGD_ACCUM_STEPS",
-    "RIGD_PROMPT",
-    jobfiles.STEPS_VARIABLE,
-    jobfiles.ALLOCATOR_VARIABLE,
-    jobfiles.STARTED_AS_VARIABLE,
+# A caller that is itself a rank, under rigd or torchrun, may have these. They are false for the new job.
+_STALE_VARIABLES = re.compile(
+    r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|ROLE_NAME"
+    r"|TORCHELASTIC_(RUN_ID|RESTART_COUNT|MAX_RESTARTS|USE_AGENT_STORE|ERROR_FILE)"
+    r"|RIGD_(ACCUM_STEPS|PROMPT|FRAMEWORK_SETTING)"
+    rf"|{jobfiles.STEPS_VARIABLE}|{jobfiles.ALLOCATOR_VARIABLE}|{jobfiles.STARTED_AS_VARIABLE}"
 )
 _SITE = "rigd/runtime/unedited/site"
-_OWN_SITES = _SITE, "rigd/sim/site", "rigd/hooks/site"  # A job that version 0.1.0 started has the last.
+_OWN_SITE = re.compile(r"/rigd/[a-z/]+/site\Z")  # A folder with a sitecustomize of any release of rigd.
 MEETING_PATIENCE_S = 120
 
 
@@ -45,6 +40,7 @@ class Site:
     prefix: str
     settings: JobSettings
     driver_version: str | None
+    keeps_measurements: bool = True  # False under `rigctl exec`, which has no database.
 
 
 @dataclass(frozen=True)
@@ -70,7 +66,7 @@ class Setting:
     unconfined: CardNames | None = None  # It replaces `cards` if the job's confinement does not hold.
 
 
-def plan_at_launch(request: Request, forecast: Forecast, is_measured: bool, ranks: int) -> Plan:
+def plan_at_launch(request: Request, forecast: Forecast, is_measured: bool) -> Plan:
     """Returns what is settled before the job starts."""
     figures = forecast.accum, forecast.global_batch, forecast.efficiency, forecast.step_s
     whole = Plan(
@@ -80,14 +76,9 @@ def plan_at_launch(request: Request, forecast: Forecast, is_measured: bool, rank
         forecast.compress,
         host_buffer=forecast.host_buffer,
     )
-    # For a model that the user has described, the links alone decide.
-    lacks_noise = forecast.awaits_noise and not request.micro_ms
     if request.fills_accum:
-        if forecast.accum and not lacks_noise:
-            return whole
-        request.sizing.require_micro_batch()
-        unsized = Choice(1, "since no earlier run has measured this script")
-        return batchplan.make_plan(unsized, ranks, request.sizing.micro_batch, None, request.sizing)
+        return whole
+    lacks_noise = forecast.awaits_noise and not request.micro_ms
     if request.is_driven and (
         request.sizing.accum
         or (not (request.sizing.fixed or lacks_noise) and (is_measured or request.micro_ms))
@@ -98,7 +89,11 @@ def plan_at_launch(request: Request, forecast: Forecast, is_measured: bool, rank
     return Plan()
 
 
-def _how_to_size(request: Request) -> str:
+def _how_to_size(request: Request, site: Site) -> str:
+    if request.measure:
+        return "This job measures it, for later runs."
+    if not site.keeps_measurements:
+        return "To size it, give --params and --step-ms, or --accum K."
     script = f" {shlex.quote(os.path.basename(request.script))}" if request.script else ""
     return (
         f"To size it, run `rigctl plan{script} --measure` once with the same options and arguments, "
@@ -111,15 +106,19 @@ def advice_on_accum(request: Request, forecast: Forecast) -> list[str]:
     if request.script and not (request.uses_helper or request.fills_accum or request.accumulate):
         flag = f"--accum {forecast.accum or 'auto'}"
         return [f"Without {flag}, the script keeps its own batch, and rigd measures what the links cost it."]
+    if forecast.unsized:
+        return ["To size {accum}, add --measure, which runs a few steps of the script."]
     if forecast.accum is None:
         step = "add --micro-batch" if request.sizing.global_batch else "add --params and --step-ms"
         if request.params and request.micro_ms and not request.sizing.global_batch:
             step = "run `rigctl bench`"
-        return [f"Accumulation: not known yet. The job measures it as it starts; to see it now, {step}."]
-    if forecast.awaits_noise and not (request.fills_accum and request.micro_ms):
-        return [
-            "That k is what the links need. The job takes less where the gradient's noise permits no more."
-        ]
+        elif request.command and not request.sizing.global_batch:
+            step = "add --measure, or --params and --step-ms"
+        line = f"Accumulation: not known yet. The job measures it as it starts; to see it now, {step}."
+        return [line, *_frameworks_keep_theirs(request)]
+    if forecast.awaits_noise and not request.fills_accum:
+        line = "That k is what the links need. The job takes less where the gradient's noise permits no more."
+        return [line, *_frameworks_keep_theirs(request)]
     if forecast.awaits_noise:
         return [
             "The gradient's noise is not known yet. This run measures it, and the next may take a smaller k."
@@ -127,6 +126,12 @@ def advice_on_accum(request: Request, forecast: Forecast) -> list[str]:
     if request.uses_helper and not request.sizing.fixed and len(forecast.gpus) > 1:
         return ["The job measures again when it starts, and a resumed run goes on with the k that it had."]
     return []
+
+
+def _frameworks_keep_theirs(request: Request) -> list[str]:
+    if not (request.command and request.is_driven) or request.micro_ms or request.sizing.fixed:
+        return []
+    return ["Accelerate, Trainer and Lightning keep their own k until a run or --measure has measured it."]
 
 
 def _brief(job: Job, order: Order, setting: Setting, site: Site, filled_accum: int | None) -> jobfiles.Brief:
@@ -155,7 +160,7 @@ def _brief(job: Job, order: Order, setting: Setting, site: Site, filled_accum: i
         accumulate=request.accumulate and not request.fills_accum,  # importing rigd.train is not yet using it
         settled=settled,
         foreseen=(plan.efficiency, plan.step_s) if plan.efficiency and plan.step_s else None,
-        how_to_size=_how_to_size(request),
+        how_to_size=_how_to_size(request, site),
         measure=request.measure,
         fix_sync=request.fix_sync,
         compress=request.compress,
@@ -175,12 +180,13 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
     accum = plan.accum
     filled_accum = round(plan.accum_argument or accum) if accum and request.fills_accum else None
     brief = _brief(job, order, setting, site, filled_accum)
+    users_env = {key: value for key, value in request.env.items() if not _STALE_VARIABLES.fullmatch(key)}
     env = {
         "PYTHONUNBUFFERED": "1",
         "NCCL_RAS_ADDR": f"localhost:{ras_port}",  # by default every job would listen on the same port
         **_interface_variables(None if seat else "lo"),
         **setting.nccl_env,
-        **{key: value for key, value in request.env.items() if key not in _STALE_VARIABLES},
+        **users_env,
         **_interface_variables(seat.interface if seat else None),  # every rig has to be on the same network
         **site.env,
         "PYTHONPATH": _python_path(own_path, request.env.get("PYTHONPATH", "")),
@@ -208,6 +214,10 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
         env["RIGD_ACCUM_STEPS"] = str(accum)
     values = {"world_size": world_size, "accum": filled_accum}
     command = [placeholders.fill(word, values) for word in _keeping_patches(list(request.command), own_path)]
+    if deepspeed := _deepspeed(
+        request
+    ):  # It ignores MASTER_PORT. A port that the user gave comes later, and wins.
+        command[deepspeed.arguments_place : deepspeed.arguments_place] = "--master_port", str(master_port)
 
     def wrapper(rank: int) -> list[str]:
         return [placeholders.fill(word, {"rank": rank}) for word in request.wrap]
@@ -235,13 +245,14 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
     banner = list(order.notes)
     if request.fills_accum:
         banner += plan.reasons
-        if not (request.sizing.fixed or plan.step_s or request.measure) and world_size > 1:
+        if setting.foreseen.unsized:
             banner.append(brief["how_to_size"])
     return jobfiles.Launch(
         command=command,
         cwd=request.cwd,
         umask=request.umask,
         env=env,
+        users_env=users_env,
         ranks=ranks,
         prefix=site.prefix,
         banner=[] if job.first_rank else banner,
@@ -265,6 +276,11 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
     )
 
 
+def _deepspeed(request: Request) -> commandline.Program | None:
+    program = commandline.program(request.command)
+    return program if program and program.launcher in commandline.DEEPSPEED else None
+
+
 def _is_shell_session(request: Request) -> bool:
     """Returns True for `rigctl shell`, and for `run -i` of a shell that has neither a script nor code."""
     is_bare_shell = os.path.basename(request.command[0]) in commandline.INTERACTIVE_SHELLS and all(
@@ -284,7 +300,8 @@ def card_names(request: Request, cards: Sequence[Card], is_confined: bool) -> Ca
     """CUDA numbers the cards that a process can open, in bus order."""
     indices = [card.index or 0 for card in cards]
     numbers = [str(sorted(indices).index(index) if is_confined else index) for index in indices]
-    return CardNames(numbers if request.card_ids == "index" else [card.uuid or "" for card in cards], numbers)
+    takes_numbers = request.card_ids == "index" or _deepspeed(request)
+    return CardNames(numbers if takes_numbers else [card.uuid or "" for card in cards], numbers)
 
 
 def _prompt_variables(job: Job, callers: Mapping[str, str]) -> dict[str, str]:
@@ -295,7 +312,7 @@ def _prompt_variables(job: Job, callers: Mapping[str, str]) -> dict[str, str]:
 
 def _python_path(own: Sequence[str], callers: str) -> str:
     """Puts rigd's folders first, and drops those of a job that the caller is in, which would run twice."""
-    kept = [entry for entry in callers.split(os.pathsep) if callers and not entry.endswith(_OWN_SITES)]
+    kept = [entry for entry in callers.split(os.pathsep) if callers and not _OWN_SITE.search(entry)]
     return os.pathsep.join((*own, *kept))
 
 

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from rigd.base import text
 from rigd.costmodel import batchplan
+from rigd.costmodel.batchplan import Choice
 from rigd.costmodel.steptime import Timing
 from rigd.errors import BadInput, RigError
 from rigd.model.cards import Card
@@ -23,9 +24,13 @@ def check(request: Request) -> None:
         "--hold": request.hold,
         "--service": request.kind == "service",
         "-i": request.interactive,
-        "a command that starts its own ranks, or --launcher none,": request.launcher == "none",
         "`power tune`": request.tune,
     }
+    if request.launcher == "none":
+        raise BadInput(
+            "a command that starts once is not for a job on several rigs.",
+            "If it is written as one rank of several, add --launcher ddp. Otherwise run it on one rig.",
+        )
     if clash := next((option for option, value in given.items() if value), None):
         raise BadInput(f"{clash} is not for a job on several rigs.", "Leave it out, or run on one rig.")
 
@@ -41,7 +46,7 @@ def describe(seat: Seat) -> list[str]:
 
 
 def is_measured(seat: Seat) -> bool:
-    return any(offer.timing for offer in seat.offers)
+    return all(offer.timing for offer in seat.offers)
 
 
 def _slowest_hop(seat: Seat) -> tuple[float, str] | None:
@@ -55,7 +60,8 @@ def _slowest_hop(seat: Seat) -> tuple[float, str] | None:
 
 def _timing(request: Request, seat: Seat) -> tuple[Timing | None, list[str]]:
     # The slowest machine waits for nobody, so what it saw is the all-reduce alone.
-    if seen := [offer.timing for offer in seat.offers if offer.timing]:
+    seen = [offer.timing for offer in seat.offers if offer.timing]
+    if is_measured(seat) and not request.micro_ms:
         slowest = max(seen, key=lambda timing: timing.micro_s)
         return slowest, [f"Model, as measured: {batchplan.describe_timing(slowest, seat.world_size)}."]
     if not (hop := _slowest_hop(seat)):
@@ -71,7 +77,9 @@ def forecast(request: Request, seat: Seat, gpus: Sequence[str] = ()) -> Forecast
     sizing, (timing, lines), hop = request.sizing, _timing(request, seat), _slowest_hop(seat)
     if not request.uses_helper:
         sizing.require_micro_batch()
-    foreseen = size(request, sizing, seat.world_size, timing, None)
+    accum = seat.offers[0].unfinished_accum if is_measured(seat) else None
+    kept = Choice(accum, "as in its last run, which did not finish") if accum else None
+    foreseen = size(request, sizing, seat.world_size, timing, kept)
     return replace(
         foreseen,
         gpus=tuple(gpus),

@@ -66,9 +66,10 @@ def with_arguments(request: Request, arguments: tuple[str, ...]) -> Request:
 
 
 def as_observed(job: Job, order: Order) -> Order:
-    """Corrects the order of a script that imports rigd.train and was seen not to use it."""
-    unused = job.observed and job.observed.layout != "helper"
-    return replace(order, request=replace(order.request, uses_helper=False)) if unused else order
+    """Replaces rigctl's guess at whether the script uses rigd.train with what the job has shown."""
+    if job.observed is None:
+        return order
+    return replace(order, request=replace(order.request, uses_helper=job.observed.layout == "helper"))
 
 
 def _batch(job: Job) -> Batch | None:

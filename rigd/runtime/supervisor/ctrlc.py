@@ -37,7 +37,7 @@ class CtrlC:
     def _find_scripts(
         self, process: procfs.Process, family: list[procfs.Process], shells: list[procfs.Process]
     ) -> bool:
-        if not is_script(process):
+        if not _is_script(process):
             above = [*shells, process] if commandline.is_shell(procfs.executable(process.pid)) else shells
             found = [
                 self._find_scripts(each, family, above) for each in family if each.parent_pid == process.pid
@@ -69,7 +69,7 @@ class CtrlC:
                 procfs.send_signals(process.pid, signal.SIGINT)
 
 
-def is_script(process: procfs.Process) -> bool:
+def _is_script(process: procfs.Process) -> bool:
     names = map(os.path.basename, procfs.command(process.pid)[:2])
     is_manager = any(name in commandline.ENVIRONMENT_MANAGERS for name in names)
     return commandline.is_python(procfs.executable(process.pid)) and not is_manager

@@ -16,7 +16,7 @@ from contextlib import suppress
 from rigd.base import prctl, sdnotify, source, text
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, EXIT_TIMED_OUT
 from rigd.runtime import jobfiles
-from rigd.runtime.supervisor import memory, mps, ownranks, processes
+from rigd.runtime.supervisor import memory, mps, processes
 from rigd.runtime.supervisor.containers import Containers
 from rigd.runtime.supervisor.home import Home
 from rigd.runtime.supervisor.logfile import LogFile
@@ -27,7 +27,7 @@ from rigd.runtime.supervisor.terminal import Terminal
 
 POLL_S = 0.1
 READER_POLL_S = 0.01
-MEMORY_EVERY_S = LAUNCHERS_EVERY_S = 1
+MEMORY_EVERY_S = 1
 CLEANUP_GRACE_S = 5  # How long the peers of a failed rank, and what a finished job leaves behind, get to end.
 READ_BYTES = 2**16
 _HALT_ENDINGS: dict[jobfiles.Halt, tuple[int, str]] = {
@@ -66,7 +66,6 @@ class Supervisor:
         self._selector = selectors.PollSelector()
         self._time_up_at = time.monotonic() + (launch["time_limit_s"] or math.inf)
         self._drawn_at = self._memory_checked_at = 0.0
-        self._searched_at = time.monotonic()
         self._ctrl_c = False
         self._halt: jobfiles.Halt | None = None
         self._stop_asked: jobfiles.Stop | None = None
@@ -292,9 +291,6 @@ class Supervisor:
         verdict = self._rendezvous.verdict if self._rendezvous else None
         if finished and self._rendezvous:  # the job has succeeded only once every part has
             self._rendezvous.tell(jobfiles.outcome(0, ""))
-        if len(self._ranks) > 1 and now - self._searched_at >= LAUNCHERS_EVERY_S:
-            self._searched_at = now
-            self._look_for_launchers()
         if self._halt and not self._stop_asked:
             self._kill(self._halt)
         elif any(rank.process.returncode for rank in self._ranks):
@@ -320,10 +316,6 @@ class Supervisor:
             if memory.exceeds(limit_bytes, self._spared(now)):
                 reason = f"killed for using more than its --mem of {text.gib(limit_bytes)}"
                 self._end(128 + signal.SIGKILL, reason, grace_s=0)
-
-    def _look_for_launchers(self) -> None:
-        if ownranks.any_launcher(self._running_pids()):
-            self._halt = self._halt or "own_ranks"
 
     def _running_pids(self) -> list[int]:
         return [rank.process.pid for rank in self._ranks if rank.exited_at is None]
@@ -360,6 +352,8 @@ class Supervisor:
         has_peers = len(self._ranks) > 1 or bool(self._rendezvous)
         code, reason, error = describe_failure(first, self._ranks, has_peers, self._launch["memory_bytes"])
         self._end(code, reason, CLEANUP_GRACE_S, error=error)
+        assert self._outcome
+        self._outcome["lacked_rank"] = first.output.lacked_rank()
 
     def _end(
         self,

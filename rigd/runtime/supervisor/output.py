@@ -14,6 +14,11 @@ from rigd.runtime.supervisor.terminal import Terminal
 
 TRACEBACK = b"Traceback (most recent call last):"
 LOST_PEER = re.compile(rb"gloo/transport/|Connection closed by peer|DistNetworkError|ncclRemoteError")
+# The words of torch.distributed, of Python's os.environ and of the shells for a variable that is not set.
+NO_RANK = re.compile(
+    rb"(environment variable|KeyError:) '?(LOCAL_)?(RANK|WORLD_SIZE)\b"
+    rb"|\b(LOCAL_)?(RANK|WORLD_SIZE): (unbound variable|parameter (null or )?not set)"
+)
 HOLD_S = 2  # a rank that lives on after a traceback has only logged it
 HOLD_LOST_PEER_S = 15
 BUFFER_LIMIT_BYTES = 2**20
@@ -107,6 +112,9 @@ class RankOutput:
 
     def lost_peer(self) -> bool:
         return bool(LOST_PEER.search(self._tail[max(0, self._tail.rfind(TRACEBACK)) :]))
+
+    def lacked_rank(self) -> bool:
+        return bool(NO_RANK.search(self._tail))
 
     def exception(self) -> str | None:
         """Returns the line that names the error in the last traceback."""

@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 
-from rigd.base import commandline, prctl, procfs
+from rigd.base import commandline, jobenv, prctl, procfs
 from rigd.runtime import jobfiles
 from rigd.runtime.supervisor.containers import is_pause_process
 from rigd.runtime.supervisor.ctrlc import CtrlC
@@ -34,7 +34,7 @@ def start_rank(
 
     return subprocess.Popen(
         [*rank["wrapper"], *launch["command"]],
-        env={**launch["env"], **rank["env"]},
+        env=jobenv.with_record(launch["env"] | rank["env"], launch.get("users_env", {})),
         cwd=launch["cwd"],
         umask=launch["umask"],
         stdin=subprocess.DEVNULL if stdin is None else stdin,

@@ -1,64 +1,65 @@
-"""Notices a command that starts ranks of its own after rigd has started it once for each card.
+"""The one check at run time for a script that starts its own ranks, and was started once for each card.
 
-rigctl recognises most such commands beforehand. Any other is ended here, before its ranks have met, and the
-job starts again with the command once.
+Every copy of such a script starts a whole group of ranks. So the job is stopped when a second copy starts
+one, before either group has formed. One copy alone may, as when rank 0 starts an inference server. So may
+any copy once it has joined the job's own group. Workers that join no group of several are never looked at.
 """
 
 import fcntl
-import inspect
-import multiprocessing
 import os
+import time
 from collections.abc import Callable
-from types import CodeType
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
-import torch.multiprocessing
-
 from rigd.runtime import job, jobfiles
-from rigd.runtime.unedited import hooks, process
+from rigd.runtime.unedited import hooks
 from rigd.runtime.unedited.patching import patch
 
-_SPAWNING_LIBRARIES = ("accelerate.", "lightning.", "lightning_fabric.", "pytorch_lightning.")
+OTHER_COPIES_WAIT_S = 10  # How long the first copy's ranks wait to see whether another copy starts some too.
+POLL_S = 0.05
 _claim: int | None = None  # It stays open, and so locked, while this process is the rank.
 
 
 def attach(brief: jobfiles.Brief) -> None:
-    if jobfiles.STARTED_AS_VARIABLE not in os.environ:
-        return
-
-    def check_join(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not (started_as := os.environ.get(jobfiles.STARTED_AS_VARIABLE)):
-            return
+    def before_join(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         rank, size = _place(args, kwargs)
-        if size == "1" and not multiprocessing.parent_process():  # A program that prepares data may do that.
+        # What a rank starts after this inherits no such variable, and so is not checked.
+        if size == "1" or not (copy := os.environ.pop(jobfiles.STARTED_AS_VARIABLE, None)):
             return
-        is_child = os.getsid(0) != os.getpid()  # The supervisor starts each rank as a session's leader.
-        if is_child and not ((rank, size) == (started_as, str(brief["ranks"])) and _is_only(brief)):
-            job.halt(brief, "own_ranks")
-        # From here on it is a rank, and what it starts, such as an inference server, is its own affair.
-        del os.environ[jobfiles.STARTED_AS_VARIABLE]
+        is_child = os.getsid(0) != os.getpid()  # The supervisor starts each copy as a session's leader.
+        # A child that only takes the place of its copy is the rank behind a wrapper such as `uv run`.
+        if is_child and not ((rank, size) == (copy, str(brief["ranks"])) and _is_only(brief, copy)):
+            _stop_if_others_start_ranks(brief, copy)
 
-    def spawn(
-        start: Callable[..., Any], fn: Any, args: Any = (), nprocs: int = 1, *more: Any, **kwargs: Any
-    ) -> Any:
-        if nprocs > 1 and jobfiles.STARTED_AS_VARIABLE in os.environ and _makes_ranks(fn):
-            job.halt(brief, "own_ranks")
-        return start(fn, args, nprocs, *more, **kwargs)
-
-    hooks.before_join(check_join)
-    for name in ("spawn", "start_processes"):
-        patch(torch.multiprocessing, name, spawn)
+    if jobfiles.STARTED_AS_VARIABLE in os.environ:
+        hooks.before_join(before_join)
 
 
 def attach_torchrun(api: Any) -> None:
+    """Checks as torchrun starts, since two of them would fail over one port before any rank joins."""
+
     def launch(call: Callable[..., Any], *args: Any) -> Any:
-        if jobfiles.STARTED_AS_VARIABLE in os.environ and (brief := job.read_brief()):
-            job.halt(brief, "own_ranks")
+        if (copy := os.environ.pop(jobfiles.STARTED_AS_VARIABLE, None)) and (brief := job.read_brief()):
+            _stop_if_others_start_ranks(brief, copy)
         return call(*args)
 
     if jobfiles.STARTED_AS_VARIABLE in os.environ:
         patch(api.elastic_launch, "__call__", launch)
+
+
+def _stop_if_others_start_ranks(brief: jobfiles.Brief, copy: str) -> None:
+    folder, deadline = Path(brief["folder"]), time.monotonic() + OTHER_COPIES_WAIT_S
+    enough = 1 if os.environ.get("LOCAL_WORLD_SIZE") == "1" else 2  # The others may be on other machines.
+    with suppress(OSError):
+        (folder / f"copy{copy}.starts-ranks").touch()
+    while len(list(folder.glob("copy*.starts-ranks"))) < enough:
+        if time.monotonic() > deadline:
+            return
+        time.sleep(POLL_S)
+    job.halt(brief, "own_ranks")
 
 
 def _place(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str]:
@@ -75,31 +76,13 @@ def _place(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str]:
     return value("rank"), value("world_size")
 
 
-def _is_only(brief: jobfiles.Brief) -> bool:
+def _is_only(brief: jobfiles.Brief, copy: str) -> bool:
     """Returns False if another living process has inherited the same variables and joined first."""
     global _claim
-    path = os.path.join(brief["folder"], f"rank{os.environ[jobfiles.STARTED_AS_VARIABLE]}.lock")
+    path = os.path.join(brief["folder"], f"rank{copy}.lock")
     try:
         _claim = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         fcntl.lockf(_claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         return not isinstance(error, BlockingIOError)
     return True
-
-
-def _makes_ranks(function: Any) -> bool:
-    """Returns True if a function that is about to be spawned joins a process group, itself or by a call."""
-    if str(getattr(function, "__module__", "")).startswith(_SPAWNING_LIBRARIES):
-        return True
-    functions = [function]
-    for each in functions:
-        if inspect.isfunction(each) and process.is_users_code(each.__code__.co_filename):
-            if "init_process_group" in (names := _names(each.__code__)):
-                return True
-            called = filter(inspect.isfunction, map(each.__globals__.get, names))
-            functions.extend(other for other in called if other not in functions)
-    return False
-
-
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))

@@ -1,0 +1,57 @@
+"""The next step for a job whose end suggests that it was started in the wrong way."""
+
+from msgspec.structs import replace
+
+from rigd.base import commandline
+from rigd.model.jobs import Job, Order
+from rigd.runtime.jobfiles import Outcome
+
+_ONE_FOR_EACH = "add --launcher ddp, which starts it once for each card as torchrun does"
+
+
+def with_hints(job: Job, order: Order, outcome: Outcome | None, cards: int, cards_seen_in_use: int) -> Job:
+    """Adds advice to a job whose attempt has ended. `cards` counts its cards on all machines."""
+    if outcome is None or job.kind == "shell":
+        return job
+    request, lines = order.request, []
+    has_failed = bool(outcome["exit_code"] and not outcome["stop"])
+    program = commandline.program(request.command)
+    is_single = request.launcher == "none" and not (program and program.launcher)
+    if outcome.get("halt") == "own_ranks":
+        return job if job.hosts else replace(job, suggested_launcher="none")
+    if is_single and outcome.get("lacked_rank"):
+        job = replace(job, suggested_launcher="ddp")
+        lines.append(
+            f"The command was started once, without RANK and WORLD_SIZE. To set them, {_ONE_FOR_EACH}."
+        )
+    elif is_single and not has_failed and cards > 1 and _used_one_card(job, cards_seen_in_use):
+        lines.append(
+            f"The command was started once, and used only one of its {cards} cards. If it is written as one "
+            f"rank of several, {_ONE_FOR_EACH}. Otherwise tell it to use them all, or ask for --gpus 1."
+        )
+    elif "invalid literal for int() with base 10: 'GPU-" in (outcome["error"] or ""):
+        lines.append("The command reads CUDA_VISIBLE_DEVICES as numbers. Add --card-ids index.")
+    elif (
+        has_failed and cards > 1 and _was_given_one(job, order) and not (job.observed or outcome.get("halt"))
+    ):
+        lines.append(
+            f"{{accum}} was 1. If the script divides it among its {cards} ranks, as nanoGPT does, add "
+            f"--accum {cards}. After one such run, or `rigctl plan --measure` with that option, rigd knows "
+            "that the script divides it."
+        )
+    return replace(job, advice=tuple(dict.fromkeys((*job.advice, *lines))))
+
+
+def _used_one_card(job: Job, cards_seen_in_use: int) -> bool:
+    if job.observed and job.observed.ranks > 1:
+        return False
+    if cards_seen_in_use:
+        return cards_seen_in_use == 1
+    return bool(job.observed and job.observed.layout in ("single", "ddp", "helper"))
+
+
+def _was_given_one(job: Job, order: Order) -> bool:
+    request = order.request
+    return (
+        request.fills_accum and not request.sizing.fixed and (job.plan.accum_argument or job.plan.accum) == 1
+    )
