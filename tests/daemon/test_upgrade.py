@@ -82,6 +82,7 @@ def test_released_jobs_with_accum_in_their_arguments_run_again(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.preload("torch")
 @pytest.mark.parametrize("stored", CHECKPOINTS, ids=lambda path: f"{path.parents[1].name}-{path.stem}")
 def test_a_released_checkpoint_resumes_as_it_did_under_that_release(start, stored):
     """The JSON file has the steps, samples and weights with which the release itself went on."""

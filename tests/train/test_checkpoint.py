@@ -171,7 +171,7 @@ VALUES = [
     ),
     *(Best(1, np.float32(2)), Settings(0.1, Settings.Mode.MIN), Frozen(0.1)),
     *(torch.bfloat16, torch.device("cpu"), torch.Size([2]), torch.nn.Parameter(torch.ones(2))),
-    *(torch.eye(2).to_sparse(), torch.ones(2, dtype=torch.float8_e4m3fn)),
+    *(torch.eye(2).to_sparse(), torch.ones(2).to(torch.float8_e4m3fn)),
 ]
 
 

@@ -7,6 +7,7 @@ from msgspec import Meta
 from rigd.daemon.api import accepting, cardactions
 from rigd.daemon.api.call import Call, Fields, Seconds
 from rigd.errors import BadInput, Forbidden, RigError
+from rigd.model import answers
 from rigd.model.health import verdict
 from rigd.policy.cards import cardlist
 from rigd.policy.health.capture import capture as write_capture
@@ -50,7 +51,7 @@ class _Fault(Fields):
     value: str | None = None
 
 
-async def health(call: Call) -> object:
+async def health(call: Call) -> answers.Health:
     findings = call.rig.findings()
     return {"simulated": call.rig.simulated, "status": verdict(findings), "findings": findings}
 
@@ -63,7 +64,7 @@ async def topo(call: Call) -> object:
     return call.labelled(found)
 
 
-async def results(call: Call) -> object:
+async def results(call: Call) -> answers.Bench:
     stored = call.rig.results.record
     links = sorted(stored.links.values(), key=lambda result: result.bus_id)
     allreduce = next(iter(stored.allreduces), None)
@@ -89,20 +90,20 @@ async def cancel_probe(call: Call) -> object:
     return call.labelled(await call.rig.prober.get(found.id))
 
 
-def _said(call: Call, lines: list[str]) -> object:
+def _said(call: Call, lines: list[str]) -> answers.Messages:
     return {"simulated": call.rig.simulated, "messages": lines}
 
 
-async def drain(call: Call) -> object:
+async def drain(call: Call) -> answers.Messages:
     asked = await call.body(_Drain)
     return _said(call, cardactions.drain(call.rig, call.caller, asked.gpus, asked.reason))
 
 
-async def undrain(call: Call) -> object:
+async def undrain(call: Call) -> answers.Messages:
     return _said(call, cardactions.undrain(call.rig, call.caller, (await call.body(_Cards)).gpus))
 
 
-async def accept(call: Call) -> object:
+async def accept(call: Call) -> answers.Messages | answers.AcceptPreview:
     asked = await call.body(_Accept)
     if not asked.preview:
         return _said(call, accepting.accept(call.rig, call.caller, asked.gpus, asked.only))
@@ -110,16 +111,16 @@ async def accept(call: Call) -> object:
     return {"simulated": call.rig.simulated, "messages": lines, "has_failure": has_failure}
 
 
-async def unaccept(call: Call) -> object:
+async def unaccept(call: Call) -> answers.Messages:
     asked = await call.body(_Settled)
     return _said(call, accepting.unaccept(call.rig, call.caller, asked.gpus, asked.only))
 
 
-async def history(call: Call) -> object:
+async def history(call: Call) -> answers.CardPasts:
     return {"simulated": call.rig.simulated, "gpus": cardactions.history(call.rig, call.query(_Cards).gpus)}
 
 
-async def identify(call: Call) -> object:
+async def identify(call: Call) -> answers.Identified:
     asked = await call.body(_Identify)
     card, pulse = await cardactions.identify(call.rig, call.caller, asked.gpus, asked.seconds)
     how = "takes a load one second in two" if pulse else "has its fans at full speed"
@@ -127,7 +128,7 @@ async def identify(call: Call) -> object:
     return {"simulated": call.rig.simulated, "messages": [line], "probe": pulse}
 
 
-async def capture(call: Call) -> object:
+async def capture(call: Call) -> answers.Capture:
     rig, nvml = call.rig, call.rig.inventory.nvml
     if not (cards := [card for card in rig.cards() if card.bus_id in rig.links.paths]):
         raise RigError("there is no card to capture.", "`rigctl health` says why.")
@@ -147,7 +148,7 @@ async def survey_nvml(call: Call) -> object:
     return call.labelled(await call.rig.inventory.nvml.survey(SURVEY_DEADLINE_S))
 
 
-async def inject(call: Call) -> object:
+async def inject(call: Call) -> answers.Messages:
     asked, rig = await call.body(_Fault), call.rig
     if rig.machine.inject is None:
         raise BadInput(

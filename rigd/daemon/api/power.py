@@ -10,6 +10,7 @@ from rigd.daemon.api.call import Call, Fields
 from rigd.daemon.cards.history import CARD_SERIES, KEPT_S, STEP_S
 from rigd.daemon.rig import Rig
 from rigd.errors import BadInput
+from rigd.model import answers
 from rigd.model.config import Price
 from rigd.model.energy import Grouping
 from rigd.model.jobs import ClockMhz
@@ -52,11 +53,11 @@ class _Reprice(_Period, kw_only=True):
     price_per_kwh: Price
 
 
-async def power(call: Call) -> object:
+async def power(call: Call) -> answers.Power:
     return _power_report(call.rig, call.query(_Cards).gpus)
 
 
-async def set_power(call: Call) -> object:
+async def set_power(call: Call) -> answers.Power:
     asked = await call.body(_Lasting)
     if asked.limit is None and not asked.clock_mhz:
         raise BadInput("there is neither a limit nor a clock to set.", "Give `limit` or `clock_mhz`.")
@@ -70,12 +71,12 @@ async def preview_power(call: Call) -> object:
     return call.labelled(call.rig.preview_limit(asked.gpus, asked.parsed()))
 
 
-async def reset_power(call: Call) -> object:
+async def reset_power(call: Call) -> answers.Power:
     await call.rig.change_limit(call.caller, call.query(_Cards).gpus, None)
     return await power(call)
 
 
-def _power_report(rig: Rig, gpus: str) -> object:
+def _power_report(rig: Rig, gpus: str) -> answers.Power:
     now = status.report(rig)
     cards = cardlist.select(gpus, now.gpus)
     return {

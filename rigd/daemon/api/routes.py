@@ -21,6 +21,7 @@ from rigd.daemon.rig import Rig
 from rigd.daemon.status import report
 from rigd.errors import Forbidden, RigError
 from rigd.host import sockets
+from rigd.model import answers
 from rigd.model.events import Event
 
 log = logging.getLogger("rigd")
@@ -41,7 +42,7 @@ async def status(call: Call) -> object:
     return msgspec.structs.replace(now, running_jobs=list(map(call.view, now.running_jobs)))
 
 
-async def reload(call: Call) -> object:
+async def reload(call: Call) -> answers.Reloaded:
     await call.daemon.reload(call.caller.name)
     now = report(call.rig)
     return {
@@ -52,18 +53,18 @@ async def reload(call: Call) -> object:
     }
 
 
-async def test_notifications(call: Call) -> object:
+async def test_notifications(call: Call) -> answers.Deliveries:
     if not call.rig.config.notify:
         raise RigError(
             "the configuration has no [[notify]] command.", "Add one, and run `sudo rigctl reload`."
         )
     message = f"This is a test from rigd, sent by {text.printable(call.caller.name)}."
     results = await call.rig.notifier.test(Event(0, "config", message, (), None, time.time(), time.time()))
-    deliveries = [{"program": program, "trouble": trouble} for program, trouble in results]
+    deliveries = [answers.Delivery(program=program, trouble=trouble) for program, trouble in results]
     return {"simulated": call.rig.simulated, "deliveries": deliveries}
 
 
-async def events(call: Call) -> object:
+async def events(call: Call) -> answers.Events:
     asked = call.query(_Events)
     found = await call.rig.events.after(asked.after, asked.most, asked.timeout_s)
     return {"simulated": call.rig.simulated, "events": found}
