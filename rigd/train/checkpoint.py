@@ -60,7 +60,7 @@ def write(path: str | os.PathLike[str], states: dict[str, Any]) -> None:
 
 
 def _check(path: Path, states: dict[str, Any]) -> None:
-    def current(key: safeload.Key) -> object:
+    def current(key: safeload.Key, _: str | None) -> object:
         value = safeload.value_at(states, key)
         if not (callable(value) or type(value) is object):
             _warn(
@@ -88,10 +88,17 @@ def restore(path: str | os.PathLike[str], parts: dict[str, Any]) -> None:
     """Changes no part unless the whole file can be loaded."""
     state_of = functools.cache(lambda name: parts[name].state_dict())
 
-    def current(key: safeload.Key) -> object:
+    def current(key: safeload.Key, saved_name: str | None) -> object:
         if key[0] not in parts:
             return None  # That part is not loaded.
-        return safeload.value_at(state_of(key[0]), key[1:])
+        value = safeload.value_at(state_of(key[0]), key[1:])
+        function = value.func if isinstance(value, functools.partial) else value
+        if saved_name and saved_name != (name := getattr(function, "__name__", type(function).__name__)):
+            _warn(
+                f"{safeload.describe(key)} was {saved_name} in the checkpoint, and stays {name} as in the "
+                "script, since functions are not loaded. To use the saved one, set it before Loop.load."
+            )
+        return value
 
     with open(path, "rb") as file:
         try:
@@ -112,7 +119,7 @@ def restore(path: str | os.PathLike[str], parts: dict[str, Any]) -> None:
         part.load_state_dict(states[name])
 
 
-def _read(file: BinaryIO, current: Callable[[safeload.Key], object]) -> Any:
+def _read(file: BinaryIO, current: safeload.Current) -> Any:
     def rewound() -> BinaryIO:
         file.seek(0)
         return file
@@ -125,7 +132,7 @@ def _read(file: BinaryIO, current: Callable[[safeload.Key], object]) -> Any:
     return _load(rewound, current, mmap=False)
 
 
-def _load(source: Callable[[], str | BinaryIO], current: Callable[[safeload.Key], object], mmap: bool) -> Any:
+def _load(source: Callable[[], str | BinaryIO], current: safeload.Current, mmap: bool) -> Any:
     # It goes through the CPU, or every rank would load rank 0's tensors onto card 0.
     with suppress(pickle.UnpicklingError):
         return torch.load(source(), "cpu", weights_only=True, mmap=mmap)

@@ -31,6 +31,8 @@ from torch import _weights_only_unpickler
 from rigd.train import numpyload
 
 Key = tuple[object, ...]  # The way to a value: the part's name, and then keys, indices and attributes.
+# Returns the script's present value at a key. It also gets the saved function's name, if that has one.
+Current = Callable[[Key, str | None], object]
 
 _PATHS = (pathlib.PosixPath, pathlib.PurePosixPath)
 _PLAIN_CLASSES: tuple[type, ...] = (
@@ -119,6 +121,17 @@ def _is_name(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, _Call)
 
 
+def _function_name(saved: Any) -> str | None:
+    """Returns the `__name__` of a pickled function, of a bound method, or of the function in a partial."""
+    if _is_name(saved):
+        return None if saved.name() == "builtins.object" else str(saved.qualname.rpartition(".")[2])
+    if not (isinstance(saved, _Call) and saved.name() in _LEFT_TO_THE_SCRIPT and saved.arguments):
+        return None
+    return (
+        str(saved.arguments[1]) if saved.name() == "builtins.getattr" else _function_name(saved.arguments[0])
+    )
+
+
 def _is_plain_record(kind: Any) -> bool:
     """Returns True for a dataclass or named tuple that has no special methods of its own, like `__del__`."""
     if not isinstance(kind, type):
@@ -136,7 +149,7 @@ def _identity(value: object, key: Key) -> tuple[int, bool]:
 
 
 class _Builder:
-    def __init__(self, current: Callable[[Key], object]) -> None:
+    def __init__(self, current: Current) -> None:
         self._current = current
         self._built: dict[tuple[int, bool], Any] = {}  # By `_identity`, so that shared values stay shared.
         self._allowed: dict[str, Any] = {
@@ -183,17 +196,17 @@ class _Builder:
             numpy and any(found is each for each in numpy.sctypeDict.values())
         ):
             return found
-        return self._from_script(key, f"the class or function {name.name()}")
+        return self._from_script(name, key, f"the class or function {name.name()}")
 
-    def _from_script(self, key: Key, what: str) -> Any:
+    def _from_script(self, saved: Any, key: Key, what: str) -> Any:
         if _ARGUMENT not in key:
             with suppress(LookupError, AttributeError, TypeError):
-                return self._current(key)
+                return self._current(key, _function_name(saved))
         raise Unloadable(key, f"holds {what}, and the script has no value there to take its place")
 
     def _called(self, call: _Call, key: Key) -> Any:
         if call.name() in _LEFT_TO_THE_SCRIPT:
-            return self._from_script(key, "a function, or a value that could not be saved")
+            return self._from_script(call, key, "a function, or a value that could not be saved")
         try:
             return self._built.setdefault(_identity(call, key), self._make(call, key))
         except Unloadable:
@@ -269,8 +282,8 @@ def value_at(value: Any, key: Key) -> Any:
     return value
 
 
-def pickle_module(current: Callable[[Key], object]) -> Any:
-    """Returns a `pickle_module` for torch.load. `current` gives the script's present value at a key."""
+def pickle_module(current: Current) -> Any:
+    """Returns a `pickle_module` for torch.load."""
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:

@@ -15,6 +15,7 @@ import os
 import pathlib
 import pickle
 import random
+import re
 import subprocess
 import threading
 import types
@@ -232,6 +233,13 @@ def test_functions_stay_those_of_the_script(file, capsys):
     assert (now["counts"]["a"]["b"], now["counts"]["c"]["d"], capsys.readouterr().err) == (8, 0, "")
     with pytest.raises(BadInput, match=r"part\['functions'\]\[0\] holds .* math.cos"):
         loaded(file, {})
+
+
+@pytest.mark.parametrize("saved", [math.cos, functools.partial(math.cos), Meter(1).read])
+def test_a_function_that_is_not_the_saved_one_gets_a_warning(file, saved, capsys):
+    checkpoint.write(file, {"part": {"f": saved}})
+    assert loaded(file, {"f": math.sin}) == {"f": math.sin}
+    assert re.search(r"part\['f'\] was (cos|read) in the checkpoint, and stays sin", capsys.readouterr().err)
 
 
 def test_what_cannot_be_saved_is_named_once_and_the_rest_is_kept(file, capsys):
