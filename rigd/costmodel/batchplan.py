@@ -68,12 +68,14 @@ def most_accum(sizing: Sizing) -> int:
     return sizing.max_accum or DEFAULT_MAX_ACCUM
 
 
-def least_needed(sizing: Sizing, own_batch: int, timing: Timing) -> Choice:
+def least_needed(sizing: Sizing, own_batch: int, timing: Timing, lost_share: float | None = None) -> Choice:
     """Returns the least of what the links need, what --max-accum allows and what the noise permits."""
     for_links = _for_links(sizing, timing)
     if not sizing.follows_noise or timing.noise_scale is None:
         return for_links
-    permitted = noise.permitted_accum(timing.noise_scale, own_batch, timing.exposed_s / timing.micro_s)
+    permitted = noise.permitted_accum(
+        timing.noise_scale, own_batch, timing.exposed_s / timing.micro_s, lost_share
+    )
     if permitted >= for_links.accum:
         return for_links
     return Choice(

@@ -7,8 +7,9 @@ The noise scale is the batch at which a gradient's noise has as much power as it
 import math
 from dataclasses import dataclass
 
-# A larger batch has to keep this share of the progress that each sample makes in the script's own.
-KEPT_PROGRESS = 0.8
+MOST_LOSS_RISE = 0.03  # How much higher than the script's own a run's loss may be on the same samples.
+ASSUMED_LOSS_SLOPE = 0.25  # Used where the loss has not been followed; see Growth.loss_slope.
+MOST_LOST_SHARE = 0.2  # However flat the loss is, a step loses at most this share of its samples' progress.
 LEAST_SPEEDUP = 1.1  # The model is too rough to promise a smaller gain in the time to a loss.
 FEWEST_AVERAGED, MOST_AVERAGED = 16, 1000  # Between these, an average spans an eighth of the readings so far.
 DOUBT = 0.1  # One reading shows a noise scale of at most its batch over this.
@@ -49,14 +50,25 @@ def gain(noise_scale: float, own_batch: float, batch: float) -> float:
     return (1 + noise_scale / own_batch) / (1 + noise_scale / batch)
 
 
-def permitted_accum(noise_scale: float, own_batch: float, sync_cost: float) -> int:
+def affordable_share(loss_slope: float = ASSUMED_LOSS_SLOPE) -> float:
+    """Returns the share of its progress that a run can lose before its loss is MOST_LOSS_RISE higher.
+
+    The loss is taken to fall as `progress ** -loss_slope`.
+    """
+    return min(MOST_LOST_SHARE, 1 - math.pow(1 + MOST_LOSS_RISE, -1 / loss_slope))
+
+
+def permitted_accum(
+    noise_scale: float, own_batch: float, sync_cost: float, lost_share: float | None = None
+) -> int:
     """Returns the largest multiple of the script's own batch that pays.
 
     `sync_cost` is the time that a sync adds, over the time of that batch. Progress in a second peaks at the
-    first bound. The second keeps a run of a fixed number of samples from ending at a much higher loss.
+    first bound. The second keeps each sample from losing more than `lost_share` of its progress.
     """
     relative = noise_scale / own_batch
+    kept = 1 - (affordable_share() if lost_share is None else lost_share)
     quickest = round(math.sqrt(sync_cost * relative))
-    accum = max(1, min(quickest, math.floor((1 + relative) / KEPT_PROGRESS - relative)))
+    accum = max(1, min(quickest, math.floor((1 + relative) / kept - relative)))
     speedup = gain(noise_scale, own_batch, own_batch * accum) * (1 + sync_cost) / (accum + sync_cost)
     return accum if speedup >= LEAST_SPEEDUP else 1

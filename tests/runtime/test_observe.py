@@ -52,7 +52,7 @@ NOISY = """
     torch.manual_seed(dist.get_rank())
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2**15, 1, bias=False))
     optimizer, k = torch.optim.SGD(model.parameters(), lr=0.1), int(sys.argv[1])
-    for step in range(50):
+    for step in range(80):
         for left in reversed(range(k)):
             model.require_backward_grad_sync = not left
             model(1 + (30 if step else 0.1) * torch.randn(2**15)).div(k).backward()  # The noise comes late.

@@ -15,6 +15,8 @@ torch.manual_seed(0)
 net = torch.nn.Linear(256, 1, bias=False)
 data = 1 + 30 * torch.randn(4000, 256)
 optimizer = torch.optim.SGD(net.parameters(), lr=0.001, momentum=0.5)
+# The releases did not scale the momentum with k. This keeps their arithmetic, to compare the weights.
+optimizer.register_step_pre_hook(lambda *_: optimizer.param_groups[0].update(momentum=0.5, dampening=0))
 seen = []
 
 

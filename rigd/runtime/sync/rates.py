@@ -1,6 +1,6 @@
-"""Lets the learning rate follow a larger batch. It is raised only while an optimizer steps.
+"""Lets the learning rate and the momentum follow a larger batch. They change only while an optimizer steps.
 
-So the script's schedule reads, sets and saves its own rates, and never sees rigd's.
+So the script's schedule reads, sets and saves its own values, and never sees rigd's.
 """
 
 import traceback
@@ -17,6 +17,26 @@ def factor(optimizer: Optimizer, gain: float) -> float:
     return gain if is_sgd else float(gain**0.5)
 
 
+def _settings_for(optimizer: Optimizer, group: dict[str, Any], gain: float) -> dict[str, Any]:
+    """Returns the settings with which one step of a parameter group stands for `gain` of the script's steps.
+
+    A moving average decays as much as it would in that many steps. Otherwise it would lag k times as many
+    samples behind. Only torch's own optimizers are known to use their momentum for nothing else.
+    """
+    if group.get("lr") is None:
+        return {}
+    settings = {"lr": group["lr"] * factor(optimizer, gain)}
+    if isinstance(optimizer, torch.optim.Adam | torch.optim.AdamW):
+        settings["betas"] = tuple(beta**gain for beta in group["betas"])
+    elif isinstance(optimizer, torch.optim.SGD) and 0 < (own := group["momentum"]) < 1:
+        # SGD's buffer is a sum. The dampening keeps it at the size that the script's momentum gives it.
+        settings["momentum"] = momentum = own**gain
+        settings["dampening"] = 1 - (1 - group["dampening"]) * (1 - momentum) / (1 - own)
+        if group["nesterov"]:  # Its step is the gradient plus `momentum` times the buffer.
+            settings["lr"] = settings["lr"] / (1 - own + momentum)
+    return settings
+
+
 def describe(optimizers: Iterable[Optimizer], gain: float) -> str:
     factors = dict.fromkeys(f"{factor(each, gain):.3g} x for {type(each).__name__}" for each in optimizers)
     return f"Learning rate: the script's own, {' and '.join(factors) or 'unchanged'}."
@@ -27,7 +47,8 @@ class Rates:
         self.gain = 1.0
         self._stepping: Optimizer | None = None
         self._depth = self._began_at_frames = 0
-        self._raised: list[tuple[dict[str, Any], Any, Any]] = []  # Each has a group, its own rate and rigd's.
+        # Each entry has a parameter group, a setting's name, the script's value and rigd's.
+        self._changed: list[tuple[dict[str, Any], str, Any, Any]] = []
 
     def before_step(self, optimizer: Optimizer) -> None:
         frames = sum(1 for _ in traceback.walk_stack(None))
@@ -37,9 +58,9 @@ class Rates:
         if self._stepping is None and self.gain != 1:  # An optimizer inside another gets its rate from that.
             self._stepping, self._depth, self._began_at_frames = optimizer, 1, frames
             for group in optimizer.param_groups:
-                if (own := group.get("lr")) is not None:
-                    group["lr"] = own * factor(optimizer, self.gain)
-                    self._raised.append((group, own, group["lr"]))
+                for name, value in _settings_for(optimizer, group, self.gain).items():
+                    self._changed.append((group, name, group[name], value))
+                    group[name] = value
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._depth -= optimizer is self._stepping
@@ -47,8 +68,8 @@ class Rates:
             self.restore()
 
     def restore(self) -> None:
-        """Puts the script's rates back. No hook follows a step that raises, so others call this too."""
-        for group, own, raised in self._raised:
-            if group["lr"] is raised:  # Otherwise the optimizer has set a rate of its own.
-                group["lr"] = own
-        self._stepping, self._depth, self._raised = None, 0, []
+        """Puts the script's settings back. No hook follows a step that raises, so others call this too."""
+        for group, name, own, value in self._changed:
+            if group[name] is value:  # Otherwise the optimizer has set a value of its own.
+                group[name] = own
+        self._stepping, self._depth, self._changed = None, 0, []
