@@ -15,6 +15,8 @@ JOB = ("--hosts", "a,b", "--gpus", "all", "--json", "--max-accum", 64, "--effici
 
 def step_s(rigs: Lab, *options: object) -> tuple[int, float, float]:
     """Returns k, the predicted step time, and the step time that the script itself measured."""
+    if "{accum}" in options:
+        rigs.rigctl("plan", WORKLOAD, "--measure", *JOB, *options)
     done = rigs.rigctl("run", WORKLOAD, *JOB, *options)
     if done.returncode:
         sys.exit(done.stderr)
@@ -26,7 +28,7 @@ def step_s(rigs: Lab, *options: object) -> tuple[int, float, float]:
 def main() -> None:
     sized = {
         "--accum auto": ("--accum", "auto", "--", "--updates", 4),
-        "{accum}, by a measuring run": ("--", "--updates", 4, "--sync", "last", "--passes", "{accum}"),
+        "{accum}, by --measure": ("--", "--updates", 10, "--sync", "last", "--passes", "{accum}"),
         "--params and --step-ms": (
             "--accum",
             "auto",

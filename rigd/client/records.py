@@ -655,6 +655,7 @@ class Offer(TypedDict):
     lines: list[str]
     busbw_gb_per_s: float | None
     timing: Timing | None
+    network_gb_per_s: float | None
     unfinished_accum: int | None
     kept: Batch | None
 

@@ -178,6 +178,10 @@ class Order(Struct, frozen=True):
     is_crash_reported: bool = False  # True once a service's present series of short runs has had its alert.
 
     @property
+    def spans_machines(self) -> bool:
+        return bool(self.seat and len(self.seat.offers) > 1)
+
+    @property
     def limit(self) -> tuple[PowerLimit | Setpoint | None, str]:
         """Returns the job's own cap, and the option that it comes from."""
         if self.tuned:
@@ -347,6 +351,7 @@ class Profile(Struct, frozen=True):
     k_is_set_once: bool = False  # True if a framework or {accum} took k, so that it could not change.
     finished: bool = False  # True if the job ran to its end, so that no later one resumes it.
     hosts: tuple[str, ...] = ()  # Set if the job spanned these rigs, and `timing` includes their network.
+    network_gb_per_s: float | None = None  # That network's speed at the time.
 
 
 class Forecast(Struct, frozen=True):

@@ -29,7 +29,8 @@ class Offer(Struct, frozen=True):
     cards: Annotated[int, Meta(ge=1, le=1024)]
     lines: Annotated[tuple[Line, ...], Meta(max_length=8)] = ()  # Its cards and slowest link, in words.
     busbw_gb_per_s: Rate | None = None
-    timing: Timing | None = None  # What the script's last run on these machines measured.
+    timing: Timing | None = None  # What the same command's last run on these machines measured.
+    network_gb_per_s: Rate | None = None  # The network's speed during that run.
     unfinished_accum: Amount | None = None  # That run's k, if this one may resume its checkpoint.
     kept: Batch | None = None  # The batch of this part's earlier attempt.
 

@@ -161,7 +161,7 @@ class Node:
     ) -> Job:
         objections = (folder.read(name, str) for name in (jobfiles.REFUSAL, jobfiles.NEVER_UPDATED))
         end = ending(outcome, None, None, None)
-        end = overruled(end, *objections) or misstarted(outcome, order.request) or end
+        end = overruled(end, *objections) or misstarted(outcome, order) or end
         reported = Reported(folder.read(jobfiles.REPORT, Report), folder.observations())
         job = fold(job, order, reported, offer.cards, has_succeeded=end.state == "succeeded").job
         assert order.seat

@@ -67,6 +67,17 @@ def test_a_shaped_link_is_measured_and_sizes_k(lab):
     assert "Network: wire" in " ".join(slow["reasons"])
 
 
+def test_measure_sizes_accum_for_later_runs_on_the_same_rigs_only(lab):
+    lab.shape(10e6)
+    options = (SCRIPTS / "workload.py", "--json", "--gpus", "all", "--efficiency", 0.9999, "--max-accum", 3)
+    arguments = ("--", "--updates", 6, "--sync", "last", "--passes", "{accum}")
+    done = lab.rigctl("plan", *options, "--hosts", "a,b", "--measure", *arguments)
+    assert json.loads(done.stdout)["accum"] == 3, done.stderr
+    assert json.loads(lab.rigctl("plan", *options, *arguments).stdout)["accum"] == 1
+    job = json.loads(lab.rigctl("run", *options, "--hosts", "a,b", *arguments).stdout)
+    assert [(part["attempt"], part["observed"]["passes"]) for part in job["parts"]] == [(1, 3)] * 2
+
+
 def test_a_cut_link_stops_the_job_on_both_rigs_and_frees_the_cards(lab):
     leader = lead(lab)
     lab.cable(plugged=False)

@@ -189,6 +189,7 @@ def test_each_command_trains_once_and_the_flags_reach_its_ranks(rig, typed, rank
 
 @pytest.mark.slow
 @pytest.mark.parametrize("script", ["spawns.py", "own_port.py", "subprocesses.py", "calls.py"])
+@pytest.mark.preload("torch")
 def test_a_script_that_starts_its_own_ranks_is_stopped_and_never_started_again(rig, script):
     done = rig.ctl("run", script, "--gpus", 2, "--no-observe", "--retries", 1, "--", "two words")
     assert (done.returncode, weights(done.stdout)) == (125, []), done.stdout + done.stderr
@@ -199,6 +200,7 @@ def test_a_script_that_starts_its_own_ranks_is_stopped_and_never_started_again(r
 
 
 @pytest.mark.slow
+@pytest.mark.preload("lightning")
 def test_lightning_is_stopped_where_it_spawns_its_ranks(rig):
     """Its ranks all take their parent's RANK for their own."""
     done = rig.ctl("run", SCRIPTS / "framework.py", "--gpus", 2, "--", "lightning, spawning", 1, "out.pt")
@@ -206,6 +208,7 @@ def test_lightning_is_stopped_where_it_spawns_its_ranks(rig):
 
 
 @pytest.mark.slow
+@pytest.mark.preload("torch")
 def test_exec_stops_such_a_script_too(rig):
     done = rig.ctl("exec", "--launcher=ddp", "spawns.py", env={"CUDA_VISIBLE_DEVICES": "0,1"})
     assert done.returncode == 125 and done.stderr.endswith("rigctl exec spawns.py --launcher none\n")

@@ -2,12 +2,13 @@
 
 import json
 import re
+import signal
 
 import pytest
 
-from support.harness import pair_toml
+from support.harness import EXAMPLE, assert_refused, eventually, pair_toml
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.preload("torch")]
 
 AUTO = ("--gpus", 2, "--max-accum", 3, "--efficiency", 0.9999)
 LOOP = """
@@ -68,11 +69,69 @@ def test_measure_runs_a_few_steps_undoes_nothing_and_sizes_the_next_run(rig):
     assert (rig.folder / "starts").read_text() == "started with 1\nstarted with 3\n"
 
 
+def test_a_run_that_was_cut_short_keeps_its_k_in_case_it_resumes(rig):
+    script = rig.write(
+        "train.py", LOOP.format("    def after(step): step < 12 or sys.exit(dist.barrier() or 3)")
+    )
+    job = (script, *AUTO, "--", "{accum}")
+    assert rig.ctl("run", *job).returncode == 3
+    assert rig.json("plan", *job)["accum_reason"] == "as in job 1"
+
+
+def test_measure_reads_the_gradients_noise_which_bounds_k(rig):
+    for noise, accum in ((0.1, 1), (30, 3)):
+        source = LOOP.format("    torch.manual_seed(dist.get_rank())").replace(
+            "Linear(8, 1)", "Linear(2**15, 1)"
+        )
+        source = source.replace(
+            "model(torch.randn(4, 8)).square().mean()", f"model(1 + {noise} * torch.randn(2**15))"
+        )
+        job = (rig.write(f"train{noise}.py", source), "--gpus", 2, "--max-accum", 3)
+        assert rig.json("plan", *job, "--measure", "--", "{accum}")["accum"] == accum
+
+
+def test_measure_stops_a_script_with_rigd_train_too(rig):
+    plan = rig.json("plan", EXAMPLE, "--gpus", 2, "--accum", 1, "--measure", "--", "--steps", 10**6)
+    assert plan["job"]["state"] == "succeeded" and "measured by job 1" in "".join(plan["reasons"])
+
+
+def test_measure_takes_what_a_short_script_gives(rig):
+    script = rig.write("train.py", LOOP.format("").replace("first + 40", "first + 10"))
+    done = rig.ctl("plan", script, *AUTO, "--measure", "--", "{accum}")
+    assert results(done) and "Accumulation: k = 3" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("code", "exit_code", "words"), [("exit 7", 7, "job 1 failed"), ("true", 1, "has measured nothing")]
+)
+def test_measure_prints_no_plan_for_a_script_that_it_could_not_measure(rig, code, exit_code, words):
+    done = rig.ctl("plan", "--measure", "--json", "--", "sh", "-c", code)
+    assert (done.returncode, json.loads(done.stdout).keys()) == (exit_code, {"simulated", "job"})
+    assert words in done.stderr
+
+
+def test_measure_needs_a_script_and_ctrl_c_cancels_its_job(rig):
+    assert_refused(rig.ctl("plan", "--measure", "--params", "1M", "--step-ms", 1), 2, "needs a script")
+    assert_refused(rig.ctl("plan", "--measure", "-d", "--", "true"), 2, "Leave out -d")
+    waiting = rig.spawn("plan", "--measure", "--", "sleep", 100)
+    eventually(lambda: "measuring" in rig.ctl("jobs").stdout)
+    waiting.send_signal(signal.SIGINT)
+    assert (waiting.wait(30), rig.job(1)["state"]) == (130, "cancelled")
+
+
+def test_a_job_that_an_earlier_release_halts_after_measuring_is_no_success(rig):
+    job = rig.ended(rig.submit("printf m > $RIGD_JOB_FOLDER/control; sleep 100"))
+    assert (job["state"], job["exit_code"]) == ("failed", 125) and "has not trained" in job["reason"]
+
+
 def test_a_script_that_divides_it_among_its_ranks_is_measured_sized_and_retried_as_such(rig):
     script = rig.write("train.py", LOOP.format(DIVIDES))
-    assert rig.ctl("plan", script, "--gpus", 2, "--accum", 2, "--measure", "--", "{accum}").returncode == 0
+    failed = rig.ctl("run", script, *AUTO, "--", "{accum}")
+    assert failed.returncode == 1 and "add --accum 2" in failed.stderr
+    plan = rig.json("plan", script, "--gpus", 2, "--accum", 2, "--measure", "--", "{accum}")
+    assert (plan["accum"], plan["accum_argument"]) == (1, 2)
     done = rig.ctl("run", script, *AUTO, "--micro-batch", 4, "--", "{accum}")
-    plan = rig.job(2)["plan"]
+    plan = rig.job(3)["plan"]
     assert (results(done)[0][:8], plan["accum"], plan["global_batch"], plan["accum_argument"]) == (
         "batch 24",
         3,
@@ -80,8 +139,8 @@ def test_a_script_that_divides_it_among_its_ranks_is_measured_sized_and_retried_
         6,
     )
     assert rig.json("plan", script, *AUTO, "--micro-batch", 4, "--", "{accum}")["accum_argument"] == 6
-    rig.json("retry", 2)
-    assert rig.ended(2)["plan"]["global_batch"] == 24 and "batch 24" in rig.output(2)
+    rig.json("retry", 3)
+    assert rig.ended(3)["plan"]["global_batch"] == 24 and "batch 24" in rig.output(3)
 
 
 def test_a_given_k_is_filled_in_as_it_is_and_the_batch_is_reported_as_counted(rig):

@@ -15,7 +15,7 @@ from rigd.model.power import Cap
 from rigd.policy.cards import cardlist, vram
 from rigd.policy.jobs import kinds, launch, members, multirig, queue, sweep
 from rigd.policy.jobs.decisions import Start, Wait
-from rigd.policy.jobs.forecast import across_rigs, busbw_gb_per_s, describe_rig, forecast
+from rigd.policy.jobs.forecast import busbw_gb_per_s, describe_rig, forecast, with_earlier_run
 from rigd.policy.power import jobs as job_power
 from rigd.policy.power.asks import JobUse
 
@@ -33,9 +33,9 @@ def offer(rig: Rig, caller: Caller, request: Request) -> Offer:
 
 def offer_of(rig: Rig, order: Order, cards: Sequence[Card]) -> Offer:
     busbw = busbw_gb_per_s(cards, rig.links.benches(rig.cards()))
+    offered = Offer(len(cards), tuple(describe_rig(cards)), busbw, kept=order.kept)
     profiles = rig.store.profiles(order.caller.uid) if order.request.hosts else []
-    timing, accum = across_rigs(order.request, len(cards), profiles)
-    return Offer(len(cards), tuple(describe_rig(cards)), busbw, timing, accum, order.kept)
+    return with_earlier_run(offered, order.request, profiles)
 
 
 def _cards_for(rig: Rig, caller: Caller, request: Request) -> tuple[Order, list[Card], Sequence[str]]:

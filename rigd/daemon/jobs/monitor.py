@@ -141,12 +141,11 @@ class JobMonitor:
         if run.outcome and (unlogged_bytes := run.outcome.get("unlogged_bytes", 0)) > 0:
             note = f"{text.size(unlogged_bytes)} of its output could not be written to its log."
             job = replace(job, unlogged_bytes=unlogged_bytes, notes=(*job.notes, note))
-        cards_in_all = entry.order.seat.world_size if entry.order.seat else len(job.gpus)
-        job = hints.with_hints(job, entry.order, run.outcome, cards_in_all, len(entry.gpus_seen_in_use))
+        job = hints.with_hints(job, entry.order, run.outcome, entry.all_cards, len(entry.gpus_seen_in_use))
         self._jobs.update(entry, job)
         final: Ending | None = end
         objections = (run.folder.read(name, str) for name in (jobfiles.REFUSAL, jobfiles.NEVER_UPDATED))
-        failure = overruled(end, *objections) or misstarted(run.outcome, entry.order.request)
+        failure = overruled(end, *objections) or misstarted(run.outcome, entry.order)
         if failure and not (tuning and tuning.complete):
             final = failure
         elif job.retries_left and end.state in ("failed", "lost", "held") and not job.cancelling:

@@ -38,6 +38,11 @@ class OpenJob:
         return self._job
 
     @property
+    def all_cards(self) -> int:
+        """Counts the running job's cards on all its rigs."""
+        return self.order.seat.world_size if self.order.seat else len(self.job.gpus)
+
+    @property
     def awaits_seat(self) -> bool:
         return bool(self.order.request.hosts) and self.order.seat is None
 

@@ -57,7 +57,7 @@ class Reports:
             has_succeeded,
             lambda: self._busbw_gb_per_s(cards),
         )
-        if (report := reported.report) and report.plan != before.plan and report.ranks == _all_cards(entry):
+        if (report := reported.report) and report.plan != before.plan and report.ranks == entry.all_cards:
             self._remember(entry, run, cards, report.timing, report.micro_batch, 0)
         if folded.job.plan != before.plan:
             self._jobs.note(entry, folded.job)
@@ -76,7 +76,7 @@ class Reports:
         disturbed = request.tune or request.profile or request.wrap
         stored_steps, plan = run.remembered or (0, None)
         due = seen.steps >= 2 * stored_steps or plan != job.plan or run.exited_at is not None
-        if due and seen.ranks == _all_cards(entry) and (request.measure or not disturbed):
+        if due and seen.ranks == entry.all_cards and (request.measure or not disturbed):
             self._remember(entry, run, cards, timing, request.sizing.micro_batch, seen.steps)
 
     def _remember(
@@ -102,6 +102,7 @@ class Reports:
             sizing=request.sizing,
             accum=None if request.measure else _accum_to_resume_with(entry),
             hosts=request.hosts,
+            network_gb_per_s=entry.order.seat.network_gb_per_s if entry.order.seat else None,
             k_is_set_once=request.fills_accum or bool(job.observed and job.observed.framework),
             finished=run.exited_at is not None and run.succeeded and not run.halt,
         )
@@ -125,15 +126,11 @@ class Reports:
             self._events.record("stall", message, job.gpus, job.id)
 
 
-def _all_cards(entry: OpenJob) -> int:
-    return entry.order.seat.world_size if entry.order.seat else len(entry.job.gpus)
-
-
 def _accum_to_resume_with(entry: OpenJob) -> int | None:
     """Returns the k that the job's framework or {accum} had, whether rigd chose it or the script did."""
     job, request = entry.job, entry.order.request
     if not (request.is_driven or request.fills_accum) or job.plan.own_batch:
         return None
     if job.micro_batches:
-        return job.micro_batches // _all_cards(entry)
+        return job.micro_batches // entry.all_cards
     return job.observed.passes if job.observed and job.observed.framework else None

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from rigd.base import text
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, EXIT_TIMED_OUT
-from rigd.model.jobs import JobState, Request
+from rigd.model.jobs import JobState, Order
 from rigd.model.tuning import Tuning
 from rigd.policy.power.tune.picks import FEWEST_CAPS
 from rigd.runtime.jobfiles import Outcome, Stop
@@ -30,14 +30,16 @@ def overruled(end: Ending, refusal: str | None, never_updated: str | None) -> En
     return None
 
 
-def misstarted(outcome: Outcome | None, request: Request) -> Ending | None:
+def misstarted(outcome: Outcome | None, order: Order) -> Ending | None:
     """Returns the failure of a job that its ranks halted before it could train. A retry would not help."""
     if outcome is None:
         return None
     if outcome.get("halt") == "own_ranks":
         why = "it starts ranks of its own, and rigd had started it once for each card"
-        step = "Run it on one rig, with --launcher none" if request.hosts else "Run it with --launcher none"
-    elif outcome.get("halt") == "measured" and not request.measure:  # An earlier release started this job.
+        step = f"Run it {'on one machine, ' if order.spans_machines else ''}with --launcher none"
+    elif (
+        outcome.get("halt") == "measured" and not order.request.measure
+    ):  # An earlier release started this job.
         why, step = "it has only been measured, and has not trained", "Run it again"
     else:
         return None

@@ -16,6 +16,7 @@ from rigd.costmodel.steptime import GRADIENT_BYTES_PER_PARAM, Timing
 from rigd.model.cards import Card, name_cards
 from rigd.model.jobs import Forecast, Profile, Request
 from rigd.model.links import Allreduce
+from rigd.model.multirig import Offer
 from rigd.policy.jobs.placement import link_busbw_gb_per_s
 from rigd.policy.power.tune.window import FEWEST_STEPS
 
@@ -131,6 +132,10 @@ def size(
         sizing.require_micro_batch()
         unknown = "the gradient's noise" if choice else "this script"
         choice = Choice(1, f"since no earlier run has measured {unknown}")
+    # A script that is known to divide {accum} still gets --accum as it was given, so its k is smaller.
+    divided = sizing.accum if timing and timing.accum_is_total and (sizing.accum or 0) % ranks == 0 else None
+    if divided:
+        choice = Choice(divided // ranks, f"since the script divides {{accum}} = {divided} among its ranks")
     plan = (
         batchplan.make_plan(choice, ranks, sizing.micro_batch, timing, request.sizing)
         if choice
@@ -145,7 +150,7 @@ def size(
         busbw_gb_per_s=None,
         busbw_source=None,
         reasons=(*reasons, *plan.reasons),
-        accum_argument=plan.accum_argument,
+        accum_argument=divided or plan.accum_argument,
         accum_reason=choice.why if choice else None,
         compress=plan.compress,
         host_buffer=plan.host_buffer,
@@ -177,16 +182,17 @@ def is_measured(request: Request, ranks: int, profiles: Sequence[Profile]) -> bo
     return bool(profile and _holds(profile, request, ranks))
 
 
-def across_rigs(
-    request: Request, cards: int, profiles: Sequence[Profile]
-) -> tuple[Timing | None, int | None]:
-    """Returns what this very command last measured across its rigs, and that run's k if it has to be kept."""
-    runs = [run for run in _runs_of(request, profiles) if _holds(run, request, cards)]
-    if not runs:
-        return None, None
-    kept = _kept_choice(request, runs[0], cards)
-    timing = replace(runs[0].timing, noise_scale=_remembered_noise(request, runs[0], runs))
-    return timing, round(kept.accum) if kept else None
+def with_earlier_run(offer: Offer, request: Request, profiles: Sequence[Profile]) -> Offer:
+    """Adds what this very command last measured on the same rigs."""
+    if not (runs := [run for run in _runs_of(request, profiles) if _holds(run, request, offer.cards)]):
+        return offer
+    latest, kept = runs[0], _kept_choice(request, runs[0], offer.cards)
+    return structs.replace(
+        offer,
+        timing=replace(latest.timing, noise_scale=_remembered_noise(request, latest, runs)),
+        network_gb_per_s=latest.network_gb_per_s,
+        unfinished_accum=round(kept.accum) if kept else None,
+    )
 
 
 def tuning_time(request: Request, profiles: Sequence[Profile]) -> list[str]:

@@ -18,7 +18,7 @@ def with_hints(job: Job, order: Order, outcome: Outcome | None, cards: int, card
     program = commandline.program(request.command)
     is_single = request.launcher == "none" and not (program and program.launcher)
     if outcome.get("halt") == "own_ranks":
-        return job if job.hosts else replace(job, suggested_launcher="none")
+        return job if order.spans_machines else replace(job, suggested_launcher="none")
     if is_single and outcome.get("lacked_rank"):
         job = replace(job, suggested_launcher="ddp")
         lines.append(

@@ -174,7 +174,7 @@ def _brief(job: Job, order: Order, setting: Setting, site: Site, filled_accum: i
 def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Launch:
     request, plan, folder, cards = order.request, job.plan, setting.folder, len(setting.cards.ids)
     master_port, ras_port = setting.ports
-    seat = order.seat if order.seat and len(order.seat.offers) > 1 else None
+    seat = order.seat if order.spans_machines else None
     world_size = seat.world_size if seat else cards
     own_path = (site.package_dir, os.path.join(site.package_dir, _SITE), *site.python_path)
     accum = plan.accum

@@ -1,5 +1,6 @@
 """The plan of a job that spans several machines, from what each of them offers."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -15,6 +16,8 @@ from rigd.model.multirig import Seat
 from rigd.policy.cards.cardlist import possible
 from rigd.policy.jobs import retry
 from rigd.policy.jobs.forecast import over_links, size, workload
+
+SAME_NETWORK_RATIO = 2  # Measurements of an unchanged network can differ by this much.
 
 
 def check(request: Request) -> None:
@@ -58,10 +61,21 @@ def _slowest_hop(seat: Seat) -> tuple[float, str] | None:
     return min([(seat.network_gb_per_s, "the network"), *hops]) if seat.network_gb_per_s else None
 
 
+def _on_this_network(timing: Timing, then_gb_per_s: float | None, now_gb_per_s: float | None) -> Timing:
+    slowdown = then_gb_per_s / now_gb_per_s if then_gb_per_s and now_gb_per_s else 1
+    if 1 / SAME_NETWORK_RATIO <= slowdown <= SAME_NETWORK_RATIO:
+        return timing
+    return dataclasses.replace(timing, allreduce_s=timing.allreduce_s * slowdown)
+
+
 def _timing(request: Request, seat: Seat) -> tuple[Timing | None, list[str]]:
     # The slowest machine waits for nobody, so what it saw is the all-reduce alone.
-    seen = [offer.timing for offer in seat.offers if offer.timing]
     if is_measured(seat) and not request.micro_ms:
+        seen = (
+            _on_this_network(offer.timing, offer.network_gb_per_s, seat.network_gb_per_s)
+            for offer in seat.offers
+            if offer.timing
+        )
         slowest = max(seen, key=lambda timing: timing.micro_s)
         return slowest, [f"Model, as measured: {batchplan.describe_timing(slowest, seat.world_size)}."]
     if not (hop := _slowest_hop(seat)):
