@@ -13,7 +13,7 @@ os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
 
 pytest.register_assert_rewrite("support.harness")
 
-from support import forked  # noqa: E402
+from support import forked, leaks, virtual_harness  # noqa: E402
 from support.harness import ROOT, Rig  # noqa: E402
 
 
@@ -24,10 +24,27 @@ def pytest_sessionstart(session):
             compileall.compile_dir(ROOT / package, quiet=2)
 
 
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):  # The quick tests come last, so that all workers end together.
+        items.sort(key=lambda item: not item.get_closest_marker("slow"))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     mark = item.get_closest_marker("preload")
     forked.preload = mark.args[0] if mark and not item.get_closest_marker("gpu") else None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_process_outlives_the_session():
+    with leaks.forbidden():
+        yield
+
+
+@pytest.fixture(autouse=True)
+def no_process_outlives_its_test():
+    with leaks.forbidden():
+        yield
 
 
 @pytest.fixture
@@ -47,12 +64,17 @@ def device(request):
 
 
 @pytest.fixture
-def start(folder):
+def start(folder, request):
     """Starts a daemon on a built-in rig, or on the text of a rig file."""
+    marks = {mark.name for mark in request.node.iter_markers()}
+    is_virtual = "virtual" in marks and "real" not in marks
     with ExitStack() as stack:
 
         def start_rig(sim="demo", config=""):
-            rig = Rig(Path(tempfile.mkdtemp(dir=folder)), sim, config).start()
+            own = Path(tempfile.mkdtemp(dir=folder))
+            if is_virtual:
+                return stack.enter_context(virtual_harness.started(own, sim, config))
+            rig = Rig(own, sim, config).start()
             stack.callback(rig.close)
             return rig
 
@@ -68,5 +90,6 @@ def rig(start):
 def stranger():
     """A process that is none of rigd's."""
     with subprocess.Popen(["sleep", "170"]) as process:
+        process.kill = lambda: (process.terminate(), process.wait())  # A virtual clock would not wait for it.
         yield process
         process.kill()

@@ -4,10 +4,22 @@ import json
 import shutil
 import signal
 
+import psutil
 import pytest
 
+from rigd.base import procfs
 from rigd.cli.hosts import network
-from support.harness import BIN, EXAMPLE, SCRIPTS, assert_refused, cards_toml, eventually, pair_toml, run
+from support.harness import (
+    BIN,
+    EXAMPLE,
+    SCRIPTS,
+    alive,
+    assert_refused,
+    cards_toml,
+    eventually,
+    pair_toml,
+    run,
+)
 from support.terminals import Terminal
 
 RANKS = SCRIPTS / "ranks.py"
@@ -67,6 +79,7 @@ def test_arguments_arrive_byte_for_byte_whatever_the_login_shell(rigs, shell):
     assert (a.folder / "arrived").read_bytes().split(b"\0")[:-1] == words
 
 
+@pytest.mark.preload("torch")
 def test_a_job_spans_unlike_rigs_and_starts_again_on_all_when_one_rank_fails(rigs):
     a, b = rigs
     done = a.ctl("run", RANKS, "--hosts", "a,b", "--gpus", "all", "--retries", 1, "--json", "--", "fail")
@@ -139,17 +152,23 @@ def test_ctrl_c_interrupts_the_ranks_on_every_rig(rigs):
 
 
 @pytest.mark.slow
+@pytest.mark.preload("torch")
 def test_two_jobs_that_name_the_rigs_in_opposite_order_both_run(rigs):
     a, b = rigs
     holders = a.hold("go", 2), b.hold("go")
     for hosts in ("a,b", "b,a"):
         assert a.ctl("run", "-d", RANKS, "--hosts", hosts, "--gpus", "all", "--", "plain").returncode == 0
+    leaders = [each for each in psutil.Process().children() if "--hosts" in procfs.command(each.pid)]
     a.release("go", holders[0])
     b.release("go", holders[1])
     eventually(lambda: a.states() == b.states() == ["succeeded"] * 3, 120)
+    # A leader that has yet to see the end would wait for the daemons to return, and keep its logins open.
+    assert len(leaders) == 2
+    eventually(lambda: not any(alive(leader.pid) for leader in leaders))
 
 
 @pytest.mark.slow
+@pytest.mark.preload("torch")
 def test_a_card_that_fails_stops_the_job_everywhere(rigs):
     a, b = rigs
     with a.spawn("run", RANKS, "--hosts", "a,b", "--", "last") as leader:
@@ -161,6 +180,7 @@ def test_a_card_that_fails_stops_the_job_everywhere(rigs):
 
 
 @pytest.mark.slow
+@pytest.mark.preload("torch")
 def test_rigd_train_sizes_k_over_all_the_rigs(rigs):
     done = rigs[0].ctl(
         "run",

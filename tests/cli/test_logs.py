@@ -99,7 +99,8 @@ def log_bytes(rig):
 def test_an_attached_reader_gets_everything_however_slow_it_is_and_the_limit_holds(start):
     rig = start(config="[jobs]\nlog_limit_mib = 2")
     with rig.spawn("run", "--launcher", "none", "--", "seq", 2_000_000) as attached:
-        time.sleep(2)
+        eventually(lambda: log_bytes(rig) > 2**19)  # The reader takes nothing meanwhile.
+        rig.await_passes(1)
         lines = []
         for _ in range(6):  # What a daemon has not passed on when it stops has to be there for the next.
             lines += [attached.stdout.readline() for _ in range(210_000)]

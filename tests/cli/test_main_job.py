@@ -9,6 +9,8 @@ import torch
 
 from support.harness import BIN, EXAMPLE, environment, eventually, pair_toml, run
 
+pytestmark = pytest.mark.preload("torch")
+
 SMALL = ("--width", 32, "--context", 32)
 
 

@@ -10,6 +10,8 @@ import pytest
 from rigd.runtime.probes import sharing
 from support.harness import cards_toml, eventually
 
+pytestmark = pytest.mark.preload("torch")
+
 FIRST, SECOND, THIRD = (f"0000:0{n}:00.0" for n in (1, 2, 3))
 PLAN = "--params", "350M", "--step-ms", 120
 
@@ -137,6 +139,7 @@ def test_a_hang_is_retried_without_p2p_and_later_jobs_get_that(start):
 
 
 @pytest.mark.slow
+@pytest.mark.preload(None)
 def test_it_waits_for_the_cards_on_its_uplink_and_holds_its_place(start):
     rig = start(switch("gen4 x8") + cards('behind = "s"', 'behind = "s"', ""))
     neighbour = rig.hold("go", "1,")
@@ -155,6 +158,7 @@ def test_it_waits_for_the_cards_on_its_uplink_and_holds_its_place(start):
     assert (bench.returncode, rig.ctl("wait", later).returncode) == (0, 0)
 
 
+@pytest.mark.preload(None)
 def test_ctrl_c_frees_the_cards(rig):
     with rig.spawn("bench") as bench:
         eventually(lambda: probes(rig))
@@ -165,6 +169,7 @@ def test_ctrl_c_frees_the_cards(rig):
 
 
 @pytest.mark.slow
+@pytest.mark.preload(None)
 def test_idle_cards_are_measured_unasked_and_a_job_comes_first(start):
     rig = start(cards_toml(2), "[bench]\nauto = true")
     eventually(lambda: probes(rig))
@@ -187,6 +192,7 @@ def test_after_a_reboot_a_card_is_checked_unasked_for_the_job_that_waits_for_it(
 
 
 @pytest.mark.slow
+@pytest.mark.preload(None)
 def test_a_probe_that_took_a_card_or_the_host_down_is_not_repeated_unasked(start):
     rig = start(cards_toml(3))
     rig.sim("fragile", 0)
@@ -221,6 +227,7 @@ def test_a_probe_that_cannot_run_is_a_finding_and_blocks_nothing(start, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.preload(None)
 def test_where_the_watts_do_not_suffice_it_goes_in_turns(start):
     supply = '[[psu]]\nname = "small"\nwatts = 625\ngpus = ["01:00.0", "02:00.0"]'
     rig = start(cards_toml(2, "RTX 5090"), supply)

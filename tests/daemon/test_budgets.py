@@ -14,6 +14,8 @@ from rigd.policy.power.asks import JobUse
 from support import virtual_rig
 from support.harness import ROOT, alive, assert_refused, cards_toml, environment, eventually, run
 
+pytestmark = pytest.mark.virtual
+
 
 def run_trials(sequences, sabotage="", seed=0):
     """They take over the clocks, the log and the limit on files, so they get a process of their own."""
@@ -182,6 +184,8 @@ def test_a_card_that_stops_answering_counts_at_its_highest_limit(start):
     eventually(lambda: rig.true_limits_w() == [350, 350, 100, 100])
 
 
+@pytest.mark.real
+@pytest.mark.preload("torch")
 def test_a_card_named_by_uuid_stays_in_its_budget_when_it_never_answers(start):
     rig = start()
     uuids = json.dumps(rig.column("uuid")[:2])
@@ -210,6 +214,7 @@ def test_without_the_privilege_the_rig_is_watched_and_jobs_keep_within_the_budge
     assert rig.column("power_w") == [25] * 4
 
 
+@pytest.mark.real
 def test_no_write_passes_the_budget_when_the_daemon_is_killed_at_random(start):
     rig = start(config=circuit(700, 0, 1, 2, 3) + psu(400, 1, 2))
     limits_w, journal, generator = rig.true_limits_w(), rig.write("state/sim/writes", ""), random.Random(4)

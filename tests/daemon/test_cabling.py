@@ -13,6 +13,8 @@ from rigd.model.values import CardId, CardRef, PowerLimit
 from rigd.policy.cabling.resolve import Survey, resolve
 from support.harness import ROOT, Rig, cards_toml, eventually
 
+pytestmark = pytest.mark.virtual
+
 RELEASED = ROOT / "tests" / "released" / "0.1.0"
 
 
@@ -38,6 +40,7 @@ def members(rig, uuids):
     return {each["name"]: sorted(map(numbers.get, each["gpus"])) for each in status["circuits"]}
 
 
+@pytest.mark.real
 def test_a_renumbering_changes_nothing_but_the_addresses(start):
     rig = start(config=TWO)
     uuids = rig.column("uuid")
@@ -64,6 +67,8 @@ def test_a_renumbering_changes_nothing_but_the_addresses(start):
     ]
 
 
+@pytest.mark.preload("torch")
+@pytest.mark.real
 def test_measured_links_stay_with_renumbered_cards(start):
     rig = start("mixed7")
     before = rig.json("bench", "--gpus", "2-3")
@@ -169,13 +174,13 @@ def test_a_card_that_is_added_counts_on_every_supply_until_the_owner_says_where_
 
 def test_a_new_card_does_not_cost_the_others_their_caps_after_an_upgrade_of_the_driver(start):
     rig = start(cards_toml(2), "[power]\nlimit = 240")
-    worker = rig.worker().pid
+    worker = rig.worker()
     rig.sim("mismatch")
     rig.sim("add")
     rig.blamed("driver")
     rig.change(0, limit_w=350)
     eventually(lambda: rig.true_limits_w()[0] == 240)
-    assert rig.worker().pid == worker
+    assert rig.worker() == worker
 
 
 def uuid(letter):

@@ -4,6 +4,8 @@ import pytest
 
 from support.harness import assert_refused, cards_toml, eventually
 
+pytestmark = pytest.mark.virtual
+
 FIRST, SECOND = "0000:01:00.0", "0000:02:00.0"
 
 
@@ -24,6 +26,8 @@ def fall(rig, index):
 
 
 @pytest.mark.slow
+@pytest.mark.real
+@pytest.mark.preload("torch")
 def test_a_card_that_falls_off_after_each_of_three_reboots_stays_out_until_it_leaves_that_slot(start):
     rig = start(cards_toml(2))
     for _ in range(2):
@@ -48,6 +52,8 @@ def test_a_card_that_falls_off_after_each_of_three_reboots_stays_out_until_it_le
     assert "followed the card that was in this slot before" in conclusions(rig, 0)
 
 
+@pytest.mark.real
+@pytest.mark.preload("torch")
 def test_a_fault_that_strikes_the_next_card_stayed_with_the_slot(start, stranger):
     rig = start(cards_toml(2))
     rig.sim("bad-slot", 0)

@@ -7,7 +7,9 @@ import pytest
 
 from rigd.model.energy import Mark
 from rigd.policy.power import energy
-from support.harness import alive, assert_refused, cards_toml, eventually
+from support.harness import assert_refused, cards_toml, eventually
+
+pytestmark = pytest.mark.virtual
 
 PRICE = '[energy]\nprice_per_kwh = 0.3\ncurrency = "EUR"\n'
 CIRCUIT = (
@@ -19,7 +21,7 @@ def run_time_s(job):
     return job["ended_unix_s"] - job["started_unix_s"]
 
 
-@pytest.mark.parametrize("unsupported", ["[]", '["energy"]'])
+@pytest.mark.parametrize("unsupported", [pytest.param("[]", marks=pytest.mark.real), '["energy"]'])
 def test_a_job_is_charged_its_draw_by_the_counter_or_without_one(start, unsupported):
     rig = start(cards_toml(3, extra=f"unsupported = {unsupported}"), PRICE)
     assert rig.ctl("run", "--gpus", 2, "--launcher", "none", "--", "sleep", 2).returncode == 0
@@ -54,16 +56,15 @@ def test_a_card_without_a_meter_is_unknown_and_not_zero(start):
 
 
 def test_the_days_add_up_across_a_restart(start):
-    began = time.monotonic()
     rig = start(cards_toml(2), PRICE + CIRCUIT)
     ready = time.monotonic()
+    time.sleep(20)
     rig.stop()
     rig.start()
-    time.sleep(2)
-    asked = time.monotonic()
+    time.sleep(20)
     days = rig.json("power", "energy")["days"]
     cards_j, wall_j = (sum(day[key] for day in days) * 3.6e6 for key in ("energy_kwh", "wall_kwh"))
-    assert 50 * (asked - ready - 2) < cards_j < 50 * (time.monotonic() - began)
+    assert cards_j == pytest.approx(50 * (time.monotonic() - ready), abs=50)
     assert wall_j / cards_j == pytest.approx((50 / 0.9 + 90) / 50, rel=0.1)
     assert days[-1]["cost"] == pytest.approx(days[-1]["energy_kwh"] * 0.3, abs=1e-6)
     assert days[-1]["day"] in rig.ctl("power", "energy").stdout
@@ -90,17 +91,7 @@ def test_a_stretch_is_split_at_local_midnight():
     assert list(energy.by_day(evening, evening + 5400)) == [("2026-03-01", 3600), ("2026-03-02", 1800)]
 
 
-def cut_power(rig):
-    rig.client.call("POST", "reload")  # It returns after a pass, which stores the load of the running jobs.
-    supervisors = rig.supervisors()
-    doomed = [process for supervisor in supervisors for process in (supervisor, *supervisor.children())]
-    rig.stop(kill=True)
-    for supervisor in supervisors:
-        supervisor.kill()
-    eventually(lambda: not any(alive(process.pid) for process in doomed))
-    rig.hardware.power_cycle()
-
-
+@pytest.mark.real
 def test_after_a_power_cut_the_jobs_are_held_and_the_last_draw_is_told(start, stranger):
     rig = start(cards_toml(3), "[power]\nlimit = 300\n" + CIRCUIT)
     done = rig.shell("true")
@@ -109,7 +100,7 @@ def test_after_a_power_cut_the_jobs_are_held_and_the_last_draw_is_told(start, st
     rig.occupy(0, stranger.pid)
     eventually(lambda: rig.column("power_w")[0] > 290)
     rig.json("power", "set", "300")  # returns after the pass that saw that draw
-    cut_power(rig)
+    rig.cut_power()
     stranger.kill()
     rig.start()
 
@@ -144,7 +135,7 @@ def test_after_a_power_cut_what_would_draw_the_same_is_held_until_it_is_released
     twins = [rig.shell("true", "all") for _ in range(2)]
     lighter = rig.shell("true", "all", "--power", 150)
     singles = [rig.hold("more") for _ in range(4)]
-    cut_power(rig)
+    rig.cut_power()
     assert rig.start().ended(lighter)["state"] == "succeeded"
     # Two cards at 300 W stay under three quarters of four, and three would not.
     eventually(lambda: [rig.job(job)["state"] for job in singles] == ["running"] * 2 + ["held"] * 2)
@@ -162,7 +153,7 @@ def test_a_smaller_job_is_held_too_if_it_would_fill_the_same_circuit(start):
     rig = start("rack26", "[power]\nlimit = 400")
     rig.hold("go", "all")
     job = rig.shell("true", "0-5")
-    cut_power(rig)
+    rig.cut_power()
     assert "would load circuit rack-a" in rig.start().job(job)["reason"]
 
 
@@ -171,5 +162,5 @@ def test_neither_a_clean_reboot_nor_a_killed_daemon_is_an_outage(rig):
     rig.hardware.power_cycle()
     rig.start().stop(kill=True)
     assert rig.start().status()["last_outage"] is None
-    cut_power(rig)
+    rig.cut_power()
     assert "while no job was running" in rig.start().status()["warnings"][0]

@@ -26,6 +26,7 @@ DDP = """
 
 
 @pytest.mark.parametrize("how", ["raise", "slow"])
+@pytest.mark.preload("torch")
 def test_the_first_failure_is_shown_and_its_victims_are_not(rig, how):
     rig.write("ddp.py", DDP)
     result = rig.ctl("run", "ddp.py", "--gpus", 3, "--", how)
@@ -39,6 +40,7 @@ def test_the_first_failure_is_shown_and_its_victims_are_not(rig, how):
 
 
 @pytest.mark.slow
+@pytest.mark.preload("torch")
 def test_a_killed_rank_gives_its_signal(rig):
     rig.write("ddp.py", DDP)
     result = rig.ctl("run", "ddp.py", "--gpus", 2, "--", "kill")

@@ -1,4 +1,4 @@
-"""Fans under a real daemon: steering, and their release however rigd ends."""
+"""Fans: steering, and their release however rigd ends."""
 
 import os
 import signal
@@ -60,6 +60,7 @@ def test_a_hung_daemon_loses_the_fans_and_takes_them_again(start):
 
 
 @pytest.mark.parametrize("curve", ["", CURVE])
+@pytest.mark.virtual
 def test_a_hot_card_under_a_fan_ceiling_gets_a_lower_cap_first(start, curve):
     rig = start(cards_toml(2), curve + ALWAYS + 'fan_max = "40%"')
     rig.occupy(0, os.getpid())
@@ -73,12 +74,14 @@ def test_a_hot_card_under_a_fan_ceiling_gets_a_lower_cap_first(start, curve):
     eventually(lambda: (fans(rig), rig.true_limits_w()) == ([None, None], [350, 350]))
 
 
+@pytest.mark.virtual
 def test_fans_that_cannot_be_set_are_named(start):
     rig = start(cards_toml(1, extra='unsupported = ["fan"]'), CURVE)
     assert "The fans of card 0 (0000:01:00.0) cannot be set" in rig.ctl("status").stdout
 
 
 @pytest.mark.parametrize("config", [CURVE, ALWAYS + 'fan_max = "50%"'])
+@pytest.mark.virtual
 def test_a_thermal_slowdown_gets_full_speed_and_its_finding_names_the_setting(start, config):
     rig = start(cards_toml(1), config)
     rig.occupy(0, os.getpid())
@@ -95,11 +98,12 @@ def test_identify_under_a_ceiling_leaves_idle_fans_to_the_card(start):
     rig = start(cards_toml(1), ALWAYS + 'fan_max = "50%"')
     with rig.spawn("gpu", "identify", 0, "--seconds", 2):
         eventually(lambda: fans(rig) == [100])
-    time.sleep(2)
+    rig.await_passes(2)
     assert fans(rig) == [None]
 
 
 @pytest.mark.slow
+@pytest.mark.virtual
 def test_a_fan_that_stands_still_is_raised_or_reported(start):
     rig = start(cards_toml(3), CURVE + '[[gpu]]\nid = "03:00.0"\ncurve = [[0, 0]]')
     rig.occupy(2, os.getpid())

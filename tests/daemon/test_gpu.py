@@ -43,6 +43,7 @@ def test_all_that_the_simulator_stands_in_for_works_on_real_cards(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.preload("torch")
 def test_the_self_test_leaves_the_cards_as_they_were_and_does_not_pass_the_cpu_for_a_card(start):
     rig = start(pair_toml("gen4 x4"))
     code, report, outcomes = selftest(rig.env())
@@ -60,6 +61,7 @@ def test_the_self_test_leaves_the_cards_as_they_were_and_does_not_pass_the_cpu_f
 
 
 @pytest.mark.slow
+@pytest.mark.preload("torch")
 def test_the_self_test_fails_on_a_card_that_ignores_its_cap_or_changes_bytes(start):
     rig = start(pair_toml("gen4 x4"))
     rig.sim("deaf", 0)

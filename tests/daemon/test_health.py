@@ -1,4 +1,4 @@
-"""Faults that owners of such rigs have reported, each through the real daemon."""
+"""Faults that owners of such rigs have reported, each through the daemon."""
 
 import json
 import os
@@ -10,6 +10,8 @@ import psutil
 import pytest
 
 from support.harness import SHARED, assert_refused, cards_toml, eventually, pair_toml
+
+pytestmark = pytest.mark.virtual
 
 FIRST, SECOND, THIRD = (f"0000:0{n}:00.0" for n in (1, 2, 3))
 NAMED = '[[gpu]]\nid = "02:00.0"\nname = "shelf-left"\n'
@@ -24,19 +26,25 @@ def verified(rig):
     return not [finding for finding in rig.findings("info") if finding["check"] == "link_unverified"]
 
 
-@pytest.mark.parametrize(
-    "name", ["demo", *(pytest.param(name, marks=pytest.mark.slow) for name in ("mixed7", "rack26"))]
-)
+@pytest.mark.parametrize("name", ["demo", "mixed7", "rack26"])
 def test_a_healthy_rig_has_no_warning_idle_or_loaded(start, stranger, name):
     rig = start(name, "[power]\nlimit = 200")
     idle = rig.ctl("health", "--strict")
     assert (idle.returncode, "link speed is not verified" in idle.stdout) == (0, True)
     load(rig, stranger, *range(len(rig.column("index"))))
     eventually(lambda: verified(rig))
-    time.sleep(2.5)  # as long as any rule waits before it speaks
+    time.sleep(10)  # longer than any rule waits before it speaks
     assert rig.findings() == []
     stranger.kill()
     eventually(lambda: set(rig.column("state")) == {"idle"})
+    assert (rig.findings(), rig.events("health")) == ([], [])
+
+
+@pytest.mark.parametrize("name", ["demo", "mixed7", "rack26"])
+@pytest.mark.real
+@pytest.mark.preload("torch")
+def test_a_healthy_rig_has_no_warning_under_the_probes(start, name):
+    rig = start(name, "[power]\nlimit = 200")
     assert rig.json("health", "--load", "--strict")["status"] == "ok"
     assert len(rig.json("bench", "--stored")["links"]) == len(rig.column("index"))
     assert rig.events("health") == []
@@ -146,6 +154,8 @@ def test_what_rigd_cannot_see_it_says(start):
     assert rig.findings() == []
 
 
+@pytest.mark.real
+@pytest.mark.preload("torch")
 def test_errors_then_xid_79_then_154_are_one_incident_that_stops_the_job(start):
     rig = start(config=NAMED)
     job, bystander = rig.hold("never", "0-1"), rig.hold("go", "3,")
@@ -238,14 +248,14 @@ def test_slowdowns_are_told_apart(rig, stranger):
 
 def test_an_upgrade_holds_the_queue_while_monitoring_and_jobs_go_on(start):
     rig = start(config="[power]\nlimit = 240")
-    running, worker = rig.hold("go"), rig.worker().pid
+    running, worker = rig.hold("go"), rig.worker()
     rig.sim("mismatch")
     assert "differ in version" in rig.blamed("driver")["message"]
     waiting = rig.shell("true")
     assert "differ in version" in rig.job(waiting)["reason"]
     rig.sim("drift", 0)
     eventually(lambda: rig.true_limits_w()[0] == 240)
-    assert (rig.job(running)["state"], rig.worker().pid) == ("running", worker)
+    assert (rig.job(running)["state"], rig.worker()) == ("running", worker)
     rig.sim("clear")
     assert rig.ctl("wait", waiting).returncode == 0
 
@@ -261,6 +271,8 @@ def test_a_hung_card_is_a_warning_and_recovers_by_itself(rig):
 
 
 @pytest.mark.slow
+@pytest.mark.real
+@pytest.mark.preload("torch")
 def test_where_a_lost_card_breaks_nccl_jobs_on_several_cards_wait_for_a_reboot(rig):
     rig.sim("nccl-broken")
     rig.sim("lost", 3)
@@ -325,6 +337,7 @@ def fans(rig):
     return [rig.hardware.state(board).fan_percent for board in rig.hardware.boards]
 
 
+@pytest.mark.real
 def test_identify_spins_one_cards_fans_and_gives_them_back_even_after_a_crash(rig):
     assert "card 2 (0000:03:00.0, port 0000:00:03.0)" in rig.ctl("gpu", "identify", 2, "--seconds", 1).stdout
     assert fans(rig) == [None] * 4
@@ -337,6 +350,8 @@ def test_identify_spins_one_cards_fans_and_gives_them_back_even_after_a_crash(ri
 
 
 @pytest.mark.slow
+@pytest.mark.real
+@pytest.mark.preload("torch")
 def test_without_fans_identify_pulses_a_load(start):
     rig = start(cards_toml(2, extra='unsupported = ["fan"]'))
     with rig.spawn("gpu", "identify", 1, "--seconds", 3) as identify:
@@ -345,6 +360,7 @@ def test_without_fans_identify_pulses_a_load(start):
     assert (identify.returncode, rig.column("state")) == (0, ["idle"] * 2)
 
 
+@pytest.mark.real
 def test_a_command_gets_chosen_events_as_json_and_no_privileges(start, folder):
     folder.chmod(0o777)
     script = json.dumps(["sh", "-c", f"(id -u; cat) >> {folder}/told"])
@@ -361,6 +377,7 @@ def test_a_command_gets_chosen_events_as_json_and_no_privileges(start, folder):
     eventually(lambda: "notifying through /nowhere failed" in rig.log)
 
 
+@pytest.mark.real
 def test_a_capture_replays_the_rig_with_its_faults_and_without_names(start, stranger):
     circuit = '[[circuit]]\nname = "bedroom"\nvolts = 230\namps = 10\ngpus = ["01:00.0"]\n'
     rig = start("mixed7", circuit + '[[gpu]]\nid = "12:00.0"\nname = "anna"')

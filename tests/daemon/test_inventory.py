@@ -7,6 +7,8 @@ import pytest
 
 from support.harness import SHARED, eventually, run
 
+pytestmark = pytest.mark.virtual
+
 
 def cards_toml(count, extra=""):
     lines = (
@@ -15,6 +17,7 @@ def cards_toml(count, extra=""):
     return "card = [\n" + "\n".join(lines) + f"\n{extra}]\n"
 
 
+@pytest.mark.real
 def test_a_card_has_identity_sensors_range_and_path(rig):
     status = rig.json("status")
     card = status["gpus"][2]
@@ -62,12 +65,14 @@ def test_rack26_has_its_cards_and_circuits(start):
     assert status["circuits"][3]["draw_w"] == pytest.approx(2 * 20 / 0.9 + 600, abs=0.1)
 
 
+@pytest.mark.real
 def test_32_cards(start):
     rig = start(cards_toml(32))
     assert rig.column("index") == list(range(32))
     assert len(set(rig.column("uuid"))) == 32
 
 
+@pytest.mark.real
 def test_gpustat_reads_the_same_cards(start, stranger):
     rig = start("mixed7", "[power]\nlimit = 240")
     rig.occupy(3, stranger.pid)
@@ -133,6 +138,8 @@ def test_an_unsupported_sensor_is_null_and_another_driver_is_unmanaged(start):
 @pytest.mark.parametrize(
     ("fault", "state"), [("lost", "lost"), ("unknown", "lost"), ("hung", "unresponsive")]
 )
+@pytest.mark.real
+@pytest.mark.preload("torch")
 def test_a_failing_card_costs_its_own_row_only(rig, fault, state):
     uuids = rig.column("uuid")
     rig.change(1, fault=fault)
@@ -155,6 +162,8 @@ def test_a_failing_card_costs_its_own_row_only(rig, fault, state):
     )
 
 
+@pytest.mark.real
+@pytest.mark.preload("torch")
 def test_cards_that_fail_from_the_start_keep_their_rows(rig):
     rig.stop()
     rig.change(0, fault="lost")
@@ -191,6 +200,7 @@ def test_a_hung_card_shows_its_age_and_keeps_its_job(rig):
     assert rig.ctl("wait", job).returncode == 0
 
 
+@pytest.mark.real
 def test_a_driver_mismatch_holds_the_queue_and_spares_running_jobs(rig):
     running = rig.hold("go")
     mismatch = rig.write("state/sim/mismatch", "")
@@ -203,6 +213,7 @@ def test_a_driver_mismatch_holds_the_queue_and_spares_running_jobs(rig):
     assert rig.ctl("wait", waiting).returncode == 0
 
 
+@pytest.mark.real
 def test_the_daemon_loads_neither_torch_nor_nvml(rig):
     rig.write("empty.py", "import rigd.train")
     assert rig.ctl("run", "empty.py").returncode == 0

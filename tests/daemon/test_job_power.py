@@ -4,10 +4,13 @@ import pytest
 
 from support.harness import assert_refused, cards_toml, eventually
 
+pytestmark = pytest.mark.virtual
+
 TRUE = "--launcher", "none", "--", "true"
 
 
 @pytest.mark.parametrize("end", ["success", "failure", "cancel", "supervisor killed", "daemon away"])
+@pytest.mark.real
 def test_both_are_undone_however_the_job_ends(rig, end):
     rig.change(1, limit_w=222)  # the owner's own doing
     eventually(lambda: rig.column("limit_w")[1] == 222)

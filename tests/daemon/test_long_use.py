@@ -163,9 +163,13 @@ def test_a_shell_whose_folder_is_deleted_before_rigctl_comes_still_gets_its_inpu
 def test_a_supervisor_needs_no_more_of_the_package_once_it_runs(rig):
     job = rig.submit(f"echo up; {until('go')}", gpus=2, launcher="ddp")
     eventually(lambda: rig.output(job))
+    (supervisor,) = rig.supervisors()
     rig.stop(kill=True)
     shutil.rmtree(rig.state / "lib")
-    time.sleep(1.5)  # Each second it looks for launchers among its ranks.
+    woken = supervisor.num_ctx_switches().voluntary
+    eventually(
+        lambda: supervisor.num_ctx_switches().voluntary > woken + 15
+    )  # Its loop turns ten times a second.
     rig.write("go", "")
     assert rig.start().ended(job)["state"] == "succeeded"
 
@@ -289,8 +293,8 @@ def test_ctrl_c_ends_a_submission_to_a_frozen_daemon_and_no_job_runs(rig):
     os.kill(rig.process.pid, signal.SIGSTOP)
     try:
         with rig.spawn("run", "--launcher", "none", "--", "touch", "ran") as submitting:
-            eventually(lambda: psutil.Process(submitting.pid).net_connections("unix"))
-            time.sleep(0.2)
+            process = psutil.Process(submitting.pid)
+            eventually(lambda: process.net_connections("unix") and process.status() == psutil.STATUS_SLEEPING)
             submitting.send_signal(signal.SIGINT)
             said = submitting.communicate(timeout=20)[0]
     finally:

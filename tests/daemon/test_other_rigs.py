@@ -11,6 +11,8 @@ from rigd.cli.verbs._checks import Checks
 from support.harness import BIN, assert_refused, cards_toml, eventually, pair_toml
 from support.terminal import Terminal
 
+pytestmark = pytest.mark.virtual
+
 FIRST, SECOND, THIRD, FOURTH = (f"0000:0{n}:00.0" for n in (1, 2, 3, 4))
 PLAN = ("--params", "100M", "--step-ms", "100")
 TRUE = ("--launcher", "none", "--", "true")
@@ -51,6 +53,8 @@ def test_either_the_log_or_nvml_alone_shows_that_a_reboot_is_needed(rig):
     assert THIRD in rig.blamed("reboot")["evidence"][0]
 
 
+@pytest.mark.real
+@pytest.mark.preload("torch")
 def test_a_card_that_fell_off_and_alone_asks_for_a_reboot_stops_no_other(rig):
     rig.hardware.raise_xid(rig.hardware.boards[1], 79)
     rig.hardware.ask_for_recovery(rig.hardware.boards[1], 2)
@@ -120,6 +124,8 @@ def test_a_card_that_the_driver_refuses_gets_the_logs_own_cause_and_can_be_dismi
     assert rig.column("hold") == [None] * 4
 
 
+@pytest.mark.real
+@pytest.mark.preload("torch")
 def test_a_loss_without_evidence_blames_no_riser(rig):
     rig.sim("unknown", 1)
     eventually(lambda: rig.column("hold")[1])
@@ -161,6 +167,8 @@ def test_a_guests_ports_raise_no_alarm_and_each_card_has_its_own_past(start, str
 
 
 @pytest.mark.slow
+@pytest.mark.real
+@pytest.mark.preload("torch")
 def test_a_tunnels_rate_is_unknown_until_it_is_measured(start):
     rig = start(cards_toml(2) + 'faults = ["tunnel"]')
     plan = rig.json("plan", "--gpus", 2, *PLAN)
@@ -227,6 +235,7 @@ def test_a_standing_failure_keeps_a_card_from_all_jobs_but_those_that_name_it(ri
     assert "Only jobs that name it get card 1" in rig.ctl("status").stdout
 
 
+@pytest.mark.real
 def test_accepting_all_shows_what_is_wrong_and_asks(start):
     rig = start(pair_toml("gen4 x4", "gen4 x1"))
     for answer in ("", "n\n"):
@@ -273,6 +282,7 @@ def test_all_cards_falling_silent_at_once_is_one_stall(rig, fault):
     rig.release("go", job)
 
 
+@pytest.mark.real
 def test_rigd_lets_go_of_a_drained_card_for_vfio(start):
     rig = start(config="[power]\nlimit = 240")
     job = rig.hold("go", "0,")
@@ -288,6 +298,8 @@ def test_rigd_lets_go_of_a_drained_card_for_vfio(start):
 
 
 @pytest.mark.slow
+@pytest.mark.real
+@pytest.mark.preload("torch")
 def test_after_a_loss_nccl_is_checked_with_each_waiting_jobs_own_torch(rig):
     def submit(name, before):
         python = rig.write(
@@ -309,6 +321,7 @@ def test_after_a_loss_nccl_is_checked_with_each_waiting_jobs_own_torch(rig):
     assert (rig.job(broken)["state"], [f["check"] for f in rig.findings()]) == ("queued", ["lost"])
 
 
+@pytest.mark.real
 def test_the_self_test_times_nvml_and_notices_a_wrong_energy_counter(start):
     rig = start(cards_toml(2) + 'faults = ["counter"]')
     outcome, lines = Checks(rig.client, [], None).nvml()

@@ -8,6 +8,8 @@ from rigd.model.readings import Sensors
 from rigd.policy.power import heat
 from support.harness import assert_refused, eventually
 
+pytestmark = pytest.mark.virtual
+
 
 def test_no_setting_changes_unasked(rig):
     rig.change(0, limit_w=123)
@@ -86,6 +88,7 @@ def test_where_a_cap_cannot_be_set_jobs_run_and_are_told(start, why):
     assert why in result.stderr
 
 
+@pytest.mark.real
 def test_a_card_that_hangs_during_a_write_holds_up_no_other(rig):
     rig.change(1, fault="hung")
     answer = json.loads(rig.ctl("power", "set", "240", "--gpus", "0,1", "--json").stdout)
@@ -104,6 +107,7 @@ def test_a_cap_that_reaches_no_card_is_no_success(rig):
     eventually(lambda: rig.true_limits_w() == [240] * 4)
 
 
+@pytest.mark.real
 def test_drift_in_either_direction_is_undone_and_recorded(start):
     rig = start(config="[power]\nlimit = 240")
     follower = rig.spawn("events", "-f", "--json", "-n", 1)

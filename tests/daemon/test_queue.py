@@ -3,7 +3,11 @@
 import json
 import socket
 
+import pytest
+
 from support.harness import assert_refused, cards_toml, eventually, until
+
+pytestmark = pytest.mark.virtual
 
 NONE = ("--launcher", "none")
 GIB = 2**30
@@ -46,6 +50,7 @@ def test_priorities_holds_and_dependencies_decide_the_order(start):
     ]
 
 
+@pytest.mark.real
 def test_a_failure_cancels_what_follows_it_and_a_retry_brings_all_back(rig):
     first = rig.submit(f"{until('go')}; echo run $RIGD_ATTEMPT; test -e mended")
     second = rig.submit("true", after=[first])
@@ -77,6 +82,7 @@ def test_a_short_job_fills_the_gap_before_a_large_one_and_no_other_does(rig):
     assert started == sorted(started)
 
 
+@pytest.mark.real
 def test_a_time_limit_holds_without_the_daemon_and_leaves_time_for_a_checkpoint(rig):
     script = "trap 'echo saved; exit 0' TERM; while :; do sleep 0.05; done"
     job = rig.shell(script, 1, "--time-limit", "1s", "--retries", 1)
@@ -91,6 +97,7 @@ def test_a_time_limit_holds_without_the_daemon_and_leaves_time_for_a_checkpoint(
     assert rig.json("retry", job, "--time-limit", "1d")["time_limit_s"] == 86_400
 
 
+@pytest.mark.real
 def test_an_attached_run_follows_its_retries(rig):
     result = rig.ctl(
         "run", "--retries", 5, *NONE, "--", "sh", "-c", "printf try$RIGD_ATTEMPT; [ $RIGD_ATTEMPT = 3 ]"
@@ -101,6 +108,7 @@ def test_an_attached_run_follows_its_retries(rig):
     assert [(job["attempt"], job["retries_left"]) for job in rig.json("jobs")["jobs"]] == [(3, 3), (2, 0)]
 
 
+@pytest.mark.real
 def test_a_retry_avoids_a_quarantined_card_and_keeps_its_batch_or_says_that_it_cannot(rig):
     def fail_a_card_under(job, index):
         eventually(lambda: rig.output(job).endswith("up\n"))
@@ -171,6 +179,7 @@ def test_what_can_never_fit_is_refused_and_large_cards_are_chosen(start):
     assert "and --min-vram asks for 24 GiB" in job["notes"][0]
 
 
+@pytest.mark.real
 def test_host_memory_is_reserved_and_enforced(start):
     rig = start(config="[jobs]\nmemory_gib = 10")
     first, second = rig.shell(until("go"), 1, "--mem", "6G"), rig.shell("true", 1, "--mem", "6G")
@@ -202,6 +211,7 @@ def test_sharing_goes_by_reservation_and_does_not_starve_a_whole_card_job(start)
     assert [rig.ended(job)["exit_code"] for job in jobs[:2]] == [125, 125]
 
 
+@pytest.mark.real
 def test_mps_is_used_by_jobs_that_share_and_by_no_other(start, folder):
     rig = start(cards_toml(1), f'[jobs]\nmps_folder = "{folder}"')
     show = 'echo "$CUDA_MPS_PIPE_DIRECTORY $CUDA_MPS_PINNED_DEVICE_MEM_LIMIT"'
@@ -220,6 +230,8 @@ def test_mps_is_used_by_jobs_that_share_and_by_no_other(start, folder):
     assert seen(share_bytes=6 * GIB) == [" "]  # its socket is still there, and dead
 
 
+@pytest.mark.real
+@pytest.mark.preload("torch")
 def test_torch_is_held_to_its_share_and_its_rendezvous_to_loopback(rig):
     rig.write(
         "look.py",
@@ -252,6 +264,8 @@ def test_torch_is_held_to_its_share_and_its_rendezvous_to_loopback(rig):
     assert ["127.0.0.1", port] in listening
 
 
+@pytest.mark.preload("torch")
+@pytest.mark.real
 def test_a_job_that_fills_its_share_is_told_of_it(rig):
     rig.write("full.py", "import torch\nraise torch.cuda.OutOfMemoryError('CUDA out of memory.')")
     shared, alone = (rig.ctl("run", "full.py", *flags).stderr for flags in (("--share", "2G"), ("--gpus", 1)))

@@ -1,7 +1,6 @@
 """Services, and a queue that stays alive beside jobs without an end."""
 
 import os
-import time
 
 import psutil
 import pytest
@@ -10,6 +9,8 @@ from msgspec.structs import replace
 from rigd.model.jobs import Caller, Order, Request, Want
 from rigd.policy.jobs import kinds, records
 from support.harness import alive, assert_refused, cards_toml, eventually, until
+
+pytestmark = pytest.mark.virtual
 
 SERVE = "echo start >> starts; exec sleep 999"
 
@@ -30,6 +31,7 @@ def starts(rig):
     return len((rig.folder / "starts").read_text().split()) if (rig.folder / "starts").exists() else 0
 
 
+@pytest.mark.real
 def test_a_service_starts_once_keeps_its_cards_through_growing_pauses_and_ends_only_by_cancel(rig):
     script = "echo start >> starts; echo why $RIGD_ATTEMPT; exit $((RIGD_ATTEMPT - 1))"
     job = rig.json("run", "-d", "--service", "--gpus", "all", "--", "sh", "-c", script)["id"]
@@ -68,6 +70,7 @@ def go_down(rig, orderly):
     rig.start()
 
 
+@pytest.mark.real
 def test_a_service_comes_back_after_a_reboot_unless_it_keeps_taking_the_machine_down(rig):
     job = service(rig)
     for attempt, orderly in enumerate((True, False, False), 1):
@@ -110,6 +113,7 @@ def test_a_plain_job_that_shows_no_end_keeps_no_small_job_off_idle_cards_and_sta
     assert rig.ended(big)["ended_unix_s"] < rig.ended(later)["started_unix_s"]
 
 
+@pytest.mark.real
 def test_preemptible_services_step_aside_only_when_needed_and_return(rig):
     slow_to_stop = "trap 'sleep 2; exit' TERM; echo start >> starts; sleep 999 & wait"
     quick, slow = (
@@ -142,6 +146,7 @@ def test_an_idle_service_lends_its_watts_and_gets_them_back(start):
     eventually(lambda: rig.true_limits_w() == [even_w] * 2)
 
 
+@pytest.mark.real
 def test_old_copies_of_the_package_go_while_a_service_runs(rig):
     job = running(rig, service(rig))
     rig.stop()
@@ -156,6 +161,7 @@ def test_a_service_on_every_card_steps_aside_for_free(rig):
     running(rig, job, 2)
 
 
+@pytest.mark.real
 def test_a_service_on_any_card_leaves_a_named_card_to_its_service_after_a_reboot(start):
     rig = start(cards_toml(2))
     blocker, anywhere = rig.hold("go", "0,"), service(rig)
@@ -166,6 +172,7 @@ def test_a_service_on_any_card_leaves_a_named_card_to_its_service_after_a_reboot
     assert [running(rig, job, 2)["gpu_indices"] for job in (anywhere, named)] == [[1], [0]]
 
 
+@pytest.mark.real
 def test_a_service_whose_folder_is_gone_says_so(rig):
     job = service(rig, cwd=str(rig.folder / "gone"))
     eventually(lambda: "No such file or directory" in (rig.job(job)["reason"] or ""))
@@ -183,6 +190,7 @@ def test_a_service_outlasts_a_later_failure_of_the_job_that_it_followed(rig):
     running(rig, job, 2)
 
 
+@pytest.mark.real
 def test_a_service_does_not_step_aside_for_a_job_that_a_full_disk_keeps_from_starting(start):
     rig = start(cards_toml(2))
     blocker, job = rig.hold("go", "0,"), service(rig, preemptible=True)
@@ -191,11 +199,12 @@ def test_a_service_does_not_step_aside_for_a_job_that_a_full_disk_keeps_from_sta
     with rig.fill_disk():
         rig.release("go", blocker)
         eventually(lambda: "cannot be recorded" in rig.job(big)["reason"])
-        time.sleep(4)
+        rig.await_passes(4)
         assert (rig.job(job)["state"], rig.job(job)["stepping_aside_for"]) == ("running", None)
     assert rig.ended(big)["state"] == "succeeded"
 
 
+@pytest.mark.real
 def test_the_machine_is_kept_awake_while_a_job_runs(folder, monkeypatch, start):
     (folder / "systemd-inhibit").write_text(f'#!/bin/sh\necho $$ "$@" > {folder}/asked\nexec cat\n')
     (folder / "systemd-inhibit").chmod(0o755)

@@ -140,6 +140,7 @@ def test_a_sweep_ends_whatever_the_cards_allow(floor_w):
 
 
 @pytest.mark.slow
+@pytest.mark.preload("torch")
 def test_an_unedited_script_is_tuned_and_then_runs_at_the_result(rig):
     rig.change(0, limit_w=333)
     eventually(lambda: rig.column("limit_w")[0] == 333)
@@ -169,6 +170,7 @@ def test_an_unedited_script_is_tuned_and_then_runs_at_the_result(rig):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
 @pytest.mark.slow
+@pytest.mark.preload("torch")
 def test_interrupting_it_restores_the_caps_and_stores_nothing(rig, number):
     tune = rig.spawn("power", "tune", "train.py", "--seconds", 1, *FOR_EVER)
     eventually(lambda: rig.true_limits_w()[0] < 350, timeout_s=60)
@@ -178,6 +180,7 @@ def test_interrupting_it_restores_the_caps_and_stores_nothing(rig, number):
     assert_refused(rig.ctl("run", "train.py", "--power", "auto"), 2, "not tuned")
 
 
+@pytest.mark.preload("torch")
 def test_a_script_that_ends_early_is_told_so_and_trains_the_same(rig):
     result = rig.ctl("power", "tune", "train.py", "--json", "--", 20)
     assert (result.returncode, json.loads(result.stdout)["state"]) == (1, "failed")
@@ -189,6 +192,7 @@ def test_a_script_that_ends_early_is_told_so_and_trains_the_same(rig):
 
 
 @pytest.mark.slow
+@pytest.mark.preload("torch")
 def test_what_cannot_be_tuned_says_why(rig):
     rig.write("broken.py", "raise KeyError('no data')")
     result = rig.ctl("power", "tune", "broken.py")

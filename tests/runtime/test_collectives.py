@@ -8,7 +8,7 @@ from rigd.runtime.sync.errorwatch import MOST_ERROR
 from scripts.averages import ON_TWO_RIGS
 from support.harness import SCRIPTS, environment, run
 
-pytestmark = pytest.mark.xdist_group("collectives")
+pytestmark = [pytest.mark.preload("torch"), pytest.mark.xdist_group("collectives")]
 
 FEW, MANY = (1, 2, 7), (26, 32)
 BOUNDS = {"int8": 2e-4, "int4": 0.025}
@@ -92,6 +92,7 @@ def test_ranks_on_several_rigs_sum_in_teams_and_get_no_host_buffer(saved):
 
 
 @pytest.mark.xdist_group("detail")
+@pytest.mark.preload(None)
 def test_they_work_under_torchs_detailed_debugging(tmp_path, device):
     env = environment(RIGD_TEST_DEVICE=device, TORCH_DISTRIBUTED_DEBUG="DETAIL")
     done = run("python", SCRIPTS / "averages.py", "--brief", 2, 3, ON_TWO_RIGS, cwd=tmp_path, env=env)

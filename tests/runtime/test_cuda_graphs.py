@@ -6,7 +6,7 @@ import pytest
 
 from support.harness import SCRIPTS, pair_toml
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.preload("torch"), pytest.mark.slow]
 
 AUTO = ("--accum", "auto", "--max-accum", 3, "--efficiency", 0.9999)
 

@@ -14,7 +14,7 @@ from rigd.runtime.collectives import kernelbuild, tiles, wire
 from rigd.runtime.collectives.quantize import QuantizedCodec
 from support.harness import ROOT, SCRIPTS, environment, run
 
-pytestmark = pytest.mark.xdist_group("kernels")
+pytestmark = pytest.mark.preload("torch")
 
 CPU = torch.device("cpu")
 BOUNDS = {4: 0.025, 8: 2e-4}
@@ -36,6 +36,7 @@ def error(ours, exact):
 @pytest.mark.slow
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.xdist_group("kernels")
 def test_the_kernels_decode_the_references_bits_and_encode_as_well(compared, device, name, bits):
     found = compared[name, bits]
     mean = found["mean"]
@@ -52,6 +53,7 @@ def test_the_kernels_decode_the_references_bits_and_encode_as_well(compared, dev
 
 
 @pytest.mark.slow
+@pytest.mark.xdist_group("kernels")
 def test_the_check_before_a_job_accepts_the_kernels(compared):
     assert compared["problem"] is None
 

@@ -7,7 +7,7 @@ import torch
 
 from support.pairs import read_pairs
 
-pytestmark = pytest.mark.xdist_group("sooner")
+pytestmark = [pytest.mark.preload("torch"), pytest.mark.xdist_group("sooner")]
 
 
 @pytest.fixture(scope="module")

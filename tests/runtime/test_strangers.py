@@ -8,7 +8,7 @@ import torch
 
 from support.harness import SCRIPTS, run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.preload("torch"), pytest.mark.slow]
 
 DDP = (SCRIPTS / "ddp.py").read_text()
 
@@ -36,6 +36,7 @@ def from_rigd(done):
         "import importlib.util, signal; importlib.util.find_spec('torch')",
     ],
 )
+@pytest.mark.preload(None)
 def test_any_first_import_works_and_the_script_is_observed(rig, first):
     done = rig.ctl("run", rig.write("train.py", f"{first}\n{DDP}"))
     assert (done.returncode, from_rigd(done)) == (0, []), done.stdout
@@ -132,6 +133,7 @@ def test_one_rank_may_evaluate_alone_without_no_grad_while_the_other_waits(rig):
     )
 
 
+@pytest.mark.preload(None)
 def test_the_patches_import_no_module_with_a_name_that_users_give_their_files(rig):
     script = rig.write(
         "modules.py", "import sys, torch; print(*{name.partition('.')[0] for name in sys.modules})"

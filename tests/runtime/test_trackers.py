@@ -8,7 +8,7 @@ import pytest
 
 from support.harness import EXAMPLE, ROOT, TOOLS, eventually, needs_tools, run
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.preload("torch"), pytest.mark.slow]
 PROMTOOL = TOOLS / "debian/usr/bin/promtool"
 EXAMPLES = ROOT / "examples" / "prometheus"
 JOB = ("run", EXAMPLE, "--gpus", 2)

@@ -6,7 +6,7 @@ import torch
 from scripts import unedited
 from support.pairs import read_pairs
 
-pytestmark = pytest.mark.xdist_group("train")
+pytestmark = [pytest.mark.preload("torch"), pytest.mark.xdist_group("unedited")]
 
 
 @pytest.fixture(scope="module")

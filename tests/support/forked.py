@@ -31,6 +31,7 @@ from rigd.daemon.main import main
 main()"""
 
 preload: str | None = None  # A key of PRELOADS. The `preload` mark sets it for one test.
+server_pids: set[int] = set()
 
 
 @functools.cache
@@ -39,7 +40,7 @@ def _server(preloaded: str | None) -> socket.socket:
     env = {name: value for name, value in os.environ.items() if not name.startswith(("RIGD_", "PYTHONPATH"))}
     # CUDA does not survive a fork, and aiohttp would load the system's certificates.
     env |= {"CUDA_VISIBLE_DEVICES": "", "SSL_CERT_FILE": os.devnull}
-    imports = f"import rigd.daemon.main; {PRELOADS[preloaded]}"
+    imports = f"import rigd.daemon.main, rigd.host.nvml, rigd.sim.nvml; {PRELOADS[preloaded]}"
     with theirs:
         process = subprocess.Popen(
             [sys.executable, "-u", Path(__file__).with_name("forkserver.py"), str(theirs.fileno()), imports],
@@ -48,6 +49,7 @@ def _server(preloaded: str | None) -> socket.socket:
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
         )
+    server_pids.add(process.pid)
     atexit.register(process.wait)
     atexit.register(ours.close)
     return ours

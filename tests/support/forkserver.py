@@ -3,7 +3,7 @@
 In this process `subprocess.Popen` does not execute this venv's Python again. Its child stays a fork, and is
 set up as the interpreter would set it up. If torch is preloaded, launchers (the daemon, a supervisor,
 torchrun) start their own children in the same way. So each rank is a real child of its launcher, with its
-own pipes, signals and command line.
+own pipes, signals and command line. Without torch, the daemon forks only its simulated NVML worker.
 
 What differs from a new interpreter: the preloaded modules are there before sitecustomize runs, processes
 share a hash seed, the stack begins with the launcher's frames, and modules are not torn down at exit.
@@ -38,6 +38,7 @@ _PR_SET_MM, _PR_SET_MM_MAP = 35, 14
 
 _libc = ctypes.CDLL(None)
 _libc.sbrk.restype = ctypes.c_void_p
+_server_pid = os.getpid()
 _library_path = sys.path[1:]
 _start_fresh = subprocess.Popen.__init__
 _kept: list[object] = []  # What must not be freed: the parent's objects, and the memory that /proc reads.
@@ -52,12 +53,20 @@ class Program:
     env: dict[str, str]
 
 
+def _python_path(env: Mapping[str, str]) -> list[str]:
+    return [os.path.abspath(each) for each in env.get("PYTHONPATH", "").split(os.pathsep) if each]
+
+
+def _finds_another_torch(env: Mapping[str, str]) -> bool:
+    return any(os.path.isdir(os.path.join(folder, "torch")) for folder in _python_path(env))
+
+
 def _parse(words: list[str], env: dict[str, str]) -> Program | None:
     """Returns None unless the command is this venv's Python, with options that a fork can honour."""
     if words[0] == "env" and words[1:2] == ["-u"] and len(words) > 3:
         return _parse(words[3:], {name: value for name, value in env.items() if name != words[2]})
     file = shutil.which(words[0], path=env.get("PATH", os.defpath)) or ""
-    if os.path.dirname(file) != BIN:
+    if os.path.dirname(file) != BIN or _finds_another_torch(env):
         return None
     if os.path.basename(file) in LAUNCHERS:
         words = [sys.executable, file, *words[1:]]
@@ -74,7 +83,8 @@ def _parse(words: list[str], env: dict[str, str]) -> Program | None:
 def _start_forked(self: "subprocess.Popen[Any]", args: Any, **options: Any) -> None:
     env = dict(os.environ if options.get("env") is None else options["env"])
     is_plain = not (isinstance(args, str) or any(map(options.get, ("shell", "executable", "user"))))
-    if is_plain and (program := _parse(list(map(os.fsdecode, args)), env)):
+    program = _parse(list(map(os.fsdecode, args)), env) if is_plain else None
+    if program and (os.getpid() == _server_pid or "torch" in sys.modules or program.target == "rigd.sim"):
         # Popen calls this when the child has its pipes, folder and session, in place of the exec.
         options["preexec_fn"] = functools.partial(
             _become, program, options.get("preexec_fn"), set(options.get("pass_fds", ()))
@@ -154,7 +164,7 @@ def _reset_interpreter(program: Program) -> None:
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
 
-    own_path = [os.path.abspath(each) for each in program.env.get("PYTHONPATH", "").split(os.pathsep) if each]
+    own_path = _python_path(program.env)
     sys.path[:] = [*own_path, *_library_path]
     sys.path_importer_cache.clear()
     sys.argv, sys.orig_argv = [program.option or program.target, *program.arguments], program.command
@@ -164,7 +174,7 @@ def _reset_interpreter(program: Program) -> None:
         main.__file__ = os.path.abspath(program.target)
     site = importlib.machinery.PathFinder.find_spec("sitecustomize", own_path)
     is_launcher = os.path.basename(program.target) in LAUNCHERS
-    if site or not (is_launcher and torch):  # Any other program's children would inherit its state.
+    if site or not is_launcher:  # Any other program's children would inherit its state.
         subprocess.Popen.__init__ = _start_fresh  # type: ignore[method-assign]
     if site:
         sys.modules.pop("sitecustomize", None)

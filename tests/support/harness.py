@@ -214,10 +214,28 @@ class Rig:
         (finding,) = eventually(lambda: [f for f in self.findings() if f["check"] == check], within_s)
         return finding
 
+    def await_passes(self, count):
+        """Waits until the daemon has made this many whole passes. Each begins by reading the cards."""
+        for _ in range(count + 1):
+            began = time.monotonic()
+            eventually(lambda: time.monotonic() - began > min(self.column("age_s")) + 0.1)  # noqa: B023
+
     def reboot(self):
         self.stop()
         self.hardware.power_cycle()
         return self.start()
+
+    def cut_power(self):
+        self.client.call(
+            "POST", "reload"
+        )  # It returns after a pass, which stores the load of the running jobs.
+        supervisors = self.supervisors()
+        doomed = [process for supervisor in supervisors for process in (supervisor, *supervisor.children())]
+        self.stop(kill=True)
+        for supervisor in supervisors:
+            supervisor.kill()
+        eventually(lambda: not any(alive(process.pid) for process in doomed))
+        self.hardware.power_cycle()
 
     def fill_disk(self):
         """Makes the daemon's own writes fail as on a full disk, until the returned context ends."""

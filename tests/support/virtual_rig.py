@@ -11,7 +11,8 @@ import os
 import random
 import selectors
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -46,6 +47,12 @@ from rigd.runtime import jobfiles
 T = TypeVar("T")
 PROBE = -1  # A card under a probe has this in place of a job's id.
 OWNER = Caller(os.geteuid(), os.getegid(), "owner")
+# Stand-ins for what only real jobs need from the host.
+NO_HOST: dict[str, object] = {
+    "rigd.host.package.publish": lambda *_, **__: "/nowhere",
+    "rigd.host.sockets.free_ports": lambda *_: [1, 2],
+    "rigd.host.launchers.kill_strays": lambda *_: asyncio.sleep(0, 0),
+}
 
 
 class Clock(selectors.DefaultSelector):
@@ -61,11 +68,19 @@ class Clock(selectors.DefaultSelector):
         return ready
 
 
-@patch("time.monotonic", lambda: Clock.now)
-@patch("time.clock_gettime", lambda _: Clock.now + Clock.suspended_s)
-@patch("time.time", lambda: 1.8e9 + Clock.now + Clock.suspended_s)
-def run(main: Coroutine[Any, Any, T]) -> T:
+@contextmanager
+def clocks() -> Iterator[None]:
     Clock.now, Clock.suspended_s = 1000.0, 0.0
+    with (
+        patch("time.monotonic", lambda: Clock.now),
+        patch("time.clock_gettime", lambda _: Clock.now + Clock.suspended_s),
+        patch("time.time", lambda: 1.8e9 + Clock.now + Clock.suspended_s),
+    ):
+        yield
+
+
+@clocks()
+def run(main: Coroutine[Any, Any, T]) -> T:
     logging.getLogger("rigd").setLevel(logging.ERROR)
     loop = asyncio.SelectorEventLoop(Clock())
     try:
@@ -207,9 +222,7 @@ class World:
             "rigd.host.nvml_client.Nvml.try_afresh": lambda *_: asyncio.sleep(
                 0.2, Hello(Driver("virtual", len(self.listed)))
             ),
-            "rigd.host.package.publish": lambda *_, **__: "/nowhere",
-            "rigd.host.sockets.free_ports": lambda *_: [1, 2],
-            "rigd.host.launchers.kill_strays": lambda *_: asyncio.sleep(0, 0),
+            **NO_HOST,
             "rigd.host.launchers.Detached.start": lambda _, spawn: self._launch(spawn),
             "rigd.host.jobfolder.JobFolder.open_control": lambda folder: self._control(folder.path),
             "rigd.host.jobfolder.JobFolder.open_file": lambda *_: None,

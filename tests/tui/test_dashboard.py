@@ -4,7 +4,6 @@ import os
 import re
 import signal
 import subprocess
-import time
 
 import pytest
 
@@ -255,9 +254,8 @@ def test_the_demo_opens_on_a_busy_rack_with_a_fault_and_leaves_nothing(folder):
             terminal.wait_for(words, timeout_s=120)
         terminal.type("q")
         assert terminal.finish() == 0
-    time.sleep(0.5)
+    eventually(lambda: subprocess.run(["pgrep", "-f", str(folder)]).returncode == 1, 10)
     assert not list(folder.glob("rigd-demo-*"))
-    assert subprocess.run(["pgrep", "-f", str(folder)]).returncode == 1
 
 
 @piloted

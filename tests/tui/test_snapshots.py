@@ -85,7 +85,7 @@ async def test_each_page_looks_as_it_did(start, stranger, monkeypatch, request):
     rig.sim("link", 4, "gen4 x1")
     rig.blamed("link")
     eventually(lambda: rig.column("utilization_percent")[:2] == [97, 97])
-    await asyncio.sleep(1.2)  # The history needs a sample of that too.
+    rig.await_passes(1)  # The history needs a sample of that too.
 
     views = {
         "overview": "1",
