@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from rigd.base import prctl, procfs
@@ -11,7 +12,7 @@ from support import forked
 PATIENCE_S = 20  # A process that has been told to end gets this long, on a machine that may be busy.
 
 
-def _running():
+def _running() -> set[tuple[int, int]]:
     return {
         (each.pid, each.start_ticks)
         for each in procfs.descendants(os.getpid())
@@ -20,7 +21,7 @@ def _running():
 
 
 @contextmanager
-def forbidden(patience_s=PATIENCE_S):
+def forbidden(patience_s: float = PATIENCE_S) -> Iterator[None]:
     """Kills the processes that begin in this block and outlast it, and then fails with their commands."""
     prctl.adopt_orphans()  # Even a process that detaches itself then stays a descendant.
     before = _running()

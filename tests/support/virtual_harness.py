@@ -305,7 +305,8 @@ class VirtualRig(Rig):
             changes.chdir(self.folder)
             changes.setattr(sys, "argv", ["rigctl", *map(str, words)])
             changes.setattr(sys, "stdin", io.StringIO(input))
-            changes.setattr(signal, "signal", lambda *_: None)
+            for name in ("signal", "pthread_sigmask"):  # Their effects would outlast this command.
+                changes.setattr(signal, name, lambda *_: ())
             with redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as ended:
                 rigctl.main()
         said = (stream.buffer.getvalue().decode() for stream in (out, err))
