@@ -18,7 +18,7 @@ VERBS = {
     "gpu": "drain, accept or identify a card, undo that, or show its history",
     "run": "run a job",
     "shell": "your shell, with cards of its own",
-    "plan": "show what run would choose and why, starting nothing",
+    "plan": "show what run would choose and why; --measure tries the script",
     "jobs": "list the queue and the latest jobs",
     "show": "one job in full",
     "logs": "a job's output",

@@ -248,14 +248,19 @@ def test_a_failure_gets_a_hint_only_where_the_launch_explains_it(rig, code, hint
     ] * bool(hint)
 
 
-@pytest.mark.parametrize("used", [1, 2])
-def test_a_command_that_uses_one_of_its_cards_gets_a_hint(rig, used):
-    job_id = rig.json("run", "-d", "--gpus", "0,1", "--", "sh", "-c", until("end"))["id"]
+@pytest.mark.parametrize(
+    ("program", "used", "hint"),
+    [("server", 1, "--launcher ddp"), ("server", 2, None), ("mpirun", 1, "{world_size}")],
+)
+def test_a_command_that_uses_one_of_its_cards_gets_a_hint(rig, program, used, hint):
+    rig.write(program, f"#!/bin/sh\n{until('end')}").chmod(0o755)
+    job_id = rig.json("run", "-d", "--gpus", "0,1", "--", f"./{program}")["id"]
     for index in range(used):
         rig.occupy(index, rig.supervisors()[0].pid)
     eventually(lambda: all(rig.column("processes")[:used]))
     rig.release("end", job_id)
-    assert ("used only one of its 2 cards" in rig.ctl("show", job_id).stdout) == (used == 1)
+    advice = "".join(rig.job(job_id)["advice"])
+    assert ("used only one of its 2 cards" in advice and hint in advice) if hint else not advice
 
 
 # It reads its options and its cards as DeepSpeed's launcher does.

@@ -57,7 +57,7 @@ def program_of(command: Sequence[str], script: str | None, python: str | None) -
 
 
 def source_file(command: Sequence[str], program: commandline.Program | None) -> str | None:
-    """Returns the script or module that a command names, if that is a file."""
+    """Returns the script or module that a command names, if that is a text file."""
     if program is None:
         return None
     names = [program.script or ""]
@@ -66,7 +66,8 @@ def source_file(command: Sequence[str], program: commandline.Program | None) -> 
     elif program.module:
         path = program.module.replace(".", os.sep)
         names = [f"{path}.py", os.path.join(path, "__main__.py")]
-    return next((name for name in names if os.path.isfile(name) and os.access(name, os.R_OK)), None)
+    files = (name for name in names if os.path.isfile(name) and os.access(name, os.R_OK))
+    return next((name for name in files if b"\0" not in read(name)), None)
 
 
 def _starter(script: str, python: str | None) -> list[str]:

@@ -162,6 +162,7 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
     python = commands.find_python(options.python) if options.python else None
     program = commands.program_of(command, script, python)
     runs_python = bool(program and program.runs_python)
+    for_each_card = program.starts_for_each_card if program else not command  # `plan` may have none.
     if "detach" in options and options.service:  # RIGD_ACCUM and RIGD_FAST are meant for training.
         options.launcher, options.fast = options.launcher or "none", bool(options.fast)
     elif options.accum is None:
@@ -175,8 +176,7 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
         source = os.fsencode(program.code)
     request: records.Request = {
         "gpus": options.gpus,
-        "launcher": options.launcher
-        or ("ddp" if not command or (program and program.starts_for_each_card) else "none"),
+        "launcher": options.launcher or ("ddp" if for_each_card else "none"),
         "command": command,
         "script": script and os.path.realpath(script),
         "script_digest": f"{zlib.crc32(source):x}" if script or source else None,

@@ -13,33 +13,31 @@ def with_hints(job: Job, order: Order, outcome: Outcome | None, cards: int, card
     """Adds advice to a job whose attempt has ended. `cards` counts its cards on all machines."""
     if outcome is None or job.kind == "shell":
         return job
-    request, lines = order.request, []
-    has_failed = bool(outcome["exit_code"] and not outcome["stop"])
-    program = commandline.program(request.command)
-    is_single = request.launcher == "none" and not (program and program.launcher)
     if outcome.get("halt") == "own_ranks":
         return job if order.spans_machines else replace(job, suggested_launcher="none")
-    if is_single and outcome.get("lacked_rank"):
+    starts_once, program = order.request.launcher == "none", commandline.program(order.request.command)
+    is_launcher = bool(program and program.launcher)
+    has_failed = bool(outcome["exit_code"] and not (outcome["stop"] or outcome.get("halt")))
+    if starts_once and not is_launcher and outcome.get("lacked_rank"):
         job = replace(job, suggested_launcher="ddp")
-        lines.append(
-            f"The command was started once, without RANK and WORLD_SIZE. To set them, {_ONE_FOR_EACH}."
-        )
-    elif is_single and not has_failed and cards > 1 and _used_one_card(job, cards_seen_in_use):
-        lines.append(
-            f"The command was started once, and used only one of its {cards} cards. If it is written as one "
-            f"rank of several, {_ONE_FOR_EACH}. Otherwise tell it to use them all, or ask for --gpus 1."
+        hint = f"The command was started once, without RANK and WORLD_SIZE. To set them, {_ONE_FOR_EACH}."
+    elif starts_once and not has_failed and cards > 1 and _used_one_card(job, cards_seen_in_use):
+        hint = f"The command was started once, and used only one of its {cards} cards. " + (
+            "Give the launcher {world_size} as its number of ranks, or ask for --gpus 1."
+            if is_launcher
+            else f"If it is written as one rank of several, {_ONE_FOR_EACH}. Otherwise ask for --gpus 1."
         )
     elif "invalid literal for int() with base 10: 'GPU-" in (outcome["error"] or ""):
-        lines.append("The command reads CUDA_VISIBLE_DEVICES as numbers. Add --card-ids index.")
-    elif (
-        has_failed and cards > 1 and _was_given_one(job, order) and not (job.observed or outcome.get("halt"))
-    ):
-        lines.append(
+        hint = "The command reads CUDA_VISIBLE_DEVICES as numbers. Add --card-ids index."
+    elif has_failed and cards > 1 and not job.observed and _was_given_one(job, order):
+        hint = (
             f"{{accum}} was 1. If the script divides it among its {cards} ranks, as nanoGPT does, add "
             f"--accum {cards}. After one such run, or `rigctl plan --measure` with that option, rigd knows "
             "that the script divides it."
         )
-    return replace(job, advice=tuple(dict.fromkeys((*job.advice, *lines))))
+    else:
+        return job
+    return replace(job, advice=tuple(dict.fromkeys((*job.advice, hint))))
 
 
 def _used_one_card(job: Job, cards_seen_in_use: int) -> bool:

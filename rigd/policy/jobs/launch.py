@@ -20,7 +20,7 @@ from rigd.runtime import jobfiles
 
 # A caller that is itself a rank, under rigd or torchrun, may have these. They are false for the new job.
 _STALE_VARIABLES = re.compile(
-    r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|ROLE_NAME"
+    r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)"
     r"|TORCHELASTIC_(RUN_ID|RESTART_COUNT|MAX_RESTARTS|USE_AGENT_STORE|ERROR_FILE)"
     r"|RIGD_(ACCUM_STEPS|PROMPT|FRAMEWORK_SETTING)"
     rf"|{jobfiles.STEPS_VARIABLE}|{jobfiles.ALLOCATOR_VARIABLE}|{jobfiles.STARTED_AS_VARIABLE}"
