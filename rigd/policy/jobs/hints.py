@@ -32,8 +32,8 @@ def with_hints(job: Job, order: Order, outcome: Outcome | None, cards: int, card
     elif has_failed and cards > 1 and not job.observed and _was_given_one(job, order):
         hint = (
             f"{{accum}} was 1. If the script divides it among its {cards} ranks, as nanoGPT does, add "
-            f"--accum {cards}. After one such run, or `rigctl plan --measure` with that option, rigd knows "
-            "that the script divides it."
+            f"--accum {cards}. The daemon learns from one such run, or from `rigctl plan --measure` with "
+            "that option, and sizes later runs to match."
         )
     else:
         return job
