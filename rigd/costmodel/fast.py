@@ -1,29 +1,28 @@
-"""Which method --compress auto takes, what --fast gains, and the words for both."""
+"""Which method --compress auto takes, and the words for that choice and for its gain."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from rigd.base import text
 from rigd.costmodel import methods, steptime
+from rigd.costmodel.iterations import Gain, Iteration
 from rigd.costmodel.methods import Compress, Method
 from rigd.costmodel.steptime import Timing
 
 WORTH_CHANGING = 1.1  # A smaller gain is worth no change of arithmetic, and no advice.
-# Real steps may lower the link's timing to this share of it. They may not lower it further, since a sync that
-# the backward pass hides says little about the link.
-LEAST_CORRECTED = 0.8
+
+StepTimes = Mapping[Method | None, float]  # in seconds, from the gentlest method on
 
 
 @dataclass(frozen=True)
 class Syncing:
-    """A model's side of a sync, and what the methods took if they were timed."""
+    """A model's gradients, and what an all-reduce of them takes if that has been timed by itself."""
 
     gradient_bytes: int
     value_bytes: float = steptime.GRADIENT_BYTES_PER_PARAM
     buckets: tuple[float, ...] = ()
     plain_s: float | None = None
-    codecs_s: dict[str, float] = field(default_factory=dict)
-    host_share: float | None = None  # These two are as in Timing.
+    host_share: float | None = None  # This field and the next are as in Timing.
     allows_int4: bool = True
 
     def sent_share(self, method: Method | None) -> float:
@@ -31,51 +30,38 @@ class Syncing:
 
     def timing(self, micro_s: float, backward_s: float) -> Timing:
         """Returns the timing without compression."""
-        plain = Timing(self.gradient_bytes, micro_s, backward_s, self.plain_s or 0)
-        return self.with_method_times(replace(plain, value_bytes=self.value_bytes, buckets=self.buckets))
-
-    def with_method_times(self, timing: Timing) -> Timing:
-        return replace(
-            timing, codecs_s=self.codecs_s, host_share=self.host_share, allows_int4=self.allows_int4
+        return Timing(
+            self.gradient_bytes,
+            micro_s,
+            backward_s,
+            self.plain_s or 0,
+            value_bytes=self.value_bytes,
+            buckets=self.buckets,
+            host_share=self.host_share,
+            allows_int4=self.allows_int4,
         )
 
-    def overlapped_s(self, method: Method | None, backward_s: float) -> float:
-        """Returns by how much the codec's work on all buckets but the last slows a backward pass."""
-        last = self.buckets[-1] if self.buckets else 1
-        return min(self.codecs_s.get(method or "", 0) * (1 - last), backward_s / 2)
-
-    def observed(
-        self, working_s: float, backward_s: float, exposed_s: float, method: Method | None, units: float
-    ) -> Timing:
-        """Returns the timing of real steps, which worked for so many units between two syncs."""
+    def observed(self, iteration: Iteration, method: Method | None, units: float) -> Timing:
+        """Returns the timing of one of `units` equal parts of a real iteration that ran with this method."""
+        syncs = max(iteration.syncs, 1)
+        micro_s = max(iteration.seconds - iteration.waited_s, 1e-9) / units
+        backward_s, exposed_s = iteration.backward_s / iteration.passes, iteration.waited_s / syncs
+        if method and self.plain_s:
+            return with_codec_time(self.timing(micro_s, backward_s), method, exposed_s).with_method(method)
         sent_s = steptime.allreduce_from_exposed_s(exposed_s, backward_s, self.gradient_bytes, self.buckets)
-        if self.plain_s is None:
-            plain_s = sent_s / self.sent_share(method)
-            guess = replace(self, plain_s=plain_s, codecs_s={method: 0} if method else {})
-            return guess.timing(working_s / units, backward_s).with_method(method)
-        overlapped_s = self.overlapped_s(method, backward_s)
-        timing = self.timing((working_s - overlapped_s) / units, backward_s - overlapped_s)
-        if not method:  # A timing that was disturbed must not make a fast link look slow.
-            return replace(timing, allreduce_s=min(self.plain_s, sent_s))
-        if not methods.is_quantized(method):  # Its time is all on the link, and so tells of the plain one.
-            shown_s = sent_s / self.sent_share(method)
-            corrected_s = min(self.plain_s, max(shown_s, LEAST_CORRECTED * self.plain_s))
-            timing = replace(timing, allreduce_s=corrected_s)
-        # Beside a backward pass a method takes longer than it did alone, and so will the others of its kind.
-        sent = timing.with_method(method)
-        more_s = sent.codec_for_s(exposed_s + overlapped_s) - sent.codec_s
-        codecs_s = {
-            each: max(0, codec_s + more_s)
-            if methods.is_quantized(each) == methods.is_quantized(method)
-            else codec_s
-            for each, codec_s in self.codecs_s.items()
-        }
-        return replace(timing, codecs_s=codecs_s).with_method(method)
+        timing = replace(self, plain_s=sent_s / self.sent_share(method)).timing(micro_s, backward_s)
+        return replace(timing, codecs_s={method: 0} if method else {}).with_method(method)
 
 
-def choose(timing: Timing, among: Sequence[Method | None], accum: float = 1) -> Method | None:
+def with_codec_time(timing: Timing, method: Method, exposed_s: float) -> Timing:
+    """Counts what a sync adds beyond its time on the link as the codec's. int8 and int4 cost the same."""
+    codec_s = max(0, exposed_s - timing.with_method(method).link_exposed_s)
+    alike = ("int8", "int4") if methods.is_quantized(method) else (method,)
+    return replace(timing, codecs_s=dict.fromkeys(alike, codec_s))
+
+
+def choose(steps_s: StepTimes) -> Method | None:
     """Returns the gentlest method that is about as fast as any."""
-    steps_s = {method: timing.with_method(method).step_s(accum) for method in among}
     quickest_s = min(steps_s.values())
     return next(
         method
@@ -84,8 +70,13 @@ def choose(timing: Timing, among: Sequence[Method | None], accum: float = 1) -> 
     )
 
 
+def predict_steps_s(timing: Timing, among: Sequence[Method | None], accum: float) -> StepTimes:
+    return {method: timing.with_method(method).step_s(accum) for method in among}
+
+
 def compressed(timing: Timing, asked: Compress | None, accum: float = 1) -> tuple[Timing, Method | None]:
-    method = choose(timing, timing.candidates(asked), accum)
+    """Predicts the method that a job will choose, and returns it after the timing with it."""
+    method = choose(predict_steps_s(timing, timing.candidates(asked), accum))
     return timing.with_method(method), method
 
 
@@ -93,9 +84,9 @@ def speedup(timing: Timing, method: Method | None, accum: float = 1) -> float:
     return timing.with_method(None).step_s(accum) / timing.with_method(method).step_s(accum)
 
 
-def most_speedup(timing: Timing, accum: float = 1) -> float:
-    """Returns what a sync that took no time would gain. Where that is little, no codec needs timing."""
-    return 1 / timing.with_method(None).efficiency(accum)
+def is_worth_compressing(step_s: float, exposed_s: float) -> bool:
+    """Returns False if even a sync that took no time would gain little."""
+    return step_s >= WORTH_CHANGING * (step_s - exposed_s)
 
 
 def name(method: Method | None) -> str:
@@ -109,27 +100,37 @@ def compare_transports(plain_s: float, host_share: float) -> str:
     )
 
 
-def explain(timing: Timing, asked: Compress, method: Method | None, accum: float = 1) -> str:
-    if not method and (asked == methods.OFF or most_speedup(timing, accum) < WORTH_CHANGING):
-        plain = timing.with_method(None)
-        return (
-            f"Compression: none, {'as asked' if asked == methods.OFF else 'since it would gain little'}. "
-            f"The all-reduce takes up {text.duration(plain.exposed_s)} of a step of "
-            f"{text.duration(plain.step_s(accum))}."
-        )
-    steps = ", ".join(
-        f"{text.duration(timing.with_method(each).step_s(accum))} with "
-        + ("shared host memory alone" if each == methods.EXACT else name(each))
-        for each in dict.fromkeys((None, *timing.candidates(asked)))
-    )
+def explain_choice(asked: Compress, method: Method | None, uses_host_buffer: bool) -> str:
     if asked != methods.AUTO:
         why = "as asked"
     elif method in methods.SENT_BYTES:
         why = "the gentlest that is about as fast as any"
     else:
         why = "since it would gain little"
-    transport = " Gradients go through shared host memory." if timing.uses_host_buffer(method) else ""
-    return f"Compression: {name(method)}, {why}.{transport} A step would take {steps}."
+    transport = " Gradients go through shared host memory." if uses_host_buffer else ""
+    return f"Compression: {name(method)}, {why}.{transport}"
+
+
+def list_times(steps_s: StepTimes) -> str:
+    return ", ".join(
+        f"{text.duration(step_s)} with {'shared host memory alone' if each == methods.EXACT else name(each)}"
+        for each, step_s in steps_s.items()
+    )
+
+
+def describe_wait(step_s: float, exposed_s: float) -> str:
+    return f"The all-reduce takes up {text.duration(exposed_s)} of a step of {text.duration(step_s)}."
+
+
+def explain(timing: Timing, asked: Compress, method: Method | None, accum: float = 1) -> str:
+    """Explains a predicted choice."""
+    choice, plain = explain_choice(asked, method, timing.uses_host_buffer(method)), timing.with_method(None)
+    if not method and (
+        asked == methods.OFF or not is_worth_compressing(plain.step_s(accum), plain.exposed_s)
+    ):
+        return f"{choice} {describe_wait(plain.step_s(accum), plain.exposed_s)}"
+    steps_s = predict_steps_s(timing, (None, *timing.candidates(asked)), accum)
+    return f"{choice} A step would take {list_times(steps_s)}."
 
 
 def advice(flag: str, gain: float, changes: Sequence[str]) -> str:
@@ -139,9 +140,13 @@ def advice(flag: str, gain: float, changes: Sequence[str]) -> str:
     )
 
 
-def outcome(flag: str, step_s: float, plain_step_s: float) -> str:
-    """Says the gain. The plain step is the run's own work, with the all-reduce that it timed as it began."""
-    return (
-        f"With {flag} it ran {plain_step_s / step_s:.1f} x as fast: {text.duration(step_s)} a step, "
-        f"against {text.duration(plain_step_s)} with the plain all-reduce as it was timed."
-    )
+def outcome(flag: str, gain: Gain | None, is_tuning: bool) -> list[str]:
+    """Returns the closing line. There is none if the flag has turned itself off, and has said so."""
+    if gain is None:
+        return [f"Too few iterations were timed to tell what {flag} gains."] if is_tuning else []
+    if gain.speedup == 1:
+        return [f"{flag} changed nothing: the job synced as it does without it."]
+    return [
+        f"With {flag} it ran {gain.speedup:.1f} x as fast: {text.duration(gain.iteration_s)} an iteration, "
+        f"against {text.duration(gain.plain_iteration_s)} as timed without it."
+    ]

@@ -103,12 +103,8 @@ class Growth:
         scale = self.noise.scale(own_batch)
         if scale is None or self.accum > 1 or self.steps < FIRST_CHANGE:
             return False
-        return (
-            noise.permitted_accum(
-                scale * MARGIN, own_batch, timing.exposed_s / timing.micro_s, self.lost_share
-            )
-            == 1
-        )
+        sync_cost = timing.exposed_s / timing.micro_s
+        return noise.permitted_accum(scale * MARGIN, own_batch, sync_cost, self.lost_share) == 1
 
     def review(self, sizing: Sizing, own_batch: int, timing: Timing) -> "tuple[Growth, Choice] | None":
         """Returns what follows, if k or the rate should change. The timing is that of the script's batch."""

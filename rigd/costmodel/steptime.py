@@ -6,7 +6,7 @@ The daemon plans with these functions and the ranks decide with them, so both re
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from rigd.costmodel import methods
@@ -17,9 +17,6 @@ FIRST_BUCKET_BYTES = 2**20
 GRADIENT_BYTES_PER_PARAM = 4
 AS_FAST = 1.05  # A step that takes at most this many times as long counts as equally fast.
 BACKWARD_SHARE = 2 / 3  # the backward pass's part of a micro-batch, where it was not measured
-# A busy link hides the codec's work on later buckets. With more than this share, a small error in the link's
-# time would pass for a slow codec.
-MOST_CODEC_HIDDEN = 0.5
 
 LANE_GB_PER_S = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
 # Published all-reduce runs through host memory reach 44% to 55% of a card's share of its link.
@@ -136,8 +133,8 @@ class Timing:
     accum_is_total: bool = False  # The script divides {accum} among its ranks, as nanoGPT does.
     value_bytes: float = GRADIENT_BYTES_PER_PARAM
     buckets: tuple[float, ...] = ()  # each one's part of the gradients; they are equal if this is empty
-    codec_s: float = 0  # what compression adds to a sync; it competes with the backward pass for the card
-    codecs_s: dict[str, float] = field(default_factory=dict)  # the same, for each method that was timed
+    codec_s: float = 0  # what compression adds to a sync, beyond its time on the link
+    codecs_s: dict[str, float] = field(default_factory=dict)  # the same, for each method that has run
     noise_scale: float | None = None  # in micro-batches, as in noise.py
     host_share: float | None = None  # an all-reduce's time through shared host memory, as a share of NCCL's
     allows_int4: bool = True  # False if `auto` stops at int8 for the script's optimizer
@@ -158,18 +155,14 @@ class Timing:
             raise ValueError(f"impossible timing: {self}")
 
     @property
+    def link_exposed_s(self) -> float:
+        """Returns the time on the link that the backward pass cannot hide: at least the last bucket's."""
+        tails = _tails(self.gradient_bytes, self.buckets)
+        return max(self.allreduce_s * to_send - self.backward_s * to_compute for to_send, to_compute in tails)
+
+    @property
     def exposed_s(self) -> float:
-        """Returns the part of a sync that the backward pass cannot hide: at least the last bucket."""
-        return max(link_s + self.codec_s * share for link_s, share in self._waits())
-
-    def codec_for_s(self, exposed_s: float) -> float:
-        """Returns the codec's time with which so much of a sync would be exposed."""
-        return min((exposed_s - link_s) / share for link_s, share in self._waits())
-
-    def _waits(self) -> Iterator[tuple[float, float]]:
-        """Yields the wait and the codec's share in it, for a link that is busy from each bucket on."""
-        for send, compute in _tails(self.gradient_bytes, self.buckets):
-            yield self.allreduce_s * send - self.backward_s * compute, 1 - min(compute, MOST_CODEC_HIDDEN)
+        return self.link_exposed_s + self.codec_s
 
     def candidates(self, asked: Compress | None) -> list[Method | None]:
         return methods.candidates(asked, self.value_bytes, self.host_share, self.allows_int4)

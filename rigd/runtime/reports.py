@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from rigd.costmodel.batchplan import Measured, Plan
 from rigd.costmodel.fast import Syncing
+from rigd.costmodel.iterations import Gain
 from rigd.costmodel.steptime import Timing
 from rigd.runtime.jobfiles import Parallelism
 
@@ -17,11 +18,12 @@ class Report:
     micro_batch: int | None
     plan: Plan
     measured: Measured | None = None
+    gain: Gain | None = None
 
 
 @dataclass(frozen=True)
 class Observation:
-    """What the patches in one rank tell the daemon. The times are means over its recent optimizer steps."""
+    """What the patches in one rank tell the daemon. The times are means over its recent iterations."""
 
     ranks: int
     steps: int
@@ -39,8 +41,9 @@ class Observation:
     passes: int = 0
     syncs: int = 0
     syncing: Syncing | None = None
-    compression: Plan | None = None  # the method, the reasons for it, and the step that it should give
-    asked_syncs: int = 0  # The script asks for so many in a step, of which --fix-sync drops all but one.
+    compression: Plan | None = None  # the method, the reasons for it, and the step that it gave
+    gain: Gain | None = None
+    awaits_gain: bool = False  # True while the iterations that will show the gain are being timed
     noise_scale: float | None = None
 
     def __post_init__(self) -> None:
@@ -51,7 +54,6 @@ class Observation:
             self.gradient_bytes,
             self.passes,
             self.syncs,
-            self.asked_syncs,
         )
         times_s = (
             self.step_s or 0,

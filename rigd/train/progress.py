@@ -10,6 +10,7 @@ from rigd.costmodel.batchplan import Choice, Sizing
 from rigd.costmodel.growth import Growth
 from rigd.costmodel.steptime import Timing
 from rigd.errors import BadInput
+from rigd.runtime.sync import accumulation
 
 FORMAT = 2
 READABLE_FORMATS = (1, 2)  # Format 1 has no growth, so its batch stays as it is.
@@ -87,8 +88,8 @@ class Progress:
             self.window = _kept_window(*kept, sizing.micro_batch) * (self.growth.accum if self.growth else 1)
         elif self.growth and not sizing.follows_noise:
             self.growth, self.window = None, self.window if sizing.fixed else None
-        if self.growth and self.own_batch and self.growth.accum > (most := batchplan.most_accum(sizing)):
-            self.grow(self.growth.at(most, self.own_batch))
+        if self.growth and self.own_batch:
+            self.grow(accumulation.resumed(self.growth, sizing, self.own_batch))
         if self.window and (kept or not sizing.fixed):
             whole, rest = divmod(self.window, ranks)
             whose = "earlier attempt's" if kept else "checkpoint's"

@@ -13,6 +13,8 @@ from rigd.runtime import job, jobfiles
 from rigd.runtime.reports import Report
 from rigd.runtime.sync import plans
 from rigd.runtime.sync.torchutil import World
+from rigd.runtime.sync.tuner import Tuner
+from rigd.train import settings
 
 REPORT_EVERY_S = 5
 
@@ -21,8 +23,16 @@ class Reporter:
     """Every rank keeps the figures, and rank 0 speaks."""
 
     def __init__(
-        self, world: World, timing: Timing, micro_batch: int | None, plan: Plan, notes: Sequence[str]
+        self,
+        world: World,
+        timing: Timing,
+        micro_batch: int | None,
+        plan: Plan,
+        notes: Sequence[str],
+        tuner: Tuner | None,
     ) -> None:
+        self.has_counted = False
+        self._tuner = tuner
         self._speaks = world.rank == 0
         self._brief = job.read_brief()
         self.plan = plans.announce(self.say, self._brief, world, plan, timing, notes)
@@ -38,15 +48,24 @@ class Reporter:
     def timing(self) -> Timing:
         return self._report.timing
 
-    def change(self, plan: Plan, timing: Timing, lines: Sequence[str]) -> None:
+    def add_reason(self, line: str) -> None:
+        self.say(line)
+        self.plan = replace(self.plan, reasons=(*self.plan.reasons, line))
+
+    def announce_change(self, plan: Plan) -> None:
+        self.say(*plan.reasons)
+        rig = self._brief["rig"] if self._brief else ()
+        self.change(replace(plan, reasons=(*rig, *plan.reasons)), self.timing)
+
+    def change(self, plan: Plan, timing: Timing) -> None:
         """Takes up another k or method. The step's means begin anew, so that they are those of this plan."""
-        self.say(*lines)
-        self.plan = replace(plan, reasons=(*(self._brief["rig"] if self._brief else ()), *plan.reasons))
+        self.plan = plan
         self._report = replace(self._report, plan=self.plan, timing=timing)
         self._steps, self._step_s, self._compute_s = 0, 0, 0
         self._write()
 
     def count(self, samples: int | None) -> None:
+        self.has_counted = True
         self._samples = None if samples is None or self._samples is None else self._samples + samples
         self._stepped_at = time.monotonic()
         if self._stepped_at - self._written_at > REPORT_EVERY_S:
@@ -76,16 +95,14 @@ class Reporter:
     def finish(self, asked: str | None) -> None:
         """`asked` is the compression that was asked for."""
         if measured := self.measured:
-            self.say(batchplan.compare(measured, self.plan), *self._gains(measured, asked))
+            self.say(batchplan.compare(measured, self.plan), *self._gains(asked))
             self._write()
 
-    def _gains(self, measured: Measured, asked: str | None) -> list[str]:
+    def _gains(self, asked: str | None) -> list[str]:
         timing, accum = self.timing, self.plan.accum or 1
-        if self.plan.method:
-            is_fast = self._brief and self._brief["fast"]
-            flag = "--fast" if is_fast else self.plan.compress or "shared host memory"
-            plain_s = measured.step_s - timing.exposed_s + timing.with_method(None).exposed_s
-            return [fast.outcome(flag, measured.step_s, plain_s)]
+        if self._tuner:
+            flag = "--fast" if settings.is_fast() else f"--compress {asked}"
+            return fast.outcome(flag, self._tuner.gain, self._tuner.awaits_gain)
         method = fast.compressed(timing, methods.AUTO, accum)[1]
         if asked or not method:
             return []
@@ -102,5 +119,11 @@ class Reporter:
             with suppress(OSError):  # Training matters more than its statistics.
                 jobfiles.write_json(
                     os.path.join(self._brief["folder"], jobfiles.REPORT),
-                    asdict(replace(self._report, measured=self.measured)),
+                    asdict(
+                        replace(
+                            self._report,
+                            measured=self.measured,
+                            gain=self._tuner.gain if self._tuner else None,
+                        )
+                    ),
                 )

@@ -190,6 +190,8 @@ def test_rigd_train_sizes_k_over_all_the_rigs(rigs):
         "--gpus",
         "all",
         "--json",
+        "--compress",
+        "int4",
         "--",
         "--steps",
         2,
@@ -198,7 +200,7 @@ def test_rigd_train_sizes_k_over_all_the_rigs(rigs):
     assert done.returncode == 0, done.stderr
     plan = json.loads(done.stdout)["plan"]
     assert plan["global_batch"] == 3 * plan["accum"] * 32
-    assert "with int4." in done.stderr  # Every rig has timed the codecs with the others.
+    assert plan["compress"] == "int4" and "Shared host memory is not used" in done.stderr
     assert "On b: Cards: 1 x RTX 3090, limited to 280 W" in done.stderr and "Network: lo" in done.stderr
 
 

@@ -4,6 +4,7 @@ import pytest
 
 from rigd.costmodel import fast, steptime
 from rigd.costmodel.batchplan import Plan
+from rigd.costmodel.iterations import Iteration, Tally, measure_gain
 from rigd.costmodel.steptime import Timing
 from rigd.model.jobs import Job, Request
 from rigd.policy.jobs import retry
@@ -20,20 +21,45 @@ def test_auto_takes_the_gentlest_method_that_is_about_as_fast_as_any(allreduce_s
     assert fast.compressed(timing(allreduce_s), "auto")[1] == method
 
 
-def test_a_busy_link_hides_part_of_the_codec_and_a_free_one_none():
-    def exposed_s(allreduce_s):
-        return Timing(10**8, 3, 2, allreduce_s, buckets=(0.5, 0.5), codec_s=1).exposed_s
-
-    assert (exposed_s(0), exposed_s(10)) == (1, 10 - 1 + 0.5)
-    for plain_s in (1, 10, 100):
-        seen = fast.Syncing(10**8, buckets=(0.5, 0.5), plain_s=plain_s, codecs_s={"int4": 0.1})
-        assert seen.observed(3, 2, 20, "int4", 1).step_s(1) == pytest.approx(3 + 20)
+@pytest.mark.parametrize("plain_s", [1, 10, 100])
+def test_what_a_sync_took_beyond_its_time_on_the_link_counts_as_the_codecs(plain_s):
+    syncing = fast.Syncing(10**8, buckets=(0.5, 0.5), plain_s=plain_s)
+    seen = syncing.observed(Iteration(seconds=23, backward_s=2, waited_s=20), "int4", 1)
+    assert seen.step_s(1) == pytest.approx(23)
+    assert seen.with_method(None).allreduce_s == pytest.approx(plain_s)
 
 
-def test_steps_in_16_bits_correct_a_links_timing_but_cannot_make_a_slow_link_look_fast():
-    seen = fast.Syncing(10**6, plain_s=10, codecs_s={"bf16": 0, "int8": 0, "int4": 0})
-    assert seen.observed(1, 0.6, 4.5, "bf16", 1).step_s(1) == pytest.approx(1 + 4.5)
-    assert fast.compressed(seen.observed(1, 0.6, 0, "bf16", 1), "auto")[1] == "int4"
+def test_steps_in_16_bits_cannot_make_a_slow_link_look_fast():
+    seen = fast.Syncing(10**6, plain_s=10).observed(Iteration(1, 0.6, waited_s=0), "bf16", 1)
+    assert fast.compressed(seen, "auto")[1] == "int4"
+
+
+def tally(*times_s, asked_bytes=100, synced_bytes=100):
+    made = Tally()
+    for seconds in times_s:
+        made.add(Iteration(seconds, 0, 0, asked_bytes=asked_bytes, synced_bytes=synced_bytes))
+    return made
+
+
+@pytest.mark.parametrize(
+    ("times_s", "is_conclusive"),
+    [((1,), False), ((1, 1.01), True), ((1, 1.05), False), ((1, 3, 1.05, 1.09), True), (range(1, 7), True)],
+)
+def test_a_setting_is_timed_until_its_iterations_agree(times_s, is_conclusive):
+    assert tally(*times_s).is_conclusive == is_conclusive
+
+
+def test_the_gain_is_the_ratio_of_the_times_and_a_pause_counts_on_both_sides():
+    assert measure_gain(tally(4, 4), tally(1, 1, 1, 1), 0.25).speedup == 4
+    assert measure_gain(tally(4, 4), tally(1, 1, 1, 9), 0.25).speedup == (4 * 4 + 8) / (4 + 8)
+
+
+def test_an_iteration_with_fewer_passes_saves_less_and_unlike_iterations_show_no_gain():
+    plain = tally(7, 7, asked_bytes=300, synced_bytes=300)
+    tuned = tally(3, 3, asked_bytes=300)
+    tuned.add(Iteration(2, 0, 0, asked_bytes=100, synced_bytes=100))
+    assert measure_gain(plain, tuned, 1).speedup == (7 + 7 + 2) / (3 + 3 + 2)
+    assert measure_gain(plain, tally(2), 1) is None
 
 
 def test_a_codec_that_costs_more_than_it_saves_is_passed_over():

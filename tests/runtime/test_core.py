@@ -108,7 +108,7 @@ def test_rigd_train_compresses_under_torchrun(tmp_path):
     assert done.returncode == 0 and "a compressed all-reduce" in done.stdout, done.stdout + done.stderr
     (first, exact), (second, _) = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
     assert torch.equal(first, second) and 0.01 * exact.norm() < (first - exact).norm() < 0.2 * exact.norm()
-    assert "With int4 it ran" in done.stdout
+    assert "it ran" not in done.stdout  # No iteration has run without the method.
 
 
 @pytest.mark.preload("torch")

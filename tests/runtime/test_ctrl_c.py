@@ -87,7 +87,8 @@ def interrupt(rig, *words, **env):
     ],
 )
 def test_each_rank_saves_in_its_own_way(rig, command, saved):
-    assert interrupt(rig, "run", "--gpus", 2, "--", *shlex.split(command)) == [saved] * 2
+    launcher = ("--launcher", "ddp") if "rank.sh" in command or "background.sh" in command else ()
+    assert interrupt(rig, "run", "--gpus", 2, *launcher, "--", *shlex.split(command)) == [saved] * 2
     assert rig.job(1)["state"] == "cancelled"
 
 

@@ -153,7 +153,7 @@ NOISY = """
     net = torch.nn.Linear(2**16, 1, bias=False)
     model, optimizer = accelerator.prepare(net, torch.optim.SGD(net.parameters(), lr=0.1))
     torch.manual_seed(accelerator.process_index)
-    for _ in range(6):
+    for _ in range(26):
         with accelerator.accumulate(model):
             accelerator.backward(model(1 + 30 * torch.randn(2**16)).sum())
             before, size = net.weight.detach().clone(), net.weight.grad.norm()
@@ -166,9 +166,74 @@ NOISY = """
 
 def test_a_frameworks_rate_follows_the_k_that_its_noise_permits_also_in_a_retry(start):
     rig = start(pair_toml("gen3 x1"))
-    done = rig.ctl("run", rig.write("train.py", NOISY), "--gpus", 2, "--accum", "auto", "--max-accum", 2)
-    plan = rig.job(1)["plan"]
+    job = (rig.write("train.py", NOISY), "--gpus", 2, "--accum", "auto", "--max-accum", 2)
+    assert rig.json("plan", *job, "--measure")["accum"] == 2
+    done = rig.ctl("run", *job)
+    plan = rig.job(2)["plan"]
     assert plan["accum"] == 2 and 1.6 < plan["rate_gain"] < 2, done.stdout
     assert result(done) == f"result {0.1 * plan['rate_gain']:.3f} 0.1" and "x for SGD" in done.stdout
-    rig.json("retry", 1)
-    assert rig.ended(1)["plan"]["rate_gain"] == plan["rate_gain"] and result(done) in rig.output(1)
+    rig.json("retry", 2)
+    assert rig.ended(2)["plan"]["rate_gain"] == plan["rate_gain"] and result(done) in rig.output(2)
+
+
+def test_the_word_accumulate_in_a_script_is_not_taken_for_accelerates(rig):
+    job = ("run", "train.py", "--gpus", 2)
+    rig.write("train.py", BY_HAND + "    import itertools; list(itertools.accumulate([1, 2]))\n")
+    expected = result(rig.ctl(*job, "--", 4, "silent"))
+    assert result(rig.ctl(*job, "--accum", 4, "--", 1, "silent")) == expected
+
+
+TRAINER = """
+    import dataclasses, sys, torch
+    from transformers import Trainer, TrainingArguments
+    @dataclasses.dataclass
+    class GRPOConfig(TrainingArguments):
+        steps_per_generation: int = 2
+    class Net(torch.nn.Linear):
+        def forward(self, inputs, labels):
+            return {"loss": (super().forward(inputs) - labels).square().mean()}
+    how = sys.argv[1]
+    own = {"gradient_accumulation_steps": 2}
+    if how == "num_steps":
+        own = {"accelerator_config": {"gradient_accumulation_kwargs": {"num_steps": 2}}}
+    kind = GRPOConfig if how == "grpo" else TrainingArguments
+    settings = kind("out", use_cpu=True, ddp_backend="gloo", report_to=[], save_strategy="no", **own)
+    trainer = Trainer(Net(4, 1), settings, train_dataset=[{"inputs": torch.ones(4), "labels": 1.0}] * 96)
+    if how != "sharded":  # Accelerate shards only on cards.
+        trainer.train()
+    print(f"result k = {trainer.args.gradient_accumulation_steps}, {trainer.state.global_step} steps")
+"""
+SIZED = ("--accum", "auto", "--params", "1B", "--step-ms", 1, "--max-accum", 3)
+
+
+@preload("transformers")
+def test_a_trainer_with_num_steps_takes_k_there(rig):
+    done = rig.ctl("run", rig.write("train.py", TRAINER), "--gpus", 2, "--accum", 3, "--", "num_steps")
+    assert result(done) == "result k = 3, 6 steps" and "3 passes, and 1 of them synced" in done.stdout
+
+
+@preload("transformers")
+def test_a_trainer_that_accelerates_configuration_shards_keeps_its_own_k(rig):
+    job = ("run", rig.write("train.py", TRAINER), "--gpus", 2, *SIZED, "--", "sharded")
+    assert result(rig.ctl(*job)) == "result k = 3, 0 steps"
+    assert result(rig.ctl(*job, env={"ACCELERATE_USE_FSDP": "true"})) == "result k = 2, 0 steps"
+
+
+@preload("transformers")
+def test_a_trainer_that_derives_other_settings_from_k_is_refused_or_left_alone(rig):
+    job = ("run", rig.write("train.py", TRAINER), "--gpus", 2)
+    assert rig.ctl(*job, "--accum", 3, "--", "grpo").returncode == 125
+    assert "GRPOConfig has sized steps_per_generation" in rig.job(1)["reason"]
+    done = rig.ctl(*job, *SIZED, "--", "grpo")
+    assert result(done) == "result k = 2, 9 steps" and "Accumulation is left as it is" in done.stdout
+
+
+@preload("lightning")
+def test_lightnings_accumulation_scheduler_is_refused_or_left_alone(rig):
+    scheduler = "callbacks=[lightning.pytorch.callbacks.GradientAccumulationScheduler({0: 2})], logger=False"
+    job = ("run", rig.write("train.py", JOB[0].read_text().replace("logger=False", scheduler)), "--gpus", 2)
+    assert rig.ctl(*job, "--accum", 3, "--", "lightning", 1, "driven.pt").returncode == 125
+    assert "GradientAccumulationScheduler sets the accumulation" in rig.job(1)["reason"]
+    done = rig.ctl(*job, *SIZED, "--", "lightning", 1, "driven.pt")
+    assert done.returncode == 0 and "Accumulation is left as it is" in done.stdout, done.stdout
+    assert rig.job(2)["observed"]["passes"] == 2

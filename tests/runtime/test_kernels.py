@@ -14,8 +14,6 @@ from rigd.runtime.collectives import kernelbuild, tiles, wire
 from rigd.runtime.collectives.quantize import QuantizedCodec
 from support.harness import ROOT, SCRIPTS, environment, run
 
-pytestmark = pytest.mark.preload("torch")
-
 CPU = torch.device("cpu")
 BOUNDS = {4: 0.025, 8: 2e-4}
 SMALLEST_SHARED_MEMORY_BYTES = 48 * 2**10

@@ -16,6 +16,10 @@ pytestmark = pytest.mark.preload("torch")
 PLAIN = (SCRIPTS / "plain.py", "--gpus", 2)
 
 
+def for_steps(count):
+    return PLAIN[0].read_text().replace("range(12)", f"range({count})")
+
+
 def test_a_script_is_observed_advised_and_then_run_as_advised(start):
     rig = start(pair_toml("gen3 x1"))
     result = rig.ctl("run", *PLAIN, "--max-accum", 3, "--", "plain")
@@ -81,11 +85,15 @@ def test_fast_is_planned_run_shown_and_measured(start):
     assert (plain["compress"], fast["compress"]) == (None, "int4") and plain["step_s"] > 4 * fast["step_s"]
     assert rig.json("plan", *what_if, "--no-fast", env={"RIGD_FAST": "1"}) == plain
     assert_refused(rig.ctl("plan", *what_if, env={"RIGD_FAST": "very"}), 2, "RIGD_FAST", "1 or 0")
-    result = rig.ctl("run", *PLAIN, "--fast", "--", "plain")
-    job = rig.job(1)
+    short = rig.ctl("run", rig.write("short.py", for_steps(3)), "--gpus", 2, "--fast", "--", "plain")
+    assert "Too few iterations were timed" in short.stderr and rig.job(1)["fast_speedup"] is None
+    result = rig.ctl("run", rig.write("long.py", for_steps(40)), "--gpus", 2, "--fast", "--", "plain")
+    job = rig.job(2)
     assert job["plan"]["compress"] and job["plan"]["step_s"] and job["plan"]["accum"] is None, result.stdout
-    assert float(re.search(r"With --fast it ran (\S+) x as fast", result.stderr)[1]) > 1
-    assert f"Compress:  {job['plan']['compress']}" in rig.ctl("show", 1).stdout
+    assert (
+        job["fast_speedup"] > 1 and f"With --fast it ran {job['fast_speedup']:.1f} x as fast" in result.stderr
+    )
+    assert f"Compress:  {job['plan']['compress']}" in rig.ctl("show", 2).stdout
 
 
 @pytest.mark.preload(None)
@@ -116,7 +124,7 @@ def test_a_stalled_job_is_flagged_with_its_stacks_and_a_traceback_has_no_frame_o
 
 def test_a_script_without_ddp_is_warned(rig):
     said = rig.ctl("run", rig.write("alone.py", ""), "--gpus", 2, "--accum", 4).stderr
-    assert "no sign of DDP" in said and "--accum 4 had no effect" in said
+    assert "--accum 4 had no effect" in said
     assert rig.job(1)["plan"]["accum"] is None
 
 
@@ -139,7 +147,7 @@ def test_other_parallelism_keeps_its_arithmetic_and_is_told_its_cost(rig, how, p
 
 def test_a_missing_no_sync_is_noticed_by_counting():
     times = {"step_s": 1.0, "backward_s": 0.1, "waited_s": 0.8, "passes": 4, "syncs": 4}
-    each = Observation(2, 9, None, 1, False, None, 0, None, None, "ddp", 1000, **times)
+    each = Observation(2, 9, None, 1, None, 0, None, None, "ddp", 1000, **times)
     seen = observation.summarise({0: each, 1: each})
     advice = observation.advise(
         seen, each, observation.timing(seen, each, Request(), Plan()), Request(), None, None

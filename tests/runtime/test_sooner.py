@@ -1,18 +1,20 @@
 """--fast, --compress and --accum auto on ordinary DDP loops, beside the same loops without them."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
 
+from scripts import sooner
 from support.pairs import read_pairs
 
-pytestmark = [pytest.mark.preload("torch"), pytest.mark.xdist_group("sooner")]
+pytestmark = [pytest.mark.slow, pytest.mark.preload("torch")]
 
 
 @pytest.fixture(scope="module")
 def case(tmp_path_factory):
-    read = read_pairs("sooner.py", tmp_path_factory.mktemp("sooner"))
+    read = read_pairs("sooner.py", tmp_path_factory.mktemp("sooner"), on_demand=True)
 
     def succeeded(*names, worst_code=0):
         found = read(*names)
@@ -98,16 +100,56 @@ def test_a_named_method_without_fast_gives_the_same_bits_on_any_link(case):
     assert "Transport" not in case("named").said
 
 
-def test_on_a_fast_link_no_bit_changes_and_no_codec_is_timed(case):
+def test_on_a_fast_link_no_bit_changes_and_no_gain_is_claimed(case):
     assert_identical(case("fast link").ranks, case("fast link", "by hand").ranks)
     assert "Compression: none, since it would gain little" in case("fast link").said
-    assert case("fast link").observed[0]["syncing"]["codecs_s"] == {}
+    gain = case("fast link").observed[0]["gain"]
+    assert "Transport" not in case("fast link").said and gain["iteration_s"] == gain["plain_iteration_s"]
 
 
 def test_on_a_slow_link_it_takes_few_bits_and_says_why(case):
     slow = case("slow link")
     assert_identical(*slow.ranks)
-    assert method(slow) in ("int4", "int8") and re.search(r"with none, .* with bf16, .* with int4", slow.said)
+    assert method(slow) in ("int4", "int8") and re.search(r"took .* with none, .* with int", slow.said)
+    assert slow.observed[0]["gain"]["plain_iteration_s"] > slow.observed[0]["gain"]["iteration_s"]
+
+
+def test_a_run_that_is_too_short_to_time_changes_nothing_and_claims_nothing(case):
+    assert_identical(case("short").ranks, case("short", "by hand").ranks)
+    assert (case("short").observed[0]["gain"], case("short").observed[0]["awaits_gain"]) == (None, True)
+
+
+def test_it_goes_back_to_the_plain_all_reduce_if_that_is_faster(case):
+    found = case("slow codecs")
+    assert method(found) is None and re.search(r"Compression: none, .* with int4", found.said)
+
+
+def test_an_iteration_has_the_steps_of_all_optimizers(case):
+    found = case("two models")
+    assert_identical(*found.ranks)
+    # The first iteration is cut in two, since the generator's optimizer is not known until it steps.
+    assert found.observed[0]["steps"] - sooner.TUNED in (0, 1) and method(found) in ("int4", "int8")
+    plain_sync_s = 4 * 128 * 129 / sooner.SLOW
+    assert found.observed[0]["gain"]["plain_iteration_s"] > plain_sync_s
+
+
+def test_one_rank_may_log_a_gradient_between_passes(case):
+    found = case("logs a gradient")
+    torch.testing.assert_close(found.ranks, case("logs a gradient", "by hand").ranks, atol=1e-6, rtol=0)
+    line = int(re.search(r"no longer drops syncs, since rank 0 alone .*\(sooner.py:(\d+)\)", found.said)[1])
+    assert "the lone read" in Path(sooner.__file__).read_text().splitlines()[line - 1]
+    assert "that rank's local gradient" in found.said
+
+
+def test_passes_inside_a_backward_call_are_counted_and_compressed(case):
+    observed, exact = case("cached loss observed"), case("cached loss observed", "by hand")
+    assert_identical(observed.ranks, exact.ranks)
+    seen = observed.observed[0]
+    assert (seen["layout"], seen["steps"], seen["passes"], seen["syncs"]) == ("ddp", sooner.TUNED, 2, 2)
+    fast = case("cached loss")
+    assert_identical(*fast.ranks)
+    torch.testing.assert_close(fast.ranks[0], exact.ranks[0], atol=0.01, rtol=0)
+    assert method(fast) in ("int4", "int8") and fast.observed[0]["syncs"] == 1
 
 
 def test_a_slow_first_pass_does_not_put_compression_off(case):
@@ -116,8 +158,8 @@ def test_a_slow_first_pass_does_not_put_compression_off(case):
 
 def test_it_drops_the_syncs_of_a_script_without_no_sync(case):
     fixed = case("no no_sync")
-    assert (fixed.observed[0]["syncs"], fixed.observed[0]["asked_syncs"]) == (1, 3)
-    torch.testing.assert_close(fixed.ranks, case("no no_sync", "by hand").ranks, atol=2e-3, rtol=0)
+    assert (fixed.observed[0]["syncs"], fixed.observed[0]["passes"]) == (1, 3)
+    torch.testing.assert_close(fixed.ranks, case("no no_sync", "by hand").ranks, atol=1e-6, rtol=0)
 
 
 def test_it_steps_back_where_the_ranks_gradients_cancel(case):
@@ -127,12 +169,13 @@ def test_it_steps_back_where_the_ranks_gradients_cancel(case):
 
 
 def test_fast_lets_ranks_that_are_meant_to_differ_run_on(case):
-    assert "--fast stops compressing" in case("apart").said and method(case("apart")) is None
+    assert "runs on without --fast" in case("apart").said and method(case("apart")) is None
 
 
 def test_fast_leaves_no_rank_waiting_for_another(case):
     assert case("alone").observed[0]["syncing"]["plain_s"]
-    assert "runs on, but is not observed, and --fast does no more" in case("all fail").said
+    assert "runs on, not observed and without --fast" in case("all fail").said
+    assert "runs on, not observed, since" in case("report fails").said
     assert "Stopped: --fast cannot apply" in case("one fails", worst_code=125).said
 
 
@@ -160,7 +203,7 @@ def test_k_grows_with_the_noise_and_the_rate_follows_on_top_of_the_schedule(case
 
 
 def test_a_resumed_script_goes_on_with_its_k_and_its_rate(case):
-    resumed, (*_, own_rate, used_rate) = case("resumed"), case("noisy").ranks[0]["updates"][-1]
+    (*_, own_rate, used_rate), resumed = case("noisy").ranks[0]["updates"][-1], case("resumed")
     assert "k = 4, as in the checkpoint" in resumed.said
     gains = [(count, used / own) for count, _, own, used in resumed.ranks[0]["updates"]]
     assert gains == [(4, pytest.approx(used_rate / own_rate))] * 2
@@ -175,11 +218,25 @@ def test_far_from_growing_the_noise_is_measured_in_one_step_of_four(case):
 
 
 @pytest.mark.parametrize(
-    ("habit", "why"), [("unguarded", "without allowing for None"), ("decays", "outside its optimizer")]
+    ("habit", "why"),
+    [
+        ("unguarded", "without allowing for None"),
+        ("scaled", "without allowing for None"),  # GradScaler's own check for None does not count.
+        ("decays", "outside its optimizer"),
+    ],
 )
 def test_a_script_that_cannot_be_merged_stays_at_1_and_is_not_stopped(case, habit, why):
     assert re.search(f"stays at k = 1, since .*{why}", case(habit).said) and "k = 2" not in case(habit).said
     assert "k = 2" in case("guarded").said
+
+
+def test_a_habit_that_shows_after_k_has_grown_turns_auto_off_on_all_ranks(case):
+    found = case("reads late")
+    assert_identical(*(each["weights"] for each in found.ranks))
+    assert re.search(r"k = 2(.|\n)*goes back to k = 1, since rank 0 .*\(sooner.py:\d+\)", found.said)
+    assert "that rank's local gradient" in found.said
+    assert [each["plan"]["accum"] for each in found.observed] == [1, 1]
+    assert "rigd_accum" not in found.ranks[0]["optimizer"]["param_groups"][0]
 
 
 def test_rigd_train_grows_too_and_resumes_to_the_bit(case):

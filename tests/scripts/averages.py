@@ -107,10 +107,10 @@ def step_back_with_two_models(rank):
     """The ranks' gradients cancel. One rank is late with the second model, and the other is not."""
     models = [torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(128, 128)) for _ in range(2)]
     optimizer = torch.optim.SGD(models[0].parameters())
-    compressor = ddp.Compressor("auto", print, find_optimizers=lambda: [optimizer])
-    compressor.method = "int4"
+    adapter = ddp.DdpAdapter("auto", print, find_optimizers=lambda: [optimizer])
     for model in models:
-        compressor.register(model)
+        adapter.add(model, list(model.parameters()))
+    adapter.use("int4")
     inputs = torch.randn(128, 128, generator=torch.Generator(devices.DEVICE).manual_seed(0))
     for _ in range(8):
         hidden = models[0](inputs)
@@ -120,7 +120,7 @@ def step_back_with_two_models(rank):
         averaged = torch.cat([model.module.weight.grad for model in models])
         for model in models:
             model.zero_grad()
-    return compressor.method, averaged
+    return adapter.method, averaged
 
 
 def rank_main(rank, size):

@@ -1,8 +1,10 @@
 """Ordinary DDP loops under --fast, --compress and --accum auto, and without them, run by forked pairs."""
 
 import copy
+import itertools
 import json
 import pickle
+import sys
 import time
 from contextlib import nullcontext
 from pathlib import Path
@@ -17,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from rigd.sim import copyengine, slowlinks
 
 NOISY_STEPS = 121
+TUNED = 40  # The tuner has settled after this many steps, even if it times every method six times.
 FOR_K_OF_4 = 6e3  # A link of so many bytes a second needs k = 4, even where a busy host slows each pass.
 
 
@@ -131,7 +134,7 @@ class Whitening(torch.optim.SGD):
     """Nothing is known of it, though its parent works element by element."""
 
 
-def unknown_optimizer(from_step=0, only_on=(0, 1), in_loop=False, steps=9):
+def unknown_optimizer(from_step=0, only_on=(0, 1), in_loop=False, steps=TUNED // 2):
     slow_down(SLOW)
     net = nn.Linear(128, 128)
     optimizer = torch.optim.AdamW(net.parameters())
@@ -140,7 +143,7 @@ def unknown_optimizer(from_step=0, only_on=(0, 1), in_loop=False, steps=9):
 
         optimizer = Whitening(net.parameters()) if from_step == 0 else optimizer
         loop = Loop(net, lambda batch: net(batch).square().mean(), accum=1)
-        for _ in loop.steps(list(torch.randn(4, 8, 128))):
+        for _ in loop.steps(list(torch.randn(2 * steps, 8, 128))):
             optimizer.step()
         return json.loads(Path("report.json").read_text())["plan"] if not dist.get_rank() else {}
     model = DistributedDataParallel(net)
@@ -169,7 +172,7 @@ def warming_up():
     pauses_s = [1]
     net.register_forward_hook(lambda *_: time.sleep(pauses_s.pop() if pauses_s else 0))
     model, optimizer = DistributedDataParallel(net), torch.optim.SGD(net.parameters(), 0.1)
-    for _ in range(4):
+    for _ in range(TUNED // 2):
         (model(torch.randn(32, 128)) - 1).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -177,22 +180,96 @@ def warming_up():
 
 
 def odd(how):
-    """One rank tries the model alone before the first step, or rigd's timing fails on some ranks."""
+    """One rank tries the model alone before the first step, or a part of rigd fails on some ranks."""
     from rigd.runtime.sync import synctimes
-    from rigd.runtime.unedited import state
+    from rigd.runtime.unedited import script
+    from rigd.runtime.unedited.observe import reporter
 
-    state.GIVING_UP_PATIENCE_S = 1
-    model = DistributedDataParallel(nn.Linear(8, 1))
+    script.GIVING_UP_PATIENCE_S = 1
+    slow_down(10 * SLOW)
+    model = DistributedDataParallel(nn.Linear(128, 128))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    if how == "all fail" or (how == "one fails" and dist.get_rank()):
+    if how == "report fails" and dist.get_rank():
+        reporter.Observation = None
+    elif how == "all fail" or (how == "one fails" and dist.get_rank()):
         synctimes.time_plain = None
     elif how == "alone" and dist.get_rank():
-        model(torch.ones(8))
+        model(torch.ones(128))
     dist.barrier()
-    for _ in range(3):
-        model(torch.ones(8)).backward()
+    for _ in range(10):
+        model(torch.ones(128)).sum().backward()
         optimizer.step()
     return {}
+
+
+def slow_codecs():
+    """Every method takes longer than the plain all-reduce."""
+    from rigd.runtime import collectives
+
+    all_reduce = collectives.all_reduce
+    collectives.all_reduce = lambda *args, **kwargs: time.sleep(0.15) or all_reduce(*args, **kwargs)
+    return wide(link=10 * SLOW, steps=TUNED)
+
+
+def two_models():
+    """A large generator and a small critic, whose optimizers take turns."""
+    slow_down(SLOW)
+    torch.manual_seed(0)
+    generator, critic = (DistributedDataParallel(nn.Linear(128, width)) for width in (128, 1))
+    for_generator, for_critic = (torch.optim.SGD(each.parameters(), 0.01) for each in (generator, critic))
+    torch.manual_seed(1 + dist.get_rank())
+    for _ in range(TUNED):
+        fake = generator(torch.randn(4, 128))
+        for_critic.zero_grad()
+        for inputs in (torch.randn(4, 128), fake.detach()):
+            critic(inputs).square().mean().backward()
+        for_critic.step()
+        for_generator.zero_grad()
+        (critic(fake) - 1).square().mean().backward()
+        for_generator.step()
+    return [generator.state_dict(), critic.state_dict()]
+
+
+def logs_a_gradient(steps=24):
+    """It accumulates without no_sync, and in its last step but two rank 0 reads a gradient between passes."""
+    from rigd.runtime.unedited.accumulate import owed
+
+    owed.PATIENCE_S = 0
+    slow_down(20 * SLOW)
+    torch.manual_seed(0)
+    model = DistributedDataParallel(nn.Linear(128, 128))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    torch.manual_seed(1 + dist.get_rank())
+    for step, number in itertools.product(range(steps), range(3)):
+        model(torch.randn(4, 128)).square().mean().backward()
+        if (step, number, dist.get_rank()) == (steps - 3, 1, 0):
+            model.module.weight.grad.norm()  # the lone read
+        if number == 2:
+            optimizer.step()
+            optimizer.zero_grad()
+    return model.state_dict()
+
+
+def cached_loss(link=None):
+    """The passes run inside a hook of the loss's backward call, as in sentence-transformers."""
+    slow_down(link)
+    torch.manual_seed(0)
+    model = DistributedDataParallel(nn.Linear(128, 128))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    torch.manual_seed(1 + dist.get_rank())
+
+    @torch.enable_grad()
+    def replay(scale):
+        for part in torch.randn(2, 16, 128):
+            ((model(part) - 1).square().mean() * scale).backward()
+
+    for _ in range(TUNED):
+        loss = torch.ones((), requires_grad=True)
+        loss.register_hook(replay)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.state_dict()
 
 
 def late_to_ask():
@@ -217,6 +294,7 @@ def noisy(link=2e4, noise=30, kind="SGD", steps=NOISY_STEPS, resume_at=None, hab
         saved = torch.load(Path(f"../{resume_at}.patched/result0.pt"))["optimizer"]
         optimizer.load_state_dict(saved)
     updates, since = [], 0
+    scaler = torch.amp.GradScaler("cpu", enabled=habit == "scaled")
 
     def note(*_):
         nonlocal since
@@ -230,12 +308,19 @@ def noisy(link=2e4, noise=30, kind="SGD", steps=NOISY_STEPS, resume_at=None, hab
     optimizer.register_step_post_hook(torch._dynamo.disable(note) if habit is None else lambda *_: None)
     for step in range(steps):
         own = optimizer.param_groups[0]["lr"]
-        model(batches[step, rank]).sum().backward()
-        if habit == "unguarded" or (habit == "guarded" and net.weight.grad is not None):
+        scaler.scale(model(batches[step, rank]).sum()).backward()
+        scaler.unscale_(optimizer)
+        reads_late = habit == "reads late" and step >= 57 and not rank
+        if (
+            habit in ("unguarded", "scaled")
+            or reads_late
+            or (habit == "guarded" and net.weight.grad is not None)
+        ):
             net.weight.grad.norm()
         elif habit == "decays":
             net.weight.data.mul_(0.99)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         schedule.step()
     rate = optimizer.param_groups[0]["lr"]
@@ -267,7 +352,7 @@ def looped(resume=None, steps=80, **options):
     torch.manual_seed(0)
     net = nn.Linear(256, 1, bias=False)
     data = torch.utils.data.DataLoader(1 + 30 * torch.randn(320, 256), shuffle=True)
-    loop = Loop(net, lambda batch: net(batch).mean(), **options)
+    loop = Loop(net, lambda batch: net(batch).mean() + 1e5, **options)  # A steep loss would hold k back.
     optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
     if resume == "0.1.0":
         place = {"seed": 1, "step": 60, "epoch": 0, "position": 0, "sampler_state": None}
@@ -310,22 +395,33 @@ CASES = {
     },
     "pruned": ({"compress": "int4"}, pruned, {}, False),
     "unknown optimizer": (FAST, unknown_optimizer, {"only_on": (1,)}, False),
-    "late optimizer": (FAST, unknown_optimizer, {"from_step": 10, "steps": 21}, False),
+    "late optimizer": (FAST, unknown_optimizer, {"from_step": TUNED // 2, "steps": TUNED}, False),
     "unknown in loop": (FAST, unknown_optimizer, {"in_loop": True}, False),
     "known in loop": (FAST, unknown_optimizer, {"in_loop": True, "from_step": None}, False),
     "no triton": ({"compress": "int4"}, without_triton, {}, False),
-    "exact": ({**FAST, "compress": "off"}, wide, {"link": 10 * SLOW, "copies": 100 * SLOW}, True),
+    "exact": (
+        {**FAST, "compress": "off"},
+        wide,
+        {"link": 10 * SLOW, "copies": 100 * SLOW, "steps": 16},
+        True,
+    ),
     "slow copies": ({**FAST, "compress": "off"}, wide, {"link": 10 * SLOW, "copies": SLOW}, True),
     "named": ({"compress": "int4"}, wide, {"link": 10 * SLOW, "copies": 100 * SLOW}, False),
     "named again": ({"compress": "int4"}, wide, {}, False),
     "fast link": (FAST, wide, {"pass_s": 0.15, "steps": 9}, True),
-    "slow link": (FAST, wide, {"link": SLOW}, False),
+    "slow link": (FAST, wide, {"link": SLOW, "steps": TUNED}, False),
+    "short": (FAST, wide, {"link": 4 * SLOW, "steps": 3}, True),
+    "slow codecs": (FAST, slow_codecs, {}, False),
+    "two models": (FAST, two_models, {}, False),
+    "logs a gradient": ({**FAST, "compress": "off"}, logs_a_gradient, {}, True),
+    "cached loss": (FAST, cached_loss, {"link": 4 * SLOW}, False),
+    "cached loss observed": ({}, cached_loss, {}, True),
     "warming up": (FAST, warming_up, {}, False),
-    "no no_sync": (FAST, wide, {"passes": 3, "pass_s": 0.03, "steps": 5}, True),
-    "cancelling": (FAST, wide, {"link": SLOW, "cancels": 10, "steps": 9}, False),
-    "apart": (FAST, wide, {"link": SLOW, "apart": True, "steps": 6}, False),
+    "no no_sync": ({**FAST, "compress": "off"}, wide, {"link": 20 * SLOW, "passes": 3, "steps": 22}, True),
+    "cancelling": (FAST, wide, {"link": 4 * SLOW, "cancels": 10, "steps": 30}, False),
+    "apart": (FAST, wide, {"link": 4 * SLOW, "apart": True, "steps": 18}, False),
     "fast join": (FAST, wide, {"join": True, "steps": 4}, True),
-    **{how: (FAST, odd, {"how": how}, False) for how in ("alone", "all fail", "one fails")},
+    **{how: (FAST, odd, {"how": how}, False) for how in ("alone", "all fail", "one fails", "report fails")},
     "late to ask": ({}, late_to_ask, {}, False),
     "noisy": (AUTO, noisy, {"link": FOR_K_OF_4}, False),
     "noisy adam": ({**AUTO, "sizing": {"max_accum": 2}}, noisy, {"kind": "Adam"}, False),
@@ -334,8 +430,9 @@ CASES = {
     "quiet": (AUTO, noisy, {"noise": 0.3, "steps": 58}, True),
     **{
         habit: (AUTO, noisy, {"habit": habit, "steps": 54}, False)
-        for habit in ("unguarded", "guarded", "decays")
+        for habit in ("unguarded", "guarded", "decays", "scaled")
     },
+    "reads late": (AUTO, noisy, {"habit": "reads late", "steps": 70}, False),
     "loop": ({}, looped, {}, False),
     "loop resumed": ({}, looped, {"resume": "loop"}, False),
     "loop of 0.1.0": ({}, looped, {"resume": "0.1.0"}, False),
@@ -345,9 +442,8 @@ CASES = {
 if __name__ == "__main__":
     from unedited import run_pairs
 
-    pairs = []
-    for name, (asked, loop, style, is_compared) in CASES.items():
-        pairs.append((f"{name}.patched", asked, style, loop))
-        if is_compared:
-            pairs.append((f"{name}.by hand", None, style, loop))
-    run_pairs(pairs)
+    name = sys.argv[1]
+    asked, loop, style, is_compared = CASES[name]
+    run_pairs(
+        [(f"{name}.patched", asked, style, loop), (f"{name}.by hand", None, style, loop)][: 1 + is_compared]
+    )

@@ -8,12 +8,20 @@ import torch
 from support.harness import SCRIPTS, environment, run
 
 
-def read_pairs(script, folder, device="cpu"):
-    result = run("python", SCRIPTS / script, cwd=folder, env=environment(RIGD_TEST_DEVICE=device))
-    assert result.returncode == 0, result.stderr
+def read_pairs(script, folder, device="cpu", on_demand=False):
+    """With `on_demand` the script runs one case at a time, whose name is its argument."""
+
+    def run_script(*names):
+        result = run("python", SCRIPTS / script, *names, cwd=folder, env=environment(RIGD_TEST_DEVICE=device))
+        assert result.returncode == 0, result.stderr
+
+    if not on_demand:
+        run_script()
 
     def read(name, how="patched"):
         own = folder / f"{name}.{how}"
+        if on_demand and not own.exists():
+            run_script(name)
         return SimpleNamespace(
             codes=json.loads((own / "codes").read_text()),
             said="".join(file.read_text() for file in sorted(own.glob("said*"))),

@@ -9,6 +9,7 @@ from rigd.base import text
 from rigd.costmodel import batchplan, fast, methods, steptime
 from rigd.costmodel.batchplan import Measured, Plan, Sizing
 from rigd.costmodel.fast import WORTH_CHANGING, Syncing
+from rigd.costmodel.iterations import Iteration
 from rigd.costmodel.steptime import Timing
 from rigd.model.jobs import Job, Observed, Request, Stall
 from rigd.runtime.reports import Observation
@@ -62,13 +63,9 @@ def timing(seen: Observed, first: Observation, request: Request, plan: Plan) -> 
         return None
     syncs = max(seen.syncs, 1)
     units = seen.passes if seen.framework or request.fills_accum else max(first.merged_steps, 1) * syncs
-    lost_s, syncing = seen.lost_s or 0, first.syncing or Syncing(seen.gradient_bytes)
     method = first.compression.method if first.compression else None
-    if not first.syncing and request.compress in methods.SENT_BYTES:  # A rank of version 0.1.0 tells neither.
-        method = request.compress
-    found = syncing.observed(
-        (seen.step_s - lost_s) / syncs, first.backward_s / seen.passes, lost_s / syncs, method, units / syncs
-    )
+    iteration = Iteration(seen.step_s, first.backward_s, seen.lost_s or 0, seen.passes, syncs)
+    found = (first.syncing or Syncing(seen.gradient_bytes)).observed(iteration, method, units)
     return dataclasses.replace(
         found, accum_is_total=plan.accum_argument is not None, noise_scale=first.noise_scale
     )
@@ -81,7 +78,8 @@ def with_unused_flags(job: Job, request: Request, ranks: Observations) -> Job:
         flag = (
             "--global-batch" if request.sizing.global_batch else f"--accum {request.sizing.accum or 'auto'}"
         )
-        lines.append(f"{flag} had no effect: rigd saw no step of plain DDP to apply it to.")
+        hidden = "" if ranks else " A command that replaces PYTHONPATH hides its ranks."
+        lines.append(f"{flag} had no effect: rigd saw no step of plain DDP to apply it to.{hidden}")
         job = replace(job, plan=Plan(), micro_batches=None)
     compress = methods.resolve(request.compress, fast=False)
     asked = {"--fast": request.fast, "--fix-sync": request.fix_sync, "--compress": compress}
@@ -137,22 +135,14 @@ def advise(
     elif seen.layout not in ("ddp", "single"):
         lines.append(_traffic(seen, busbw_gb_per_s))
     elif unit and seen.lost_s is not None:
-        lines += [*_outcome(seen, first, unit, request), *_gains(seen, seen.lost_s, unit, request, accum)]
+        lines += outcome(first, request)
+        lines += _gains(seen, seen.lost_s, unit, request, accum)
     return lines
 
 
-def _outcome(seen: Observed, first: Observation, unit: Timing, request: Request) -> list[str]:
-    """Says what the flags that keep the batch have gained, where the plain all-reduce was timed."""
-    if not (first.syncing and first.syncing.plain_s):
-        return []
+def outcome(first: Observation, request: Request) -> list[str]:
     flag = "--fast" if request.fast else f"--compress {request.compress}"
-    syncs = max(first.asked_syncs, seen.syncs)
-    if syncs == seen.syncs and unit.sent_share == 1:
-        return [f"{flag} changed nothing: the job synced as it does without it."]
-    working_s = (
-        seen.step_s - seen.syncs * unit.exposed_s if unit.sent_share < 1 else seen.step_s - (seen.lost_s or 0)
-    )
-    return [fast.outcome(flag, seen.step_s, working_s + syncs * unit.with_method(None).exposed_s)]
+    return fast.outcome(flag, first.gain, first.awaits_gain)
 
 
 def _gains(seen: Observed, lost_s: float, unit: Timing, request: Request, accum: float | None) -> list[str]:
@@ -176,7 +166,7 @@ def _gains(seen: Observed, lost_s: float, unit: Timing, request: Request, accum:
             )
     if now * seen.ranks < 1:
         lines.append("As it ran, one card alone would have been faster.")
-    return lines or [f"It ran at {now:.0%} of its speed without all-reduce, and no flag would gain much."]
+    return lines or ["No other flag would gain much."]
 
 
 def _gains_at_this_batch(seen: Observed, lost_s: float, unit: Timing, request: Request) -> list[str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from rigd.costmodel.batchplan import Plan
+from rigd.costmodel.iterations import Gain
 from rigd.costmodel.steptime import Timing
 from rigd.model.jobs import Job, Order
 from rigd.policy.jobs import observation
@@ -51,11 +52,15 @@ def _with_report(job: Job, order: Order, report: Report) -> Job:
     if report.plan != job.plan:
         counted = None if order.request.fills_accum else report.plan.micro_batches(report.ranks)
         job = replace(job, plan=report.plan, micro_batches=counted or job.micro_batches)
-    return replace(job, measured=report.measured)
+    return replace(job, measured=report.measured, fast_speedup=_fast_speedup(order, report.gain))
+
+
+def _fast_speedup(order: Order, gain: Gain | None) -> float | None:
+    return gain.speedup if gain and order.request.fast else None
 
 
 def _with_compression(plan: Plan, compression: Plan) -> Plan:
-    """Adds the method. Its prediction is the later one, unless k has grown since."""
+    """Adds the method. Its figures are the later ones, unless k has grown since."""
     figures = plan if plan.own_batch and plan.step_s else compression if compression.step_s else plan
     return dataclasses.replace(
         plan,
@@ -79,10 +84,12 @@ def _with_observations(
         counted = job.micro_batches if as_filled else first.plan.micro_batches(first.ranks)
         job = replace(job, plan=first.plan, micro_batches=counted)
     if first.compression:
-        job = replace(job, plan=_with_compression(job.plan, first.compression))
+        plan = _with_compression(job.plan, first.compression)
+        job = replace(job, plan=plan, fast_speedup=_fast_speedup(order, first.gain))
     seen = observation.summarise(ranks, elsewhere=seat.world_size - cards if seat else 0)
     if not seen or not request.observe:
-        return Folded(job)
+        lines = observation.outcome(first, request)
+        return Folded(replace(job, advice=tuple(lines)) if first.compression else job)
     if seen.layout == "helper":
         return Folded(replace(job, observed=seen))
     timing = observation.timing(seen, first, request, job.plan)

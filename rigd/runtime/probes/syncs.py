@@ -45,9 +45,9 @@ def _average(model: nn.Module, own: list[Tensor]) -> Tensor:
 
 def _check(world: World, method: str, transport: str) -> tuple[str, bool]:
     net = _Given(ON_CARDS if world.on_cuda else ON_CPU).to(world.device)
-    model, compressor = DistributedDataParallel(net), ddp.Compressor(methods.OFF, lambda _: None)
-    compressor.method = method
-    compressor.register(model)
+    model, adapter = DistributedDataParallel(net), ddp.DdpAdapter(methods.OFF, lambda _: None)
+    adapter.add(model, list(net.weights))
+    adapter.use(method)
     own = [torch.randn_like(each) for each in net.weights]
     own[0][:, ::3] *= torch.arange(len(own[0]), device=world.device)[:, None] % 2  # as in a pruned layer
     exact = torch.cat([each.flatten() for each in own]) / world.size

@@ -3,6 +3,7 @@
 It needs no extra pass, and waits for the card only when it is read.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ class NoiseMeter:
         self._own_norms: dict[Tensor, Tensor] = {}
         self._powers: Tensor | None = None  # It holds this step's mean power and spread so far.
         self._steps: list[tuple[Tensor | None, int, float]] = []
+        self._loss_sum: Tensor | float = 0.0
+        self._losses = 0
 
     @property
     def unread_steps(self) -> int:
@@ -52,21 +55,27 @@ class NoiseMeter:
             )
             self._powers = torch.stack([mean_power, spread])
 
+    def add_loss(self, loss: Tensor | float) -> None:
+        self._loss_sum = self._loss_sum + (loss.detach().float() if isinstance(loss, Tensor) else loss)
+        self._losses += 1
+
     def end_step(self, batch: int, unevenness: float = 1) -> None:
         self._steps.append((self._powers, batch, unevenness))
         self._powers = None
 
-    def read(self, world: World, noise: Noise) -> Noise:
-        """Adds the steps since the last reading. All ranks call this together, and get the same."""
+    def read(self, world: World, noise: Noise) -> tuple[Noise, float | None]:
+        """Adds the steps since the last reading, and returns their mean loss too. It is collective."""
         steps, self._steps = self._steps, []
-        if not steps:
-            return noise
+        own_loss = self._loss_sum / self._losses if self._losses else math.nan
+        self._loss_sum, self._losses = 0.0, 0
         unknown = torch.full((2,), torch.nan, dtype=torch.float64, device=world.device)
-        powers = torch.stack([unknown if each is None else each.to(world.device) for each, _, _ in steps])
-        dist.all_reduce(powers.div_(world.size))
-        for (mean_power, spread), (_, batch, unevenness) in zip(powers.tolist(), steps, strict=True):
+        rows = [unknown if powers is None else powers.to(world.device) for powers, _, _ in steps]
+        figures = torch.stack([*rows, torch.as_tensor(own_loss).to(unknown).expand(2)])
+        dist.all_reduce(figures.div_(world.size))
+        *readings, (loss, _) = figures.tolist()
+        for (mean_power, spread), (_, batch, unevenness) in zip(readings, steps, strict=True):
             noise = noise.with_reading(mean_power, spread, world.size, batch, unevenness)
-        return noise
+        return noise, loss if math.isfinite(loss) else None
 
     def _note(self, parameter: Tensor) -> None:
         if (gradient := internals.gradient_of(parameter)) is not None and not gradient.is_sparse:

@@ -4,11 +4,12 @@ So the script's schedule reads, sets and saves its own values, and never sees ri
 """
 
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 
 def factor(optimizer: Optimizer, gain: float) -> float:
@@ -49,6 +50,26 @@ class Rates:
         self._depth = self._began_at_frames = 0
         # Each entry has a parameter group, a setting's name, the script's value and rigd's.
         self._changed: list[tuple[dict[str, Any], str, Any, Any]] = []
+        self._hooks: list[Any] = []
+
+    def attach(self, applies_to: Callable[[Optimizer], bool]) -> None:
+        """Raises the rate of these optimizers from now on, through torch's global step hooks."""
+
+        def before(optimizer: Optimizer, *_: object) -> None:
+            if applies_to(optimizer):
+                self.before_step(optimizer)
+
+        def after(optimizer: Optimizer, *_: object) -> None:
+            self.after_step(optimizer)
+
+        self._hooks = self._hooks or [
+            register_optimizer_step_pre_hook(torch.compiler.disable(before)),
+            register_optimizer_step_post_hook(torch.compiler.disable(after)),
+        ]
+
+    def detach(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def before_step(self, optimizer: Optimizer) -> None:
         frames = sum(1 for _ in traceback.walk_stack(None))

@@ -20,8 +20,6 @@ TIMED_VALUES = 2**23  # This is about one of DDP's buckets, and all the memory t
 MOST_BUCKETS = 4  # A large model's bucket is sent several times in a round, so that they overlap as in a job.
 FEWEST_VALUES = 2**16
 WARM_UP_SHAPE = (64, 64)
-# A cast does far less work than quantizing. It is not timed if that takes under this share of its link time.
-NEGLIGIBLE_SHARE = 0.2
 TIME_FOR_S, MOST_ROUNDS = 0.05, 5
 LONGEST_ROUND_S = 0.1  # On a link so slow that a round would take longer, fewer values are timed.
 
@@ -55,24 +53,6 @@ def time_host_buffer(group: Any, parameters: Sequence[Tensor], syncing: Syncing)
     most_values = min(MOST_BUCKETS * _affordable_values(parameters, syncing.plain_s), TIMED_VALUES)
     host_s = _time(group, parameters, methods.EXACT, most_values)
     return replace(syncing, host_share=host_s / syncing.plain_s)
-
-
-def time_codecs(
-    group: Any, parameters: Sequence[Tensor], syncing: Syncing, among: Sequence[Method | None]
-) -> Syncing:
-    """Returns the result of `time_plain` with the time that each method adds to its part of the link's."""
-    codecs_s: dict[str, float] = {}
-    for method in reversed([each for each in among if each in methods.SENT_BYTES]):
-        link_s = (syncing.plain_s or 0) * syncing.sent_share(method)
-        coarser_s = min(codecs_s.values(), default=math.inf)
-        if methods.is_quantized(method) and codecs_s:  # int8 does the same work as int4.
-            codecs_s[method] = coarser_s
-        elif coarser_s < NEGLIGIBLE_SHARE * link_s:
-            codecs_s[method] = 0
-        else:
-            whole_s = _time(group, parameters, method, _affordable_values(parameters, link_s))
-            codecs_s[method] = max(0, whole_s - link_s)
-    return replace(syncing, codecs_s=codecs_s)
 
 
 def _affordable_values(parameters: Sequence[Tensor], whole_s: float) -> int:

@@ -12,6 +12,7 @@ from rigd.runtime.sync import internals
 
 ALLREDUCE_ROUNDS = 3
 TIMED_BUCKETS = 8
+CLOSED = -(2**62)  # a count in the store that no number of arrivals makes positive
 
 Mark = Any  # a CUDA event, or on the CPU a reading of the clock
 
@@ -88,14 +89,21 @@ class World:
         return sorted(rounds_s)[ALLREDUCE_ROUNDS // 2] * buckets / timed
 
 
-def meet(key: str, arrivals: int, patience_s: float) -> bool:
-    """Returns True once so many have arrived at this key. The store has no order that a wait could upset."""
-    store, deadline = internals.default_store(), time.monotonic() + patience_s
-    arrived = store.add(key, 1)
-    while arrived < arrivals and time.monotonic() < deadline:
-        time.sleep(0.001)
-        arrived = store.add(key, 0)
-    return bool(arrived >= arrivals)
+def wait_for_ranks(key: str, arrivals: int, patience_s: float | None) -> bool:
+    """Waits for `arrivals` calls in all through the store, so that it cannot be mismatched with a collective.
+
+    All ranks get the same answer: one that runs out of patience closes the key, and every call that is
+    waiting or comes later returns False. With no patience given, the call only counts this rank as arrived.
+    """
+    store, deadline = internals.default_store(), time.monotonic() + (patience_s or 0)
+    arrived = int(store.add(key, 1))
+    while patience_s is not None and 0 < arrived < arrivals:
+        if time.monotonic() > deadline:
+            arrived = int(store.compare_set(key, str(arrived), str(CLOSED)))
+        else:
+            time.sleep(0.001)
+            arrived = store.add(key, 0)
+    return patience_s is None or arrived >= arrivals
 
 
 def is_capturing() -> bool:

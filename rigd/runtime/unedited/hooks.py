@@ -1,7 +1,7 @@
 """The calls of torch that several parts of rigd follow. Each is intercepted once, for its first listener.
 
-Listeners are called in the order in which they were added. A function that only Script or Gradients follows
-is patched there.
+Listeners are called in the order in which they were added. A function that only script.py or the gradient
+guard follows is patched there.
 """
 
 from collections.abc import Callable
@@ -38,11 +38,6 @@ def before_step(listener: StepListener) -> None:
 
 def after_step(listener: StepListener) -> None:
     _add_step_listener(listener, _after_step, register_optimizer_step_post_hook)
-
-
-def around_step(before: StepListener, after: StepListener) -> None:
-    before_step(before)
-    after_step(after)
 
 
 def _patch_join() -> None:

@@ -48,17 +48,17 @@ def _follow(brief: jobfiles.Brief) -> None:
 
 def on_accelerate(module: Any) -> None:
     if script := _script:
-        _contained(script.brief, lambda: script.frameworks.attach_accelerate(module))
+        _contained(script.brief, lambda: script.parts.accelerate.attach(module))
 
 
 def on_transformers(module: Any) -> None:
     if script := _script:
-        _contained(script.brief, lambda: script.frameworks.attach_transformers(module))
+        _contained(script.brief, lambda: script.parts.trainer.attach(module))
 
 
 def on_lightning(module: Any) -> None:
     if script := _script:
-        _contained(script.brief, lambda: script.frameworks.attach_lightning(module))
+        _contained(script.brief, lambda: script.parts.lightning.attach(module))
 
 
 def _contained(brief: jobfiles.Brief, attach: Callable[[], None]) -> None:

@@ -7,12 +7,14 @@ import torch
 from rigd.costmodel.steptime import Timing
 from rigd.runtime.sync import internals, synctimes, torchutil, trial
 from rigd.runtime.sync.torchutil import Mark
-from rigd.runtime.unedited.state import RankState
+from rigd.runtime.unedited.events import Forward
+from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited.training import Training
 
 
-def time_model(rank: RankState, model: Any, args: Any, kwargs: Any) -> Timing:
+def time_model(rank: Rank, training: Training, forward: Forward) -> Timing:
     """Returns the timing without compression. It is the same on all ranks, which call it together."""
-    world, parameters = rank.world(), rank.parameters()
+    model, world, parameters = forward.model, training.world(), training.parameters()
 
     def fresh(value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
@@ -21,7 +23,7 @@ def time_model(rank: RankState, model: Any, args: Any, kwargs: Any) -> Timing:
         return moved.requires_grad_().clone() if value.requires_grad else moved
 
     # The batch may be the output of a CUDA graph, which a replay overwrites.
-    batch = internals.tree_map(fresh, (args, kwargs))
+    batch = internals.tree_map(fresh, (forward.args, forward.kwargs))
 
     # Lightning points `forward` at its training step, for one call only.
     redirected = {name: value for name, value in vars(model.module).items() if name == "forward"}
@@ -39,13 +41,10 @@ def time_model(rank: RankState, model: Any, args: Any, kwargs: Any) -> Timing:
             parameter.grad = None
         return backward_start
 
-    rank.scripts_code.add(run_pass.__code__)
-    rank.own_passes = True
     try:
-        passes = trial.time_passes(world, model.module, parameters, warm_up=run_pass, run_pass=run_pass)
+        with rank.own_passes(calls_script=run_pass.__code__):
+            passes = trial.time_passes(world, model.module, parameters, warm_up=run_pass, run_pass=run_pass)
     except Exception:
         rank.say("The model failed while rigd was timing it. If it does not fail otherwise, give --accum K.")
         raise
-    finally:
-        rank.own_passes = False
-    return trial.time_sync(world, passes, rank.syncing or synctimes.describe(rank.synced_parameters()))
+    return trial.time_sync(world, passes, synctimes.describe(training.synced_parameters()))

@@ -11,27 +11,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rigd.runtime.unedited.events import Backward
+
 
 class Divider:
     def __init__(self) -> None:
         self._hooks: list[Any] = []
 
-    def before_backward(
-        self, tensors: Any, options: dict[str, Any], parameters: Collection[Tensor], k: float
-    ) -> Any:
-        """Returns the tensors for the call to start from."""
-        roots = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-        if is_ordinary(roots, options, parameters):
+    def divide(self, backward: Backward, parameters: Collection[Tensor], k: float) -> None:
+        roots = [backward.tensors] if isinstance(backward.tensors, Tensor) else list(backward.tensors)
+        if is_ordinary(roots, backward.options, parameters):
             with torch.enable_grad():
-                return [root / k for root in roots]
+                backward.tensors = [root / k for root in roots]
+            return
         self._hooks = [
             parameter.register_hook(lambda gradient: None if gradient is None else gradient / k)
             for parameter in parameters
             if parameter.requires_grad
         ]
-        return tensors
 
-    def after_backward(self) -> None:
+    def finish(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 

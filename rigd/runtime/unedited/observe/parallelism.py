@@ -1,6 +1,7 @@
 """Judges, at a script's first pass, how it has spread its model over the cards."""
 
 import sys
+from typing import Final
 
 import torch
 import torch.distributed as dist
@@ -8,8 +9,12 @@ import torch.distributed as dist
 from rigd.base import text
 from rigd.runtime.jobfiles import Parallelism
 from rigd.runtime.sync import internals, ownership
-from rigd.runtime.unedited.state import RIGD_TRAIN, RankState
+from rigd.runtime.unedited.events import Listener
+from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited.training import Training
 
+RIGD_TRAIN: Final = "helper"  # The JSON has this word for a script with a Loop.
+USES_DDP = ("ddp", RIGD_TRAIN)
 WORDS: dict[Parallelism, str] = {
     "ddp": "the script uses DDP",
     RIGD_TRAIN: "the script uses rigd.train",
@@ -22,10 +27,10 @@ WORDS: dict[Parallelism, str] = {
 }
 
 
-def classify(rank: RankState) -> Parallelism:
+def classify(rank: Rank, training: Training) -> Parallelism:
     if ownership.is_loop_claimed():
         return RIGD_TRAIN
-    parameters = rank.parameters()
+    parameters = training.parameters()
     devices = {parameter.device for parameter in parameters if parameter.numel()}
     if (
         "cpu" in {device.type for device in devices}
@@ -36,28 +41,38 @@ def classify(rank: RankState) -> Parallelism:
     distributed = any(type(parameter).__name__ == "DTensor" for parameter in parameters)
     if any(map(internals.is_flat, parameters)) or (distributed and _has_sharded_module()):
         return "fsdp"
-    in_subgroup = any(model.process_group.size() != rank.size for model in rank.models)
-    pipelined = "torch.distributed.pipelining" in sys.modules and rank.size > 1 and not rank.models
+    in_subgroup = any(model.process_group.size() != rank.size for model in training.models)
+    pipelined = "torch.distributed.pipelining" in sys.modules and rank.size > 1 and not training.models
     if distributed or in_subgroup or pipelined or sum(device.type != "cpu" for device in devices) > 1:
         return "model_parallel"
-    if rank.models:
+    if training.models:
         return "ddp"
     return "single" if rank.size == 1 else "manual" if dist.is_initialized() else "copies"
 
 
-def warn_of_waste(rank: RankState) -> None:
-    cards = rank.brief["cards"]
-    if rank.parallelism == "copies":
-        rank.say(
-            f"Warning: the script does not use DDP, so this is {rank.size} separate copies of it, "
-            "and no faster than one. Use --gpus 1, or wrap the model in DDP or rigd.train."
-        )
-    elif rank.parallelism == "ddp" and rank.size != cards:
-        rank.say(
-            f"Warning: the command has started {text.counted(rank.size, 'rank')} on "
-            f"{text.counted(cards, 'card')}. Make its count and --gpus agree; {{world_size}} in its "
-            "arguments becomes the number of cards."
-        )
+class WasteWarning(Listener):
+    """Warns, once a script has made two steps, if it does not make use of its cards."""
+
+    def __init__(self, rank: Rank, training: Training, layout: Parallelism) -> None:
+        self._rank = rank
+        self._training = training
+        self._layout = layout
+
+    def begin_step(self) -> None:
+        rank, cards = self._rank, self._rank.brief["cards"]
+        if self._training.steps != 2:
+            return
+        if self._layout == "copies":
+            rank.say(
+                f"Warning: the script does not use DDP, so this is {rank.size} separate copies of it, "
+                "and no faster than one. Use --gpus 1, or wrap the model in DDP or rigd.train."
+            )
+        elif self._layout == "ddp" and rank.size != cards:
+            rank.say(
+                f"Warning: the command has started {text.counted(rank.size, 'rank')} on "
+                f"{text.counted(cards, 'card')}. Make its count and --gpus agree; {{world_size}} in its "
+                "arguments becomes the number of cards."
+            )
 
 
 def _mostly_on_cpu(parameters: list[torch.Tensor]) -> bool:

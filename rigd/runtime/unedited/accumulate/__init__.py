@@ -1,0 +1,1 @@
+"""--accum and --fix-sync on a plain loop, where rigd itself holds gradients back and drops syncs."""

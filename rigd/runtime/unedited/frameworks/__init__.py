@@ -1,0 +1,1 @@
+"""--accum for scripts that accumulate by themselves: Accelerate, Trainer, Lightning and {accum}."""

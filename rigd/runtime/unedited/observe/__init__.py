@@ -1,0 +1,1 @@
+"""Times a script and reports on it, without changing what it computes."""

@@ -1,0 +1,144 @@
+"""Writes what this rank has observed into the job's folder, from a thread, and notices when it stalls."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+from rigd.base import paths
+from rigd.runtime import job, jobfiles
+from rigd.runtime.reports import Observation
+from rigd.runtime.sync import internals, optimizers, synctimes, torchutil
+from rigd.runtime.unedited import failures, process
+from rigd.runtime.unedited.events import Backward, Listener
+from rigd.runtime.unedited.observe import parallelism
+from rigd.runtime.unedited.observe.timer import IterationTimer
+from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited.training import Training
+
+WRITE_EVERY_S = 2
+STACK_FRAMES = 30
+DESCRIBED_ITERATIONS = 3  # The model may still change in this many first iterations.
+STARTING_PATIENCE = 5  # Before its first step, a rank may be idle for this many times stall_s.
+GAP_PATIENCE = 3  # It may always be idle for this many times the longest pause that it came back from.
+
+
+class Reporter(Listener):
+    def __init__(
+        self, rank: Rank, training: Training, timer: IterationTimer, decisions: Callable[[], dict[str, Any]]
+    ) -> None:
+        """`decisions` returns the fields of an Observation that the flags fill in."""
+        self._rank = rank
+        self._training = training
+        self._timer = timer
+        self._decisions = decisions
+        self._pid: int | None = None
+        self._layout: jobfiles.Parallelism | None = None
+        self._model: dict[str, Any] = {}
+        self._collectives: int | None = None
+        self._written: object = None
+        self._active_at = time.monotonic()
+        self._longest_gap_s = 0.0
+        self._writing = threading.Lock()
+        self._has_failed = False
+        self._has_flags = bool(rank.brief["filled_accum"] or failures.changing_flags(rank.brief))
+
+    def start(self, layout: jobfiles.Parallelism | None = None) -> None:
+        self._layout = layout or self._layout
+        if self._pid != os.getpid() and (self._rank.brief["observe"] or self._has_flags):
+            self._pid, self._active_at = os.getpid(), time.monotonic()
+            threading.Thread(target=self._keep_writing, name="rigd", daemon=True).start()
+            process.at_exit(self._finish)
+
+    def note_progress(self) -> None:
+        now = time.monotonic()
+        if self._timer.count >= DESCRIBED_ITERATIONS:
+            self._longest_gap_s = max(self._longest_gap_s, now - self._active_at)
+        self._active_at = now
+
+    def before_backward(self, backward: Backward) -> None:
+        self.note_progress()
+
+    def end_cycle(self, is_new: bool) -> None:
+        self.note_progress()
+        if is_new or self._timer.count <= DESCRIBED_ITERATIONS:
+            self._describe_model()
+            self._collectives = internals.count_collectives()
+        elif self._layout == "manual":  # Ranks that have joined a group may still train apart.
+            is_quiet = self._collectives is not None and self._collectives == internals.count_collectives()
+            self._model = {**self._model, "layout": "copies" if is_quiet else "manual"}
+        if self._has_flags:  # A short job may end without running its exit handlers.
+            decisions = self._decisions()
+            if (plans := (decisions["plan"], decisions.get("compression"))) != self._written:
+                self._written = plans
+                self.write()
+
+    def _describe_model(self) -> None:
+        training = self._training
+        trained = training.synced_parameters() or [
+            each for each in training.parameters() if each.requires_grad
+        ]
+        allows_int4 = not optimizers.find_not_elementwise(training.optimizers)
+        syncing = replace(synctimes.describe(trained), allows_int4=allows_int4)
+        shards = self._rank.size if parallelism.is_local_shard(trained) else 1
+        self._model = {
+            "layout": self._layout,
+            "gradient_bytes": torchutil.size_bytes(trained) * shards,
+            "syncing": syncing if self._layout in parallelism.USES_DDP else None,
+        }
+
+    def _finish(self) -> None:
+        if os.getpid() == self._pid:  # A forked child inherits this exit handler.
+            with suppress(RuntimeError):  # CUDA may be why the script is ending.
+                self._timer.collect()
+            self.write(has_ended=True)
+
+    def _keep_writing(self) -> None:
+        while not (self._rank.has_given_up or self._has_failed):
+            time.sleep(min(WRITE_EVERY_S, self._rank.brief["stall_s"] / 2))
+            self.write()
+        with suppress(OSError):  # Its last figures would pass for a stall.
+            os.unlink(self._path())
+
+    def _path(self) -> str:
+        return os.path.join(self._rank.brief["folder"], jobfiles.observation(self._rank.number))
+
+    def write(self, has_ended: bool = False) -> None:
+        """A failure here ends only the reports. It may be on one rank alone, so training must not notice."""
+        if self._rank.has_given_up or self._has_failed:
+            return
+        try:
+            with self._writing, suppress(OSError):
+                jobfiles.write_json(self._path(), asdict(self._observe(has_ended)), durable=False)
+        except Exception as error:
+            self._has_failed = True
+            why = failures.describe(error)
+            job.say_once(self._rank.brief, "unobserved", f"The script runs on, not observed, since {why}.")
+
+    def _observe(self, has_ended: bool) -> Observation:
+        patience_s = self._rank.brief["stall_s"] * (1 if self._timer.count else STARTING_PATIENCE)
+        patience_s = max(patience_s, GAP_PATIENCE * self._longest_gap_s)
+        idle_s = time.monotonic() - self._active_at
+        fields = self._model | self._decisions()
+        if usual := self._timer.typical():
+            timed = ("backward_s", "waited_s", "passes", "syncs", "merged_steps")
+            fields |= {"step_s": usual.seconds, **{name: getattr(usual, name) for name in timed}}
+        return Observation(
+            ranks=self._rank.size,
+            steps=self._timer.count,
+            due_unix_s=None if has_ended else time.time() - idle_s + patience_s,
+            idle_since_unix_s=time.time() - idle_s,
+            stack=_main_stack() if idle_s >= patience_s and not has_ended else None,
+            **fields,
+        )
+
+
+def _main_stack() -> str:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = [each for each in traceback.extract_stack(frame) if not each.filename.startswith(paths.PACKAGE)]
+    return "".join(traceback.format_list(frames[-STACK_FRAMES:]))[-8000:]
