@@ -41,14 +41,16 @@ def test_the_demo_caps_trains_and_cleans_up(folder):
     for line in (
         r"Cards: 4 x RTX 3090, limited to 240 W",
         r"Slowest link: Gen4 x4",
-        r"Accumulation: k = \d+, ",
-        r"Global batch: [\d,]+ samples",
         r"Predicted: \d+% efficiency",
         r"--fast would reach the same loss about",
         r"With --fast it ran (?!0)\d\.\d x as fast",
-        r"Measured over 20 steps: \d+% efficiency \(predicted \d+%\)",
+        r"Measured over \d+ steps: \d+% efficiency \(predicted \d+%\)",
     ):
         assert re.search(r"^rigd \(simulated\): " + line, result.stdout, re.MULTILINE), line
+    sized = r"k = (\d+), the smallest that reaches 75% efficiency \(k = 1 gives (\d+)%\)"
+    accum, percent_at_one = map(int, re.search(sized, result.stdout).groups())
+    assert accum > 1 and accum == pytest.approx(3 * (100 / percent_at_one - 1), rel=0.1, abs=1.2)
+    assert f"Global batch: {4 * accum * 32:,} samples" in result.stdout
     assert losses(result.stdout)[-1] < 0.6 * losses(result.stdout)[0]
     assert [path.name for path in folder.iterdir() if not path.name.startswith("torchinductor")] == []
 

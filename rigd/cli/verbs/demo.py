@@ -10,10 +10,12 @@ from rigd.cli.demo import busyrack
 from rigd.cli.demo.demorig import throwaway_rig
 from rigd.cli.verbs import power, run, status, top
 
-DESCRIPTION = """Caps four simulated cards, and trains a small language model on them, first plainly and
-then with --fast. It leaves nothing behind."""
+DESCRIPTION = """Caps four simulated cards, and trains a small language model on them, first with accumulation
+that is sized to their links, and then with --fast. It leaves nothing behind."""
 JOB = ["run", "train.py", "--gpus", "all"]
-TRAINING = ["--steps", "20", "--log-every", "5"]
+# Without a target efficiency, k would wait for the gradient's noise, which takes hundreds of steps to grow.
+SIZED = ["--efficiency", "0.75", "--max-accum", "32", "--", "--steps", "10", "--log-every", "5"]
+FAST = ["--fast", "--", "--steps", "40", "--log-every", "10"]
 EXAMPLES = """examples:
   rigctl demo
   rigctl demo --top"""
@@ -44,8 +46,8 @@ def main(arguments: list[str]) -> int:
         steps: list[tuple[Callable[[list[str]], int], list[str], list[str]]] = [
             (status.main, ["status"], hidden),
             (power.main, ["power", "set", "240"], hidden),
-            (train, [*JOB, "--", *TRAINING], [*own_python, "--no-fast"]),
-            (train, [*JOB, "--fast", "--", *TRAINING], own_python),
+            (train, [*JOB, *SIZED], [*own_python, "--no-fast"]),
+            (train, [*JOB, *FAST], own_python),
         ]
         for verb, words, extra in steps:
             print(f"\n$ rigctl {shlex.join(words)}", flush=True)
