@@ -36,7 +36,7 @@ def sized(ranks: int, updates: int) -> tuple[float, str]:
 
 
 def codecs(ranks: int) -> None:
-    """Compares each method's step with what the job predicts, and what `plan` says after one --fast run."""
+    """Compares each method's step with what `plan` predicts after one --fast run."""
     set_allreduce_s(4 * MICRO_S, ranks)
     arguments = "--updates 40"
     shaped.rigctl(WORKLOAD, ranks, arguments, "--fast")
@@ -44,13 +44,9 @@ def codecs(ranks: int) -> None:
         each: shaped.plan(WORKLOAD, ranks, arguments, f"--accum off --compress {each}") for each in SENT_BYTES
     }
     for method, plan in plans.items():
-        (seen,), job = shaped.rigctl(WORKLOAD, ranks, arguments, f"--compress {method}")
-        by_job, by_plan = (each["step_s"] / seen["step_s"] - 1 for each in (job["plan"], plan))
-        step_ms = seen["step_s"] * 1000
-        print(
-            f"{ranks} ranks, {method}: {step_ms:.0f} ms; the job {by_job:+.1%}, plan {by_plan:+.1%}",
-            flush=True,
-        )
+        (seen,), _ = shaped.rigctl(WORKLOAD, ranks, arguments, f"--compress {method}")
+        error = plan["step_s"] / seen["step_s"] - 1
+        print(f"{ranks} ranks, {method}: {seen['step_s'] * 1000:.0f} ms; plan {error:+.1%}", flush=True)
 
 
 def compare(ranks: int) -> None:

@@ -1,10 +1,11 @@
-"""How soon three unedited scripts reach a loss: under torchrun, with torch's own hooks, and under rigd.
+"""How soon four unedited scripts reach a loss: under torchrun, with torch's own hooks, and under rigd.
 
     .venv/bin/python benchmarks/time_to_loss.py [--workloads NAME,...] [--seeds N] [CASE ...]
 
 Two ranks train for real on the CPU, over gloo, on a link that the kernel slows until an all-reduce takes so
 many steps. The clock runs from the first step, includes rigd's own timing, and stops for validation. The runs
 that are compared take turns, beside one on the fast link, by whose steps the slow link is set in each round.
+For one_sequence, whose optimizer takes much of a step, the link is set by its micro-batches instead.
 """
 
 import argparse
@@ -35,6 +36,8 @@ class Workload:
     rate: float  # It is the best of the case `tune`.
     validations: int
     turn_steps: int  # Most steps have to follow no wait, or rigd would take the waits for the script's work.
+    paced_by_passes: bool = False  # The link's time is counted in micro-batches, not in whole steps.
+    takes_accum_once: bool = False  # It runs in a framework, which gets its k from an earlier run.
 
     @property
     def script(self) -> Path:
@@ -55,6 +58,8 @@ class Workload:
         """Runs it with rigctl's options, or under torchrun and perhaps with one of torch's hooks."""
         if way.startswith("--"):
             return self.under_rigd(seed, way, more)
+        if way == UNHINDERED and self.paced_by_passes:
+            more += " --time-passes"
         return self.under_torchrun(seed, f"{more} --hook {way}" if way in HOOKS else more)
 
     def briefly(self) -> str:
@@ -65,7 +70,8 @@ HOOKS = ("fp16", "powersgd")
 WORKLOADS = (
     Workload("transformer", 240, 6e-3, 12, 10),
     Workload("images", 240, 0.2, 12, 10),
-    Workload("finetune", 9, 1e-4, 9, 3),
+    Workload("one_sequence", 3000, 3e-3, 12, 50, paced_by_passes=True),
+    Workload("finetune", 9, 1e-4, 9, 3, takes_accum_once=True),
 )
 
 
@@ -96,7 +102,7 @@ def seconds_to(run: Run, loss: float) -> float | None:
 def in_turns(workload: Workload, seed: int, ways: Sequence[str], allreduce_steps: float) -> dict[str, Run]:
     names = (UNHINDERED, *ways)
     shaped.shape(None)
-    with turns.started([partial(workload.under, name, seed) for name in names]) as runners:
+    with turns.started({name: partial(workload.under, name, seed) for name in names}) as runners:
         for _ in range(workload.steps // workload.turn_steps):
             step_s, gradient_bytes = runners[0].take_turn()
             slow_the_link(allreduce_steps * step_s, gradient_bytes)
@@ -108,7 +114,12 @@ def in_turns(workload: Workload, seed: int, ways: Sequence[str], allreduce_steps
 
 def compare(workload: Workload, seeds: Sequence[int], ways: Sequence[str], allreduce_steps: float) -> None:
     """Speeds are against the first way, or on the fast link against torchrun. Losses are against torchrun."""
-    trials = [in_turns(workload, seed, ways, allreduce_steps) for seed in seeds]
+    sized = [way for way in ways if workload.takes_accum_once and "--accum auto" in way]
+    trials = []
+    for seed in seeds:
+        if sized:  # This earlier run measures the noise, and is not timed.
+            in_turns(workload, seed, sized, allreduce_steps)
+        trials.append(in_turns(workload, seed, ways, allreduce_steps))
     report(workload, trials, ways[0] if allreduce_steps else UNHINDERED, UNHINDERED)
 
 
@@ -117,13 +128,17 @@ def report(workload: Workload, trials: Sequence[dict[str, Run]], speed_of: str, 
     for name in trials[0]:
         runs = [each[name] for each in trials]
         reached_s = (seconds_to(each[name], target_loss(each[loss_of])) for each in trials)
-        change = statistics.mean(final_loss(each[name]) / final_loss(each[loss_of]) - 1 for each in trials)
+        changes = [final_loss(each[name]) / final_loss(each[loss_of]) - 1 for each in trials]
         figures = {
             "seconds": [f"{run['seconds']:.2f}" for run in runs],
             "later steps in ms": [f"{run['step_s'] * 1000:.1f}" for run in runs],
             "speed": [f"{each[speed_of]['seconds'] / each[name]['seconds']:.3f}" for each in trials],
             "to the target": ["never" if each_s is None else f"{each_s:.2f}" for each_s in reached_s],
-            "final loss": [*(f"{final_loss(run):.4f}" for run in runs), f"({change:+.2%})"],
+            "final loss": [f"{final_loss(run):.4f}" for run in runs],
+            "against torchrun": [
+                *(f"{each:+.2%}" for each in changes),
+                f"(mean {statistics.mean(changes):+.2%})",
+            ],
             "method": [str(run["plan"]["compress"]) for run in runs if run.get("plan")],
             "last k": [str(run["plan"]["accum"] or 1) for run in runs if run.get("plan")],
         }
@@ -145,7 +160,7 @@ def long(workload: Workload, seeds: Sequence[int]) -> None:
 
 
 def predict(workload: Workload, seeds: Sequence[int]) -> None:
-    """Compares the step with what the job predicts, and with what `plan` says after one --fast run."""
+    """Compares the step with what `plan` predicts after one --fast run."""
     errors: dict[str, list[str]] = defaultdict(list)
     for seed in seeds:
         shaped.shape(None)
@@ -159,8 +174,7 @@ def predict(workload: Workload, seeds: Sequence[int]) -> None:
         }
         for method, plan in plans.items():
             run = workload.under_rigd(seed, f"--compress {method}", workload.briefly())
-            for source, predicted in (("the job", run["plan"]), ("plan", plan)):
-                errors[f"{method} by {source}"].append(f"{predicted['step_s'] / run['step_s'] - 1:+.1%}")
+            errors[method].append(f"{plan['step_s'] / run['step_s'] - 1:+.1%}")
     for name, each in errors.items():
         say(workload, f"{name}: {' '.join(each)}")
 

@@ -5,7 +5,7 @@ The other end is the Stopwatch of workloads/common.py, whose clock stops while i
 """
 
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -43,10 +43,15 @@ class Runner:
 
 
 @contextmanager
-def started(ways: Sequence[Way]) -> Iterator[list[Runner]]:
-    """Starts all the runs, and lets them end together, so that neither disturbs a turn."""
+def started(ways: Mapping[str, Way]) -> Iterator[list[Runner]]:
+    """Starts all the runs, and lets them end together, so that neither disturbs a turn.
+
+    A way's name decides its socket, so that it has the same arguments each time.
+    """
     with ThreadPoolExecutor(len(ways)) as pool, ExitStack() as stack:
-        runners = [Runner(pool, way, Path(f"turns{number}").absolute()) for number, way in enumerate(ways)]
+        runners = [
+            Runner(pool, way, Path(f"turns-{name.replace(' ', '')}").absolute()) for name, way in ways.items()
+        ]
         for runner in runners:
             stack.callback(runner.release)
         for runner in runners:

@@ -8,6 +8,7 @@ import socket
 import statistics
 import sys
 import time
+import timeit
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -22,6 +23,7 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]  # noqa: 
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook  # noqa: E402
 
 VALIDATIONS = 20
+TIMED_PASSES = 15
 
 
 def parse_options(steps: int) -> argparse.Namespace:
@@ -34,6 +36,7 @@ def parse_options(steps: int) -> argparse.Namespace:
     parser.add_argument("--validations", type=int, default=VALIDATIONS)
     parser.add_argument("--turns", help="the socket on which ../turns.py gives this run its turns")
     parser.add_argument("--turn-steps", type=int, default=1)
+    parser.add_argument("--time-passes", action="store_true", help="end each turn with a micro-batch's time")
     return parser.parse_args()
 
 
@@ -63,8 +66,14 @@ class Stopwatch:
     """Runs from the first step. It stops for validation, which the ranks share, and for other runs' turns."""
 
     def __init__(
-        self, model: torch.nn.Module, options: argparse.Namespace, loss: Callable[[], float]
+        self,
+        model: torch.nn.Module,
+        options: argparse.Namespace,
+        loss: Callable[[], float],
+        one_pass: Callable[[], object] | None = None,
     ) -> None:
+        """With `one_pass`, a turn reports the time of that call instead of its median step."""
+        self._one_pass = one_pass
         self._model, self._options, self._loss = model, options, loss
         self._bytes = sum(4 * parameter.numel() for parameter in model.parameters())
         self._steps_s: list[float] = []
@@ -94,9 +103,10 @@ class Stopwatch:
 
     def _wait_for_turn(self) -> None:
         dist.barrier()
+        steps_s = self._steps_s[-self._options.turn_steps :]
+        times_s = timeit.repeat(self._one_pass, repeat=TIMED_PASSES, number=1) if self._one_pass else steps_s
         if self._turns:
-            step_s = statistics.median(self._steps_s[-self._options.turn_steps :])
-            self._turns.sendall(f"{step_s} {self._bytes}".encode())
+            self._turns.sendall(f"{statistics.median(times_s)} {self._bytes}".encode())
             self._turns.recv(1)
         dist.barrier()
 
@@ -126,9 +136,15 @@ def train(
     add_hook(model, options.hook)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_share(step, options.steps))
     order = torch.Generator().manual_seed(1000 * (options.seed + 1) + dist.get_rank())
-    watch = Stopwatch(
-        net, options, lambda: float(loss_of(net, torch.Generator().manual_seed(dist.get_rank()), False))
-    )
+
+    def validate() -> float:
+        return float(loss_of(net, torch.Generator().manual_seed(dist.get_rank()), False))
+
+    def one_pass() -> None:
+        """Runs a micro-batch forward and backward, with no sync and no change of any gradient."""
+        torch.autograd.grad(loss_of(net, torch.Generator(), True), list(net.parameters()))
+
+    watch = Stopwatch(net, options, validate, one_pass if options.time_passes else None)
     for _ in range(options.steps):
         with model.no_sync() if options.no_sync else nullcontext():
             loss_of(model, order, True).backward()

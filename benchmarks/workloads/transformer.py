@@ -18,8 +18,10 @@ def build(lr: float) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     return net, torch.optim.AdamW(net.parameters(), lr=lr, betas=(0.9, 0.95))
 
 
-def loss_of(model: torch.nn.Module, order: torch.Generator, training: bool) -> torch.Tensor:
-    data, count = (TRAINING, BATCH) if training else (VALIDATION, VALIDATION_BATCH)
+def loss_of(
+    model: torch.nn.Module, order: torch.Generator, training: bool, batch: int = BATCH
+) -> torch.Tensor:
+    data, count = (TRAINING, batch) if training else (VALIDATION, VALIDATION_BATCH)
     pieces = data[torch.randint(len(data), (count,), generator=order)].long()
     return torch.nn.functional.cross_entropy(model(pieces[:, :-1]).flatten(0, 1), pieces[:, 1:].flatten())
 
