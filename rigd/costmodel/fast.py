@@ -147,6 +147,6 @@ def outcome(flag: str, gain: Gain | None, is_tuning: bool) -> list[str]:
     if gain.speedup == 1:
         return [f"{flag} changed nothing: the job synced as it does without it."]
     return [
-        f"With {flag} it ran {gain.speedup:.1f} x as fast: {text.duration(gain.iteration_s)} an iteration, "
-        f"against {text.duration(gain.plain_iteration_s)} as timed without it."
+        f"With {flag} it ran {gain.speedup:.1f} x as fast: {text.duration(gain.iteration_s)} an iteration "
+        f"over {gain.iterations:,} of them, against {text.duration(gain.plain_iteration_s)} without it."
     ]

@@ -72,6 +72,7 @@ class Tally:
 class Gain:
     iteration_s: float
     plain_iteration_s: float
+    iterations: int = 1  # how many have run with the setting, which leaves out the timing of others
 
     def __post_init__(self) -> None:
         if not all(1e-9 < each_s < math.inf for each_s in (self.iteration_s, self.plain_iteration_s)):
@@ -98,4 +99,4 @@ def measure_gain(plain: Tally, tuned: Tally, sent_share: float) -> Gain | None:
     all_avoided_bytes = tuned.asked_bytes - sent_share * tuned.synced_bytes
     savings = all_avoided_bytes / avoided_bytes if avoided_bytes > 0 else tuned.count
     plain_s = tuned.seconds + savings * (before.seconds - after.seconds)
-    return Gain(tuned.seconds / tuned.count, plain_s / tuned.count) if plain_s > 0 else None
+    return Gain(tuned.seconds / tuned.count, plain_s / tuned.count, tuned.count) if plain_s > 0 else None
