@@ -29,5 +29,5 @@ def compare(loop: str) -> None:
 if __name__ == "__main__":
     with shaped.rig():
         shaped.shape(RATE_BYTES_PER_S)
-        for name in sys.argv[1:] or ["two-models", *map(str, range(11))]:
+        for name in sys.argv[1:] or ["two-models", *map(str, range(10))]:
             compare(name)

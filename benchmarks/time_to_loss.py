@@ -193,6 +193,7 @@ CASES: dict[str, Callable[[Workload, Sequence[int]], None]] = {
         )
         for steps in (3, 16)
     },
+    "accum-loss": partial(compare, ways=["--accum auto"], allreduce_steps=16),
     "predict": predict,
 }
 
@@ -204,6 +205,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"{', '.join(CASES)} (default: all)")
     parser.add_argument("--workloads", default=",".join(each.name for each in WORKLOADS))
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--first-seed", type=int, default=0)
     options = parser.parse_args()
     chosen = [each for each in WORKLOADS if each.name in options.workloads.split(",")]
     if WORKLOADS[-1] in chosen and shaped.INSIDE not in os.environ:  # The namespace has no network.
@@ -213,7 +215,7 @@ def main() -> None:
         for case in options.cases or CASES:
             print(f"\n{case}", flush=True)
             for workload in chosen:
-                CASES[case](workload, range(options.seeds))
+                CASES[case](workload, range(options.first_seed, options.first_seed + options.seeds))
 
 
 if __name__ == "__main__":

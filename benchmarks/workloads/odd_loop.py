@@ -69,3 +69,4 @@ if __name__ == "__main__":
     if dist.get_rank() == 0:
         print(json.dumps({"ticks": ticks}))
     dist.barrier()
+    dist.destroy_process_group()
