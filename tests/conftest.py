@@ -1,6 +1,7 @@
 import compileall
 import os
 import shutil
+import signal
 import subprocess
 import tempfile
 from contextlib import ExitStack
@@ -10,6 +11,11 @@ import pytest
 
 # Idle threads of torch and numpy would spin, and take the cores from the tests that run beside them.
 os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")
+
+# `nohup` and `&` ignore these signals. Every child would inherit that, but a handler ends at exec.
+for number in (signal.SIGINT, signal.SIGHUP):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 pytest.register_assert_rewrite("support.harness")
 
