@@ -67,18 +67,23 @@ class Threads:
         def whole(task: Task, index: int) -> None:
             task()(index)
 
+        def pass_on(latest: Future[Any], work: Any) -> None:
+            # A future of torch's hides its value from the garbage collector, so it must not hold `work`.
+            latest.set_result(work.exception())
+
         ended: list[Future[Any]] = []
         for task, index in zip(tasks, self._turns, strict=False):
             # The caller encodes for an idle thread, which would have to compete with it for the core.
             is_idle = not (latest := self._latest[index]) or latest.done()
             work = self._threads[index].submit(task() if is_idle else functools.partial(whole, task), index)
             self._latest[index] = latest = Future()
-            work.add_done_callback(latest.set_result)
+            work.add_done_callback(functools.partial(pass_on, latest))
             ended.append(latest)
 
         def finish(_: object) -> Tensor:
             for each in ended:
-                each.value().result()  # This raises what the task has raised.
+                if error := each.value():
+                    raise error
             return result
 
         return torch.futures.collect_all(ended).then(finish)
