@@ -79,6 +79,8 @@ class Plan(TypedDict):
     own_batch: int | None
     rate_gain: float
     host_buffer: bool
+    rounds_weights: bool
+    kept_bytes: int
 
 
 class Measured(TypedDict):
@@ -100,6 +102,7 @@ class Observed(TypedDict):
     lost_s: float | None
     slowest_rank: int | None
     slowest_ratio: float | None
+    sent_bytes: int | None
 
 
 class Stall(TypedDict):
@@ -590,6 +593,7 @@ class Request(TypedDict, total=False):
     fix_sync: bool
     compress: Literal["auto", "bf16", "fp16", "int4", "int8", "off"] | None
     fast: bool
+    keep_gathered_bytes: int | None
     profile: bool
     wrap: list[str]
     params: int | None

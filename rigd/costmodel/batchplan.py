@@ -135,6 +135,8 @@ class Plan:
     own_batch: int | None = None  # the micro-batches in a step at k = 1, if k follows the noise in the run
     rate_gain: float = 1  # SGD's rate is this many times the script's, and other optimizers take the root.
     host_buffer: bool = False  # True if gradients go through shared host memory
+    rounds_weights: bool = False  # True if a sharded model's weights are gathered in 8 bits
+    kept_bytes: int = 0  # the spare memory in which each card keeps blocks of a sharded model
 
     @property
     def method(self) -> Method | None:

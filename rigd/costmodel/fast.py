@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from rigd.base import text
 from rigd.costmodel import methods, steptime
@@ -11,7 +12,21 @@ from rigd.costmodel.steptime import Timing
 
 WORTH_CHANGING = 1.1  # A smaller gain is worth no change of arithmetic, and no advice.
 
-StepTimes = Mapping[Method | None, float]  # in seconds, from the gentlest method on
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Setting:
+    method: Method | None = None
+    drops_syncs: bool = False  # by --fix-sync under DDP, and by keeping blocks gathered under FSDP
+    rounds_weights: bool = False  # under FSDP
+
+    def describe(self) -> str:
+        gradients = "shared host memory alone" if self.method == methods.EXACT else name(self.method)
+        return gradients + (" and weights in 8 bits" if self.rounds_weights else "")
+
+
+PLAIN = Setting()
 
 
 @dataclass(frozen=True)
@@ -60,23 +75,23 @@ def with_codec_time(timing: Timing, method: Method, exposed_s: float) -> Timing:
     return replace(timing, codecs_s=dict.fromkeys(alike, codec_s))
 
 
-def choose(steps_s: StepTimes) -> Method | None:
-    """Returns the gentlest method that is about as fast as any."""
+def choose(steps_s: Mapping[T, float], unchanged: T) -> T:
+    """Returns the gentlest option that is about as fast as any. They are listed from the gentlest on."""
     quickest_s = min(steps_s.values())
     return next(
-        method
-        for method, step_s in steps_s.items()
-        if step_s <= quickest_s * (steptime.AS_FAST if method else WORTH_CHANGING)
+        option
+        for option, step_s in steps_s.items()
+        if step_s <= quickest_s * (WORTH_CHANGING if option == unchanged else steptime.AS_FAST)
     )
 
 
-def predict_steps_s(timing: Timing, among: Sequence[Method | None], accum: float) -> StepTimes:
-    return {method: timing.with_method(method).step_s(accum) for method in among}
+def predict_steps_s(timing: Timing, among: Sequence[Method | None], accum: float) -> dict[Setting, float]:
+    return {Setting(method): timing.with_method(method).step_s(accum) for method in among}
 
 
 def compressed(timing: Timing, asked: Compress | None, accum: float = 1) -> tuple[Timing, Method | None]:
     """Predicts the method that a job will choose, and returns it after the timing with it."""
-    method = choose(predict_steps_s(timing, timing.candidates(asked), accum))
+    method = choose(predict_steps_s(timing, timing.candidates(asked), accum), PLAIN).method
     return timing.with_method(method), method
 
 
@@ -100,7 +115,8 @@ def compare_transports(plain_s: float, host_share: float) -> str:
     )
 
 
-def explain_choice(asked: Compress, method: Method | None, uses_host_buffer: bool) -> str:
+def explain_choice(asked: Compress, setting: Setting, uses_host_buffer: bool) -> str:
+    method = setting.method
     if asked != methods.AUTO:
         why = "as asked"
     elif method in methods.SENT_BYTES:
@@ -108,23 +124,22 @@ def explain_choice(asked: Compress, method: Method | None, uses_host_buffer: boo
     else:
         why = "since it would gain little"
     transport = " Gradients go through shared host memory." if uses_host_buffer else ""
-    return f"Compression: {name(method)}, {why}.{transport}"
+    weights = " Passes that train get their weights in 8 bits." if setting.rounds_weights else ""
+    return f"Compression: {name(method)}, {why}.{weights}{transport}"
 
 
-def list_times(steps_s: StepTimes) -> str:
-    return ", ".join(
-        f"{text.duration(step_s)} with {'shared host memory alone' if each == methods.EXACT else name(each)}"
-        for each, step_s in steps_s.items()
-    )
+def list_times(steps_s: Mapping[Setting, float]) -> str:
+    return ", ".join(f"{text.duration(step_s)} with {each.describe()}" for each, step_s in steps_s.items())
 
 
 def describe_wait(step_s: float, exposed_s: float) -> str:
-    return f"The all-reduce takes up {text.duration(exposed_s)} of a step of {text.duration(step_s)}."
+    return f"Syncing takes up {text.duration(exposed_s)} of a step of {text.duration(step_s)}."
 
 
 def explain(timing: Timing, asked: Compress, method: Method | None, accum: float = 1) -> str:
     """Explains a predicted choice."""
-    choice, plain = explain_choice(asked, method, timing.uses_host_buffer(method)), timing.with_method(None)
+    choice = explain_choice(asked, Setting(method), timing.uses_host_buffer(method))
+    plain = timing.with_method(None)
     if not method and (
         asked == methods.OFF or not is_worth_compressing(plain.step_s(accum), plain.exposed_s)
     ):

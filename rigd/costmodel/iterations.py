@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from rigd.costmodel.traffic import Traffic
+
 MOST_TIMED = 6  # A setting is timed for at most this many iterations, and for fewer if they agree:
 AGREEMENT = {2: 1.02, 3: 1.1}  # this many iterations, of which the slowest is within this factor
 SAMPLES_KEPT = 16
@@ -22,6 +24,7 @@ class Iteration:
     merged_steps: int = 1  # how many of the script's own iterations --accum has made into this one
     asked_bytes: int = 1  # the gradients that the script asked DDP to sync
     synced_bytes: int = 1  # the gradients that DDP did sync, before compression
+    traffic: Traffic | None = None  # Without DDP it is counted, and the two fields above are its totals.
 
 
 def median(iterations: Sequence[Iteration]) -> Iteration:
@@ -37,7 +40,9 @@ def typical(iterations: Sequence[Iteration]) -> Iteration:
         key: sum(getattr(each, key) for each in usual) / len(usual)
         for key in ("seconds", "backward_s", "waited_s")
     }
-    return Iteration(**{**vars(middle), **means_s})
+    # One with an evaluation can take the usual time, but it does not send the usual bytes.
+    by_bytes = sorted(usual, key=lambda each: each.synced_bytes)[(len(usual) - 1) // 2]
+    return Iteration(**{**vars(by_bytes), **means_s})
 
 
 @dataclass
@@ -91,10 +96,14 @@ def measure_gain(plain: Tally, tuned: Tally, sent_share: float) -> Gain | None:
     passes, as at the end of an epoch, saves in proportion to the bytes that it keeps off the link.
     """
     before = median(plain.samples)
-    alike = [each for each in tuned.samples if each.asked_bytes == before.asked_bytes]
+    # Counted traffic includes the few bytes with which the ranks agree on their settings.
+    alike = [
+        each for each in tuned.samples if math.isclose(each.asked_bytes, before.asked_bytes, rel_tol=0.01)
+    ]
     if not alike:
         return None
     after = median(alike)
+    sent_share = 1 if after.traffic else sent_share
     avoided_bytes = after.asked_bytes - sent_share * after.synced_bytes
     all_avoided_bytes = tuned.asked_bytes - sent_share * tuned.synced_bytes
     savings = all_avoided_bytes / avoided_bytes if avoided_bytes > 0 else tuned.count

@@ -54,7 +54,6 @@ from rigd.policy.cabling import findings as cabling_findings
 from rigd.policy.cards import cardlist
 from rigd.policy.cards.states import Standing, describe
 from rigd.policy.health import daemon_rules
-from rigd.policy.jobs.forecast import busbw_gb_per_s
 
 START_DEADLINE_S = 5  # cards without persistence mode take seconds to wake
 
@@ -103,7 +102,7 @@ class Rig:
         self._package_modules = package.modules_in(package_dir)
         self.dispatcher = Dispatcher(self, package_dir)
         self.monitor = JobMonitor(
-            self.jobs, store, Reports(self.jobs, store, events, self._busbw), self.wake, self.dispatcher.pause
+            self.jobs, store, Reports(self.jobs, store, events), self.wake, self.dispatcher.pause
         )
         self.pruner = Pruner(self.jobs, store)
         limits = Limits(self.cabling, base.power_file, store, events, machine.boot_id, not state_error)
@@ -192,9 +191,6 @@ class Rig:
         """Returns the latest review's findings, with rigd's own faults as they stand even if reviews fail."""
         others = (each for each in self.health.findings if each.check not in daemon_rules.CHECKS)
         return sorted((*self.own_faults(), *others), key=lambda finding: -GRAVITY[finding.severity])
-
-    def _busbw(self, cards: Sequence[Card]) -> float | None:
-        return busbw_gb_per_s(cards, self.links.benches(self.cards()))
 
     def queued_orders(self) -> Iterable[Order]:
         return (entry.order for entry in self.jobs.entries("queued"))

@@ -70,6 +70,8 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     fix_sync: bool = False
     compress: Compress | None = None
     fast: bool = False  # True to turn on whichever of those two is safe for the script.
+    # The spare memory in which --fast may keep blocks of a sharded model. None leaves that to rigd.
+    keep_gathered_bytes: Annotated[int, Meta(ge=0, le=2**50)] | None = None
     profile: bool = False
     wrap: tuple[str, ...] = ()
     params: Annotated[int, Meta(ge=1, le=10**15)] | None = None
@@ -203,9 +205,10 @@ class Observed(Struct, frozen=True):
     passes: int
     syncs: int
     gradient_bytes: int
-    lost_s: float | None  # The time that a step loses to all-reduce.
+    lost_s: float | None  # The time that a step loses to all-reduce, or without DDP spends in collectives.
     slowest_rank: int | None
     slowest_ratio: float | None  # The slowest rank's time over the fastest rank's.
+    sent_bytes: int | None = None  # What a rank sends in a step, counted for a script without DDP.
 
 
 class Stall(Struct, frozen=True):

@@ -163,6 +163,7 @@ Parallelism = Literal["ddp", "helper", "single", "fsdp", "model_parallel", "offl
 
 class _BriefOptions(TypedDict, total=False):
     outlasts_scripts: bool  # True in a shell or a service, which no single script's trouble may end.
+    keep_gathered_bytes: int | None  # The most that each card keeps of a sharded model. None has no bound.
 
 
 class Brief(_BriefOptions):

@@ -6,6 +6,7 @@ from rigd.costmodel.batchplan import Measured, Plan
 from rigd.costmodel.fast import Syncing
 from rigd.costmodel.iterations import Gain
 from rigd.costmodel.steptime import Timing
+from rigd.costmodel.traffic import Library, Traffic
 from rigd.runtime.jobfiles import Parallelism
 
 
@@ -45,6 +46,8 @@ class Observation:
     gain: Gain | None = None
     awaits_gain: bool = False  # True while the iterations that will show the gain are being timed
     noise_scale: float | None = None
+    traffic: Traffic | None = None  # for a script without DDP
+    library: Library | None = None
 
     def __post_init__(self) -> None:
         counts = (

@@ -13,7 +13,7 @@ from torch.torch_version import TorchVersion
 
 from rigd.costmodel import steptime
 from rigd.runtime.unedited.patching import patch
-from rigd.sim import as_cpu, copyengine, slowlinks
+from rigd.sim import as_cpu, copyengine, memory, slowlinks
 from rigd.sim.hardware import FOLDER_VARIABLE, Hardware
 
 CONTEXT_MIB = 1500
@@ -35,6 +35,7 @@ def attach(_torch: object) -> None:
     own = boards[place := int(os.environ.get("LOCAL_RANK", "0")) % len(boards)]
     as_cpu.attach(boards, place)
     hardware.attach(own, os.getpid(), CONTEXT_MIB)
+    memory.attach(own.memory_mib * 2**20)
 
     # The CPU at full speed stands for the job's fastest card at its default limit.
     fastest_tflops = max(board.tflops for board in boards)

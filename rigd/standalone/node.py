@@ -23,7 +23,7 @@ from rigd.model.config import JobSettings
 from rigd.model.jobs import Caller, Job, Order, Request, Want
 from rigd.model.multirig import Offer, Seat
 from rigd.policy.jobs import hints, launch, multirig, records
-from rigd.policy.jobs.ending import ending, misstarted, overruled
+from rigd.policy.jobs.ending import ending, misstarted, overruled, with_kept_blocks
 from rigd.policy.jobs.reports import Reported, fold
 from rigd.runtime import jobfiles
 from rigd.runtime.reports import Report
@@ -166,6 +166,7 @@ class Node:
         job = fold(job, order, reported, offer.cards, has_succeeded=end.state == "succeeded").job
         assert order.seat
         job = hints.with_hints(job, order, outcome, order.seat.world_size, cards_seen_in_use=0)
+        end = with_kept_blocks(end, job)
         return records.ended(job, changed(end, state="failed") if end.state == "held" else end, time.time())
 
     def record(self, job: Job) -> dict[str, Any]:

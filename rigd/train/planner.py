@@ -1,5 +1,6 @@
 """Drives the tuner and the accumulation controller for a Loop, and deals its batches to match."""
 
+import functools
 import time
 import weakref
 from dataclasses import replace
@@ -8,14 +9,16 @@ from torch.optim import Optimizer
 
 from rigd.costmodel import batchplan, steptime
 from rigd.costmodel.batchplan import Choice, Plan, Sizing
+from rigd.costmodel.fast import PLAIN
 from rigd.costmodel.iterations import Iteration
 from rigd.costmodel.steptime import Timing
 from rigd.runtime import job
 from rigd.runtime.sync import optimizers, rates, synctimes
 from rigd.runtime.sync.accumulation import AccumulationController, Change
+from rigd.runtime.sync.ddp import DdpAdapter
 from rigd.runtime.sync.noise import NoiseMeter
 from rigd.runtime.sync.torchutil import World
-from rigd.runtime.sync.tuner import PLAIN, Tuner
+from rigd.runtime.sync.tuner import Tuner
 from rigd.train import settings
 from rigd.train.batches import Feed
 from rigd.train.objective import NOTHING, Objective, count_samples
@@ -34,9 +37,12 @@ class Planner:
         self._notes: list[str] = []  # lines for the announcement of the plan
         self._found_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._stepped: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
-        self._tuner: Tuner | None = None
+        self._tuner: Tuner[DdpAdapter] | None = None
         if asked and objective.ddp:
-            self._tuner = Tuner(asked, settings.is_fast(), self._say, lambda: self._found_optimizers)
+            make_adapter = functools.partial(
+                DdpAdapter, asked, find_optimizers=lambda: self._found_optimizers
+            )
+            self._tuner = Tuner(asked, settings.is_fast(), self._say, make_adapter)
         self._controller = AccumulationController(sizing, self._steps_model)
         self.items_per_batch = 1.0
         self.reset()
@@ -113,7 +119,7 @@ class Planner:
     def _is_tuning(self) -> bool:
         return bool(self._tuner and self._tuner.is_tuning)
 
-    def _tune(self, tuner: Tuner, progress: Progress) -> None:
+    def _tune(self, tuner: Tuner[DdpAdapter], progress: Progress) -> None:
         """An iteration lasts from the start of one step to the start of the next, with the script's part."""
         assert self.reporter
         if not (self._full_step and self._step_began_at):

@@ -12,6 +12,7 @@ from rigd.costmodel.steptime import Timing
 from rigd.runtime import job, jobfiles
 from rigd.runtime.reports import Report
 from rigd.runtime.sync import plans
+from rigd.runtime.sync.adapter import Adapter
 from rigd.runtime.sync.torchutil import World
 from rigd.runtime.sync.tuner import Tuner
 from rigd.train import settings
@@ -29,7 +30,7 @@ class Reporter:
         micro_batch: int | None,
         plan: Plan,
         notes: Sequence[str],
-        tuner: Tuner | None,
+        tuner: Tuner[Adapter] | None,
     ) -> None:
         self.has_counted = False
         self._tuner = tuner

@@ -17,6 +17,7 @@ SIMULATED_IN_JOBS = (
     "fake_job",
     "hardware",
     "job",
+    "memory",
     "slowlinks",
     "site/sitecustomize",
 )

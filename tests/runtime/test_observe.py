@@ -131,7 +131,7 @@ def test_a_script_without_ddp_is_warned(rig):
 @pytest.mark.parametrize(
     ("how", "parallelism", "words"),
     [
-        ("fsdp", "fsdp", r"394.8 kB a card in each step, or [\d.]+ ms on"),
+        ("fsdp", "fsdp", "263.2 kB sent by a card"),
         ("copies", "copies", "ran as 2 separate copies"),
     ],
 )
@@ -150,7 +150,7 @@ def test_a_missing_no_sync_is_noticed_by_counting():
     each = Observation(2, 9, None, 1, None, 0, None, None, "ddp", 1000, **times)
     seen = observation.summarise({0: each, 1: each})
     advice = observation.advise(
-        seen, each, observation.timing(seen, each, Request(), Plan()), Request(), None, None
+        seen, each, observation.timing(seen, each, Request(), Plan()), Request(), None
     )
     assert advice[1].startswith("--fast would reach the same loss about 4.4 x as fast")
     assert "sync once in a step, not 4 times and send gradients as int4" in advice[1]

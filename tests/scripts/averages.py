@@ -12,6 +12,7 @@ import torch.distributed as dist
 from gradients import CASES, MATRIX, ODD
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rigd.costmodel.fast import Setting
 from rigd.runtime import collectives
 from rigd.runtime.collectives import communicator, copyengine, quantize
 from rigd.runtime.collectives.hostbuffer import Unavailable
@@ -110,7 +111,7 @@ def step_back_with_two_models(rank):
     adapter = ddp.DdpAdapter("auto", print, find_optimizers=lambda: [optimizer])
     for model in models:
         adapter.add(model, list(model.parameters()))
-    adapter.use("int4")
+    adapter.use(Setting("int4"))
     inputs = torch.randn(128, 128, generator=torch.Generator(devices.DEVICE).manual_seed(0))
     for _ in range(8):
         hidden = models[0](inputs)
@@ -120,7 +121,7 @@ def step_back_with_two_models(rank):
         averaged = torch.cat([model.module.weight.grad for model in models])
         for model in models:
             model.zero_grad()
-    return adapter.method, averaged
+    return adapter.setting.method, averaged
 
 
 def rank_main(rank, size):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from rigd.base.commandline import CONTAINER_ENGINES
 from rigd.base.options import Parser, split_at_dashes
 from rigd.base.paths import find_socket
+from rigd.cli import amounts
 from rigd.cli.common import add_power_options, verb_parser, whole_number
 from rigd.cli.jobs import commands, hints, queueargs
 from rigd.costmodel.accum import DEFAULT_MAX_ACCUM, parse_accum
@@ -46,6 +47,13 @@ def _milliseconds(value: str) -> float:
     if not match or not 0.001 <= float(match[1]) <= 1e9:
         raise argparse.ArgumentTypeError(f"{value!r} is no time in milliseconds; write it like 120")
     return float(match[1])
+
+
+def _spare_bytes(value: str) -> int | None:
+    word = value.strip().lower()
+    if re.fullmatch(r"auto|0+\s*([mgt]i?b?)?", word):
+        return None if word == "auto" else 0
+    return amounts.size_bytes(value)
 
 
 def _words(value: str) -> list[str]:
@@ -102,7 +110,7 @@ def launch_parser(verb: str, description: str, examples: str) -> Parser:
         "--fast",
         action="store_true",
         default=None,
-        help="the same batch and steps, sooner: whichever of --fix-sync and --compress auto is safe",
+        help="the same batch and steps, sooner: fewer and smaller syncs, under DDP or FSDP2",
     )
     add("--no-fast", dest="fast", action="store_false", help="overrule RIGD_FAST=1, which stands for --fast")
     add(
@@ -128,6 +136,12 @@ def launch_parser(verb: str, description: str, examples: str) -> Parser:
     add("--step-ms", metavar="MS", type=_milliseconds, help="the time of one micro-batch")
     add("--fix-sync", action="store_true", help="drop the all-reduces that a missing no_sync causes")
     add("--compress", choices=CHOICES, help="send gradients in fewer bits; off keeps --fast exact")
+    add(
+        "--keep-gathered",
+        metavar="auto|0|SIZE",
+        type=_spare_bytes,
+        help="the most spare memory of each card that --fast uses for a sharded model (default: auto)",
+    )
     add("--no-observe", action="store_true", help="do not measure the script")
     add("--profile", action="store_true", help="record a torch.profiler trace of a few steps")
     add(
@@ -193,6 +207,10 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
     }
     if options.fast:
         request["fast"] = True
+    if options.keep_gathered is not None:
+        if options.keep_gathered and not options.fast:
+            raise BadInput("--keep-gathered bounds what --fast keeps.", "Add --fast, or leave it out.")
+        request["keep_gathered_bytes"] = options.keep_gathered
     if "detach" in options:
         request |= _for_daemon(options)
         names_engine = any(os.path.basename(word) in CONTAINER_ENGINES for word in command)

@@ -43,6 +43,8 @@ def main(arguments: list[str]) -> int:
         "Rigs": ", ".join(job["hosts"]) or None,
         "Compress": job["plan"]["compress"],
         "Transport": "shared host memory" if job["plan"]["host_buffer"] else None,
+        "Weights": "gathered in 8 bits" if job["plan"]["rounds_weights"] else None,
+        "Gathered": f"{text.size(kept)} on each card" if (kept := job["plan"]["kept_bytes"]) else None,
         "Power": job["power"],
         "Clock": job["clock_mhz"] and f"{job['clock_mhz']} MHz",
         "Share": job["share_bytes"] and f"{text.gib(job['share_bytes'])} of each card",

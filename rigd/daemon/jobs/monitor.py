@@ -20,7 +20,7 @@ from rigd.model.cards import Card
 from rigd.model.config import J_PER_KWH, Config, EnergySettings
 from rigd.model.jobs import Job, Source
 from rigd.policy.jobs import hints, kinds, multirig, records, retry
-from rigd.policy.jobs.ending import Ending, ending, misstarted, overruled, unanswered
+from rigd.policy.jobs.ending import Ending, ending, misstarted, overruled, unanswered, with_kept_blocks
 from rigd.policy.power.energy import Span
 from rigd.runtime import jobfiles
 
@@ -143,6 +143,7 @@ class JobMonitor:
             job = replace(job, unlogged_bytes=unlogged_bytes, notes=(*job.notes, note))
         job = hints.with_hints(job, entry.order, run.outcome, entry.all_cards, len(entry.gpus_seen_in_use))
         self._jobs.update(entry, job)
+        end = with_kept_blocks(end, job)
         final: Ending | None = end
         objections = (run.folder.read(name, str) for name in (jobfiles.REFUSAL, jobfiles.NEVER_UPDATED))
         failure = overruled(end, *objections) or misstarted(run.outcome, entry.order)
@@ -172,13 +173,14 @@ class JobMonitor:
         entry.restart_at = time.monotonic() + kinds.pause_s(job)
 
     def _retry(self, entry: OpenJob, end: Ending, cards: Sequence[Card]) -> Ending | None:
+        ended = records.ended(entry.job, end, time.time())
         try:
-            order = (multirig.again if entry.order.seat else retry.again)(entry.job, entry.order, cards)
+            order = (multirig.again if entry.order.seat else retry.again)(ended, entry.order, cards)
         except RigError as error:
             self._jobs.update(entry, replace(entry.job, notes=(*entry.job.notes, error.advice)))
             why = error.cause.removesuffix(".")
             return dataclasses.replace(end, reason=f"{end.reason}; not retried, as {why}")
-        job = records.again(records.ended(entry.job, end, time.time()), order, entry.job.retries_left - 1)
+        job = records.again(ended, order, entry.job.retries_left - 1)
         self._jobs.requeue(entry, job, order, f"{end.reason}; queued again, as attempt {job.attempt}")
         return None
 

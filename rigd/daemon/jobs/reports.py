@@ -1,7 +1,7 @@
 """Takes in what a job's ranks report of themselves: its plan, its figures, and whether it has stalled."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -25,17 +25,10 @@ AFTER_DATE_CHANGE_S = 30
 
 
 class Reports:
-    def __init__(
-        self,
-        jobs: Jobs,
-        store: Store,
-        events: Events,
-        busbw_gb_per_s: Callable[[Sequence[Card]], float | None],
-    ) -> None:
+    def __init__(self, jobs: Jobs, store: Store, events: Events) -> None:
         self._jobs = jobs
         self._store = store
         self._events = events
-        self._busbw_gb_per_s = busbw_gb_per_s
         self._date_offset_s, self._date_set_at = time.time() - time.monotonic(), -float("inf")
 
     def take(self, entry: OpenJob, run: Run, cards: Sequence[Card]) -> None:
@@ -49,14 +42,7 @@ class Reports:
             Reported(run.folder.read(jobfiles.REPORT, Report), run.folder.observations()),
         )
         has_succeeded = run.exited_at is not None and run.succeeded
-        folded = fold(
-            before,
-            entry.order,
-            reported,
-            len(before.gpus),
-            has_succeeded,
-            lambda: self._busbw_gb_per_s(cards),
-        )
+        folded = fold(before, entry.order, reported, len(before.gpus), has_succeeded)
         if (report := reported.report) and report.plan != before.plan and report.ranks == entry.all_cards:
             self._remember(entry, run, cards, report.timing, report.micro_batch, 0)
         if folded.job.plan != before.plan:

@@ -1,15 +1,17 @@
 """From what a job's supervisor left behind to how the job ended."""
 
+import re
 from dataclasses import dataclass, replace
 
 from rigd.base import text
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, EXIT_TIMED_OUT
-from rigd.model.jobs import JobState, Order
+from rigd.model.jobs import Job, JobState, Order
 from rigd.model.tuning import Tuning
 from rigd.policy.power.tune.picks import FEWEST_CAPS
 from rigd.runtime.jobfiles import Outcome, Stop
 
 _STOPS: dict[Stop, JobState] = {"cancelled": "cancelled", "timed_out": "timed_out", "interrupted": "held"}
+_OUT_OF_MEMORY = re.compile("OutOfMemoryError|out of memory|ALLOC_FAILED")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,17 @@ def overruled(end: Ending, refusal: str | None, never_updated: str | None) -> En
     if never_updated and end.state == "succeeded":
         return Ending("failed", EXIT_NOT_RUN, never_updated[:1000], end.at_unix_s)
     return None
+
+
+def ran_out_while_keeping(job: Job, error: str | None) -> bool:
+    return bool(job.plan.kept_bytes and _OUT_OF_MEMORY.search(error or ""))
+
+
+def with_kept_blocks(end: Ending, job: Job) -> Ending:
+    if not ran_out_while_keeping(job, end.error):
+        return end
+    kept = f"while --fast kept {text.size(job.plan.kept_bytes)} of the model gathered"
+    return replace(end, reason=f"{end.reason}, {kept} (a retry keeps none, as does --keep-gathered 0)")
 
 
 def misstarted(outcome: Outcome | None, order: Order) -> Ending | None:

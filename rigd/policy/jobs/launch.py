@@ -165,6 +165,7 @@ def _brief(job: Job, order: Order, setting: Setting, site: Site, filled_accum: i
         fix_sync=request.fix_sync,
         compress=request.compress,
         fast=request.fast,
+        keep_gathered_bytes=request.keep_gathered_bytes,
         noise_scale=setting.foreseen.noise_scale,
         trace_folder=os.path.join(request.cwd, f"rigd-profile-{job.id}") if request.profile else None,
         mark_ranges=request.profile or bool(request.wrap),

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from rigd.base import text
-from rigd.costmodel import batchplan, fast, methods, steptime
+from rigd.costmodel import batchplan, fast, methods, traffic
 from rigd.costmodel.batchplan import Measured, Plan, Sizing
 from rigd.costmodel.fast import WORTH_CHANGING, Syncing
 from rigd.costmodel.iterations import Iteration
@@ -30,7 +30,7 @@ def summarise(ranks: Observations, elsewhere: int = 0) -> Observed | None:
     working_s = {number: (each.step_s or 0) - each.waited_s for number, each in timed.items()}
     slowest = max(working_s, key=lambda number: working_s[number])
     lag = working_s[slowest] / max(min(working_s.values()), 1e-9)
-    synced = bool(first.syncs) and len(timed) + elsewhere == first.ranks > 1
+    synced = bool(first.syncs or first.traffic) and len(timed) + elsewhere == first.ranks > 1
     lost_s = min(each.waited_s for each in timed.values()) if synced else None
     assert first.layout and first.step_s
     return Observed(
@@ -45,6 +45,7 @@ def summarise(ranks: Observations, elsewhere: int = 0) -> Observed | None:
         lost_s=lost_s and min(lost_s, first.step_s * 0.999),
         slowest_rank=slowest if len(timed) > 1 else None,
         slowest_ratio=lag if len(timed) > 1 else None,
+        sent_bytes=round(first.traffic.sent_bytes) if first.traffic else None,
     )
 
 
@@ -103,8 +104,12 @@ def stall(ranks: Observations, now_unix_s: float) -> Stall | None:
 def describe(seen: Observed) -> str:
     words = f"Observed over {text.counted(seen.steps, 'step')}: {text.duration(seen.step_s)} a step"
     if seen.lost_s is not None:
-        words += f", {text.duration(seen.lost_s)} ({seen.lost_s / seen.step_s:.0%}) of it lost to all-reduce"
-    words += f", {text.size(seen.gradient_bytes)} of gradients"
+        where = "lost to all-reduce" if seen.sent_bytes is None else "in collectives"
+        words += f", {text.duration(seen.lost_s)} ({seen.lost_s / seen.step_s:.0%}) of it {where}"
+    if seen.sent_bytes is None:
+        words += f", {text.size(seen.gradient_bytes)} of gradients"
+    else:
+        words += f", {text.size(seen.sent_bytes)} sent by a card"
     if seen.slowest_ratio and seen.slowest_ratio >= SLOWER_BY and seen.lost_s is not None:
         words += (
             f". Rank {seen.slowest_rank} is the slowest, at {seen.slowest_ratio:.2f} x the fastest's time"
@@ -118,7 +123,6 @@ def advise(
     unit: Timing | None,
     request: Request,
     accum: float | None,
-    busbw_gb_per_s: float | None,
 ) -> list[str]:
     if seen.layout == "helper":
         return []
@@ -133,7 +137,7 @@ def advise(
             "No pass was synced, so the ranks trained apart. Call the DDP wrapper, not the module inside it."
         )
     elif seen.layout not in ("ddp", "single"):
-        lines.append(_traffic(seen, busbw_gb_per_s))
+        lines += _advise_on_traffic(seen, first, request)
     elif unit and seen.lost_s is not None:
         lines += outcome(first, request)
         lines += _gains(seen, seen.lost_s, unit, request, accum)
@@ -187,22 +191,30 @@ def _gains_at_this_batch(seen: Observed, lost_s: float, unit: Timing, request: R
     return [fast.advice("--fast", gain, changes), *lines] if changes and gain >= WORTH_CHANGING else []
 
 
-def _traffic(seen: Observed, busbw_gb_per_s: float | None) -> str:
-    ring = steptime.ring_bytes(seen.gradient_bytes, seen.ranks)
-    what, sent_bytes = {
-        "fsdp": (
-            "FSDP gathers the weights twice and scatters the gradients in each pass",
-            1.5 * ring * seen.passes,
-        ),
-        "offload": (
-            "Offloading moves the weights in and the gradients out in each pass",
-            2 * seen.gradient_bytes * seen.passes,
-        ),
-        "manual": ("If the script all-reduces its gradients once in a step", ring),
-    }.get(seen.layout, ("A model that is split over cards sends activations, which rigd does not count", 0))
-    if busbw_gb_per_s is None:
-        return f"{what}. The speed of these links is not known; `rigctl bench` measures it."
-    if not sent_bytes:
-        return f"{what}. On these links each GB takes about {text.duration(1 / busbw_gb_per_s)}."
-    cost_s = sent_bytes / busbw_gb_per_s / 1e9
-    return f"{what}: {text.size(sent_bytes)} a card in each step, or {text.duration(cost_s)} on these links."
+def _advise_on_traffic(seen: Observed, first: Observation, request: Request) -> list[str]:
+    """Names the one change that would save most of the collectives that were counted."""
+    counted, lines = first.traffic, outcome(first, request)
+    if not (counted and counted.sent_bytes and seen.lost_s) or seen.layout == "model_parallel":
+        return lines
+
+    def speedup(saved_bytes: float) -> float:
+        return traffic.speedup(seen.step_s, seen.lost_s or 0, saved_bytes / counted.sent_bytes)
+
+    if first.library == "fsdp2" and request.fast:
+        return lines
+    if first.library == "fsdp2":
+        exact = counted.once_in_a_step(seen.passes)
+        least, most = (
+            speedup(counted.sent_bytes - each.compressed_bytes("int4", True)) for each in (counted, exact)
+        )
+        if most >= WORTH_CHANGING:
+            room = f", or {least:.1f} x with no spare memory" if most >= WORTH_CHANGING * least else ""
+            return [*lines, f"--fast would reach the same loss about {most:.1f} x as fast{room} (estimated)."]
+    else:
+        change, saved_bytes = traffic.find_best_change(counted, first.library, seen.passes)
+        if (gain := speedup(saved_bytes)) >= WORTH_CHANGING:
+            return [
+                *lines,
+                f"It would run about {gain:.1f} x as fast (estimated) with this change: {change}.",
+            ]
+    return lines

@@ -1,7 +1,6 @@
 """Folds what a job's ranks have reported into its record, for the daemon and `rigctl exec` alike."""
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -29,18 +28,11 @@ class Folded:
     observed_timing: Timing | None = None  # It is known only for an unedited script that has made steps.
 
 
-def fold(
-    job: Job,
-    order: Order,
-    reported: Reported,
-    cards: int,
-    has_succeeded: bool,
-    busbw_gb_per_s: Callable[[], float | None] = lambda: None,
-) -> Folded:
+def fold(job: Job, order: Order, reported: Reported, cards: int, has_succeeded: bool) -> Folded:
     """Returns the job with its ranks' latest figures. `cards` counts its cards on this machine."""
     if reported.report:
         job = _with_report(job, order, reported.report)
-    folded = _with_observations(job, order, reported.ranks, cards, busbw_gb_per_s)
+    folded = _with_observations(job, order, reported.ranks, cards)
     if has_succeeded and not reported.report:
         return Folded(
             observation.with_unused_flags(folded.job, order.request, reported.ranks), folded.observed_timing
@@ -66,15 +58,15 @@ def _with_compression(plan: Plan, compression: Plan) -> Plan:
         plan,
         compress=compression.compress,
         host_buffer=compression.host_buffer,
+        rounds_weights=compression.rounds_weights,
+        kept_bytes=compression.kept_bytes,
         efficiency=figures.efficiency,
         step_s=figures.step_s,
         reasons=tuple(dict.fromkeys((*plan.reasons, *compression.reasons))),
     )
 
 
-def _with_observations(
-    job: Job, order: Order, ranks: Observations, cards: int, busbw_gb_per_s: Callable[[], float | None]
-) -> Folded:
+def _with_observations(job: Job, order: Order, ranks: Observations, cards: int) -> Folded:
     if not ranks:
         return Folded(job)
     request, seat, first = order.request, order.seat, ranks[min(ranks)]
@@ -93,8 +85,6 @@ def _with_observations(
     if seen.layout == "helper":
         return Folded(replace(job, observed=seen))
     timing = observation.timing(seen, first, request, job.plan)
-    advice = observation.advise(
-        seen, first, timing, request, job.plan.accum, None if timing or seat else busbw_gb_per_s()
-    )
+    advice = observation.advise(seen, first, timing, request, job.plan.accum)
     measured = observation.measured(seen, job.plan.global_batch)
     return Folded(replace(job, observed=seen, measured=measured, advice=tuple(advice)), timing)

@@ -14,6 +14,7 @@ from rigd.model.jobs import Job, Order, Request
 from rigd.model.multirig import Batch
 from rigd.policy.cards.cardlist import may_serve, possible
 from rigd.policy.cards.states import failing, obstacle
+from rigd.policy.jobs.ending import ran_out_while_keeping
 
 
 def again(job: Job, order: Order, cards: Sequence[Card]) -> Order:
@@ -66,7 +67,9 @@ def with_arguments(request: Request, arguments: tuple[str, ...]) -> Request:
 
 
 def as_observed(job: Job, order: Order) -> Order:
-    """Replaces rigctl's guess at whether the script uses rigd.train with what the job has shown."""
+    """Takes in what the job has shown: whether it uses rigd.train, and whether it has no memory to spare."""
+    if ran_out_while_keeping(job, job.error):
+        order = replace(order, request=replace(order.request, keep_gathered_bytes=0))
     if job.observed is None:
         return order
     return replace(order, request=replace(order.request, uses_helper=job.observed.layout == "helper"))

@@ -43,6 +43,7 @@ class Communicator:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.device = device
         self.kernel_problem: str | None = None  # why the fused kernels are not used, with the fix
+        self.sent_bytes = 0  # by this rank, in the reduce-scatters and all-gathers so far
         self._members = members = Members(group, device)
         self._on_card = device.type == "cuda"
         self._streams = CudaStreams(group, device) if self._on_card else Threads(group)
@@ -156,6 +157,7 @@ class Communicator:
 
         def send(chunk: Chunk) -> Finish:
             message = codec.empty(size, chunk.records)
+            self.sent_bytes += message[1:].nbytes
             codec.encode(shards, chunk, message, 1 / size if average else 1)
             return lambda stream: codec.decode(transports[stream].scatter(message, codec), chunk, own)
 
@@ -176,6 +178,7 @@ class Communicator:
 
         def send(chunk: Chunk) -> Finish:
             message = codec.empty(size, chunk.records)
+            self.sent_bytes += message[1:].nbytes
             codec.encode(own, chunk, message[self._members.rank], 1)
 
             def finish(stream: int) -> None:

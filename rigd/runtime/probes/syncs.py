@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rigd.base import text
 from rigd.costmodel import methods
+from rigd.costmodel.fast import Setting
 from rigd.runtime import collectives
 from rigd.runtime.collectives import kernelbuild
 from rigd.runtime.collectives.hostbuffer import Unavailable
@@ -45,9 +46,9 @@ def _average(model: nn.Module, own: list[Tensor]) -> Tensor:
 
 def _check(world: World, method: str, transport: str) -> tuple[str, bool]:
     net = _Given(ON_CARDS if world.on_cuda else ON_CPU).to(world.device)
-    model, adapter = DistributedDataParallel(net), ddp.DdpAdapter(methods.OFF, lambda _: None)
+    model, adapter = DistributedDataParallel(net), ddp.DdpAdapter(methods.OFF, lambda _: None, list)
     adapter.add(model, list(net.weights))
-    adapter.use(method)
+    adapter.use(Setting(method))
     own = [torch.randn_like(each) for each in net.weights]
     own[0][:, ::3] *= torch.arange(len(own[0]), device=world.device)[:, None] % 2  # as in a pruned layer
     exact = torch.cat([each.flatten() for each in own]) / world.size

@@ -54,20 +54,33 @@ class ErrorWatch:
                 self._errors.append(error / max(signal, error / 1000))
         return sum(self._errors) / AVERAGED
 
-    def watch(self, gradients: Tensor, group: Any, send: Callable[[], Future[Tensor]]) -> Future[Tensor]:
-        """Calls `send`, which averages the gradients in place, and samples them before and after it."""
+    def watch(
+        self,
+        gradients: Tensor,
+        group: Any,
+        send: Callable[[], Future[Tensor]],
+        shard: Tensor | None = None,
+        averages: bool = True,
+    ) -> Future[Tensor]:
+        """Calls `send`, and samples the gradients before and after it.
+
+        `send` reduces them in place, or else scatters them so that this rank's part ends up in `shard`.
+        """
         if self._syncs > FIRST_SYNCS and self._syncs % THEN_EVERY:
             return send()
+        result, rows = (gradients, 1) if shard is None else (shard, group.size())
         stride = len(gradients) // SAMPLE | 1  # An odd stride does not stay in one column.
-        picked = gradients[self._syncs % stride :: stride]
-        exact = picked.float().div(group.size())
+        columns = slice(self._syncs % stride, None, stride)
+        picked = result[columns]
+        everyones = gradients.view(rows, -1)[:, columns].float().div(group.size() if averages else 1)
+        exact = everyones[group.rank() % rows]
         compressed = torch.empty_like(exact)
-        summed = dist.all_reduce(exact, group=group, async_op=True)
+        summed = dist.all_reduce(everyones, group=group, async_op=True)
 
         def pick_again(sent: Future[Tensor]) -> Tensor:
-            result = sent.value()
+            value = sent.value()
             compressed.copy_(picked)
-            return result
+            return value
 
         done = send().then(pick_again)
         self._samples.append(_Sample(exact, compressed, (summed, done)))

@@ -6,6 +6,8 @@ compiler's names are elsewhere, in unedited/patching.py, which has to be the one
 
 import importlib
 import operator
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -178,6 +180,28 @@ def count_collectives() -> int | None:
         return int(group._get_sequence_number_for_group())
     except (AttributeError, RuntimeError, ValueError):
         return None
+
+
+def is_in_inner_step() -> bool:
+    """Returns True in the step of an optimizer that another one runs within its own step."""
+    calls = [
+        (frame.f_globals.get("__name__"), frame.f_code.co_name)
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    ]
+    return calls.count(("torch.optim.optimizer", "wrapper")) > 1
+
+
+def group_size(group: Any) -> int:
+    """Takes a process group, or its name as the functional collectives do."""
+    c10d: Any = dist.distributed_c10d
+    return int((c10d._resolve_process_group(group) if isinstance(group, str) else group).size())
+
+
+def wrap_operator(name: str, wrap: Callable[[Any], Any]) -> None:
+    """Wraps a functional collective's implementation. The operator keeps its identity, for the compiler."""
+    if packet := getattr(torch.ops._c10d_functional, name, None):
+        for each in (packet, packet.default):
+            each._op = wrap(each._op)
 
 
 def when_cuda_starts(callback: Callable[[], None]) -> None:

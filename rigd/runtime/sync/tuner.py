@@ -5,43 +5,30 @@ method that could still be the best. It keeps the gentlest setting that is about
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from rigd.costmodel import fast, iterations, methods
 from rigd.costmodel.batchplan import Plan
-from rigd.costmodel.fast import Syncing
+from rigd.costmodel.fast import PLAIN, Setting, Syncing
 from rigd.costmodel.iterations import Gain, Iteration, Tally
-from rigd.costmodel.methods import Compress, Method
-from rigd.costmodel.steptime import Timing
-from rigd.runtime.sync.ddp import DdpAdapter
+from rigd.costmodel.methods import Compress
+from rigd.costmodel.steptime import AS_FAST, Timing
+from rigd.runtime.sync.adapter import Adapter
 from rigd.runtime.sync.torchutil import World
 
-
-@dataclass(frozen=True)
-class Setting:
-    method: Method | None = None
-    drops_syncs: bool = False
+A = TypeVar("A", bound=Adapter, covariant=True)
+Say = Callable[[str], None]
 
 
-PLAIN = Setting()
+class Tuner(Generic[A]):
+    """Chooses its adapter's setting. Only `record` and the properties may be used by one rank alone."""
 
-
-class Tuner:
-    """Owns the setting in force. Only `record` and the properties may be used by one rank alone."""
-
-    def __init__(
-        self,
-        asked: Compress,
-        is_fast: bool,
-        say: Callable[[str], None],
-        find_optimizers: Callable[[], Iterable[Optimizer]],
-    ) -> None:
-        self.adapter = DdpAdapter(asked, self._explain, find_optimizers)
+    def __init__(self, asked: Compress, is_fast: bool, say: Say, make_adapter: Callable[[Say], A]) -> None:
+        """`make_adapter` gets the function through which the adapter speaks."""
         self.syncing: Syncing | None = None  # set once the all-reduce has been timed by itself
         self.is_tuning = True
         self._asked = asked
@@ -50,22 +37,26 @@ class Tuner:
         self._may_choose = methods.may_use_host_buffer(asked, is_fast)
         self._say = say
         self._reasons: list[str] = []
-        self._drops_syncs = self._could_drop_syncs = False
+        self._could_drop_syncs = False
         self._tallies: defaultdict[Setting, Tally] = defaultdict(Tally)
         self._timed: dict[Setting, Iteration] = {}  # the times that the ranks have agreed on
+        self.adapter = make_adapter(self._explain)
 
     @property
     def setting(self) -> Setting:
-        return Setting(self.adapter.method, self._drops_syncs)
+        return self.adapter.setting
 
     @property
     def plan(self) -> Plan:
         """Returns the method, the reasons for it, and the step that was timed with it."""
-        plan = Plan(reasons=tuple(self._reasons))
-        if timed := None if self.is_tuning else self._timed.get(self.setting):
+        setting, kept_bytes = self.setting, self.adapter.kept_bytes
+        plan = Plan(
+            reasons=tuple(self._reasons), rounds_weights=setting.rounds_weights, kept_bytes=kept_bytes
+        )
+        if timed := None if self.is_tuning else self._timed.get(setting):
             plan = replace(plan, step_s=timed.seconds, efficiency=1 - timed.waited_s / timed.seconds)
         is_named = self._named and self.is_tuning and self.adapter.has_models
-        method = self._named if is_named else self.adapter.method
+        method = self._named if is_named else setting.method
         return plan.with_method(method, self.adapter.uses_host_buffer)
 
     @property
@@ -83,12 +74,12 @@ class Tuner:
         return self.is_tuning and self._may_choose
 
     def add_models(self, models: Mapping[Any, Sequence[Tensor]]) -> None:
-        """Takes on new DDP models, each with its synced parameters. A named method applies at once."""
+        """Takes on new models, each with the parameters that DDP syncs. A named method applies at once."""
         if [model for model, parameters in models.items() if self.adapter.add(model, parameters)]:
             self.syncing = None
-            if self.adapter.method:
+            if self.setting.method:
                 self._prepare()
-                self.adapter.use(self.adapter.method)
+                self.adapter.use(self.setting)
 
     def predict(self, timing: Timing, accum: float = 1) -> Timing:
         """Returns a trial's timing with the method that is likely to be chosen, for a k that is set once."""
@@ -101,7 +92,7 @@ class Tuner:
 
     def with_setting(self, plain: Timing) -> Timing:
         """Returns a trial's timing with the method in force, whose codec takes what its iterations show."""
-        method = self.adapter.method
+        method = self.setting.method
         if not (method and self.syncing):
             return plain
         timing = replace(plain, host_share=self.syncing.host_share, allows_int4=self.syncing.allows_int4)
@@ -121,56 +112,51 @@ class Tuner:
             tally = self._tallies[before]
             if all(world.gather([tally.is_conclusive])[0]):
                 self._timed[before] = agree(world, iterations.median(tally.samples))
-                self._use(self._choose_next(can_drop_syncs))
+                self.adapter.use(self._choose_next(can_drop_syncs))
         self._could_drop_syncs = can_drop_syncs
         return self.setting != before
 
     def restart(self) -> None:
         """Times everything again, for a script whose iterations have changed."""
         self._tallies, self._timed, self.is_tuning = defaultdict(Tally), {}, True
-        self._use(Setting(self._named))
+        self.adapter.use(Setting(self._named))
 
     def turn_off(self, why: str | None = None) -> None:
-        """Goes back to DDP's own all-reduce. No gain is claimed for such a run."""
+        """Goes back to torch's own collectives. No gain is claimed for such a run."""
         self._timed, self.is_tuning = {}, False
-        self._use(PLAIN)
+        self.adapter.use(PLAIN)
         if why:
             self._explain(why)
 
-    def _use(self, setting: Setting) -> None:
-        self._drops_syncs = setting.drops_syncs
-        self.adapter.use(setting.method)
-
     def _choose_next(self, can_drop_syncs: bool) -> Setting:
         """Returns the next setting to time, or settles on the best one and returns that."""
-        first = self._named if self.adapter.has_models else None
-        exact_options = [Setting(first), *([Setting(first, drops_syncs=True)] if can_drop_syncs else [])]
-        for setting in (*exact_options, *([PLAIN] if self._may_choose else [])):
-            if setting not in self._timed:
-                return setting
-        base = min(exact_options, key=lambda setting: self._timed[setting].seconds)
-        steps_s = {first: self._timed[base].seconds} if self._named else self._best_steps_s(base)
-        chosen = replace(base, method=fast.choose(steps_s))
+        base = Setting(self._named if self.adapter.has_models else None)
+        if base not in self._timed:
+            return base
+        if self._may_choose and PLAIN not in self._timed:
+            return PLAIN
+        if can_drop_syncs and self._could_gain(base):
+            dropping = replace(base, drops_syncs=True)
+            if dropping not in self._timed:
+                return dropping
+            base = dropping if self._timed[dropping].seconds * AS_FAST < self._timed[base].seconds else base
+        chosen = fast.choose(self._best_steps_s(base), unchanged=base)
         if chosen in self._timed:
             self._settle(chosen)
         return chosen
 
-    def _best_steps_s(self, base: Setting) -> dict[Method | None, float]:
-        """Returns each method's time as measured or, if it has not run, as if its codec took no time.
+    def _could_gain(self, setting: Setting) -> bool:
+        return fast.is_worth_compressing(self._timed[setting].seconds, self._timed[setting].waited_s)
 
-        So a method is timed only if it could be chosen, and is never chosen without having been timed.
+    def _best_steps_s(self, base: Setting) -> dict[Setting, float]:
+        """Returns each setting's time as measured or, if it has not run, as if its codec took no time.
+
+        So a setting is timed only if it could be chosen, and is never chosen without having been timed.
         """
-        timed = self._timed[base]
-        if not (self.adapter.has_models and fast.is_worth_compressing(timed.seconds, timed.waited_s)):
-            return {None: timed.seconds}
-        syncing, syncs = self._prepare(), max(timed.syncs, 1)
-        link = syncing.observed(timed, None, syncs)
-        return {
-            method: self._timed[setting].seconds
-            if (setting := replace(base, method=method)) in self._timed
-            else syncs * (link.micro_s + link.with_method(method).link_exposed_s)
-            for method in (None, *self.adapter.candidates(syncing))
-        }
+        steps_s = {base: self._timed[base].seconds}
+        if self._may_choose and self.adapter.has_models and self._could_gain(base):
+            steps_s |= self.adapter.predict(base, self._timed[base], self._prepare())
+        return {each: self._timed[each].seconds if each in self._timed else steps_s[each] for each in steps_s}
 
     def _prepare(self) -> Syncing:
         """Times the all-reduce by itself, and chooses the transport."""
@@ -180,11 +166,12 @@ class Tuner:
 
     def _settle(self, chosen: Setting) -> None:
         self.is_tuning = False
-        self.adapter.syncs_in_a_step = max(self._timed[chosen].syncs, 1)
+        if not self._timed[chosen].traffic:
+            self.adapter.syncs_in_a_step = max(self._timed[chosen].syncs, 1)
         if not self.adapter.has_models:
             return
         steps_s = {
-            setting.method: timed.seconds
+            setting: timed.seconds
             for setting, timed in self._timed.items()
             if setting.drops_syncs == chosen.drops_syncs
         }
@@ -194,9 +181,9 @@ class Tuner:
         else:
             evidence = fast.describe_wait(timed.seconds, timed.waited_s)
         uses_host_buffer = bool(chosen.method and self.adapter.uses_host_buffer)
-        self._explain(f"{fast.explain_choice(self._asked, chosen.method, uses_host_buffer)} {evidence}")
-        if self._could_drop_syncs and not chosen.drops_syncs:
-            self._explain("The script keeps its redundant syncs, since it ran no faster without them.")
+        self._explain(f"{fast.explain_choice(self._asked, chosen, uses_host_buffer)} {evidence}")
+        if not chosen.drops_syncs and any(setting.drops_syncs for setting in self._timed):
+            self._explain(self.adapter.DROPPING_DID_NOT_PAY)
 
     def _explain(self, line: str) -> None:
         if line not in self._reasons:

@@ -1,5 +1,6 @@
 """Makes the parts that follow an unedited script, and lists them in the order that they get each event."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,13 @@ from torch.optim import Optimizer
 
 from rigd.costmodel import methods
 from rigd.runtime.jobfiles import Parallelism
+from rigd.runtime.sync import fsdpinternals
 from rigd.runtime.sync.accumulation import AccumulationController
+from rigd.runtime.sync.adapter import Adapter
+from rigd.runtime.sync.ddp import DdpAdapter
+from rigd.runtime.sync.fsdp import FsdpAdapter
+from rigd.runtime.sync.keeper import Keeper
+from rigd.runtime.sync.traffic import TrafficMeter
 from rigd.runtime.sync.tuner import Tuner
 from rigd.runtime.unedited import failures
 from rigd.runtime.unedited.accumulate.accumulator import Accumulator
@@ -23,16 +30,17 @@ from rigd.runtime.unedited.frameworks.placeholder import Placeholder
 from rigd.runtime.unedited.frameworks.setting import FrameworkSetting
 from rigd.runtime.unedited.frameworks.trainer import TrainerAdapter
 from rigd.runtime.unedited.noise import NoiseReviewer
-from rigd.runtime.unedited.observe import parallelism
+from rigd.runtime.unedited.observe import collectives, parallelism
 from rigd.runtime.unedited.observe.measure import StepLimit
 from rigd.runtime.unedited.observe.profiling import Profiler
 from rigd.runtime.unedited.observe.reporter import Reporter
 from rigd.runtime.unedited.observe.timer import IterationTimer
 from rigd.runtime.unedited.patching import patch
 from rigd.runtime.unedited.rank import Rank
+from rigd.runtime.unedited.sharded import FsdpPatches, ShardedLoop
 from rigd.runtime.unedited.sizing import Announcer
 from rigd.runtime.unedited.training import Training
-from rigd.runtime.unedited.tuning import TunerDriver
+from rigd.runtime.unedited.tuning import DdpDriver, TunerDriver
 
 
 class Parts:
@@ -52,7 +60,8 @@ class Parts:
         self._events = events
         self._controller = AccumulationController(rank.sizing)
         self._announcer = Announcer(rank, training, self._controller)
-        self._tuner: Tuner | None = None
+        self._asked = methods.resolve(brief["compress"], brief["fast"])
+        self._tuner: Tuner[Adapter] | None = None
         self._accumulator: Accumulator | None = None
         self._timer = IterationTimer(rank, training, self._merged_steps)
         self.reporter = Reporter(rank, training, self._timer, self._decisions)
@@ -60,10 +69,11 @@ class Parts:
         self.accelerate = AccelerateLoop(rank, training, self._framework)
         self.trainer = TrainerAdapter(rank, self._framework, self.accelerate)
         self.lightning = LightningAdapter(rank, self._framework, self.accelerate)
+        self.fsdp = FsdpPatches(is_needed=bool(self._asked))
         self.guard: GradientGuard | None = None
         if brief["accumulate"] or brief["fix_sync"] or brief["fast"]:
             self.guard = GradientGuard(rank, training, events, on_skipped_optimizer, self._may_merge)
-        if methods.resolve(brief["compress"], brief["fast"]):
+        if self._asked:
             patch(DistributedDataParallel, "register_comm_hook", self._register_comm_hook)
 
     def make_listeners(self) -> list[Listener]:
@@ -74,12 +84,18 @@ class Parts:
         self.accelerate.settle()
         if self._framework.current:
             self._framework.begin()
+        if layout not in (*parallelism.USES_DDP, "copies") and rank.size > 1:
+            self._timer.meter = TrafficMeter(training.world())
+            collectives.count_into(self._timer.meter)
+        sharded = self._make_sharded()
         fixer = self._make_fixer(layout)
         driver = self._make_driver(layout, fixer)
+        if self._asked and not self._tuner and layout != parallelism.RIGD_TRAIN:  # A Loop has its own.
+            self._explain_no_tuner(layout)
         accumulator = self._accumulator = self._make_accumulator(layout, driver)
         is_sized = rank.sizing.follows_noise and (brief["accumulate"] or brief["filled_accum"])
         reads_noise = has_peers and (is_sized or brief["measure"])
-        self.runs_collectives = has_peers and bool(is_changed or reads_noise)
+        self.runs_collectives = bool(sharded or (has_peers and (is_changed or reads_noise)))
         self.reporter.start(layout)
 
         def changes_syncs() -> bool:
@@ -109,6 +125,8 @@ class Parts:
             may_diverge and DivergenceCheck(rank, training, self._events, changes_syncs),
             reads_noise and NoiseReviewer(training, self._controller, self._timer, self._tuner, objection),
             driver,
+            # A sharded model has these two in place of the five above.
+            *sharded,
             # These only look on.
             (brief["mark_ranges"] or brief["trace_folder"]) and Profiler(rank, training, self._merged_steps),
             parallelism.WasteWarning(rank, training, layout),
@@ -117,7 +135,7 @@ class Parts:
         ]
         return [each for each in listeners if isinstance(each, Listener)]
 
-    def _make_accumulator(self, layout: Parallelism, driver: TunerDriver | None) -> Accumulator | None:
+    def _make_accumulator(self, layout: Parallelism, driver: DdpDriver | None) -> Accumulator | None:
         if not (self.guard and self._may_merge()) or layout == parallelism.RIGD_TRAIN:
             return None
         if layout not in ("ddp", "single"):
@@ -147,22 +165,48 @@ class Parts:
 
         return SyncFixer(self._rank, self._training, self.guard, is_allowed)
 
-    def _make_driver(self, layout: Parallelism, fixer: SyncFixer | None) -> TunerDriver | None:
-        rank, brief = self._rank, self._rank.brief
-        asked = methods.resolve(brief["compress"], brief["fast"])
-        if not asked or layout == parallelism.RIGD_TRAIN:  # A Loop has a tuner of its own.
+    def _make_driver(self, layout: Parallelism, fixer: SyncFixer | None) -> DdpDriver | None:
+        rank, brief, asked = self._rank, self._rank.brief, self._asked
+        if not asked or layout != "ddp" or rank.size == 1:
             return None
-        if layout != "ddp" or rank.size == 1:
-            flag = "--compress" if methods.resolve(brief["compress"], fast=False) else "--fast"
-            why = "one card has nothing to sync" if layout == "ddp" else parallelism.WORDS[layout]
-            rank.say(f"{flag} does nothing: {why}.")
-            return None
-        self._tuner = Tuner(asked, brief["fast"], rank.say, lambda: self._training.optimizers)
+        make_adapter = functools.partial(DdpAdapter, asked, find_optimizers=lambda: self._training.optimizers)
+        self._tuner = Tuner(asked, brief["fast"], rank.say, make_adapter)
 
         def can_drop_syncs() -> bool:
             return bool(fixer and fixer.can_drop and not brief["fix_sync"])
 
-        return TunerDriver(self._training, self._tuner, self._timer, can_drop_syncs)
+        return DdpDriver(self._training, self._tuner, self._timer, can_drop_syncs)
+
+    def _make_sharded(self) -> list[Listener]:
+        rank, training, brief, meter = self._rank, self._training, self._rank.brief, self._timer.meter
+        if not (self._asked and meter and self.fsdp.models):
+            return []
+        keeper = Keeper(training.world(), brief.get("keep_gathered_bytes") if brief["fast"] else 0)
+        make_adapter = functools.partial(
+            FsdpAdapter,
+            self._asked,
+            find_optimizers=lambda: training.optimizers,
+            is_fast=brief["fast"],
+            keeper=keeper,
+            meter=meter,
+        )
+        self._tuner = tuner = Tuner(self._asked, brief["fast"], rank.say, make_adapter)
+        loop = ShardedLoop(rank, training, self.fsdp, tuner, keeper)
+        if self.guard:
+            self.guard.watch_sharded(loop)
+        return [loop, TunerDriver(training, tuner, self._timer, lambda: keeper.is_allowed)]
+
+    def _explain_no_tuner(self, layout: Parallelism) -> None:
+        flag = "--compress" if methods.resolve(self._rank.brief["compress"], fast=False) else "--fast"
+        why = parallelism.WORDS[layout]
+        if self._rank.size == 1 and layout in ("ddp", "fsdp"):
+            why = "one card has nothing to sync"
+        elif layout == "fsdp":
+            is_fsdp2 = parallelism.find_library(self._training.parameters(), layout) == "fsdp2"
+            why = (
+                is_fsdp2 and fsdpinternals.find_missing()
+            ) or "it works with fully_shard, and not with FSDP1"
+        self._rank.say(f"{flag} does nothing: {why}.")
 
     def _may_merge(self) -> bool:
         return self._rank.brief["accumulate"] and self._framework.current is None
@@ -172,7 +216,8 @@ class Parts:
 
     def _register_comm_hook(self, register: Callable[..., None], model: Any, state: Any, hook: Any) -> None:
         is_scripts = not getattr(hook, "__module__", "").startswith("rigd.")
-        if not (is_scripts and self._tuner and self._tuner.adapter.hand_over(model, state, hook)):
+        adapter = self._tuner and self._tuner.adapter
+        if not (is_scripts and isinstance(adapter, DdpAdapter) and adapter.hand_over(model, state, hook)):
             register(model, state, hook)
 
     def _decisions(self) -> dict[str, Any]:
@@ -187,5 +232,5 @@ class Parts:
         }
         if tuner:
             fields |= {"compression": tuner.plan, "gain": tuner.gain, "awaits_gain": tuner.awaits_gain}
-            fields |= {"syncing": tuner.syncing} if tuner.syncing else {}
+            fields |= {"syncing": tuner.syncing} if tuner.syncing and not self._timer.meter else {}
         return fields

@@ -6,6 +6,7 @@ A framework or {accum} has its k before it starts. There the noise is only measu
 from rigd.costmodel.steptime import Timing
 from rigd.runtime.sync import synctimes, torchutil, tuner
 from rigd.runtime.sync.accumulation import AccumulationController
+from rigd.runtime.sync.adapter import Adapter
 from rigd.runtime.sync.tuner import Tuner
 from rigd.runtime.unedited.accumulate.objection import Objection
 from rigd.runtime.unedited.events import Backward, Listener
@@ -21,7 +22,7 @@ class NoiseReviewer(Listener):
         training: Training,
         controller: AccumulationController,
         timer: IterationTimer,
-        its_tuner: Tuner | None,
+        its_tuner: Tuner[Adapter] | None,
         objection: Objection | None,
     ) -> None:
         """`objection` is the accumulator's, if rigd merges the script's steps."""

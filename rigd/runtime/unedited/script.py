@@ -184,7 +184,8 @@ class Script:
         self._rank.attempt(self._count_optimizer, optimizer)
 
     def _count_optimizer(self, optimizer: Optimizer) -> None:
-        if not self._training.backwards or self._training.in_backward:
+        # An inner optimizer, as ZeroRedundancyOptimizer's, can hold other parameters on each rank.
+        if not self._training.backwards or self._training.in_backward or internals.is_in_inner_step():
             return
         if ends_step := not self._has_stepped:
             self._end_step()

@@ -114,8 +114,8 @@ class Training:
 class Cycle:
     """Finds where a loop with several optimizers repeats itself: once each of them has stepped.
 
-    An optimizer is known by the first DDP parameter that it holds, which is the same on every rank, and stays
-    the same if the script makes the optimizer anew. Other optimizers count only until such a one has stepped.
+    An optimizer is known by the first DDP or sharded parameter that it holds, which stays the same
+    if the script makes the optimizer anew. Other optimizers count only until such a one has stepped.
     """
 
     def __init__(self, training: Training) -> None:
@@ -162,7 +162,8 @@ class Cycle:
             for place, parameter in enumerate(state.parameters)
             if parameter in held
         )
-        return next(keys, None)
+        sharded = ((-1, id(each)) for each in parameters_of(optimizer) if type(each).__name__ == "DTensor")
+        return next(keys, None) or next(sharded, None)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

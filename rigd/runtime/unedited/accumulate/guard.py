@@ -1,6 +1,6 @@
-"""Stands between a script and its gradients, for --accum and --fix-sync.
+"""Stands between a script and its gradients, for --accum, --fix-sync and --fast.
 
-Both leave a parameter's .grad other than the script expects it for a while. So every way to use it comes by
+They leave a parameter's .grad other than the script expects it for a while. So every way to use it comes by
 here first: reading it, clipping, unscaling, stepping and zeroing. Each sends an event, and then makes up for
 any sync that is owed.
 """
@@ -10,7 +10,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +29,14 @@ from rigd.runtime.unedited.training import Training, parameters_of
 _GRAD: Any = Tensor.grad
 
 
+class Ledger(Protocol):
+    """Knows of syncs that have been put off. It is asked even after rigd has given up."""
+
+    def settle(self, parameters: list[Tensor], use: Use) -> None: ...
+
+    def before_zero_grad(self, parameters: list[Tensor]) -> None: ...
+
+
 class GradientGuard(Listener):
     """Its patches are in place from the import of torch, and do nothing until `watch` is called."""
 
@@ -41,6 +49,7 @@ class GradientGuard(Listener):
         may_merge: Callable[[], bool],
     ) -> None:
         self.owed = OwedSyncs(rank, training)
+        self._ledger: Ledger = self.owed
         self._rank = rank
         self._training = training
         self._events = events
@@ -79,11 +88,18 @@ class GradientGuard(Listener):
         self._is_watching = True
         nn.Parameter.grad = property(self._read, self._write, self._write)  # type: ignore[assignment]
 
+    def watch_sharded(self, ledger: Ledger) -> None:
+        """A sharded parameter is a DTensor, and no instance of Parameter."""
+        from torch.distributed.tensor import DTensor
+
+        self._ledger, self._is_watching = ledger, True
+        DTensor.grad = property(self._read, self._write, self._write)  # type: ignore[assignment]
+
     def after_forward(self, model: Any, syncs: bool) -> None:
         self.owed.after_forward(model, syncs)
 
     def before_backward(self, backward: Backward) -> None:
-        if self._is_watching:
+        if self._is_watching and self._ledger is self.owed:
             self._versions = {parameter: _version(parameter) for parameter in self._training.parameters()}
 
     def after_backward(self, backward: Backward) -> None:
@@ -117,12 +133,12 @@ class GradientGuard(Listener):
         """Restores accumulated gradients, and runs any deferred all-reduce, before the script uses them."""
         if self._is_watching and not self._rank.in_own_pass:
             self._rank.attempt(self._events.send, Listener.before_gradient_use, parameters, use)
-            self.owed.settle(parameters, "step" if self._in_closure else use)
+            self._ledger.settle(parameters, "step" if self._in_closure else use)
 
     def _clear(self, parameters: list[Tensor]) -> None:
         if self._is_watching and not self._rank.in_own_pass:
             self._rank.attempt(self._events.send, Listener.before_zero_grad, parameters)
-            self.owed.before_zero_grad(parameters)
+            self._ledger.before_zero_grad(parameters)
 
     def _unwatched(self, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Runs a call whose gradients have been readied all at once, which is quicker than one by one."""
@@ -258,8 +274,8 @@ def _module_of(frame: FrameType) -> str:
 
 
 def _is_internal(caller: FrameType) -> bool:
-    """Returns True for rigd's own code and the compiler's, which reads .grad of every parameter it meets."""
-    return _module_of(caller).startswith(("rigd.", "torch._"))
+    """Returns True for rigd, FSDP and the compiler, which reads .grad of every parameter it meets."""
+    return _module_of(caller).startswith(("rigd.", "torch._", "torch.distributed.fsdp."))
 
 
 def _version(parameter: Tensor) -> tuple[Tensor | None, int]:

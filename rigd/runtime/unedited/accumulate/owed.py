@@ -6,7 +6,7 @@ That happens in an epoch's short last step, and to a model that takes no part in
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -23,14 +23,39 @@ from rigd.runtime.unedited.training import Training
 PATIENCE_S, PATIENCE_PASSES, MOST_PATIENCE_S = 10, 20, 120
 
 
+class Meeting:
+    """Lets the ranks make sure that all of them are about to make up for the same sync."""
+
+    def __init__(self, rank: Rank, training: Training, name: object) -> None:
+        self._rank = rank
+        self._training = training
+        self._key = f"rigd-sync-{name}"
+        self._held = 0
+        self._pass_at = time.monotonic()
+        self._pass_s = 0.0
+
+    def note_pass(self) -> None:
+        now = time.monotonic()
+        self._pass_s, self._pass_at = now - self._pass_at, now
+
+    def wait_for_others(self, use: Use) -> bool:
+        if self._training.in_backward and not self._rank.has_given_up:
+            return False
+        for_read_s = min(PATIENCE_S + PATIENCE_PASSES * self._pass_s, MOST_PATIENCE_S)
+        patience_s = {"read": for_read_s, "clip": MOST_PATIENCE_S, "step": None}[use]
+        have_met = torchutil.wait_for_ranks(self._key, (self._held + 1) * self._rank.size, patience_s)
+        self._held += have_met
+        return have_met
+
+
 @dataclass
 class _Account:
-    parameters: set[Tensor] = field(default_factory=set)
+    parameters: set[Tensor]
+    meeting: Meeting
     is_armed: bool = False  # True if DDP will all-reduce in the next backward call that reaches the model
     on_local_read: Callable[[], None] | None = None  # set while a sync is owed
     # Set if a sync of rigd's has used up the one that DDP was armed for, which is then owed in its turn.
     disarmed_by: Callable[[], None] | None = None
-    made_up: int = 0
 
 
 class OwedSyncs:
@@ -38,12 +63,12 @@ class OwedSyncs:
         self._rank = rank
         self._training = training
         self._accounts: weakref.WeakKeyDictionary[Any, _Account] = weakref.WeakKeyDictionary()
-        self._backward_at = time.monotonic()
-        self._pass_s = 0.0
 
     def _account(self, model: Any) -> _Account:
         if model not in self._accounts:
-            self._accounts[model] = _Account(set(self._training.models[model].parameters))
+            state = self._training.models[model]
+            meeting = Meeting(self._rank, self._training, state.number)
+            self._accounts[model] = _Account(set(state.parameters), meeting)
         return self._accounts[model]
 
     def is_armed(self, model: Any) -> bool:
@@ -59,10 +84,9 @@ class OwedSyncs:
 
     def after_backward(self, reached: set[Tensor]) -> set[Any]:
         """Returns the models that DDP has synced in this backward call."""
-        now = time.monotonic()
-        self._pass_s, self._backward_at = now - self._backward_at, now
         synced = set()
         for model, account in self._accounts.items():
+            account.meeting.note_pass()
             if reached.isdisjoint(account.parameters):
                 continue
             if account.is_armed:
@@ -97,23 +121,14 @@ class OwedSyncs:
         account, state = self._accounts[model], self._training.models[model]
         assert account.on_local_read
         if model.find_unused_parameters or any(each.grad is not None for each in state.parameters):
-            if not self._wait_for_others(account, state.number, use):
+            if not account.meeting.wait_for_others(use):
                 account.on_local_read()
                 return
-            account.made_up += 1
             with self._rank.own_passes():
                 _sync(model, state.parameters)
             if account.is_armed:
                 account.is_armed, account.disarmed_by = False, account.on_local_read
         account.on_local_read = None
-
-    def _wait_for_others(self, account: _Account, number: int, use: Use) -> bool:
-        if self._training.in_backward and not self._rank.has_given_up:
-            return False
-        for_read_s = min(PATIENCE_S + PATIENCE_PASSES * self._pass_s, MOST_PATIENCE_S)
-        patience_s = {"read": for_read_s, "clip": MOST_PATIENCE_S, "step": None}[use]
-        arrivals = (account.made_up + 1) * self._rank.size
-        return torchutil.wait_for_ranks(f"rigd-sync-{number}", arrivals, patience_s)
 
 
 def _sync(model: Any, parameters: list[Tensor]) -> None:

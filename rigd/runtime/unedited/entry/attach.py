@@ -46,6 +46,11 @@ def _follow(brief: jobfiles.Brief) -> None:
         _script = Script(brief)
 
 
+def on_fsdp(_module: object) -> None:
+    if script := _script:
+        _contained(script.brief, script.parts.fsdp.attach)
+
+
 def on_accelerate(module: Any) -> None:
     if script := _script:
         _contained(script.brief, lambda: script.parts.accelerate.attach(module))

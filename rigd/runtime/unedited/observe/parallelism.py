@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from rigd.base import text
+from rigd.costmodel.traffic import Library
 from rigd.runtime.jobfiles import Parallelism
 from rigd.runtime.sync import internals, ownership
 from rigd.runtime.unedited.events import Listener
@@ -87,6 +88,9 @@ def _has_sharded_module() -> bool:
     return bool(base and base.__subclasses__())
 
 
-def is_local_shard(parameters: list[torch.Tensor]) -> bool:
-    """Returns True if these are only this rank's part, as under the first FSDP. A DTensor shows the whole."""
-    return any(map(internals.is_flat, parameters))
+def find_library(parameters: list[torch.Tensor], layout: Parallelism | None) -> Library | None:
+    """Names what makes the script's collectives, if that is known."""
+    if layout == "fsdp":
+        return "fsdp1" if any(map(internals.is_flat, parameters)) else "fsdp2"
+    # Its import shows nothing, since transformers imports DeepSpeed wherever it is installed.
+    return "deepspeed" if getattr(sys.modules.get("deepspeed.comm.comm"), "cdb", None) is not None else None

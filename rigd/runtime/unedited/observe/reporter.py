@@ -85,9 +85,12 @@ class Reporter(Listener):
         ]
         allows_int4 = not optimizers.find_not_elementwise(training.optimizers)
         syncing = replace(synctimes.describe(trained), allows_int4=allows_int4)
-        shards = self._rank.size if parallelism.is_local_shard(trained) else 1
+        library = parallelism.find_library(trained, self._layout)
+        # These two give the optimizer only this rank's part, where a DTensor shows the whole.
+        shards = self._rank.size if library in ("fsdp1", "deepspeed") else 1
         self._model = {
             "layout": self._layout,
+            "library": library,
             "gradient_bytes": torchutil.size_bytes(trained) * shards,
             "syncing": syncing if self._layout in parallelism.USES_DDP else None,
         }
@@ -126,7 +129,7 @@ class Reporter(Listener):
         idle_s = time.monotonic() - self._active_at
         fields = self._model | self._decisions()
         if usual := self._timer.typical():
-            timed = ("backward_s", "waited_s", "passes", "syncs", "merged_steps")
+            timed = ("backward_s", "waited_s", "passes", "syncs", "merged_steps", "traffic")
             fields |= {"step_s": usual.seconds, **{name: getattr(usual, name) for name in timed}}
         return Observation(
             ranks=self._rank.size,

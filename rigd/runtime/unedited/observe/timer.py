@@ -2,13 +2,14 @@
 
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rigd.costmodel import iterations
 from rigd.costmodel.iterations import Iteration
 from rigd.runtime.sync import internals, torchutil
 from rigd.runtime.sync.torchutil import Mark, World
+from rigd.runtime.sync.traffic import Reading, TrafficMeter
 from rigd.runtime.unedited.events import Backward, Forward, Listener
 from rigd.runtime.unedited.rank import Rank
 from rigd.runtime.unedited.training import Training
@@ -37,6 +38,7 @@ class _Running:
     asked_bytes: int = 0
     synced_bytes: int = 0
     needed_bytes: int = 0  # with one sync for each model in each step
+    reading: Reading | None = None
 
 
 class IterationTimer(Listener):
@@ -46,6 +48,7 @@ class IterationTimer(Listener):
         self.count = 0  # iterations so far
         self.has_just_ended = False  # True if the latest cycle has ended an iteration
         self.on_iteration: Callable[[Iteration], None] = lambda _: None
+        self.meter: TrafficMeter | None = None  # for a script without DDP
         self._rank = rank
         self._training = training
         self._merged_steps = merged_steps
@@ -76,6 +79,8 @@ class IterationTimer(Listener):
         """Begins the next iteration now, and sets the earlier ones aside. Call it between two iterations."""
         self._pending.clear()
         self._is_outdated = True
+        if self.meter:
+            self.meter.take()
         if self._world:
             self._current = _Running(self._world.mark())
 
@@ -92,6 +97,8 @@ class IterationTimer(Listener):
         self._begin()
         if not ((world := self._world) and self._current) or torchutil.is_capturing():
             return
+        if self.meter:
+            self.meter.begin_backward(is_first_in_step=not self._training.backwards)
         timed, attempt = _TimedBackward(world.mark()), self._rank.attempt
 
         def mark_computed() -> None:
@@ -136,7 +143,7 @@ class IterationTimer(Listener):
         current.cycles += 1
         if current.cycles < self._merged_steps():
             return
-        current.end = self._world.mark()
+        current.end, current.reading = self._world.mark(), self.meter.take() if self.meter else None
         self._current, self.has_just_ended = _Running(current.end), True
         self.count += 1
         if self._warm_cycles - current.cycles >= WARM_UP_CYCLES:
@@ -157,7 +164,7 @@ class IterationTimer(Listener):
 
 
 def _summarize(done: _Running, world: World) -> Iteration:
-    return Iteration(
+    iteration = Iteration(
         seconds=world.seconds(done.start, done.end),
         backward_s=sum(world.seconds(each.start, each.computed or each.end) for each in done.backwards),
         waited_s=sum(world.seconds(each.computed, each.end) for each in done.backwards if each.computed),
@@ -166,4 +173,15 @@ def _summarize(done: _Running, world: World) -> Iteration:
         merged_steps=done.cycles,
         asked_bytes=done.asked_bytes,
         synced_bytes=done.synced_bytes,
+    )
+    if not done.reading:
+        return iteration
+    traffic = done.reading.traffic
+    return replace(
+        iteration,
+        waited_s=min(done.reading.busy_s(world, done.start), iteration.seconds),
+        syncs=traffic.reducing_passes,
+        asked_bytes=done.reading.asked_bytes,
+        synced_bytes=round(traffic.sent_bytes),
+        traffic=traffic,
     )
