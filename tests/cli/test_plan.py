@@ -74,3 +74,18 @@ def test_the_plan_counts_compression_memory_and_fewer_cards(start):
     fixed = ("plan", "--gpus", 2, *MODEL, "--micro-batch", 8, "--global-batch")
     assert "1 card would be as fast: 240 ms a step with --gpus 1" in rig.ctl(*fixed, 16).stdout
     assert "as fast" not in rig.ctl(*fixed, 1600).stdout
+
+
+def test_a_model_that_is_too_large_is_predicted_sharded_or_told_what_would_fit(start):
+    rig = start(pair_toml("gen3 x1"))
+    fitting = ("plan", "--params", "2B", "--step-ms", 100, "--accum", 4)
+    plain, fast = rig.json(*fitting, "--gpus", 2), rig.json(*fitting, "--gpus", 2, "--fast")
+    said = " ".join(plain["reasons"])
+    assert "they take 14.9 GiB on each of these 2 cards" in said and "a card sends 24.0 GB" in said
+    assert (
+        plain["step_s"] == pytest.approx(24 / plain["busbw_gb_per_s"])
+        and fast["step_s"] < plain["step_s"] / 2
+    )
+    assert rig.json(*fitting[:-2], "--gpus", 2)["accum"] == 1  # rigd does not raise a sharded script's k.
+    large = " ".join(rig.json("plan", "--gpus", 2, "--params", "7B", "--step-ms", 100)["reasons"])
+    assert "it needs 6 such cards" in large and "about 2.4 billion parameters can be trained" in large

@@ -12,6 +12,7 @@ from msgspec import structs
 from rigd.base import text
 from rigd.costmodel import batchplan, fast, methods, steptime
 from rigd.costmodel.batchplan import Choice, Sizing
+from rigd.costmodel.sharding import Sharded
 from rigd.costmodel.steptime import GRADIENT_BYTES_PER_PARAM, Timing
 from rigd.model.cards import Card, name_cards
 from rigd.model.jobs import Forecast, Profile, Request
@@ -90,10 +91,14 @@ def forecast(
             host_share, origin = host
             reasons.append(f"Through shared host memory: {1 / host_share:.1f} x as fast as NCCL, {origin}.")
             timing = timing and replace(timing, host_share=host_share)
+    sharded = None
     if work:
         origin = _workload_origin(request, profile)
         reasons.append(f"Model, {origin}: {batchplan.describe_timing(timing or work, ranks)}.")
-        reasons += _too_large(work.gradient_bytes, request, cards)
+        if too_large := _too_large(work.gradient_bytes, request, cards):
+            model = Sharded(work.gradient_bytes / work.value_bytes, ranks, _room_bytes(request, cards))
+            reasons += [too_large, model.describe_fit()]
+            sharded = model if model.fits and request.params else None  # A measured script has used DDP.
 
     micro_batch = request.sizing.micro_batch
     if micro_batch is None and profile and profile.arguments == request.arguments and not request.is_driven:
@@ -102,18 +107,23 @@ def forecast(
     if not request.uses_helper:  # rigd.train counts the samples itself
         sizing.require_micro_batch()
     kept = _kept_choice(request, profile, ranks) if profile else None
-    foreseen = size(request, sizing, ranks, timing, kept)
-    return structs.replace(
-        foreseen,
+    foreseen = structs.replace(
+        size(request, sizing, ranks, timing, kept, is_sharded=bool(sharded)),
         gpus=tuple(card.bus_id for card in cards),
         busbw_gb_per_s=bandwidth.gb_per_s if bandwidth else None,
         busbw_source=bandwidth.source if bandwidth else None,
-        reasons=(*reasons, *foreseen.reasons),
     )
+    foreseen = structs.replace(foreseen, reasons=(*reasons, *foreseen.reasons))
+    return _as_sharded(foreseen, request, sharded, work.micro_s) if sharded and work else foreseen
 
 
 def size(
-    request: Request, sizing: Sizing, ranks: int, timing: Timing | None, kept: Choice | None
+    request: Request,
+    sizing: Sizing,
+    ranks: int,
+    timing: Timing | None,
+    kept: Choice | None,
+    is_sharded: bool = False,
 ) -> Forecast:
     """Chooses the compression, and then k for what is left. The caller adds the cards and the bandwidth."""
     method, reasons = None, []
@@ -121,8 +131,10 @@ def size(
         fixed = batchplan.choose_accum(sizing, ranks, None) if sizing.fixed else None
         accum, asked = fixed.accum if fixed else 1, request.compression
         timing, method = fast.compressed(timing, asked, accum)
-        reasons = [fast.explain(timing, asked, method, accum)] if asked else []
+        reasons = [fast.explain(timing, asked, method, accum)] if asked and not is_sharded else []
     choice = kept or batchplan.choose_accum(sizing, ranks, timing)
+    if is_sharded and not (sizing.fixed or request.fills_accum):
+        choice = Choice(1, "unless you give the script's own with --accum; a sharded script keeps its k")
     noise_scale = timing.noise_scale if timing else None
     accumulates = bool(choice and choice.accum > 1)
     awaits_noise = sizing.follows_noise and noise_scale is None and not kept and accumulates
@@ -137,7 +149,7 @@ def size(
     if divided:
         choice = Choice(divided // ranks, f"since the script divides {{accum}} = {divided} among its ranks")
     plan = (
-        batchplan.make_plan(choice, ranks, sizing.micro_batch, timing, request.sizing)
+        batchplan.make_plan(choice, ranks, sizing.micro_batch, None if is_sharded else timing, request.sizing)
         if choice
         else batchplan.Plan()
     ).with_method(method, bool(timing and timing.uses_host_buffer(method)))
@@ -212,16 +224,37 @@ def _holds(profile: Profile, request: Request, ranks: int) -> bool:
     )
 
 
-def _too_large(gradient_bytes: int, request: Request, cards: Sequence[Card]) -> list[str]:
-    room_bytes = request.share_bytes or min(card.memory_total_bytes or math.inf for card in cards)
-    if (needed_bytes := gradient_bytes * TRAINING_COPIES) <= room_bytes:
-        return []
+def _room_bytes(request: Request, cards: Sequence[Card]) -> float:
+    return request.share_bytes or min(card.memory_total_bytes or math.inf for card in cards)
+
+
+def _too_large(gradient_bytes: int, request: Request, cards: Sequence[Card]) -> str | None:
+    if (needed_bytes := gradient_bytes * TRAINING_COPIES) <= (room_bytes := _room_bytes(request, cards)):
+        return None
     limit = "its share is" if request.share_bytes else "the smallest card has"
-    return [
-        f"It will not fit: weights, gradients and Adam's state take {text.gib(needed_bytes)} on each card "
-        f"before any activations, and {limit} {text.gib(room_bytes)}. "
-        "Shard the model with FSDP, or train fewer of its parameters."
-    ]
+    return (
+        f"It will not fit under DDP: weights, gradients and Adam's state take {text.gib(needed_bytes)} "
+        f"on each card before any activations, and {limit} {text.gib(room_bytes)}."
+    )
+
+
+def _as_sharded(foreseen: Forecast, request: Request, model: Sharded, micro_s: float) -> Forecast:
+    """Predicts the step under FSDP2, which overlaps its collectives with the passes."""
+    if not foreseen.busbw_gb_per_s:
+        return foreseen
+    passes, bytes_per_s = math.ceil(foreseen.accum or 1), foreseen.busbw_gb_per_s * 1e9
+    keep_bytes = math.inf if request.keep_gathered_bytes is None else request.keep_gathered_bytes
+    plain_bytes = model.sent_bytes(passes)
+    fast_bytes = model.sent_bytes(passes, keep_bytes, compresses=request.compress != methods.OFF)
+    plain_s, fast_s = (max(passes * micro_s, each / bytes_per_s) for each in (plain_bytes, fast_bytes))
+    line = (
+        f"Predicted for FSDP2 in bf16: {text.duration(plain_s)} a step, in which a card sends "
+        f"{text.size(plain_bytes)}; with --fast, {text.duration(fast_s)} and {text.size(fast_bytes)}."
+    )
+    step_s = fast_s if request.fast else plain_s
+    return structs.replace(
+        foreseen, step_s=step_s, efficiency=passes * micro_s / step_s, reasons=(*foreseen.reasons, line)
+    )
 
 
 def _runs_of(request: Request, profiles: Sequence[Profile]) -> list[Profile]:
