@@ -18,6 +18,7 @@ gpu: $(READY)
 	RIGD_TEST_READ_ONLY=1 $(BIN)/pytest -s -m gpu tests/daemon/test_gpu.py # needs the card idle
 	$(BIN)/python benchmarks/codec_cost.py
 	$(BIN)/python benchmarks/on_one_card.py
+	$(BIN)/python benchmarks/sharded_on_one_card.py
 
 # The tests that need these programs are skipped without them.
 tools: $(READY)

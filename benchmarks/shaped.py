@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 BIN = Path(sys.executable).parent
+CARDS = 8  # Several jobs of two ranks take turns.
 INSIDE = "RIGD_BENCHMARK_NAMESPACE"
 
 
@@ -31,11 +32,15 @@ def shape(rate_bytes_per_s: float | None) -> None:
 
 @contextmanager
 def rig() -> Iterator[None]:
+    """Its cards have no NUMA node, so that no job is pinned to a part of the CPUs."""
     if INSIDE not in os.environ:
         os.execvpe("unshare", ["unshare", "-rn", sys.executable, *sys.argv], {**os.environ, INSIDE: "1"})
     subprocess.run(["ip", "link", "set", "lo", "up", "mtu", "9000"], check=True)
-    with daemon("--sim", "demo"):
-        yield
+    card = '[[card]]\nbus_id = "0{}:00.0"\nmodel = "RTX 3090"\nlink = "gen4 x4"\n'
+    with tempfile.NamedTemporaryFile("w", suffix=".toml") as file:
+        print(*(card.format(number + 1) for number in range(CARDS)), file=file, flush=True)
+        with daemon("--sim", file.name):
+            yield
 
 
 @contextmanager

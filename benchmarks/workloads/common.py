@@ -11,6 +11,7 @@ import time
 import timeit
 from collections.abc import Callable
 from contextlib import nullcontext
+from pydoc_data.topics import topics
 from typing import Any
 
 # Every delay has to be the kernel's, and the simulator would attach as torch is imported.
@@ -26,8 +27,8 @@ VALIDATIONS = 20
 TIMED_PASSES = 15
 
 
-def parse_options(steps: int) -> argparse.Namespace:
-    parser = argparse.ArgumentParser()
+def parse_options(steps: int, parser: argparse.ArgumentParser | None = None) -> argparse.Namespace:
+    parser = parser or argparse.ArgumentParser()
     parser.add_argument("--steps", type=int, default=steps)
     parser.add_argument("--lr", type=float, required=True)
     parser.add_argument("--seed", type=int, default=0)
@@ -55,6 +56,17 @@ def _one_bucket_at_a_time(state: Any, bucket: GradBucket) -> torch.futures.Futur
     future = powerSGD_hook.powerSGD_hook(state, bucket)
     future.wait()
     return future
+
+
+def load_prose(tokenizer: Any, context: int) -> torch.Tensor:
+    """Returns Python's own help topics, as shuffled pieces of this many tokens."""
+    paragraphs = dict.fromkeys(
+        " ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n")
+    )
+    pieces = torch.tensor(tokenizer("\n".join(paragraphs), verbose=False).input_ids).unfold(
+        0, context, context
+    )
+    return pieces[torch.randperm(len(pieces), generator=torch.Generator().manual_seed(0))]
 
 
 def rate_share(step: int, steps: int) -> float:
@@ -115,6 +127,7 @@ class Stopwatch:
         figures = {
             "seconds": sum(self._steps_s),
             "step_s": sum(later_s) / len(later_s),
+            "last_step_s": statistics.mean(later_s[len(later_s) // 2 :]),
             "curve": self._curve,
             "bytes": self._bytes,
         }

@@ -2,13 +2,11 @@
 
 import sys
 import tempfile
-from pydoc_data.topics import topics
 from typing import Any
 
 import common
 
 # isort: split
-import torch
 import torch.distributed as dist
 import transformers
 
@@ -21,12 +19,7 @@ if "--download" in sys.argv:
     sys.exit()
 
 options = common.parse_options(STEPS)
-paragraphs = dict.fromkeys(
-    " ".join(part.split()) for topic in topics.values() for part in topic.split("\n\n")
-)
-tokens = tokenizer("\n".join(paragraphs), verbose=False).input_ids
-pieces = torch.tensor(tokens).unfold(0, CONTEXT, CONTEXT)
-pieces = pieces[torch.randperm(len(pieces), generator=torch.Generator().manual_seed(0))]
+pieces = common.load_prose(tokenizer, CONTEXT)
 settings = transformers.TrainingArguments(
     tempfile.gettempdir(),
     use_cpu=True,
