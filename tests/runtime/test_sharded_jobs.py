@@ -23,11 +23,11 @@ def succeeded(rig, *words):
 
 def test_the_example_is_advised_fast_and_then_trains_sooner_on_three_cards(start):
     rig = start(cards_toml(3))
-    example = (ROOT / "examples" / "sharded.py").read_text().replace("= 40, 4,", "= 30, 2,")
+    example = (ROOT / "examples" / "sharded.py").read_text().replace("= 40, 4,", "= 40, 2,")
     job = (rig.write("sharded.py", example), "--gpus", 3)
     plain, fast = succeeded(rig, *job), succeeded(rig, *job, "--fast")
     assert re.search(r"--fast would reach the same loss about [\d.]+ x as fast", plain.stderr)
-    theirs, ours = (float(re.search(r"step 30  loss (\S+)", each.stdout)[1]) for each in (plain, fast))
+    theirs, ours = (float(re.search(r"step 40  loss (\S+)", each.stdout)[1]) for each in (plain, fast))
     assert ours == pytest.approx(theirs, rel=0.005)
     assert re.search(r"With --fast it ran [\d.]+ x as fast", fast.stderr) and "estimated" not in fast.stderr
     before, after = rig.job(1), rig.job(2)

@@ -29,7 +29,7 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 if how == "zero":
     model = torch.nn.parallel.DistributedDataParallel(model)
     optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
-for step in range(20):
+for step in range(50 if how == "zero" else 20):  # The tuner may time each of its settings for six steps.
     if step == grows_at:
         ballast = torch.empty(more_mib * 2**20, dtype=torch.uint8)
     for _ in range(2):
