@@ -43,9 +43,7 @@ class Block:
         self.model = model
         self.group = group
         self.weights = gathered.split(group, ranks)
-        self.arriving: list[Weights] | None = (
-            None  # those in the gather that is under way, if rigd chose them
-        )
+        self.arriving: list[Weights] | None = None  # in the running gather, if rigd chose them
         self.sums = GradientSums(group.fsdp_params, ranks)
         self.is_rounded = False  # as it was last gathered
         self.stays_exact = False  # True once the script has gathered it by hand

@@ -82,34 +82,35 @@ class FsdpAdapter(Adapter):
             return False
         self._group = fsdpinternals.process_group(model.blocks[0].group)
         self._like_gradients = [_like_gradient(slot) for slot in slots]
-        self._types += [
-            *map(fsdpinternals.gathered_type, slots),
-            *(each.dtype for each in self._like_gradients),
-        ]
+        self._types += map(fsdpinternals.gathered_type, slots)
+        self._types += (each.dtype for each in self._like_gradients)
         self._types = [dtype for dtype in dict.fromkeys(self._types) if dtype.itemsize > 1]
         self._keeper.add(model)
         return True
 
     def predict(self, base: Setting, timed: Iteration, syncing: Syncing) -> dict[Setting, float]:
-        assert timed.traffic
+        traffic = timed.traffic
+        assert traffic
         options = [replace(base, method=method) for method in self._candidates(syncing)]
         if self._is_fast:
             options += [
                 replace(each, rounds_weights=True) for each in options if methods.is_quantized(each.method)
             ]
-        base_bytes = max(timed.traffic.compressed_bytes(None, False), 1)
+        base_bytes = max(traffic.compressed_bytes(None, False), 1)
 
         def seconds(setting: Setting) -> float:
             method = None if base.method else setting.method  # A named method is in the timed bytes already.
-            share = timed.traffic.compressed_bytes(method, setting.rounds_weights) / base_bytes  # type: ignore[union-attr]
+            share = traffic.compressed_bytes(method, setting.rounds_weights) / base_bytes
             share *= min(1, syncing.host_share or 1) if method else 1
             return timed.seconds - timed.waited_s * (1 - share)
 
         return {setting: seconds(setting) for setting in options}
 
     def use(self, setting: Setting) -> None:
-        if setting.drops_syncs != self._setting.drops_syncs:
-            self._keeper.keep(self._say) if setting.drops_syncs else self._keeper.give_all_back()
+        if setting.drops_syncs and not self._setting.drops_syncs:
+            self._keeper.keep(self._say)
+        elif self._setting.drops_syncs and not setting.drops_syncs:
+            self._keeper.give_all_back()
         super().use(setting)
         for method in (setting.method, setting.rounds_weights and WEIGHT_METHOD) if self.has_models else ():
             if method:

@@ -37,7 +37,7 @@ class Keeper:
 
     @property
     def kept_bytes(self) -> int:
-        return sum(part.kept_bytes for model in list(self._models) for part in model.parts())
+        return sum(part.kept_bytes for model in self._models for part in model.parts())
 
     def blocks(self) -> list[Block]:
         return [block for model in self._models for block in model.blocks]
@@ -55,8 +55,8 @@ class Keeper:
         owners = {
             each.part: (model, each)
             for model in self._models
-            for b in model.blocks
-            for each in b.candidates()
+            for block in model.blocks
+            for each in block.candidates()
         }
         useful = [
             each

@@ -54,9 +54,9 @@ class FsdpPatches:
         return original(*args, **kwargs)
 
     def _reduce(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return (
-            self.adapter.reduce(original, *args) if self.adapter and not kwargs else original(*args, **kwargs)
-        )
+        if self.adapter and not kwargs:
+            return self.adapter.reduce(original, *args)
+        return original(*args, **kwargs)
 
 
 def _copy_out(
@@ -79,7 +79,7 @@ class ShardedLoop(Listener):
         self._tuner = tuner
         self._keeper = keeper
         self._meeting = Meeting(rank, training, "sharded")
-        self._reads: set[Tensor] = set()  # the parameters whose gradients the script has read in this step
+        self._has_read = False  # True if the script has read a gradient since its last backward call
         self._is_alone = False  # True once this rank has waited for the others in vain
         self._may_owe = False
         patches.adapter = tuner.adapter
@@ -88,8 +88,8 @@ class ShardedLoop(Listener):
         if not torchutil.is_capturing():
             self._tuner.add_models(dict.fromkeys(self._patches.models, ()))
         self._tuner.adapter.begin_backward(self._patches.models)
-        self._keeper.reads_between_passes |= bool(self._reads and self._training.backwards)
-        self._reads.clear()
+        self._keeper.reads_between_passes |= bool(self._has_read and self._training.backwards)
+        self._has_read = False
         self._meeting.note_pass()
         self._may_owe = True
 
@@ -98,8 +98,7 @@ class ShardedLoop(Listener):
             block.end_cycle()
 
     def settle(self, parameters: list[Tensor], use: Use) -> None:
-        if use != "step":
-            self._reads.update(parameters)
+        self._has_read |= use != "step" and bool(parameters)
         self._may_owe = self._may_owe and any(block.sums.owed for block in self._keeper.blocks())
         if not (self._may_owe and self._keeper.owes(set(parameters))) or (self._is_alone and use == "read"):
             self._may_owe |= self._training.in_backward
