@@ -116,7 +116,7 @@ def main() -> None:
         warm_up = min(1.0, (step + 1) / (1 + arguments.steps // 20))
         return float(warm_up * (0.55 + 0.45 * math.cos(math.pi * min(1, step / max(1, arguments.steps)))))
 
-    loop = rigd.train.Loop(model, loss_fn)
+    loop = rigd.train.Loop(model, loss_fn, total_steps=arguments.steps)
     optimizer = torch.optim.AdamW(model.parameters(), lr=arguments.lr, betas=(0.9, 0.95))
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lr_share)
     file = arguments.checkpoint or Path("checkpoints", f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.pt")

@@ -1,5 +1,6 @@
 """Figures and other people's text, made fit to print."""
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 
 UNKNOWN = "-"
@@ -90,6 +91,12 @@ def duration(seconds: float) -> str:
     if days:
         return f"{days} d {hours} h"
     return f"{hours} h {minutes} min" if hours else f"{minutes} min {rest_s} s"
+
+
+def moment(unix_s: float) -> str:
+    """Gives the local time, with the weekday within the coming six days and the date otherwise."""
+    is_soon = -60 < unix_s - time.time() < 6 * 86_400
+    return time.strftime("%a %H:%M" if is_soon else "%F %H:%M", time.localtime(unix_s))
 
 
 def ranges(numbers: Iterable[int]) -> str:

@@ -85,6 +85,8 @@ def current_folder() -> str:
 def note_advice(job: "records.JobAnswer") -> None:
     for line in job["advice"]:
         note(f"(simulated) {line}" if job["simulated"] else line)
+    for line in job["warnings"]:
+        note(f"warning: {line}")
 
 
 def note_missing_output(job: "records.Job") -> None:

@@ -108,6 +108,19 @@ class Observed(TypedDict):
 class Stall(TypedDict):
     since_unix_s: float
     stacks: dict[str, str | None]
+    summary: str | None
+    culprits: list[int]
+    is_total: bool
+    is_uneven: bool
+
+
+class Progress(TypedDict):
+    step: int | None
+    total: int | None
+    total_source: Literal["Lightning", "Trainer", "epoch", "rigd.train", "tqdm"] | None
+    loss: float | None
+    eta_s: float | None
+    nan_step: int | None
 
 
 class Job(TypedDict):
@@ -129,8 +142,10 @@ class Job(TypedDict):
     reason: str | None
     error: str | None
     notes: list[str]
+    warnings: list[str]
     cancelling: bool
     fault: str | None
+    stopped_for_stall: bool
     preemptible: bool
     stepping_aside_for: int | None
     restarts: int
@@ -145,6 +160,9 @@ class Job(TypedDict):
     retries_left: int
     priority: int
     after: list[int]
+    start_at_unix_s: float | None
+    expected_start_unix_s: float | None
+    on_stall: Literal["fail", "keep"]
     time_limit_s: float | None
     share_bytes: int | None
     memory_bytes: int | None
@@ -162,6 +180,7 @@ class Job(TypedDict):
     advice: list[str]
     suggested_launcher: Literal["ddp", "none"] | None
     stall: Stall | None
+    progress: Progress
     energy_j: float | None
     energy_complete: bool
     metered_unix_s: float | None
@@ -360,6 +379,11 @@ class History(TypedDict):
     simulated: bool
 
 
+class LossCurve(TypedDict):
+    points: list[list[float | int | None]]
+    simulated: bool
+
+
 class Finding(TypedDict):
     check: str
     severity: Literal["fail", "info", "warn"]
@@ -379,8 +403,10 @@ class Event(TypedDict):
         "drift",
         "health",
         "heat",
+        "intruder",
         "job",
         "limit",
+        "nan",
         "outage",
         "probe",
         "recovered",
@@ -626,6 +652,8 @@ class Request(TypedDict, total=False):
     source: Source | None
     source_file: str | None
     now: bool
+    start_at_unix_s: float | None
+    on_stall: Literal["fail", "keep"]
 
 
 class Timing(TypedDict):

@@ -10,7 +10,12 @@ if TYPE_CHECKING:
 
 
 CARD_HEADER = ("GPU", "CARD", "MODEL", "STATE", "LOAD", "MEMORY", "TEMP", "POWER", "LINK", "EXPECTED", "JOB")
-JOB_HEADER = ("ID", "NAME", "USER", "STATE", "GPUS", "TIME", "K", "REASON")
+JOB_HEADER = ("ID", "NAME", "USER", "STATE", "GPUS", "TIME", "K", "STEP", "LOSS", "LEFT", "REASON")
+_PROGRESS_COLUMNS = slice(JOB_HEADER.index("STEP"), JOB_HEADER.index("REASON"))
+_TOTAL_SOURCES = {
+    "tqdm": "its progress bar",
+    "epoch": "its first epoch, since Loop was given neither total_steps nor epochs",
+}
 
 
 def title(status: "records.Status") -> str:
@@ -109,7 +114,61 @@ def job_remark(job: "records.Job") -> str:
         reason = f"stepping aside for job {job['stepping_aside_for']}"
     elif job["state"] == "running" and job["idle_s"]:
         reason = f"its cards have been idle for {text.duration(job['idle_s'])}"
-    return "; ".join(filter(None, (job_kind(job), reason)))
+    elif job["state"] == "running" and (stall := job["stall"]):
+        reason = stall["summary"] or (
+            f"waiting for {text.numbered('rank', stall['culprits'])}" if stall["culprits"] else None
+        )
+    elif job["state"] == "running" and job["warnings"]:
+        reason = job["warnings"][-1].partition(". ")[0].removesuffix(".")
+    expected = (
+        job["expected_start_unix_s"] if job["expected_start_unix_s"] != job["start_at_unix_s"] else None
+    )
+    start = f"expected to start {text.moment(expected)}" if expected else None
+    return "; ".join(filter(None, (job_kind(job), reason, start)))
+
+
+def job_step(job: "records.Job") -> str:
+    step, total = job["progress"]["step"], job["progress"]["total"]
+    return text.UNKNOWN if step is None else f"{step}/{total or '?'}"
+
+
+def job_loss(job: "records.Job") -> str:
+    loss = job["progress"]["loss"]
+    return (
+        "NaN" if job["progress"]["nan_step"] else text.UNKNOWN if loss is None else f"{loss:#.4g}".rstrip(".")
+    )
+
+
+def job_time_left(job: "records.Job") -> str:
+    eta_s = job["progress"]["eta_s"]
+    return text.UNKNOWN if eta_s is None else f"{eta_s:.0f} s" if eta_s < 60 else text.duration(eta_s)
+
+
+def job_progress(job: "records.Job") -> dict[str, str | None]:
+    """Returns the progress in words, by label. What does not apply to the job is None."""
+    progress, start_unix_s = job["progress"], job["expected_start_unix_s"]
+    if progress["step"] is None:
+        return {"Starts": f"about {text.moment(start_unix_s)}" if start_unix_s else None}
+    step, source, eta_s = (
+        f"{progress['step']:,} of an unknown total",
+        progress["total_source"],
+        progress["eta_s"],
+    )
+    if progress["total"] and source:
+        step = f"{progress['step']:,} of {progress['total']:,}, going by {_TOTAL_SOURCES.get(source, source)}"
+    loss = job_loss(job)
+    left = (
+        "unknown"
+        if eta_s is None
+        else f"about {job_time_left(job)}, until {text.moment(time.time() + eta_s)}"
+    )
+    return {
+        "Step": step,
+        "Loss": "unknown"
+        if loss == text.UNKNOWN
+        else f"{loss} (what the script calls backward on, without accumulation and loss scaling)",
+        "Time left": left if job["state"] == "running" else None,
+    }
 
 
 def job_source(job: "records.Job") -> tuple[str | None, str | None]:
@@ -153,14 +212,25 @@ def job_row(job: "records.Job") -> tuple[str, ...]:
         text.ranges(job["gpu_indices"]) if job["gpu_indices"] else text.UNKNOWN,
         job_time(job),
         text.UNKNOWN if accum is None else f"{accum:.4g}",
+        job_step(job),
+        job_loss(job),
+        job_time_left(job),
         job_remark(job),
     )
+
+
+def with_known_progress(cells: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """Returns the header and the rows, without the columns for progress if no job has any."""
+    table, first, end = [JOB_HEADER, *cells], _PROGRESS_COLUMNS.start, _PROGRESS_COLUMNS.stop
+    if any(row[first] != text.UNKNOWN for row in cells):
+        return table
+    return [row[:first] + row[end:] for row in table]
 
 
 def job_table(cells: list[tuple[str, ...]], priorities: list[int], simulated: bool) -> list[str]:
     if not cells:
         return ["No jobs yet. Start one with `rigctl run train.py --gpus all`."]
-    table = [JOB_HEADER, *cells]
+    table = with_known_progress(cells)
     if any(priorities):
         column = ("PRIORITY", *map(str, priorities))
         table = [(*row[:-1], cell, row[-1]) for row, cell in zip(table, column, strict=True)]

@@ -16,7 +16,7 @@ from rigd.daemon.logwatch import LogWatch
 from rigd.daemon.results import ProbeResults
 from rigd.host.kernellog import KernelLog
 from rigd.model.cards import Card
-from rigd.model.health import FanReport, Finding, HostFacts
+from rigd.model.health import FanReport, Finding, HostFacts, OomKill
 from rigd.model.readings import Fault, Sighting
 from rigd.policy.health import findings, incidents, recovery, repeats
 from rigd.policy.health.clocks import ClockWatch
@@ -96,6 +96,10 @@ class Health:
                         device, kind, pcifiles.aer_errors(self._inventory.sysfs.root, device, kind), now
                     )
         self._suspect_driver(now)
+
+    def oom_kills(self) -> Sequence[OomKill]:
+        self._logged.read()  # The job may have ended since this pass read the log.
+        return self._logged.oom_kills
 
     async def follow_log(self) -> None:
         while True:

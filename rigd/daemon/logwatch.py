@@ -1,18 +1,20 @@
 """Acts on the kernel log and on Xids, and keeps what the rules need of them."""
 
 import time
+from collections import deque
 from collections.abc import Mapping
 
 from rigd.base import pcifiles
 from rigd.daemon.cards.registry import Registry
 from rigd.host.kernellog import KernelLog, Logged
-from rigd.model.health import LogEntry
+from rigd.model.health import LogEntry, OomKill
 from rigd.model.readings import Sighting, Suspect
 from rigd.policy.health import recovery, xids
 from rigd.policy.health.errors import Tallies
 from rigd.policy.health.facts import WHOLE_HOST
 
 START_UP_ERRORS_KEPT = 6
+OOM_KILLS_KEPT = 256
 MOST_PIECES_AT_START = 64
 RECOVERY_S = 2  # The kernel gets this long to bring back a link that it has cut off.
 
@@ -25,6 +27,7 @@ class LogWatch:
             str, tuple[int, str]
         ] = {}  # The number of each card's IOMMU faults, and the first.
         self.mismatch_logged = False
+        self.oom_kills: deque[OomKill] = deque(maxlen=OOM_KILLS_KEPT)
         self._registry = registry
         self._tallies = tallies
         self._cards: Mapping[str, Sighting] = {}
@@ -72,7 +75,9 @@ class LogWatch:
 
     def _take(self, logged: Logged) -> None:
         entry = logged.entry
-        if entry.kind == "mismatch":
+        if entry.oom_kill:
+            self.oom_kills.append(entry.oom_kill)
+        elif entry.kind == "mismatch":
             self.mismatch_logged = True
         elif entry.kind == "reboot" and self._is_news(logged):
             self._registry.ledger.reboot_lines[WHOLE_HOST] = entry.text

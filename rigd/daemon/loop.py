@@ -142,15 +142,20 @@ class Loop:
         rig = self._rig
         rig.machine.launcher.reap()
         rig.monitor.observe(cards, rig.meter.take(rig.inventory.sightings), rig.config, rig.meter)
-        rig.monitor.finish(cards, rig.inventory.read_since)
+        rig.monitor.finish(cards, rig.inventory.read_since, rig.health.oom_kills)
+        rig.intruders.look(cards)
 
     async def _start_ready_jobs(self, deadline_s: float) -> None:
         rig = self._rig
+        rig.cuda.advance(rig.cards)
         if rig.dispatcher.schedule():
             await rig.power.reconcile(deadline_s)
             rig.dispatcher.schedule()
         rig.prober.auto = rig.config.probes_unasked and rig.scheduled.now.start_jobs
-        rig.prober.advance(rig.cards(), rig.dispatcher.any_in_line, may_start=not rig.why_no_jobs)
+        rig.outlook.update(rig.dispatcher.in_order, cards := rig.cards())
+        rig.prober.advance(
+            cards, rig.dispatcher.any_in_line, may_start=not (rig.why_no_jobs or rig.why_no_cuda)
+        )
 
     def _keep_records(self, cards: list[Card]) -> None:
         rig = self._rig

@@ -18,7 +18,7 @@ class ProbeResults:
         if record.boot_id != boot_id:
             record.barred |= dict.fromkeys(record.attempt, "the machine went down during a probe")
             record.boot_id, record.failed, record.losses_checked = boot_id, {}, set()
-            record.nccl_broken = record.allreduce_failure = None
+            record.nccl_broken = record.cuda_broken = record.allreduce_failure = None
         record.attempt = []
 
     def save(self) -> None:
@@ -81,6 +81,9 @@ class ProbeResults:
 
     def note_nccl_broken(self, why: str) -> None:
         self.record.nccl_broken = why
+
+    def note_cuda_broken(self, why: str | None) -> None:
+        self.record.cuda_broken = why
 
     def note_losses_checked(self, bus_ids: Iterable[str]) -> None:
         self.record.losses_checked.update(bus_ids)

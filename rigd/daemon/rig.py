@@ -20,8 +20,10 @@ from rigd.daemon.events import Events
 from rigd.daemon.health import Health
 from rigd.daemon.jobs.book import Jobs
 from rigd.daemon.jobs.dispatch import Dispatcher
+from rigd.daemon.jobs.intruders import Intruders
 from rigd.daemon.jobs.monitor import JobMonitor
 from rigd.daemon.jobs.outages import Outages
+from rigd.daemon.jobs.outlook import Outlook
 from rigd.daemon.jobs.pruning import Pruner
 from rigd.daemon.jobs.reports import Reports
 from rigd.daemon.links import Links
@@ -30,6 +32,7 @@ from rigd.daemon.notify import Notifier
 from rigd.daemon.power.control import Power
 from rigd.daemon.power.energy import Meter
 from rigd.daemon.power.limits import Limits
+from rigd.daemon.probes.cudacheck import CudaCheck
 from rigd.daemon.probes.prober import Prober
 from rigd.daemon.results import ProbeResults
 from rigd.daemon.schedule import Scheduled
@@ -100,17 +103,26 @@ class Rig:
         self.jobs = Jobs(store, events, base.state_dir / "jobs", self.wake)
         self._package_dir = package_dir = "" if state_error else self._prepare_folders()
         self._package_modules = package.modules_in(package_dir)
+        runner = Runner(lambda: self.config, (package_dir, *machine.job_python_path), machine.probe_env)
+        self.results = ProbeResults(store, machine.boot_id)
+        self.cuda = CudaCheck(runner, self.results, events, self.wake)
+        self.intruders = Intruders(self.jobs, events)
         self.dispatcher = Dispatcher(self, package_dir)
         self.monitor = JobMonitor(
-            self.jobs, store, Reports(self.jobs, store, events), self.wake, self.dispatcher.pause
+            self.jobs,
+            store,
+            Reports(self.jobs, store, events),
+            self.wake,
+            self.dispatcher.pause,
+            self.cuda.take_ending,
         )
+        self.outlook = Outlook(self.jobs)
         self.pruner = Pruner(self.jobs, store)
         limits = Limits(self.cabling, base.power_file, store, events, machine.boot_id, not state_error)
         self.power = Power(
             self.cabling, limits, self.inventory, events, lambda: self.jobs.uses() | self.prober.uses()
         )
         self.registry = Registry(store, self.inventory, machine.boot_id)
-        self.results = ProbeResults(store, machine.boot_id)
         self.links = Links(lambda: self.config, self.results, self.registry.ledger.slots)
         self._log = KernelLog(machine.kernel_log, machine.boot_id)
         self.fans = Fans(lambda: self.config, self.inventory, base.power_file, store, machine.boot_id)
@@ -125,7 +137,6 @@ class Rig:
             self.fans.reports,
         )
         self.history = History()
-        runner = Runner(lambda: self.config, (package_dir, *machine.job_python_path), machine.probe_env)
         self.prober: Prober = Prober(self, runner, self.config.probes_unasked)
         self.outages = Outages(store, events, self.jobs, self.power)
         self.outages.notice(self.meter.before_boot, self.monitor)
@@ -165,11 +176,18 @@ class Rig:
             return "rigd cannot use its state; `rigctl health` says why"
         if self.config_file.config is None:
             return "the configuration has a mistake; `rigctl health` names it"
-        if self.health.reboot_signs:
-            return "reboot needed, since NVIDIA's driver has had a fatal error"
         if trouble := self._base.power_file.trouble:
             return f"its start cannot be recorded: {trouble}"
         return None
+
+    @property
+    def why_no_cuda(self) -> str | None:
+        """Returns why no job or probe can use a card for now."""
+        if self.health.mismatch:
+            return self.health.mismatch.message
+        if self.health.reboot_signs:
+            return "reboot needed, since NVIDIA's driver has had a fatal error"
+        return self.cuda.why_no_jobs
 
     def own_faults(self) -> list[Finding]:
         file, power_file = self.config_file, self._base.power_file
@@ -227,12 +245,14 @@ class Rig:
 
     def _resumed(self, slept_s: float) -> None:
         self.events.record(
-            "resume", f"the machine was suspended for {text.duration(slept_s)}; checking every cap"
+            "resume", f"the machine was suspended for {text.duration(slept_s)}; checking every cap, and CUDA"
         )
+        self.cuda.ask()
         self.wake()
 
     async def close(self) -> None:
         await self.prober.close()
+        await self.cuda.close()
         self._log.close()
 
     def review(self) -> list[Card]:
@@ -241,6 +261,7 @@ class Rig:
         def more_findings(cards: Sequence[Card]) -> list[Finding]:
             return [
                 *self.own_faults(),
+                *self.cuda.findings(),
                 *cabling_findings.find(self.cabling.resolved, cards),
             ]
 

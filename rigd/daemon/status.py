@@ -39,6 +39,7 @@ def warnings_on_cards(rig: Rig, cards: Sequence[Card]) -> list[str]:
     warnings = [*rig.inventory.warnings, *rig.power.warnings(cards), *rig.fans.warnings(cards)]
     if rig.health.reboot_signs:
         warnings.append("Reboot needed: NVIDIA's driver has had a fatal error, and no job starts until then.")
+    warnings += (f"{found.message} {found.advice}" for found in rig.cuda.findings())
     if cards and not any(card.schedulable for card in cards):
         warnings.append("No card can take a job, since each has schedulable = false in the configuration.")
     if absent := rig.cabling.resolved.absent:
@@ -53,7 +54,10 @@ def _other_warnings(rig: Rig, cards: Sequence[Card]) -> Iterator[str]:
     for job in rig.jobs.open_jobs("running"):
         if job.stall:
             idle = text.duration(max(0, time.time() - job.stall.since_unix_s))
-            yield f"Job {job.id} has made no step for {idle}. `rigctl show {job.id}` has its stacks."
+            stalled = f"Job {job.id} has made no step for {idle}{job.stall.blame}."
+            yield f"{stalled} `rigctl show {job.id}` says where each rank is."
+        if nan_step := job.progress.nan_step:
+            yield f"The loss of job {job.id} has been NaN since step {nan_step:,}, and it runs on."
     listen = rig.config.metrics.listen
     if (listen.address if listen else None) != rig.metrics_address:
         how = "run `sudo rigctl install`" if rig.machine.launcher.name == "systemd" else "restart rigd"

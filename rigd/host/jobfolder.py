@@ -10,7 +10,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
@@ -159,6 +159,15 @@ class JobFolder:
             for number in wanted
             if (each := self.read(jobfiles.observation(number), Observation))
         }
+
+    def stack_dumps(self, ranks: Iterable[int]) -> dict[int, str]:
+        """Returns what faulthandler has written for the ranks that are frozen."""
+        dumps = {}
+        for rank in ranks:
+            if file := self.open_file(jobfiles.heartbeat(rank)):
+                with file:
+                    dumps[rank] = file.read(_RECORD_LIMIT_BYTES).decode(errors="replace").partition("\n")[2]
+        return {rank: dump for rank, dump in dumps.items() if dump}
 
     def last_words(self) -> str | None:
         """Returns the last line from a supervisor that crashed."""

@@ -183,6 +183,16 @@ def _signal_supervisor(folder: Path, uid: int, number: signal.Signals) -> bool:
     return False
 
 
+def supervisor_of(pid: int) -> tuple[str, int] | None:
+    """Returns the job folder and the uid of the outermost supervisor above a process, if it has one."""
+    with suppress(psutil.Error):
+        for parent in reversed(psutil.Process(pid).parents()):
+            with suppress(psutil.Error):
+                if (words := parent.cmdline())[-3:-2] == [SUPERVISOR_MODULE]:
+                    return words[-2], parent.uids().real
+    return None
+
+
 async def kill_strays(folder: Path, uid: int, unit: str | None) -> int:
     """Kills what is left of a job whose supervisor has died, and returns how many processes that was."""
     return await asyncio.to_thread(_kill_strays, folder, uid, unit)  # /proc can block on a stuck process

@@ -3,12 +3,12 @@
 import re
 
 from rigd.host.driverlog import ADDRESS, LONGEST_TEXT, DriverLog
-from rigd.model.health import LogEntry, LogKind
+from rigd.model.health import LogEntry, LogKind, OomKill
 from rigd.model.values import parse_bus_id
 
 WORTH_PARSING = re.compile(
     rb"NVRM|PCIe Bus Error|Hardware Error|aer_status|BAR |recover|containment|reset|giving up|inaccessible"
-    rb"|Event logged|IO_PAGE_FAULT|Request device|smmu|firmware load"
+    rb"|Event logged|IO_PAGE_FAULT|Request device|smmu|firmware load|Killed process"
 )
 
 # Every pattern is matched at the start of the message. Further on, a user could have chosen the words,
@@ -27,6 +27,10 @@ _GIVEN_UP = re.compile(
     re.IGNORECASE,
 )
 _RECOVERED = re.compile(r"device recovery successful|DPC port successfully recovered", re.IGNORECASE)
+# Kernels before 5.1 give the cause on a line of its own. The process's name may hold anything.
+_OOM_KILL = re.compile(
+    r"(Memory cgroup )?(?:out of memory[^:]*: )?Killed process (\d{1,9})\b.*total-vm:(.*)", re.IGNORECASE
+)
 # These are the IOMMUs of AMD, Intel and Arm. The first pattern has the device among the event's fields.
 _IOMMU = tuple(
     map(
@@ -72,6 +76,14 @@ class LogParser:
             return self._driver.parse(message)
         if found := _FIRMWARE.match(message):
             return self._from_firmware(found[1])
+        if found := _OOM_KILL.match(message):
+            used_bytes = 1024 * sum(map(int, re.findall(r"(?:anon|shmem)-rss:(\d{1,15})kB", found[3])))
+            return LogEntry(
+                "oom",
+                None,
+                shown,
+                oom_kill=OomKill(int(found[2]), used_bytes, "limit" if found[1] else "host"),
+            )
         about = _OF_DEVICE.match(message)
         if about and (kind := self._kind_for_device(parse_bus_id(about[1]), about[2])):
             return LogEntry(

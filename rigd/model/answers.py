@@ -79,6 +79,10 @@ class History(Answer):
     circuits: Sequence[CircuitHistory]
 
 
+class LossCurve(Answer):
+    points: Sequence[tuple[int, float | None]]  # Each step has the mean loss since the one before it.
+
+
 class Events(Answer):
     events: Sequence[Event]
 

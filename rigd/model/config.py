@@ -178,7 +178,14 @@ class BenchSettings(Table, frozen=True):
 
 class Notify(Table, frozen=True):
     command: Annotated[tuple[str, ...], Meta(min_length=1)]
-    on: tuple[Literal[EventKind, "failed", "ended"], ...] = ("health", "outage", "stall", "failed")
+    on: tuple[Literal[EventKind, "failed", "ended"], ...] = (
+        "health",
+        "outage",
+        "stall",
+        "nan",
+        "intruder",
+        "failed",
+    )
     user: Name = "nobody"
 
 
@@ -188,6 +195,7 @@ class JobSettings(Table, frozen=True):
     backfill_s: Annotated[float, Meta(ge=0, le=1e9)] = 1800
     # The host memory that all jobs together may reserve with --mem.
     memory_gib: Annotated[float, Meta(gt=0, le=2**20)] | None = None
+    max_without_gpus: Annotated[int, Meta(ge=1, le=1000)] = 4  # how many jobs of --gpus none run at once
     log_limit_mib: Annotated[int, Meta(ge=1, le=2**20)] = 64
     keep_ended: Annotated[int, Meta(ge=1, le=10**9)] = 10_000
     keep_days: Annotated[float, Meta(gt=0, le=1e6)] | None = None

@@ -20,6 +20,8 @@ EventKind = Literal[
     "probe",
     "config",
     "stall",
+    "nan",
+    "intruder",
     "schedule",
 ]
 

@@ -52,6 +52,7 @@ OF_HOST: dict[str, tuple[str, str | None]] = {
     "shm": ("/dev/shm has only these MiB", "64"),
     "container": ("rigd runs in a container", None),
     "remove-ipc": ("logind removes shared memory at logout", None),
+    "cuda-dead": ("CUDA does not start although NVML answers, as after a suspend", None),
     "nccl-hang": ("all-reduce hangs unless P2P is off", None),
     "nccl-cumem": ("NCCL fails unless NCCL_CUMEM_HOST_ENABLE is 0", None),
     "nccl-broken": ("NCCL does not start, as after losing a card", None),

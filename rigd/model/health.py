@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from rigd.model.links import SlotMemory
 from rigd.model.readings import Identity, Suspect
+from rigd.runtime.jobfiles import Shortage
 
 Severity = Literal["info", "warn", "fail"]
 Verdict = Literal["ok", "warn", "fail"]
@@ -122,10 +123,19 @@ LogKind = Literal[
     "init_failed",
     "mismatch",
     "reboot",
+    "oom",
 ]
 StartFailure = Literal[
     "needs_proprietary", "needs_open", "needs_legacy", "needs_other_version", "firmware", "power"
 ]
+
+
+class OomKill(Struct, frozen=True):
+    """A process that the kernel has killed for lack of memory."""
+
+    pid: int
+    used_bytes: int
+    shortage: Shortage
 
 
 class LogEntry(Struct, frozen=True):
@@ -137,6 +147,7 @@ class LogEntry(Struct, frozen=True):
     code: int = 0  # The Xid's code; 0 for other kinds.
     recovery_action: int | None = None  # Xid 154 names it.
     cause: StartFailure | None = None
+    oom_kill: OomKill | None = None
 
 
 class FanReport(Struct, frozen=True):

@@ -14,10 +14,12 @@ from rigd.model.multirig import Batch, Seat, Word
 from rigd.model.tuning import Setpoint, TuneSettings, Tuning
 from rigd.model.values import PowerLimit
 from rigd.runtime.jobfiles import Parallelism
+from rigd.runtime.reports import TotalSource
 
 JobState = Literal["queued", "held", "running", "succeeded", "failed", "cancelled", "timed_out", "lost"]
 Kind = Literal["batch", "service", "shell"]
 Launcher = Literal["ddp", "none"]
+OnStall = Literal["keep", "fail"]
 
 ClockMhz = Annotated[int, Meta(ge=300, le=4000)]
 Priority = Annotated[int, Meta(ge=-1000, le=1000)]
@@ -105,6 +107,8 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
     source: Source | None = None
     source_file: str | None = None  # The script that `source` has the hash of.
     now: bool = False  # True to start even while a schedule starts no jobs.
+    start_at_unix_s: Annotated[float, Meta(ge=0, le=2**35)] | None = None  # The job starts no sooner.
+    on_stall: OnStall = "keep"
 
     def __post_init__(self) -> None:
         if any("\0" in word for word in (*self.command, *self.wrap, self.cwd, *self.env, *self.env.values())):
@@ -143,7 +147,8 @@ class Request(Struct, frozen=True, forbid_unknown_fields=True):
 class Want(Struct, frozen=True):
     """What a job needs to start.
 
-    It asks for `count` cards, or for those in `uuids`, or with neither for all usable ones.
+    It asks for `count` cards, or for those in `uuids`, or with neither for all usable ones, unless it
+    needs none.
     """
 
     count: int | None = None
@@ -157,10 +162,11 @@ class Want(Struct, frozen=True):
     preemptible: bool = False
     member_uid: int | None = None  # It is set for a user who is no admin, and so has the limits of [access].
     earlier_gpus: tuple[str, ...] = ()  # The bus addresses of the cards that a service last ran on.
+    no_cards: bool = False
 
     @property
     def all(self) -> bool:
-        return not (self.count or self.uuids)
+        return not (self.count or self.uuids or self.no_cards)
 
 
 class Order(Struct, frozen=True):
@@ -214,6 +220,28 @@ class Observed(Struct, frozen=True):
 class Stall(Struct, frozen=True):
     since_unix_s: float
     stacks: dict[str, str | None]  # Each rank's Python stack, by rank.
+    summary: str | None = (
+        None  # Who waits for whom, and where. It names the script's functions, so it is private.
+    )
+    culprits: tuple[int, ...] = ()  # The ranks that the others wait for.
+    is_total: bool = False  # True if no rank is doing anything.
+    is_uneven: bool = False  # True if some ranks have left the training loop before the others.
+
+    @property
+    def blame(self) -> str:
+        """Returns what any user may know of the cause, as the end of a sentence."""
+        return f", waiting for {text.numbered('rank', self.culprits)}" if self.culprits else ""
+
+
+class Progress(Struct, frozen=True):
+    """How far a job has come. A step is one of the script's own optimizer steps."""
+
+    step: int | None = None
+    total: int | None = None
+    total_source: TotalSource | None = None
+    loss: float | None = None  # That of the latest step, as a mean over the ranks. None while it is NaN.
+    eta_s: float | None = None  # The time left, while the job is making steps.
+    nan_step: int | None = None  # Set while the run has gone NaN, to the step at which it did.
 
 
 class Attempt(Struct, frozen=True):
@@ -247,8 +275,10 @@ class Job(Struct, frozen=True, kw_only=True):
     reason: str | None = None
     error: str | None = None  # An exception from the job's output, so only its user sees it.
     notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # What has gone wrong without ending the job.
     cancelling: bool = False
-    fault: str | None = None  # The failure of a card for which rigd is stopping the job.
+    fault: str | None = None  # Why rigd is stopping the job: the failure of a card, or a stall.
+    stopped_for_stall: bool = False
     preemptible: bool = False
     stepping_aside_for: int | None = None  # The job for which rigd is stopping this service.
     restarts: int = 0  # So often a service has been started again since it last ran for long.
@@ -263,6 +293,9 @@ class Job(Struct, frozen=True, kw_only=True):
     retries_left: int = 0
     priority: int = 0
     after: tuple[int, ...] = ()
+    start_at_unix_s: float | None = None
+    expected_start_unix_s: float | None = None  # An estimate, while the job is queued.
+    on_stall: OnStall = "keep"
     time_limit_s: float | None = None
     share_bytes: int | None = None
     memory_bytes: int | None = None
@@ -280,6 +313,7 @@ class Job(Struct, frozen=True, kw_only=True):
     advice: tuple[str, ...] = ()
     suggested_launcher: Launcher | None = None  # Set if the job failed for want of this --launcher.
     stall: Stall | None = None
+    progress: Progress = Progress()
     energy_j: float | None = None
     energy_complete: bool = True  # False if some of the energy went unmeasured.
     metered_unix_s: float | None = None  # The time up to which `energy_j` counts.
@@ -329,7 +363,7 @@ class Job(Struct, frozen=True, kw_only=True):
 
     def for_others(self) -> "Job":
         """Returns the job as other users see it, without the arguments and output that may hold secrets."""
-        stall = self.stall and Stall(self.stall.since_unix_s, {})
+        stall = self.stall and replace(self.stall, stacks={}, summary=None)
         earlier = tuple(replace(each, error=None) for each in self.earlier)
         private = dict.fromkeys(
             ("full_name", "command", "cwd", "error", "source_submitted", "source_started")

@@ -52,3 +52,4 @@ class Results(Struct):
     allreduce_failure: Trouble | None = None
     losses_checked: set[str] = set()  # The lost cards after which NCCL has been tried in this boot.
     nccl_broken: str | None = None  # The error with which NCCL has failed to start since a card was lost.
+    cuda_broken: str | None = None  # The error with which CUDA failed to start at its latest check.

@@ -5,9 +5,19 @@ import re
 DAY_MINUTES = 24 * 60
 WEEK_MINUTES = 7 * DAY_MINUTES
 WEEKDAYS = ("monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday")
-_TIME = re.compile(r"([0-9]{1,2})(?:[:.h]([0-9]{2})(?::00)?)?\s*(?:([ap])\.?m\.?)?")
+_TIME = re.compile(r"([0-9]{1,2})(?:[:.h]([0-9]{2})(?::([0-9]{2}))?)?\s*(?:([ap])\.?m\.?)?")
 _NAMED_TIMES = {"midnight": "0:00", "noon": "12:00"}
 _NAMED_DAYS = {"weekdays": "mon-fri", "weekend": "sat-sun", "weekends": "sat-sun"}
+
+
+def parse_clock(value: object) -> tuple[int, int, int]:
+    """Returns the hour, the minute and the second. The hour is 24 for 24:00."""
+    typed = str(value).strip().lower()
+    if match := _TIME.fullmatch(_NAMED_TIMES.get(typed, typed)):
+        (hour, minute, second), half = (int(part or 0) for part in match.groups()[:3]), match[4]
+        if max(minute, second) < 60 and (1 <= hour <= 12 if half else (hour, minute, second) <= (24, 0, 0)):
+            return hour % 12 + (12 if half == "p" else 0) if half else hour, minute, second
+    raise ValueError(f'{typed!r} is no time of day; write it like "22:00" or "10 pm"')
 
 
 class TimeOfDay(str):
@@ -15,13 +25,10 @@ class TimeOfDay(str):
 
     @classmethod
     def parse(cls, value: object) -> "TimeOfDay":
-        typed = str(value).strip().lower()
-        if match := _TIME.fullmatch(_NAMED_TIMES.get(typed, typed)):
-            hour, minute, half = int(match[1]), int(match[2] or 0), match[3]
-            if minute < 60 and (1 <= hour <= 12 if half else hour * 60 + minute <= 24 * 60):
-                hour = hour % 12 + (12 if half == "p" else 0) if half else hour % 24
-                return cls(f"{hour:02}:{minute:02}")
-        raise ValueError(f'{typed!r} is no time of day; write it like "22:00" or "10 pm"')
+        hour, minute, second = parse_clock(value)
+        if second:
+            raise ValueError(f'{str(value)!r} must be a whole minute; write it like "22:00" or "10 pm"')
+        return cls(f"{hour % 24:02}:{minute:02}")
 
     @property
     def minutes(self) -> int:

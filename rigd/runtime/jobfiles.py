@@ -25,6 +25,9 @@ NEVER_UPDATED = "never-updated.json"  # It is there while --accum has kept the s
 # A job that is being tuned writes lines of its optimizer steps so far and the monotonic time.
 STEPS = "steps"
 JOB_LOG = "job.log"
+LOSS_CURVE = "loss.json"  # The first rank on this machine writes pairs of a step and its loss.
+UNCAUGHT = "uncaught.jsonl"  # A Python process that ends with an exception appends an Uncaught.
+PROCESSES = "processes.json"  # A failed job's recent pids, each with its rank or null.
 # The daemon writes here how far an attached rigctl has read the job's log, and until when on the monotonic
 # clock the log is to wait for it.
 READER = "reader"
@@ -40,6 +43,7 @@ HALTS: dict[Halt, bytes] = {"refused": b"r", "measured": b"m", "own_ranks": b"o"
 
 # Nobody sends this real-time signal. That a Python catches it shows that the patch for Ctrl-C is in it.
 PATCHED_SIGNAL = 61
+STACK_SIGNAL = 60  # It has a rank write its stack into its heartbeat file.
 
 OUTCOME_BYTES = 4096
 LONGEST_LINE_BYTES = 2**20
@@ -64,6 +68,14 @@ def rank_log(rank: int) -> str:
 
 def observation(rank: int) -> str:
     return f"observed{rank}.json"
+
+
+def heartbeat(rank: int) -> str:
+    return f"heartbeat{rank}"
+
+
+def is_heartbeat(name: str) -> bool:
+    return name.startswith("heartbeat")
 
 
 def log_part(name: str, offset: int) -> str:
@@ -134,12 +146,22 @@ class Launch(_LaunchOptions):
     tracking: Tracking | None
 
 
+class Uncaught(TypedDict):
+    rank: int | None
+    started_monotonic_s: float
+    failed_monotonic_s: float
+    error: str
+
+
 Stop = Literal["cancelled", "timed_out", "interrupted"]
+Shortage = Literal["host", "limit"]  # which memory has run out: the host's, or what a cgroup may use
 
 
 class _OutcomeDetails(TypedDict, total=False):
     halt: Halt
+    failed_rank: int | None
     lacked_rank: bool  # True if the command failed over a missing RANK or WORLD_SIZE.
+    out_of_memory: Shortage  # Set if the job's cgroup counts a process that the kernel has killed.
     ctrl_c: bool
     ended_monotonic_s: float
     unlogged_bytes: int

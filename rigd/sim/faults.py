@@ -184,6 +184,8 @@ class Injector:
                 )
                 for board in hardware.boards:
                     hardware.ask_for_recovery(board, REBOOT_ACTION)
+            case "cuda-dead":
+                hardware.change_host(is_cuda_dead=True)
             case "stall":
                 (hardware.folder / "stall").touch()
             case "shm":

@@ -137,6 +137,7 @@ class CardState:
 class HostState:
     shm_mib: int = 32768
     nccl: str | None = None  # hang, cumem or broken
+    is_cuda_dead: bool = False
     flood_per_s: float = 0
     bad_ports: Sequence[str] = ()
 
@@ -216,6 +217,8 @@ class Hardware:
         self.start_log()
         if self.host.nccl == "broken":
             self.change_host(nccl=None)
+        if self.host.is_cuda_dead:
+            self.change_host(is_cuda_dead=False)
         for board in self.boards:
             if self.state(board).fault in ("lost", "unknown", "hung"):
                 self.change(board, fault=None)

@@ -34,6 +34,10 @@ def attach(_torch: object) -> None:
         return
     own = boards[place := int(os.environ.get("LOCAL_RANK", "0")) % len(boards)]
     as_cpu.attach(boards, place)
+    if hardware.host.is_cuda_dead:
+        patch(torch.autograd, "backward", _fail_to_start)
+        patch(torch.cuda, "set_device", _fail_to_start)
+        return
     hardware.attach(own, os.getpid(), CONTEXT_MIB)
     memory.attach(own.memory_mib * 2**20)
 
@@ -55,6 +59,10 @@ def attach(_torch: object) -> None:
         cpu_share = _core_flops() / (fastest_tflops * 1e12 * ranks_per_core)
         slowlinks.attach(slowest.busbw_gb_per_s * 1e9 * cpu_share)
         copyengine.attach(slowest.copy_gb_per_s * 1e9 * cpu_share)
+
+
+def _fail_to_start(*_: object, **__: object) -> None:
+    raise RuntimeError("CUDA unknown error")
 
 
 def _pace_compute(speed: Callable[[], float], ranks_per_core: float) -> None:

@@ -17,12 +17,12 @@ from msgspec.structs import replace
 import rigd
 from rigd.base import cudafit, jobenv
 from rigd.errors import RigError
-from rigd.host import sockets
+from rigd.host import evidence, sockets
 from rigd.host.jobfolder import JobFolder
 from rigd.model.config import JobSettings
 from rigd.model.jobs import Caller, Job, Order, Request, Want
 from rigd.model.multirig import Offer, Seat
-from rigd.policy.jobs import hints, launch, multirig, records
+from rigd.policy.jobs import causes, hints, launch, multirig, records
 from rigd.policy.jobs.ending import ending, misstarted, overruled, with_kept_blocks
 from rigd.policy.jobs.reports import Reported, fold
 from rigd.runtime import jobfiles
@@ -165,6 +165,7 @@ class Node:
         reported = Reported(folder.read(jobfiles.REPORT, Report), folder.observations())
         job = fold(job, order, reported, offer.cards, has_succeeded=end.state == "succeeded").job
         assert order.seat
+        end, job = causes.explain(end, job, evidence.of_failure(folder, job, outcome))
         job = hints.with_hints(job, order, outcome, order.seat.world_size, cards_seen_in_use=0)
         end = with_kept_blocks(end, job)
         return records.ended(job, changed(end, state="failed") if end.state == "held" else end, time.time())

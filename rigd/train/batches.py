@@ -130,6 +130,14 @@ class Feed:
         size = getattr(getattr(self.source, "batch_sampler", None), "batch_size", None)
         return size if isinstance(size, int) else None
 
+    @property
+    def batches_per_epoch(self) -> int | None:
+        """Counts them over all ranks. A stream has no count."""
+        try:
+            return len(self.source) * (1 if self._dealt else self._world.size)  # type: ignore[arg-type]
+        except (TypeError, NotImplementedError):
+            return None
+
     def sampler_state(self) -> torch.Tensor | None:
         return self.generator.get_state() if self.generator else None
 

@@ -1,6 +1,7 @@
 """The public face of rigd.train."""
 
 import atexit
+import math
 import os
 import signal
 from collections.abc import Callable, Iterable, Iterator
@@ -42,7 +43,8 @@ class Loop:
 
     `loss_fn(batch)` calls the model and returns the batch's mean loss. Where batches differ in how much
     they hold (tokens, say), it returns `(mean loss, items)`. The model is moved to this rank's device,
-    and so is each batch.
+    and so is each batch. `total_steps` or `epochs` tells rigd how long the run will be, for the time left.
+    Neither ends the loop.
     """
 
     def __init__(
@@ -58,6 +60,8 @@ class Loop:
         compress: str | None = None,
         scaler: Any = None,
         find_unused_parameters: bool = False,
+        total_steps: int | None = None,
+        epochs: int | None = None,
     ) -> None:
         asked = Sizing(parse_accum(str(accum)), global_batch, micro_batch, max_accum, efficiency)
         self._sizing, compress = settings.sizing(asked), settings.compression(compress)
@@ -66,6 +70,7 @@ class Loop:
         self._objective = Objective(model, loss_fn, self._world, scaler, find_unused_parameters)
         self._progress = Progress(seed=int(self._world.gather([torch.initial_seed() % 2**52])[0][0]))
         self._feed: Feed | None = None
+        self._total_steps, self._epochs = total_steps, epochs
         self._in_epoch = False
         self._planner = Planner(self._objective, self._world, self._sizing, compress)
         self._on_stop: Callable[[], object] | None = None
@@ -145,6 +150,7 @@ class Loop:
             )
             progress.step += 1
             progress.position += progress.window
+            self._publish(step, feed)
             if step.ends_epoch:
                 self._end_epoch(feed)
             yield step
@@ -184,6 +190,15 @@ class Loop:
         """Prints the measured speed beside the predicted, and lets go of the model. It is called at exit."""
         atexit.unregister(self.close)
         self._planner.close(has_failed=failing())
+
+    def _publish(self, step: Step, feed: Feed) -> None:
+        progress, total = self._progress, self._total_steps
+        later_epochs, batches = (self._epochs or 1) - progress.epoch - 1, feed.batches_per_epoch
+        if not total and batches and progress.window and later_epochs >= 0:
+            left = math.ceil(max(0, batches - progress.position) / progress.window)
+            total = step.number + left + later_epochs * math.ceil(batches / progress.window)
+        is_given = bool(self._total_steps or self._epochs)
+        ownership.publish_step(ownership.LoopStep(step.number, step.loss, total and int(total), is_given))
 
     def _parts(self, extra: dict[str, Any]) -> dict[str, Any]:
         return {"model": self._objective.model, "loop": self, **extra}

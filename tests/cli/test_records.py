@@ -32,6 +32,7 @@ def answers(rig):
     yield records.Submitted, (job := call("POST", "jobs", {**request, "env": rig.env()}))
     yield records.JobAnswer, call("GET", f"jobs/{job['id']}/wait")
     yield records.JobList, call("GET", "jobs")
+    yield records.LossCurve, call("GET", f"jobs/{job['id']}/loss")
     yield records.LogFrame, next(client.frames(job["id"]))
     part = {"command": ["true"], "hosts": ["a", "b"], "python": "python3"}
     yield records.OfferAnswer, call("POST", "plan/offer", part)

@@ -14,6 +14,7 @@ SIMULATED_IN_JOBS = (
     "copyengine",
     "cuda",
     "curves",
+    "driver",
     "fake_job",
     "hardware",
     "job",

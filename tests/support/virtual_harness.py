@@ -2,7 +2,7 @@
 
 The real daemon, its HTTP API, the simulator and rigctl all run in the test's own thread. Time passes only
 while the test sleeps or waits for an answer, so a test cannot race the daemon. Stand-ins replace the
-processes of the NVML worker and the supervisors, and there are no probes.
+processes of the NVML worker and the supervisors, and the only probe is the check of CUDA.
 """
 
 import asyncio
@@ -33,6 +33,7 @@ from rigd.daemon.lifecycle import Daemon
 from rigd.errors import EXIT_CANCELLED, RigError
 from rigd.host import nvml, nvml_watch, nvml_worker, sockets
 from rigd.host.nvml_protocol import Glance, Hello, Question, Watching, Xid
+from rigd.host.probe import Failed
 from rigd.runtime import jobfiles
 from rigd.sim import faults, rigfile
 from rigd.sim.hardware import Hardware
@@ -340,7 +341,10 @@ def started(folder, sim, config):
         assert rigd.WORKER_MODULE in command, f"{command} needs real processes"
         return _Worker(folder / "state" / "sim", *command[command.index(rigd.WORKER_MODULE) + 1 :])
 
-    def refuse_probe(*_):
+    def refuse_probe(_runner, task, *_):
+        if task["kind"] == "driver":
+            is_dead = Hardware(folder / "state" / "sim").host.is_cuda_dead
+            return asyncio.sleep(0.3, Failed(None, "cuInit returns 999", True) if is_dead else None)
         loop.call_exception_handler({"message": "a probe needs real processes"})
         return asyncio.Event().wait()
 

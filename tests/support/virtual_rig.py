@@ -214,7 +214,9 @@ class World:
         stand_ins: dict[str, object] = {
             "asyncio.create_subprocess_exec": spawn,
             "rigd.host.child.kill": Worker.kill,
-            "rigd.host.probe.Runner.run": lambda _, __, cards, *rest: self._probe([c.uuid for c in cards]),
+            "rigd.host.probe.Runner.run": lambda _, task, cards, *rest: (
+                asyncio.sleep(0.3) if task["kind"] == "driver" else self._probe([c.uuid for c in cards])
+            ),
             "rigd.base.pcifiles.aer_errors": lambda *_: None,
             "rigd.host.sysfs.Sysfs.slots": lambda _: [
                 card.slot for card in sorted(self.cards, key=lambda c: c.bus)

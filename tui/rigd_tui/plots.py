@@ -24,6 +24,7 @@ class Plot:
     top: float = 1  # the scale reaches at least this
     bottom: float = 0
     limit: float | None = None  # It is drawn as a line.
+    ends: tuple[str, str] | None = None  # The labels of an axis that is not time.
 
 
 def total(many: Sequence[Series]) -> list[float | None]:
@@ -44,8 +45,8 @@ def resample(values: Series, width: int) -> list[float | None]:
 
 def draw(plot: Plot, width: int, height: int) -> list[Line]:
     rows, columns = height - 2, resample(plot.values, max(1, width - _AXIS_WIDTH))
-    top = max(plot.top, plot.limit or 0, *(value or 0 for value in columns))
-    reach = top - plot.bottom
+    top = max(plot.top, plot.limit or plot.top, *(value for value in columns if value is not None))
+    reach = top - plot.bottom or 1
     # A known zero keeps a sliver, which tells it from a gap.
     eighths = [0 if v is None else max(1, round((v - plot.bottom) / reach * rows * 8)) for v in columns]
     limit_row = math.ceil((plot.limit - plot.bottom) / reach * rows) - 1 if plot.limit else None
@@ -61,8 +62,8 @@ def draw(plot: Plot, width: int, height: int) -> list[Line]:
         else:
             line.append((cells, plot.tone))
         lines.append(line)
-    ago = f"{' ' * _AXIS_WIDTH}{len(plot.values) // 60} min ago"
-    return [*lines, ink.spread(ink.span(ago, "dim"), ink.span("now", "dim"), width)]
+    first, last = plot.ends or (f"{len(plot.values) // 60} min ago", "now")
+    return [*lines, ink.spread(ink.span(" " * _AXIS_WIDTH + first, "dim"), ink.span(last, "dim"), width)]
 
 
 def _number(value: float) -> str:

@@ -69,7 +69,7 @@ def _words(value: str) -> list[str]:
 
 
 def add_gpus(parser: Parser) -> None:
-    meaning = "all, free, a count, or a list such as 0-3,6 or `2,` (default: 1)"
+    meaning = "all, free, none, a count, or a list such as 0-3,6 or `2,` (default: 1)"
     parser.add_argument("--gpus", metavar="CARDS", default="1", help=meaning)
 
 
@@ -177,7 +177,9 @@ def parse(parser: Parser, arguments: list[str]) -> JobArguments:
     program = commands.program_of(command, script, python)
     runs_python = bool(program and program.runs_python)
     for_each_card = program.starts_for_each_card if program else not command  # `plan` may have none.
-    if "detach" in options and options.service:  # RIGD_ACCUM and RIGD_FAST are meant for training.
+    if "detach" in options and (
+        options.service or options.gpus.strip().lower() == "none"
+    ):  # RIGD_ACCUM and RIGD_FAST are meant for training.
         options.launcher, options.fast = options.launcher or "none", bool(options.fast)
     elif options.accum is None:
         options.accum = os.environ.get("RIGD_ACCUM") if options.global_batch is None else None

@@ -26,6 +26,18 @@ def add(parser: Parser, for_batches: bool = True) -> None:
             action="extend",
             help="start once these have succeeded",
         )
+        add(
+            "--at",
+            metavar="TIME",
+            type=_start_time,
+            help="start no sooner than this, such as 22:00 or 'sat 8:00'",
+        )
+        add(
+            "--on-stall",
+            choices=("keep", "fail"),
+            default="keep",
+            help="fail ends a stalled job, so that --retries can run it again (default: keep)",
+        )
         add("--hold", action="store_true", help="do not start until `rigctl release`")
         add(
             "--retries", metavar="N", type=_retries, default=0, help="run it again if it fails, up to N times"
@@ -58,6 +70,8 @@ def request(options: argparse.Namespace) -> "records.Request":
         "priority": options.priority,
         "after": sorted(set(options.after or ())),
         "hold": options.hold,
+        "start_at_unix_s": options.at,
+        "on_stall": options.on_stall,
         "now": options.now,
         "retries": options.retries,
         "sweep": sweep,
@@ -73,6 +87,12 @@ def _name(value: str) -> str:
     if not 1 <= len(value.strip()) <= 200:
         raise argparse.ArgumentTypeError("a name has 1 to 200 characters")
     return value.strip()
+
+
+def _start_time(value: str) -> float:
+    from rigd.cli.jobs import starttime  # Other jobs start sooner without datetime.
+
+    return starttime.parse(value)
 
 
 def _retries(value: str) -> int:

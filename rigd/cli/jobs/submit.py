@@ -64,7 +64,7 @@ def until_started(
 ) -> "records.JobAnswer":
     signal.pthread_sigmask(signal.SIG_UNBLOCK, interrupts)
     announce(job, None)
-    while job["state"] == "queued" or (job["state"] == "held" and not job["gpus"]):
+    while job["state"] == "queued" or (job["state"] == "held" and not job["started_unix_s"]):
         before, job = job, attach.wait_for(client, job["id"], "started", timeout_s=2)
         announce(job, before)
     return job
@@ -122,7 +122,7 @@ def check(asked: jobargs.JobArguments, read_hardware: "Callable[[], preflight.Ha
         options.python and commands.unheeded_python(command, options.python),
     ]
     several = request["gpus"].strip() != "1" and not request["gpus"].endswith(",")
-    if asked.python:
+    if asked.python and request["gpus"].strip().lower() != "none":
         from rigd.cli.jobs import preflight  # other commands start sooner without it
 
         trains, folder = options.launcher != "none", os.path.dirname(request["script"] or "")
@@ -180,3 +180,5 @@ def announce(job: "records.JobAnswer", before: "records.JobAnswer | None") -> No
         note(f"job {job['id']} started on {text.numbered(kind, job['gpu_indices'])}")
         for line in job["notes"]:
             note(line)
+    elif job["started_unix_s"]:
+        note(f"job {job['id']} started without a card")

@@ -38,6 +38,7 @@ def check(asked: jobargs.JobArguments) -> None:
         "--service": options.service,
         "--sweep": options.sweep,
         "--hold": options.hold,
+        "--at": options.at,
         "--layouts": options.layouts,
     }
     if clash := next((option for option, value in given.items() if value), None):

@@ -11,7 +11,7 @@ EXAMPLES = """examples:
 def build_parser() -> Parser:
     parser = several.parser("release", DESCRIPTION, EXAMPLES)
     parser.add_argument(
-        "--now", action="store_true", help="let them start although the schedule starts no job"
+        "--now", action="store_true", help="let them start although the schedule or their --at says later"
     )
     return parser
 

@@ -27,6 +27,8 @@ EXAMPLES = """examples:
   rigctl run -i train.py
   rigctl run -d --service --preemptible --gpus 3, -- llama-server -m model.gguf
   rigctl run -d eval.py --after 12 --retries 2
+  rigctl run -d train.py --at 22:00 --on-stall fail --retries 2
+  rigctl run -d tokenize_data.py --gpus none
   rigctl run -d --gpus 1 -- sh -c 'make eval'"""
 
 

@@ -22,6 +22,7 @@ def build_parser() -> Parser:
     add_power_options(parser)
     queueargs.add(parser, for_batches=False)
     parser.set_defaults(python=None, launcher="none", after=None, hold=False, retries=0, sweep=None)
+    parser.set_defaults(at=None, on_stall="keep")
     return parser
 
 

@@ -35,6 +35,8 @@ def main(arguments: list[str]) -> int:
         "Idle for": job["idle_s"] and text.duration(job["idle_s"]),
         "Exit code": job["exit_code"],
         "Reason": job["reason"],
+        "Stall": rows.job_remark(job) if rows.job_state(job) == "stalled" else None,
+        **rows.job_progress(job),
         "User": job["user"],
         "Command": job["command"] and shlex.join(job["command"]),
         "Folder": job["cwd"],
@@ -51,6 +53,8 @@ def main(arguments: list[str]) -> int:
         "Memory": job["memory_bytes"] and f"{text.gib(job['memory_bytes'])} of the host's",
         "Priority": job["priority"] or None,
         "After": text.numbered("job", job["after"]) if job["after"] else None,
+        "At": job["start_at_unix_s"] and text.moment(job["start_at_unix_s"]),
+        "On stall": "fail" if job["on_stall"] == "fail" else None,
         "Limit": job["time_limit_s"] and text.duration(job["time_limit_s"]),
         "Attempt": job["attempt"] if job["attempt"] > 1 else None,
         "Retries": f"{job['retries_left']} left" if job["retries_left"] else None,
@@ -66,7 +70,7 @@ def main(arguments: list[str]) -> int:
     if job["measured"]:
         predicted = batchplan.Plan(efficiency=job["plan"]["efficiency"], step_s=job["plan"]["step_s"])
         lines.append(batchplan.compare(batchplan.Measured(**job["measured"]), predicted))
-    if lines := [*lines, *job["advice"]]:
+    if lines := [*lines, *job["advice"], *(f"Warning: {line}" for line in job["warnings"])]:
         say("", *lines)
     if job["stall"]:
         _print_stall(job["stall"])

@@ -29,9 +29,9 @@ def main(arguments: list[str]) -> int:
     print_budgets(status)
     if status["running_jobs"]:
         print()
-        cells = list(map(rows.job_row, status["running_jobs"]))
+        header, *cells = rows.with_known_progress(list(map(rows.job_row, status["running_jobs"])))
         end = None if any(row[-1] for row in cells) else -1
-        print_table(rows.JOB_HEADER[:end], (row[:end] for row in cells))
+        print_table(header[:end], (row[:end] for row in cells))
     if status["queued_jobs"]:
         say("", f"{text.counted(status['queued_jobs'], 'job')} queued; `rigctl jobs` says why.")
     if status["held_jobs"]:

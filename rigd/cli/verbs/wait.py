@@ -1,10 +1,11 @@
 import sys
 
+from rigd.base import text
 from rigd.base.options import Parser
 from rigd.cli.common import ending, note, say
 from rigd.cli.jobs import several
 from rigd.cli.jobs.attach import retry_if_cut_off, until_ended
-from rigd.client import Client
+from rigd.client import Client, rows
 
 DESCRIPTION = "Waits for a job to end, and exits with its code. Of several, with the first that is not 0."
 EXAMPLES = """examples:
@@ -30,7 +31,8 @@ def wait(client: Client, job_ids: list[int], as_json: bool) -> int:
             note(ending(job))
         job |= until_ended(client, job)
         if not as_json:
-            say(ending(job))
+            loss = rows.job_loss(job)
+            say(ending(job) if loss == text.UNKNOWN else f"{ending(job)} (last loss {loss})")
             sys.stdout.flush()
     if as_json:
         several.report(jobs, len(job_ids), as_json)

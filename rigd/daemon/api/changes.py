@@ -77,15 +77,18 @@ def prioritise(rig: Rig, jobs: Sequence[Job], priority: int) -> Refusals:
 
 
 def release(rig: Rig, jobs: Sequence[Job], now: bool = False) -> Refusals:
-    """With `now`, the jobs may start although a schedule starts none."""
+    """With `now`, the jobs may start although a schedule starts none, and before their --at."""
     again = _Retrying(rig, {"now": now})
 
     def change(job: Job) -> Change:
-        if job.state == "held" and job.gpus:  # It was cut short.
+        if job.state == "held" and job.started_unix_s:  # It was cut short.
             return again.change(job)
         entry = _waiting(rig, job)
-        order = replace(entry.order, request=replace(entry.order.request, now=True)) if now else None
-        return Change(entry, replace(job, state="queued", reason=None), order)
+        job, order = replace(job, state="queued", reason=None), entry.order
+        if not now:
+            return Change(entry, job)
+        request = replace(order.request, now=True, start_at_unix_s=None)
+        return Change(entry, replace(job, start_at_unix_s=None), replace(order, request=request))
 
     return _queue(rig, *_stage(jobs, change))
 
@@ -146,11 +149,13 @@ class _Retrying:
         if not (job.ended or job.state == "held"):
             raise RigError(f"job {job.id} is {job.state} already.", "`rigctl jobs` shows the queue.")
         submission.require_own_scheduler(rig)
-        after = self._still_to_follow(order.request.after, bool(job.gpus))
+        after = self._still_to_follow(order.request.after, bool(job.started_unix_s))
         request = replace(
             retrying.with_arguments(order.request, self._arguments), after=after, **self._fields
         )
         kinds.check(request)
+        if order.want.no_cards and "gpus" not in self._fields:
+            kinds.check_without_cards(request)
         order = self._changed(
             job, replace(order, request=request, was_cut_short=False, is_crash_reported=False)
         )

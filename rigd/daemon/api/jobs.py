@@ -16,6 +16,7 @@ from rigd.daemon.api.call import Call, Count, Fields, Seconds, refusal_of
 from rigd.daemon.jobs.book import Until
 from rigd.errors import BadInput, Forbidden
 from rigd.host.joblog import LogReader
+from rigd.model import answers
 from rigd.model.jobs import Bytes, ClockMhz, Job, JobId, Priority, Request, TimeLimit, Token
 from rigd.model.multirig import Seat
 from rigd.policy.jobs import members
@@ -138,9 +139,13 @@ def _row(call: Call, job: Job) -> tuple[str, ...]:
     may_read = call.may_read(job)
     if entry and entry.row and entry.row[0] is job and entry.row[1] == may_read:
         return entry.row[2]
-    row = rows.job_row(
-        cast(Any, {**msgspec.structs.asdict(call.view(job)), "plan": {"accum": job.plan.accum}})
-    )
+    shown, asdict = call.view(job), msgspec.structs.asdict
+    parts = {
+        "plan": {"accum": job.plan.accum},
+        "progress": asdict(job.progress),
+        "stall": shown.stall and asdict(shown.stall),
+    }
+    row = rows.job_row(cast(Any, asdict(shown) | parts))
     if entry:
         entry.row = job, may_read, row
     return row
@@ -148,6 +153,11 @@ def _row(call: Call, job: Job) -> tuple[str, ...]:
 
 async def show(call: Call) -> object:
     return _shown(call, call.job)
+
+
+async def loss(call: Call) -> answers.LossCurve:
+    points = call.rig.jobs.folder(call.job).read(jobfiles.LOSS_CURVE, list[tuple[int, float | None]])
+    return {"simulated": call.rig.simulated, "points": points or []}
 
 
 async def wait(call: Call) -> object:

@@ -127,6 +127,7 @@ ROUTES: tuple[tuple[str, str, Access, Handler], ...] = (
     ("GET", "/v1/jobs", "user", jobs.jobs),
     ("GET", "/v1/jobs/table", "user", jobs.table),
     ("GET", _JOB, "user", jobs.show),
+    ("GET", _JOB + "/loss", "user", jobs.loss),
     ("GET", _JOB + "/wait", "user", jobs.wait),
     ("GET", _JOB + "/log", "private", jobs.log),
     *(

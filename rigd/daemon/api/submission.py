@@ -41,6 +41,8 @@ def offer_of(rig: Rig, order: Order, cards: Sequence[Card]) -> Offer:
 def _cards_for(rig: Rig, caller: Caller, request: Request) -> tuple[Order, list[Card], Sequence[str]]:
     """Returns the order, its cards with the caps that they would have, and why they were chosen."""
     order = build_order(rig, caller, request)
+    if order.want.no_cards:
+        raise BadInput("a job with --gpus none has no cards to plan for.", "Run it, or ask for cards.")
     choice = rig.dispatcher.preview(order.want)
     if isinstance(choice, Wait):
         raise RigError(f"the job would be {choice.reason}.", "`rigctl status` shows the cards.")
@@ -55,8 +57,8 @@ def plan(rig: Rig, caller: Caller, request: Request, seat: Seat | None = None) -
     else:
         result = forecast(request, cards, rig.store.profiles(caller.uid), rig.links.benches(rig.cards()))
     notes = (*why, *job_power.notes(replace(request, clock_mhz=None), cards))
-    if rig.why_no_jobs:
-        notes = (f"No job can start now: {rig.why_no_jobs}.", *notes)
+    if why_not := rig.why_no_jobs or rig.why_no_cuda:
+        notes = (f"No job can start now: {why_not}.", *notes)
     return replace(result, reasons=(*notes, *result.reasons, *launch.advice_on_accum(request, result)))
 
 
@@ -128,11 +130,13 @@ def check_dependency(rig: Rig, job_id: int) -> None:
 def build_order(rig: Rig, caller: Caller, request: Request) -> Order:
     kinds.check(request)
     cards, fault = rig.cards(), rig.inventory.nvml.fault
-    if fault and not any(card.uuid for card in cards):
+    if fault and not any(card.uuid for card in cards) and not cardlist.is_word(request.gpus, "none", cards):
         raise RigError(f"no card can be seen: {fault.message}.", "Try again when `rigctl status` lists them.")
     if request.now and not rig.is_admin(caller):
         raise members.not_for_members("let a job through the schedule", "Leave out --now")
-    order = within_limits(rig, with_power(rig, Order(caller, request, cardlist.want(request, cards))))
+    if (want := cardlist.want(request, cards)).no_cards:
+        kinds.check_without_cards(request)
+    order = within_limits(rig, with_power(rig, Order(caller, request, want)))
     require_room(rig, order.want, cards)
     return order
 

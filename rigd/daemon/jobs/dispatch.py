@@ -69,6 +69,8 @@ class Surroundings(Protocol):
     def config(self) -> Config: ...
     @property
     def why_no_jobs(self) -> str | None: ...
+    @property
+    def why_no_cuda(self) -> str | None: ...
     def cards(self) -> list[Card]: ...
     def mend_folders(self) -> None: ...
     def wake(self) -> None: ...
@@ -76,6 +78,7 @@ class Surroundings(Protocol):
 
 class Dispatcher:
     def __init__(self, rig: Surroundings, package_dir: str) -> None:
+        self.in_order: list[OpenJob] = []  # The jobs that the latest pass has considered, in its order.
         self._rig = rig
         self._package_dir = package_dir
         self._pause: tuple[float, str] | None = None  # until when, and why
@@ -93,6 +96,8 @@ class Dispatcher:
     def plan(self, order: Order, cards: Sequence[Card]) -> tuple[Plan, Forecast]:
         """Returns the plan, and the forecast behind it."""
         rig, request = self._rig, order.request
+        if order.want.no_cards:
+            return Plan(), Forecast((), None, None, None, None, None, None, (), None, None)
         if seat := order.seat:
             foreseen, measured = multirig.forecast(request, seat), multirig.is_measured(seat)
         else:
@@ -109,10 +114,11 @@ class Dispatcher:
         """
         rig, jobs = self._rig, self._rig.jobs
         if not (jobs.entries("queued") and not jobs.stopping):
-            jobs.starting = []
+            jobs.starting = self.in_order = []
             return False
         rig.power.replan()
-        self._decide(self._free_to_start())
+        self._decide(free := self._free_to_start())
+        self.in_order = free
         rig.power.replan()
         if self._held_after_outage():
             return False
@@ -153,6 +159,8 @@ class Dispatcher:
     def _own_reason_to_wait(self, entry: OpenJob, now: float) -> str | None:
         if entry.gate and entry.gate.pending:
             return entry.gate.reason
+        if (start_at_unix_s := entry.job.start_at_unix_s) and time.time() < start_at_unix_s:
+            return f"waiting until {text.moment(start_at_unix_s)}, by its --at"
         if entry.failed_launch and now < entry.failed_launch[0]:
             return f"waiting to try again, since it could not start: {entry.failed_launch[1]}"
         job, order, scheduled, access = (
@@ -165,7 +173,11 @@ class Dispatcher:
             when = schedule.until(scheduled.jobs_start_unix_s)
             return f"waiting {when} by the schedule; `rigctl release {job.id} --now` lets it through"
         is_rationed = access.max_monthly_kwh and order.want.member_uid is not None
-        if is_rationed and (why := members.over_energy(self._rig.meter.kwh_this_month(job.uid), access)):
+        if (
+            is_rationed
+            and not order.want.no_cards
+            and (why := members.over_energy(self._rig.meter.kwh_this_month(job.uid), access))
+        ):
             return why
         if self._rig.prober.nccl_checks.has_failed(entry.order):
             return "waiting: reboot needed, since its torch's NCCL no longer starts after a card was lost"
@@ -219,7 +231,8 @@ class Dispatcher:
         if settings.scheduler != "rigd":
             paused = f"[jobs] scheduler leaves the cards to {settings.scheduler}"
         stops = queue.Stops(
-            rig.health.mismatch.message if rig.health.mismatch else rig.why_no_jobs or paused,
+            rig.why_no_jobs or paused,
+            rig.why_no_cuda,
             "reboot needed, since NCCL no longer starts after a card was lost"
             if rig.results.record.nccl_broken
             else None,
@@ -243,6 +256,8 @@ class Dispatcher:
             endless.among(running, settings.backfill_s),
             rig.config.access.max_cards,
             {job.id: job.uid for job in running},
+            [job.id for job in running if not job.gpus],
+            settings.max_without_gpus,
         )
 
     def preview(self, want: Want) -> Start | Wait:
@@ -296,9 +311,10 @@ class Dispatcher:
             state="running",
             gpus=tuple(card.bus_id for card in cards),
             gpu_indices=tuple(card.index or 0 for card in cards),
-            ranks=len(cards) if order.request.launcher == "ddp" else 1,
+            ranks=max(1, len(cards)) if order.request.launcher == "ddp" else 1,
             first_rank=seat.first_rank if seat else 0,
             reason=None,
+            expected_start_unix_s=None,
             notes=(*order.notes, *notes, *self._notes(order, cards, setting)),
             plan=plan,
             micro_batches=plan.micro_batches(seat.world_size if seat else len(cards)),
@@ -334,7 +350,7 @@ class Dispatcher:
         )
         rig.monitor.follow(entry, launcher.start(spawn))
         self._last_start[job.uid] = max(self._last_start.values(), default=0) + 1
-        message = f"job {job.id}: {job.name} of {job.user} started on {name_cards(cards)}"
+        message = f"job {job.id}: {job.name} of {job.user} started on {name_cards(cards) or 'no card'}"
         rig.events.record("job", message, job.gpus, job.id)
 
     def _setting(
@@ -354,7 +370,7 @@ class Dispatcher:
                 card.minor for card in rig.cards() if card.index is not None and card.bus_id not in own
             ],
             cpus=[near.get(card.bus_id, ()) for card in cards],
-            rig=multirig.describe(order.seat) if order.seat else describe_rig(cards),
+            rig=multirig.describe(order.seat) if order.seat else describe_rig(cards) if cards else [],
             folder=folder,
             ports=(master_port, ras_port),
             nccl_env={k: v for k, v in works.env.items() if k not in order.request.env} if works else {},

@@ -16,10 +16,12 @@ from rigd.daemon.jobs.run import Run
 from rigd.daemon.power.energy import Meter
 from rigd.daemon.store.store import Store
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, RigError
+from rigd.host import evidence
 from rigd.model.cards import Card
 from rigd.model.config import J_PER_KWH, Config, EnergySettings
+from rigd.model.health import OomKill
 from rigd.model.jobs import Job, Source
-from rigd.policy.jobs import hints, kinds, multirig, records, retry
+from rigd.policy.jobs import causes, hints, kinds, multirig, records, retry
 from rigd.policy.jobs.ending import Ending, ending, misstarted, overruled, unanswered, with_kept_blocks
 from rigd.policy.power.energy import Span
 from rigd.runtime import jobfiles
@@ -33,7 +35,10 @@ class JobMonitor:
         reports: Reports,
         wake: Callable[[], None],
         pause_queue: Callable[[str], None],
+        on_ending: Callable[[Job], None],
     ) -> None:
+        """`on_ending` gets the record of each attempt as it ends."""
+        self._on_ending = on_ending
         self._jobs = jobs
         self._store = store
         self._reports = reports
@@ -109,14 +114,19 @@ class JobMonitor:
         ):
             self._jobs.update(entry, replace(job, source_started=found))
 
-    def finish(self, cards: Sequence[Card], read_since: Callable[[Sequence[str], float], bool]) -> None:
+    def finish(
+        self,
+        cards: Sequence[Card],
+        read_since: Callable[[Sequence[str], float], bool],
+        oom_kills: Callable[[], Sequence[OomKill]],
+    ) -> None:
         for entry, run, own in self._running(cards):
             undoing = any(card.cap.state == "pending" and card.state == "busy" for card in own)
             # On an older reading, the job's own last processes would pass for foreign use.
             if run.exited_at is not None and read_since(entry.job.gpus, run.exited_at) and not undoing:
                 self._reports.take(entry, run, own)
                 with self._store.attempting(f"what became of job {entry.job.id}"):
-                    self._finish(entry, run, cards)
+                    self._finish(entry, run, cards, oom_kills())
         self._jobs.flush()
 
     def _running(self, cards: Sequence[Card]) -> list[tuple[OpenJob, Run, list[Card]]]:
@@ -126,7 +136,7 @@ class JobMonitor:
             if entry.run
         ]
 
-    def _finish(self, entry: OpenJob, run: Run, cards: Sequence[Card]) -> None:
+    def _finish(self, entry: OpenJob, run: Run, cards: Sequence[Card], oom_kills: Sequence[OomKill]) -> None:
         if run.outcome is None and run.folder.is_unused():
             self._never_started(entry, run)
             return
@@ -141,12 +151,15 @@ class JobMonitor:
         if run.outcome and (unlogged_bytes := run.outcome.get("unlogged_bytes", 0)) > 0:
             note = f"{text.size(unlogged_bytes)} of its output could not be written to its log."
             job = replace(job, unlogged_bytes=unlogged_bytes, notes=(*job.notes, note))
+        if end.state == "failed":
+            end, job = causes.explain(end, job, evidence.of_failure(run.folder, job, run.outcome, oom_kills))
         job = hints.with_hints(job, entry.order, run.outcome, entry.all_cards, len(entry.gpus_seen_in_use))
         self._jobs.update(entry, job)
         end = with_kept_blocks(end, job)
         final: Ending | None = end
         objections = (run.folder.read(name, str) for name in (jobfiles.REFUSAL, jobfiles.NEVER_UPDATED))
         failure = overruled(end, *objections) or misstarted(run.outcome, entry.order)
+        self._on_ending(records.ended(job, failure or end, time.time()))
         if failure and not (tuning and tuning.complete):
             final = failure
         elif job.retries_left and end.state in ("failed", "lost", "held") and not job.cancelling:

@@ -52,7 +52,7 @@ class Outages:
         if not (outage := self.latest):
             return None
         cut_short = [entry.job for job_id in outage.job_ids if (entry := self._jobs.entry(job_id))]
-        shown = any(job.state == "held" and job.gpus for job in cut_short)
+        shown = any(job.state == "held" and job.started_unix_s for job in cut_short)
         if not outage.job_ids or any(job.kind == "service" for job in cut_short):  # Nobody has had to look.
             shown |= time.time() - outage.noticed_unix_s < SHOWN_S
         return energy.describe_outage(outage) if shown else None
@@ -71,9 +71,13 @@ class Outages:
         for ahead, entry in enumerate(starting):
             own = entry.uses(stopping=False).keys()
             working.update(own)
-            if entry.job.id in self._caution.job_ids and (
-                where := policy.repeated_on(
-                    self._power.loads_w(own), self._power.loads_w(working), self._caution.loads_w
+            if (
+                own
+                and entry.job.id in self._caution.job_ids
+                and (
+                    where := policy.repeated_on(
+                        self._power.loads_w(own), self._power.loads_w(working), self._caution.loads_w
+                    )
                 )
             ):
                 self._hold_all_like(entry, where, spared=starting[:ahead])

@@ -1,4 +1,4 @@
-"""Takes in what a job's ranks report of themselves: its plan, its figures, and whether it has stalled."""
+"""Takes in what a job's ranks report of themselves: its plan, its progress, and whether it has stalled."""
 
 import time
 from collections.abc import Sequence
@@ -13,9 +13,10 @@ from rigd.daemon.jobs.book import Jobs
 from rigd.daemon.jobs.openjob import OpenJob
 from rigd.daemon.jobs.run import Run
 from rigd.daemon.store.store import Store
+from rigd.host import evidence
 from rigd.model.cards import Card
-from rigd.model.jobs import Profile
-from rigd.policy.jobs import observation
+from rigd.model.jobs import Profile, Stall
+from rigd.policy.jobs import causes, hangs, observation, progress
 from rigd.policy.jobs.placement import link_busbw_gb_per_s
 from rigd.policy.jobs.reports import Reported, fold
 from rigd.runtime import jobfiles
@@ -51,9 +52,13 @@ class Reports:
             self._jobs.update(entry, folded.job)
         if folded.observed_timing:
             self._remember_if_due(entry, run, cards, folded.observed_timing)
+        if (nan_step := entry.job.progress.nan_step) and not before.progress.nan_step:
+            self._report_nan(entry, nan_step)
         may_stall = entry.order.request.observe and not before.interactive  # A debugger stops it on purpose.
-        if reported.ranks and run.exited_at is None and may_stall:
-            self._notice_stall(entry, reported.ranks)
+        if reported.ranks and run.exited_at is None and may_stall and not entry.job.fault:
+            self._notice_stall(entry, run, reported.ranks)
+        if stall := entry.job.stall:
+            self._drop_forecasts(entry, stall)
 
     def _remember_if_due(self, entry: OpenJob, run: Run, cards: Sequence[Card], timing: Timing) -> None:
         """Stores what was observed ever more rarely, since the figures settle."""
@@ -96,20 +101,41 @@ class Reports:
             self._store.save_profile(job.uid, profile)
             run.remembered = steps, job.plan
 
-    def _notice_stall(self, entry: OpenJob, ranks: observation.Observations) -> None:
+    def _report_nan(self, entry: OpenJob, nan_step: int) -> None:
+        """Tells of the first time only, since a script that rolls back may go NaN again and again."""
+        job = entry.job
+        if not any(map(progress.is_nan_warning, job.warnings)):
+            self._jobs.note(entry, replace(job, warnings=(*job.warnings, progress.nan_warning(nan_step))))
+            message = f"job {job.id}: its loss became NaN at step {nan_step:,} ({job.name} of {job.user})"
+            self._events.record("nan", message, job.gpus, job.id)
+
+    def _drop_forecasts(self, entry: OpenJob, stall: Stall) -> None:
+        """The time left and the slowest rank were measured before the stall, and would mislead."""
+        job, advice = entry.job, (causes.UNEVEN_ADVICE,) if stall.is_uneven else ()
+        if not (entry.run and entry.run.succeeded):
+            self._jobs.update(entry, replace(job, advice=advice, progress=replace(job.progress, eta_s=None)))
+
+    def _notice_stall(self, entry: OpenJob, run: Run, ranks: observation.Observations) -> None:
         # The ranks give their deadlines as dates, which mean nothing until they have written them anew.
         if abs((offset_s := time.time() - time.monotonic()) - self._date_offset_s) > 1:
             self._date_offset_s, self._date_set_at = offset_s, time.monotonic()
         if time.monotonic() - self._date_set_at < AFTER_DATE_CHANGE_S:
             return
-        job, stall = entry.job, observation.stall(ranks, time.time())
+        job = entry.job
+        stall = hangs.stall(evidence.of_ranks(run.folder, job, ranks), time.time())
         self._jobs.update(entry, replace(job, stall=stall))
-        if stall and not job.stall:
-            idle = text.duration(max(0, time.time() - stall.since_unix_s))
-            message = (
-                f"job {job.id} has made no step for {idle}; `rigctl show {job.id}` has each rank's stack"
-            )
+        if not stall:
+            return
+        stalled = (
+            f"has made no step for {text.duration(max(0, time.time() - stall.since_unix_s))}{stall.blame}"
+        )
+        if not job.stall:
+            message = f"job {job.id} {stalled}; `rigctl show {job.id}` says where each rank is"
             self._events.record("stall", message, job.gpus, job.id)
+        if job.on_stall == "fail" and stall.is_total and not job.cancelling:
+            fault = f"--on-stall is fail and it {stalled}"
+            self._jobs.note(entry, replace(entry.job, fault=fault, stopped_for_stall=True))
+            run.stop()
 
 
 def _accum_to_resume_with(entry: OpenJob) -> int | None:

@@ -7,7 +7,7 @@ from rigd.model.jobs import Order
 
 def _torch_of(order: Order) -> tuple[int, str] | None:
     """Returns the user and the Python of a job that may need NCCL."""
-    is_alone = order.want.count == 1 or len(order.want.uuids) == 1
+    is_alone = order.want.count == 1 or len(order.want.uuids) == 1 or order.want.no_cards
     return (order.caller.uid, order.request.python) if order.request.python and not is_alone else None
 
 

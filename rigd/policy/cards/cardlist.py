@@ -21,6 +21,11 @@ def is_all(spec: str) -> bool:
     return spec.strip().lower() == "all"
 
 
+def is_word(spec: str, word: str, cards: Sequence[Card]) -> bool:
+    """A card that its owner has named "free" or "none" goes before the word."""
+    return fold_name(spec) == word and word not in (fold_name(card.name or "") for card in cards)
+
+
 def select(spec: str, cards: Sequence[Card]) -> list[Card]:
     """Returns the cards that `spec` names, each once and in the order given. A bare number is an index."""
     if is_all(spec):
@@ -55,6 +60,8 @@ def want(request: Request, cards: Sequence[Card]) -> Want:
     spec = request.gpus
     needs = request.min_vram_bytes, request.share_bytes, request.memory_bytes, request.time_limit_s
     asked = Want(None, (), *needs, kind=request.kind, preemptible=request.preemptible)
+    if is_word(spec, "none", cards):
+        return replace(asked, no_cards=True)
     if not any(map(may_serve, cards)):
         raise BadInput("no card of this rig can take a job.", "`rigctl status` says why.")
     if not (fitting := [card for card in cards if may_serve(card) and not vram.too_small(asked, card)]):
@@ -63,12 +70,15 @@ def want(request: Request, cards: Sequence[Card]) -> Want:
     if is_all(spec):
         _require(1, fitting, len(cards))
         return asked
-    if fold_name(spec) == "free" and "free" not in (fold_name(card.name or "") for card in cards):
+    if is_word(spec, "free", cards):
         _require(1, fitting, len(cards))
         return replace(asked, count=1, takes_free=True)
     if re.fullmatch(r"[0-9]{1,9}", spec.strip()):
         if not int(spec):
-            raise BadInput("--gpus 0 asks for no cards.", "For card 0, write --gpus 0, with the comma.")
+            raise BadInput(
+                "--gpus 0 is ambiguous.",
+                "For card 0, write --gpus 0, with the comma. For no card, write --gpus none.",
+            )
         _require(int(spec), fitting, len(cards))
         return replace(asked, count=int(spec))
     chosen = select(spec, cards)
@@ -97,6 +107,8 @@ def _require(count: int, fitting: Sequence[Card], in_rig: int) -> None:
 
 def possible(want: Want, cards: Sequence[Card]) -> list[Card]:
     """Returns the cards that could serve the job, now or after a wait."""
+    if want.no_cards:
+        return []
     allowed = (card for card in cards if (card.uuid in want.uuids if want.uuids else not card.failure))
     return [card for card in allowed if may_serve(card) and not vram.too_small(want, card)]
 

@@ -11,7 +11,7 @@ from rigd.policy.power.tune.picks import FEWEST_CAPS
 from rigd.runtime.jobfiles import Outcome, Stop
 
 _STOPS: dict[Stop, JobState] = {"cancelled": "cancelled", "timed_out": "timed_out", "interrupted": "held"}
-_OUT_OF_MEMORY = re.compile("OutOfMemoryError|out of memory|ALLOC_FAILED")
+OUT_OF_CARD_MEMORY = re.compile("OutOfMemoryError|out of memory|ALLOC_FAILED")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def overruled(end: Ending, refusal: str | None, never_updated: str | None) -> En
 
 
 def ran_out_while_keeping(job: Job, error: str | None) -> bool:
-    return bool(job.plan.kept_bytes and _OUT_OF_MEMORY.search(error or ""))
+    return bool(job.plan.kept_bytes and OUT_OF_CARD_MEMORY.search(error or ""))
 
 
 def with_kept_blocks(end: Ending, job: Job) -> Ending:

@@ -1,4 +1,4 @@
-"""What services and interactive jobs cannot be combined with, and how a service starts again."""
+"""What each kind of job cannot be combined with, and how a service starts again."""
 
 from msgspec.structs import replace
 
@@ -15,7 +15,13 @@ STEADY_AFTER_S = 600  # A service that has run for so long starts again after th
 def check(request: Request) -> None:
     if request.preemptible and request.kind != "service":
         raise BadInput("--preemptible is for a service.", "Add --service, or leave it out.")
-    given: dict[str, object] = {"--retries": request.retries, "`power tune`": request.tune}
+    if request.on_stall == "fail" and not request.observe:
+        raise BadInput("--on-stall fail needs to see the script's steps.", "Leave out --no-observe.")
+    given: dict[str, object] = {
+        "--retries": request.retries,
+        "`power tune`": request.tune,
+        "--on-stall fail": request.on_stall == "fail",
+    }
     if request.kind == "service":
         what = "a service, which runs until it is cancelled"
         given |= {"--time-limit": request.time_limit_s, "-i": request.interactive}
@@ -26,6 +32,22 @@ def check(request: Request) -> None:
         return
     if clash := next((option for option, value in given.items() if value), None):
         raise BadInput(f"{clash} is not for {what}.", "Leave it out.")
+
+
+def check_without_cards(request: Request) -> None:
+    given = {
+        "--share": request.share_bytes,
+        "--min-vram": request.min_vram_bytes,
+        "--power": request.power,
+        "--clock": request.clock_mhz,
+        "--hosts": request.hosts,
+        "--preemptible": request.preemptible,
+        "--accum": request.accumulate,
+        "{accum}": request.fills_accum,
+        "`power tune`": request.tune,
+    }
+    if clash := next((option for option, value in given.items() if value), None):
+        raise BadInput(f"{clash} needs a card, and the job has --gpus none.", "Leave one of the two out.")
 
 
 def restarted(ended: Job, order: Order, was_cut_short: bool) -> tuple[Job, Order]:

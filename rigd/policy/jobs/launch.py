@@ -173,7 +173,8 @@ def _brief(job: Job, order: Order, setting: Setting, site: Site, filled_accum: i
 
 
 def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Launch:
-    request, plan, folder, cards = order.request, job.plan, setting.folder, len(setting.cards.ids)
+    request, plan, folder = order.request, job.plan, setting.folder
+    cards = max(1, len(setting.cards.ids))  # A job without cards is one rank on the CPU.
     master_port, ras_port = setting.ports
     seat = order.seat if order.spans_machines else None
     world_size = seat.world_size if seat else cards
@@ -223,7 +224,7 @@ def launch(job: Job, order: Order, setting: Setting, site: Site) -> jobfiles.Lau
     def wrapper(rank: int) -> list[str]:
         return [placeholders.fill(word, {"rank": rank}) for word in request.wrap]
 
-    near = list(map(list, setting.cpus))
+    near = list(map(list, setting.cpus)) or [[]]
     if request.launcher == "none":
         env["PET_MASTER_PORT"] = str(master_port)  # steers a torchrun inside the command
         ranks = [
@@ -307,7 +308,7 @@ def card_names(request: Request, cards: Sequence[Card], is_confined: bool) -> Ca
 
 def _prompt_variables(job: Job, callers: Mapping[str, str]) -> dict[str, str]:
     """Debian's and Ubuntu's bash set a prompt of their own, and put `debian_chroot` into it."""
-    label = f"rigd {job.id}: {text.numbered('card', job.gpu_indices)}"
+    label = f"rigd {job.id}: {text.numbered('card', job.gpu_indices) if job.gpus else 'no card'}"
     return {"RIGD_PROMPT": label, "debian_chroot": label, "PS1": f"({label}) {callers.get('PS1', '$ ')}"}
 
 

@@ -25,6 +25,7 @@ def check(request: Request) -> None:
         "--sweep": request.sweep,
         "--after": request.after,
         "--hold": request.hold,
+        "--at": request.start_at_unix_s,
         "--service": request.kind == "service",
         "-i": request.interactive,
         "`power tune`": request.tune,

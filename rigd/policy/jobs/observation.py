@@ -11,11 +11,10 @@ from rigd.costmodel.batchplan import Measured, Plan, Sizing
 from rigd.costmodel.fast import WORTH_CHANGING, Syncing
 from rigd.costmodel.iterations import Iteration
 from rigd.costmodel.steptime import Timing
-from rigd.model.jobs import Job, Observed, Request, Stall
+from rigd.model.jobs import Job, Observed, Request
 from rigd.runtime.reports import Observation
 
 SLOWER_BY = 1.1
-SILENT_S = 10  # A rank that is this late and has left no stack cannot even run its thread.
 
 Observations = Mapping[int, Observation]
 
@@ -90,15 +89,6 @@ def with_unused_flags(job: Job, request: Request, ranks: Observations) -> Job:
                 f"{flag} had no effect: rigd saw no rank. A command that replaces PYTHONPATH hides them."
             )
     return replace(job, advice=tuple(dict.fromkeys((*job.advice, *lines))))
-
-
-def stall(ranks: Observations, now_unix_s: float) -> Stall | None:
-    waiting = {number: each for number, each in ranks.items() if each.due_unix_s}
-    silent = any(now_unix_s > (each.due_unix_s or 0) + SILENT_S for each in waiting.values())
-    if not (silent or any(each.stack for each in waiting.values())):
-        return None
-    since_unix_s = max(each.idle_since_unix_s for each in waiting.values())
-    return Stall(since_unix_s, {str(number): each.stack for number, each in sorted(waiting.items())})
 
 
 def describe(seen: Observed) -> str:

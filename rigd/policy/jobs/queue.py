@@ -33,6 +33,7 @@ class Stops:
     """Why jobs cannot start on this host for now."""
 
     every_job: str | None = None
+    any_card: str | None = None
     several_cards: str | None = None
     several_cards_briefly: str | None = None  # It soon passes, so such jobs keep their place in line.
 
@@ -48,6 +49,8 @@ class Host:
     endless: Mapping[int, Endless] = field(default_factory=dict)
     most_cards: int | None = None  # A member may have this many at once.
     uids: Mapping[int, int] = field(default_factory=dict)  # The user of each running job.
+    without_cards: Collection[int] = ()  # The running jobs that have no card,
+    most_without_cards: int = 1  # and how many of them there may be.
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,7 @@ class _Pass:
         self._ends_in_s = dict(host.ends_in_s)
         self._ends_in_s |= {job_id: host.grace_s for job_id, each in host.endless.items() if each.preemptible}
         self._reserved_bytes = dict(host.reserved_bytes)
+        self._without_cards = list(host.without_cards)
         self._quota = CardQuota(host.most_cards, host.uids, self._cards)
         self._returning = ReturningServices(queue, cards)
         self._prospects = functools.cache(self._find_prospects)
@@ -82,6 +86,8 @@ class _Pass:
         return endless.staying_for(job_id, self._cards.endless) if self._cards.endless else ()
 
     def decide(self, job_id: int, asked: Want) -> Start | Wait:
+        if asked.no_cards:
+            return self._decide_without_cards(job_id, asked)
         prospects = self._prospects(asked)
         if isinstance(prospects, Wait):
             return prospects
@@ -104,6 +110,23 @@ class _Pass:
             reason = f"waiting for {text.numbered('job', preempts)} to step aside"
             return Wait(self._wait(job_id, want, _Blocked(reason, wanted)).reason, True, preempts)
         return self._behind_endless(job_id, want, candidates) or self._wait(job_id, want, now)
+
+    def _decide_without_cards(self, job_id: int, want: Want) -> Start | Wait:
+        if self._host.stops.every_job:
+            return Wait(f"waiting: {self._host.stops.every_job}")
+        if len(self._without_cards) >= (most := self._host.most_without_cards):
+            ahead = text.numbered("job", self._without_cards)
+            return Wait(f"waiting for {ahead}, since [jobs] max_without_gpus is {most}")
+        if not self._has_memory(want, self._reserved_bytes):
+            ahead = (
+                text.numbered("job", self._reserved_bytes) if self._reserved_bytes else "[jobs] memory_gib"
+            )
+            if self._has_memory(want, self._cards.endless):  # Later jobs would otherwise keep taking it.
+                self._reserve(job_id, want)
+            return Wait(f"waiting for {text.gib(want.memory_bytes or 0)} of host memory, behind {ahead}")
+        self._without_cards.append(job_id)
+        self._reserve(job_id, want)
+        return Start(())
 
     def preview(self, asked: Want) -> Start | Wait:
         """Returns the cards that a job would get now, or else after the running jobs."""
@@ -209,8 +232,8 @@ class _Pass:
     def _find_prospects(self, want: Want) -> tuple[Want, list[Card]] | Wait:
         """Returns what the job may ask for and its candidates, or a wait that is not for rigd's own jobs."""
         candidates, stops = self._cards.candidates(want), self._host.stops
-        if stops.every_job:
-            return Wait(f"waiting: {stops.every_job}")
+        if why := stops.every_job or stops.any_card:
+            return Wait(f"waiting: {why}")
         if isinstance(candidates, Wait):
             return candidates
         if want.all and want.kind == "service" and not want.share_bytes:

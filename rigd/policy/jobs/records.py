@@ -30,6 +30,8 @@ def new(job_id: int, order: Order, now_unix_s: float) -> Job:
         retries_left=request.retries,
         priority=request.priority,
         after=request.after,
+        start_at_unix_s=request.start_at_unix_s,
+        on_stall=request.on_stall,
         hosts=tuple(map(text.printable, request.hosts)),
         time_limit_s=request.time_limit_s,
         share_bytes=request.share_bytes,
@@ -41,7 +43,8 @@ def new(job_id: int, order: Order, now_unix_s: float) -> Job:
 
 
 def held(job: Job, why: str) -> Job:
-    return replace(job, state="held", reason=f"{why}; `rigctl release {job.id}` queues it")
+    reason = f"{why}; `rigctl release {job.id}` queues it"
+    return replace(job, state="held", reason=reason, expected_start_unix_s=None)
 
 
 def held_by(job: Job, caller: Caller) -> Job:
@@ -57,6 +60,8 @@ def ended(job: Job, end: Ending, now_unix_s: float) -> Job:
         error=end.error and text.printable(end.error),
         ended_unix_s=end.at_unix_s or job.ended_unix_s or now_unix_s,
         cancelling=False,
+        progress=replace(job.progress, eta_s=None),
+        expected_start_unix_s=None,
     )
 
 

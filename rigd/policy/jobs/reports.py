@@ -9,7 +9,7 @@ from rigd.costmodel.batchplan import Plan
 from rigd.costmodel.iterations import Gain
 from rigd.costmodel.steptime import Timing
 from rigd.model.jobs import Job, Order
-from rigd.policy.jobs import observation
+from rigd.policy.jobs import observation, progress
 from rigd.policy.jobs.observation import Observations
 from rigd.runtime.reports import Report
 
@@ -32,6 +32,7 @@ def fold(job: Job, order: Order, reported: Reported, cards: int, has_succeeded: 
     """Returns the job with its ranks' latest figures. `cards` counts its cards on this machine."""
     if reported.report:
         job = _with_report(job, order, reported.report)
+    job = replace(job, progress=progress.summarise(reported.ranks)) if reported.ranks else job
     folded = _with_observations(job, order, reported.ranks, cards)
     if has_succeeded and not reported.report:
         return Folded(

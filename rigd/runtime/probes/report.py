@@ -4,7 +4,7 @@ import json
 import os
 from typing import Literal, TypedDict
 
-ProbeProgram = Literal["copies", "allreduce", "pulse"]
+ProbeProgram = Literal["copies", "allreduce", "pulse", "driver"]
 
 
 class Target(TypedDict):

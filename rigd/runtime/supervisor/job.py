@@ -16,12 +16,14 @@ from contextlib import suppress
 from rigd.base import prctl, sdnotify, source, text
 from rigd.errors import EXIT_CANCELLED, EXIT_NOT_RUN, EXIT_TIMED_OUT
 from rigd.runtime import jobfiles
-from rigd.runtime.supervisor import memory, mps, processes
+from rigd.runtime.supervisor import cause, memory, mps, processes
 from rigd.runtime.supervisor.containers import Containers
+from rigd.runtime.supervisor.family import Family
+from rigd.runtime.supervisor.frozen import FrozenRanks
 from rigd.runtime.supervisor.home import Home
 from rigd.runtime.supervisor.logfile import LogFile
 from rigd.runtime.supervisor.output import JobLog, RankOutput, Sink
-from rigd.runtime.supervisor.rank import RankProcess, describe_failure, first_failure
+from rigd.runtime.supervisor.rank import RankProcess, first_failure
 from rigd.runtime.supervisor.sidecar import Sidecar
 from rigd.runtime.supervisor.terminal import Terminal
 
@@ -66,6 +68,9 @@ class Supervisor:
         self._selector = selectors.PollSelector()
         self._time_up_at = time.monotonic() + (launch["time_limit_s"] or math.inf)
         self._drawn_at = self._memory_checked_at = 0.0
+        self._family = Family(time.monotonic())
+        self._frozen = FrozenRanks()
+        self._oom_kills = memory.OomKills()
         self._ctrl_c = False
         self._halt: jobfiles.Halt | None = None
         self._stop_asked: jobfiles.Stop | None = None
@@ -86,6 +91,8 @@ class Supervisor:
             now = time.monotonic()
             self._redraw(now)
             if self._outcome is None:
+                self._family.update(now)
+                self._frozen.look(now, self._family)
                 self._decide(now)
             if self._shutdown:
                 if all(rank.exited_at is not None for rank in self._ranks):
@@ -193,6 +200,9 @@ class Supervisor:
             launch["banner"].append("It shares through NVIDIA MPS.")
         assert self._log
         self._say([*launch["banner"], *self._compare_source()])
+        if self._log.keeps_output:
+            with suppress(OSError):
+                os.close(os.open(jobfiles.UNCAUGHT, os.O_WRONLY | os.O_CREAT, 0o600))
         specs = dict(enumerate(launch["ranks"], launch["first_rank"]))
         limit_bytes = launch["log_limit_bytes"] // 2 // ranks
         files = [LogFile(jobfiles.rank_log(number), limit_bytes) for number in specs]
@@ -204,6 +214,7 @@ class Supervisor:
             assert descriptor
             self._selector.register(descriptor, selectors.EVENT_READ, output)
             self._ranks.append(RankProcess(number, process, output))
+            self._family.add(process.pid, number if output.has_peers else None)
         if self._terminal:  # As under torchrun, Ctrl-C reaches every rank.
             peers = self._ranks[1:]
             self._terminal.pass_input(
@@ -311,9 +322,10 @@ class Supervisor:
         elif now >= self._time_up_at:
             limit = text.duration(self._launch["time_limit_s"] or 0)
             self._end(EXIT_TIMED_OUT, f"it reached its --time-limit of {limit}", grace_s, "timed_out")
-        elif limit_bytes and now - self._memory_checked_at >= MEMORY_EVERY_S:
+        elif now - self._memory_checked_at >= MEMORY_EVERY_S:
             self._memory_checked_at = now
-            if memory.exceeds(limit_bytes, self._spared(now)):
+            self._oom_kills.update(now)
+            if limit_bytes and memory.exceeds(limit_bytes, self._spared(now)):
                 reason = f"killed for using more than its --mem of {text.gib(limit_bytes)}"
                 self._end(128 + signal.SIGKILL, reason, grace_s=0)
 
@@ -349,11 +361,18 @@ class Supervisor:
             if rank is not first:
                 rank.output.mute()
         first.output.release()
-        has_peers = len(self._ranks) > 1 or bool(self._rendezvous)
-        code, reason, error = describe_failure(first, self._ranks, has_peers, self._launch["memory_bytes"])
+        now, limit_bytes = time.monotonic(), self._launch["memory_bytes"]
+        if "RANK" in self._launch["ranks"][0]["env"]:
+            code, reason, error, failed_rank = cause.of_rank(first, self._ranks, limit_bytes)
+        else:
+            code, reason, error, failed_rank = cause.of_command(first, now, limit_bytes)
         self._end(code, reason, CLEANUP_GRACE_S, error=error)
         assert self._outcome
-        self._outcome["lacked_rank"] = first.output.lacked_rank()
+        self._outcome["failed_rank"], self._outcome["lacked_rank"] = failed_rank, first.output.lacked_rank()
+        if shortage := self._oom_kills.recent(now, code == 128 + signal.SIGKILL or "SIGKILL" in reason):
+            self._outcome["out_of_memory"] = shortage
+        with suppress(OSError):
+            jobfiles.write_json(jobfiles.PROCESSES, self._family.recent(), durable=False)
 
     def _end(
         self,

@@ -8,12 +8,13 @@ import math
 import re
 from typing import Protocol
 
+from rigd.runtime import errortext
 from rigd.runtime.supervisor.lines import Lines
 from rigd.runtime.supervisor.logfile import LogFile
 from rigd.runtime.supervisor.terminal import Terminal
 
-TRACEBACK = b"Traceback (most recent call last):"
-LOST_PEER = re.compile(rb"gloo/transport/|Connection closed by peer|DistNetworkError|ncclRemoteError")
+TRACEBACK = errortext.TRACEBACK.encode()
+LOST_PEER = re.compile(errortext.LOST_PEER.pattern.encode())
 # The words of torch.distributed, of Python's os.environ and of the shells for a variable that is not set.
 NO_RANK = re.compile(
     rb"(environment variable|KeyError:) '?(LOCAL_)?(RANK|WORLD_SIZE)\b"
@@ -22,7 +23,7 @@ NO_RANK = re.compile(
 HOLD_S = 2  # a rank that lives on after a traceback has only logged it
 HOLD_LOST_PEER_S = 15
 BUFFER_LIMIT_BYTES = 2**20
-TAIL_BYTES = 2**14
+TAIL_BYTES = 2**16  # enough for the tracebacks of several ranks and of two launchers above them
 
 
 def _marked(rank: int, data: bytes) -> bytes:
@@ -73,7 +74,7 @@ class RankOutput:
         self._file = file
         self._job_log: JobLog | None = job_log
         self._keeps_output = job_log.keeps_output
-        self._has_peers = has_peers
+        self.has_peers = has_peers
         self._lines = Lines()
         self._held = b""
         self._tail = b""
@@ -116,19 +117,16 @@ class RankOutput:
     def lacked_rank(self) -> bool:
         return bool(NO_RANK.search(self._tail))
 
-    def exception(self) -> str | None:
-        """Returns the line that names the error in the last traceback."""
-        _, found, rest = self._tail.rpartition(TRACEBACK)
-        lines = (re.sub(rb"^\[rank\d+\]: ", b"", line) for line in rest.splitlines()[1:] if found)
-        named = next((line for line in lines if line[:1].strip()), None)
-        return named.decode(errors="replace")[:300] if named else None
+    @property
+    def tail(self) -> str:
+        return self._tail.decode(errors="replace")
 
     def _write(self, lines: bytes, now: float) -> None:
         open_line = self._lines.open_line(now)
         self._file.write(lines, open_line)
         if self._held:
             self._held += lines
-        elif self._has_peers and (found := lines.find(TRACEBACK)) >= 0:
+        elif self.has_peers and (found := lines.find(TRACEBACK)) >= 0:
             start = lines.rfind(b"\n", 0, found) + 1
             self._pass_on(lines[:start], b"")
             self._held, self.traceback_at = lines[start:], now
@@ -140,7 +138,7 @@ class RankOutput:
     def _end_line(self) -> None:
         """Passes the unfinished line to the job's log, with a newline if another rank's may follow."""
         line = b"" if self._held else self._lines.open_line(math.inf)
-        self._pass_on(*((line + b"\n", b"") if line and self._has_peers else (b"", line)))
+        self._pass_on(*((line + b"\n", b"") if line and self.has_peers else (b"", line)))
 
     def _pass_on(self, lines: bytes, open_line: bytes) -> None:
         if self._job_log:

@@ -1,11 +1,8 @@
 """One rank's process, and which of several that have failed is to blame."""
 
-import signal
 import subprocess
 from collections.abc import Sequence
-from contextlib import suppress
 
-from rigd.base import text
 from rigd.runtime.supervisor.output import RankOutput
 
 VERDICT_WAIT_S = 5  # How long to wait for a rank that may have failed first and is slower to exit.
@@ -40,26 +37,3 @@ def first_failure(ranks: Sequence[RankProcess], now: float, awaits_other_rigs: b
     suspects |= awaits_other_rigs and first.output.lost_peer()
     waited_s = now - min(rank.exited_at or now for rank in failed)
     return None if suspects and waited_s < VERDICT_WAIT_S else first
-
-
-def describe_failure(
-    first: RankProcess, ranks: Sequence[RankProcess], has_peers: bool, limit_bytes: int | None
-) -> tuple[int, str, str | None]:
-    """Returns the job's exit code, the reason, and the exception from the rank's output."""
-    code, who = first.process.returncode, f"rank {first.number}" if has_peers else "the command"
-    if code < 0:
-        return 128 - code, f"{who} was killed by {_signal_name(-code, limit_bytes)}", None
-    reason = f"{who} exited with code {code}"
-    quitter = next((rank for rank in ranks if rank.process.returncode == 0), None)
-    if quitter and first.output.lost_peer():
-        return code, f"{reason} after rank {quitter.number} had ended early", None
-    return code, reason, first.output.exception()
-
-
-def _signal_name(number: int, limit_bytes: int | None) -> str:
-    if number == signal.SIGKILL:
-        guess = f"for its --mem of {text.gib(limit_bytes)}" if limit_bytes else "the host ran out of memory"
-        return f"SIGKILL (perhaps {guess})"
-    with suppress(ValueError):
-        return signal.Signals(number).name
-    return f"signal {number}"

@@ -74,7 +74,10 @@ class AccumulationController:
     def review(self, world: World, own_batch: int, timing: Timing | None) -> None:
         """Reads the noise, and decides k for the next batch. All ranks call it once `meter.is_due`."""
         steps = self.meter.unread_steps
-        self.growth = self.growth.after(steps, *self.meter.read(world, self.growth.noise))
+        seen, loss, is_finite = self.meter.read(world, self.growth.noise)
+        self.growth = self.growth.after(steps, seen, loss)
+        if not is_finite:  # The noise that was measured earlier says nothing about a run that has gone NaN.
+            return
         if not self.follows_noise:
             self._keep_noise_scale(self.growth.noise.scale(own_batch))
         elif timing and not self._agreed:

@@ -5,10 +5,12 @@ compiler's names are elsewhere, in unedited/patching.py, which has to be the one
 """
 
 import importlib
+import json
 import operator
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -171,15 +173,30 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
-def count_collectives() -> int | None:
-    """Returns how many the default group has run, or None if there are other groups or torch does not say."""
-    try:
-        if dist.distributed_c10d.get_pg_count() > 1:
-            return None
-        group: Any = dist.distributed_c10d._get_default_group()
-        return int(group._get_sequence_number_for_group())
-    except (AttributeError, RuntimeError, ValueError):
-        return None
+def count_collectives() -> dict[str, int]:
+    """Returns how many this rank has started in each of its process groups, as far as torch says."""
+    counts: dict[str, int] = {}
+    with suppress(AttributeError):
+        for group in list(dist.distributed_c10d._world.pg_map):
+            with suppress(RuntimeError):
+                counts[group.group_name] = int(group._get_sequence_number_for_group())  # type: ignore[attr-defined]
+    return counts
+
+
+def find_unfinished_collectives() -> dict[str, tuple[int, str]]:
+    """Returns the number and name of each group's oldest unfinished collective, from the flight recorder.
+
+    This queries CUDA events, which would break a CUDA graph that another thread is capturing.
+    """
+    found: dict[str, tuple[int, str]] = {}
+    for name in ("_dump_nccl_trace_json", "_dump_fr_trace_json"):  # The second has gloo's.
+        with suppress(AttributeError, RuntimeError, ValueError, LookupError, TypeError):
+            for entry in json.loads(getattr(torch._C._distributed_c10d, name)(True, True))["entries"]:
+                if not entry["retired"] and entry["state"] != "completed":
+                    number = entry["p2p_seq_id" if entry["is_p2p"] else "collective_seq_id"]
+                    kind = entry["profiling_name"].rpartition(":")[2]
+                    found.setdefault(entry["process_group"][0], (int(number), kind))
+    return found
 
 
 def is_in_inner_step() -> bool:

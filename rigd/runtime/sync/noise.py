@@ -63,19 +63,24 @@ class NoiseMeter:
         self._steps.append((self._powers, batch, unevenness))
         self._powers = None
 
-    def read(self, world: World, noise: Noise) -> tuple[Noise, float | None]:
-        """Adds the steps since the last reading, and returns their mean loss too. It is collective."""
+    def read(self, world: World, noise: Noise) -> tuple[Noise, float | None, bool]:
+        """Adds the steps since the last reading. It is collective.
+
+        Returns their mean loss too, and whether it and the latest gradient were finite on every rank.
+        """
         steps, self._steps = self._steps, []
         own_loss = self._loss_sum / self._losses if self._losses else math.nan
-        self._loss_sum, self._losses = 0.0, 0
+        has_losses, self._loss_sum, self._losses = bool(self._losses), 0.0, 0
         unknown = torch.full((2,), torch.nan, dtype=torch.float64, device=world.device)
         rows = [unknown if powers is None else powers.to(world.device) for powers, _, _ in steps]
-        figures = torch.stack([*rows, torch.as_tensor(own_loss).to(unknown).expand(2)])
+        loss = torch.as_tensor(own_loss).to(unknown)
+        known = [*(rows[-1] if steps and steps[-1][0] is not None else ()), *([loss] if has_losses else [])]
+        figures = torch.stack([*rows, torch.stack([loss, sum(known, torch.zeros_like(loss))])])
         dist.all_reduce(figures.div_(world.size))
-        *readings, (loss, _) = figures.tolist()
+        *readings, (mean_loss, known_sum) = figures.tolist()
         for (mean_power, spread), (_, batch, unevenness) in zip(readings, steps, strict=True):
             noise = noise.with_reading(mean_power, spread, world.size, batch, unevenness)
-        return noise, loss if math.isfinite(loss) else None
+        return noise, mean_loss if math.isfinite(mean_loss) else None, math.isfinite(known_sum)
 
     def _note(self, parameter: Tensor) -> None:
         if (gradient := internals.gradient_of(parameter)) is not None and not gradient.is_sparse:

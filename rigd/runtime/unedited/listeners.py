@@ -36,6 +36,7 @@ from rigd.runtime.unedited.observe.profiling import Profiler
 from rigd.runtime.unedited.observe.reporter import Reporter
 from rigd.runtime.unedited.observe.timer import IterationTimer
 from rigd.runtime.unedited.patching import patch
+from rigd.runtime.unedited.progress.tracker import ProgressTracker
 from rigd.runtime.unedited.rank import Rank
 from rigd.runtime.unedited.sharded import FsdpPatches, ShardedLoop
 from rigd.runtime.unedited.sizing import Announcer
@@ -64,11 +65,12 @@ class Parts:
         self._tuner: Tuner[Adapter] | None = None
         self._accumulator: Accumulator | None = None
         self._timer = IterationTimer(rank, training, self._merged_steps)
-        self.reporter = Reporter(rank, training, self._timer, self._decisions)
+        self._progress = ProgressTracker(rank, training)
+        self.reporter = Reporter(rank, training, self._timer, self._progress, self._decisions)
         self._framework = FrameworkSetting(rank, training, self._controller, self._announcer)
         self.accelerate = AccelerateLoop(rank, training, self._framework)
-        self.trainer = TrainerAdapter(rank, self._framework, self.accelerate)
-        self.lightning = LightningAdapter(rank, self._framework, self.accelerate)
+        self.trainer = TrainerAdapter(rank, self._framework, self.accelerate, self._progress)
+        self.lightning = LightningAdapter(rank, self._framework, self.accelerate, self._progress)
         self.fsdp = FsdpPatches(is_needed=bool(self._asked))
         self.guard: GradientGuard | None = None
         if brief["accumulate"] or brief["fix_sync"] or brief["fast"]:
@@ -130,6 +132,7 @@ class Parts:
             # These only look on.
             (brief["mark_ranges"] or brief["trace_folder"]) and Profiler(rank, training, self._merged_steps),
             parallelism.WasteWarning(rank, training, layout),
+            brief["observe"] and self._progress,
             self.reporter,
             brief["measure"] and StepLimit(rank, training, self._timer, self.reporter),
         ]

@@ -47,6 +47,11 @@ def keep_from_compiler(dynamo: Any) -> None:
     dynamo.trace_rules.add(__name__)
 
 
+def is_patch_file(file: str) -> bool:
+    """Returns True for rigd's files, and for the one through which a patch is hidden from the compiler."""
+    return file.startswith(_OWN) or file.endswith(_DISABLER)
+
+
 def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:
     """Drops rigd's leading frames. An error of rigd's own keeps its last, so that it can be found."""
     while trace and trace.tb_next and _is_own(trace):

@@ -13,4 +13,5 @@ if sys.version_info >= (3, 10):  # noqa: UP036 (a job may start any Python)
         "torch", "rigd.sim.cuda:attach" if "RIGD_SIM_CUDA" in os.environ else "rigd.sim.job:attach"
     )
     startup.after_import("torch.distributed.run", "rigd.sim.job:attach_torchrun")
+    startup.after_import("rigd.runtime.probes.driver", "rigd.sim.driver:attach")
     startup.run_next(__file__)

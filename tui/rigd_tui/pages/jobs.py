@@ -16,7 +16,7 @@ from textual.containers import Container, Vertical
 from rigd.base import text
 from rigd.client import rows
 from rigd.errors import NoDaemon, RigError
-from rigd_tui import cells, ink
+from rigd_tui import cells, ink, plots
 from rigd_tui.dialogs import Confirm
 from rigd_tui.feed import Query, in_thread
 from rigd_tui.ink import Line
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 LATEST_ENDED = 1000
 LOG_EVERY_S = 0.4
+CURVE_HEIGHTS = 5, 10  # the least and the most
 _OPEN = ("running", "queued", "held")
 
 
@@ -49,6 +50,24 @@ def _percent(share: float | None) -> Line:
     return cells.figure(share and 100 * share, "%")
 
 
+def _loss(job: records.Job) -> Line:
+    return ink.span(rows.job_loss(job), "warn" if job["progress"]["nan_step"] else "plain")
+
+
+def _curve_path(job: records.Job) -> str:
+    return f"jobs/{job['id']}/loss"
+
+
+def _draw_curve(job: records.Job, curve: records.LossCurve | None, width: int, height: int) -> list[Line]:
+    points = curve["points"] if curve else []
+    losses = [loss for _, loss in points]
+    if len(known := [loss for loss in losses if loss is not None]) < 2:
+        return []
+    ends = f"step {points[0][0]:,}", f"{points[-1][0]:,}"
+    plot = plots.Plot("Loss", losses, "accent", _loss(job), top=max(known), bottom=min(known), ends=ends)
+    return plots.draw(plot, width, min(max(CURVE_HEIGHTS[0], height - 5), CURVE_HEIGHTS[1]))
+
+
 COLUMNS: tuple[Column[records.Job], ...] = (
     Column(
         "ID",
@@ -64,6 +83,23 @@ COLUMNS: tuple[Column[records.Job], ...] = (
     Column("STATE", lambda job: cells.state(rows.job_state(job)), 10),
     Column("CARDS", lambda job: ink.span(text.ranges(job["gpu_indices"]) or text.UNKNOWN), most=12, drop=1),
     Column("TIME", lambda job: ink.span(rows.job_time(job)), 11, right=True, key=rows.job_time_s),
+    Column(
+        "STEP",
+        lambda job: ink.span(rows.job_step(job)),
+        most=15,
+        right=True,
+        key=lambda job: job["progress"]["step"],
+        drop=2,
+    ),
+    Column("LOSS", _loss, most=9, right=True, key=lambda job: job["progress"]["loss"], drop=1),
+    Column(
+        "LEFT",
+        lambda job: ink.span(rows.job_time_left(job)),
+        most=11,
+        right=True,
+        key=lambda job: job["progress"]["eta_s"],
+        drop=2,
+    ),
     Column("EFF", lambda job: _percent(_efficiency(job)), 4, right=True, key=_efficiency, drop=3),
     Column("REASON", lambda job: ink.span(rows.job_remark(job), "dim"), 24, fill=1),
 )
@@ -114,7 +150,9 @@ class Jobs(Page):
         self.run_worker(self._follow_log())
 
     def queries(self) -> Sequence[Query]:
-        return [Query("jobs", 2, {"ended": LATEST_ENDED})]
+        job = self._table.current
+        curve = [Query(_curve_path(job), 2)] if job and job["progress"]["step"] else []
+        return [Query("jobs", 2, {"ended": LATEST_ENDED}), *curve]
 
     def fill(self) -> None:
         if (listed := self.feed.get("jobs")) and listed is not self._listed:
@@ -179,13 +217,15 @@ class Jobs(Page):
     def _draw_log(self, width: int, _height: int) -> list[Line]:
         return (self._log.draw(width) or [ink.span("No output.", "dim")]) if self._log else []
 
-    def _draw_facts(self, width: int, _height: int) -> list[Line]:
+    def _draw_facts(self, width: int, height: int) -> list[Line]:
         if not (job := self._table.current):
             return []
         lines = [ink.heading(f"Job {job['id']}: {job['name']}", width, cells.state(rows.job_state(job)))]
+        lines += _draw_curve(job, self.feed.get(_curve_path(job)), width, height)
         lines += ink.fields(_facts(job, width), width)
         earlier = (f"Attempt {run['attempt']}: {run['reason'] or 'it succeeded'}." for run in job["earlier"])
         for title, notes in (
+            ("Warnings", job["warnings"]),
             ("Advice", job["advice"]),
             ("Plan", [*job["plan"]["reasons"], *job["notes"], *earlier]),
         ):
@@ -218,6 +258,8 @@ def _facts(job: records.Job, width: int) -> list[tuple[str, Line | None]]:
             "Reason",
             ink.span(job["reason"], "warn" if job["exit_code"] else "plain") if job["reason"] else None,
         ),
+        ("Stall", ink.span(rows.job_remark(job), "warn") if rows.job_state(job) == "stalled" else None),
+        *((label, ink.span(words) if words else None) for label, words in rows.job_progress(job).items()),
         ("Predicted", efficiency(plan["efficiency"], plan["step_s"]) if timed else None),
         ("Measured", efficiency(share, seen["step_s"] if seen else None) if timed else None),
         ("All-reduce", ink.span(f"costs {lost}") if lost else None),

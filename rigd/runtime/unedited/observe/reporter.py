@@ -1,28 +1,27 @@
 """Writes what this rank has observed into the job's folder, from a thread, and notices when it stalls."""
 
 import os
-import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
-from rigd.base import paths
 from rigd.runtime import job, jobfiles
-from rigd.runtime.reports import Observation
+from rigd.runtime.reports import Observation, Position
 from rigd.runtime.sync import internals, optimizers, synctimes, torchutil
 from rigd.runtime.unedited import failures, process
 from rigd.runtime.unedited.events import Backward, Listener
-from rigd.runtime.unedited.observe import parallelism
+from rigd.runtime.unedited.observe import parallelism, waiting
+from rigd.runtime.unedited.observe.heartbeat import Heartbeat
 from rigd.runtime.unedited.observe.timer import IterationTimer
+from rigd.runtime.unedited.progress.tracker import ProgressTracker
 from rigd.runtime.unedited.rank import Rank
 from rigd.runtime.unedited.training import Training
 
 WRITE_EVERY_S = 2
-STACK_FRAMES = 30
+IDLE_AFTER_S = 1  # From then on its stack is reported, in case a collective times out before stall_s.
 DESCRIBED_ITERATIONS = 3  # The model may still change in this many first iterations.
 STARTING_PATIENCE = 5  # Before its first step, a rank may be idle for this many times stall_s.
 GAP_PATIENCE = 3  # It may always be idle for this many times the longest pause that it came back from.
@@ -30,19 +29,31 @@ GAP_PATIENCE = 3  # It may always be idle for this many times the longest pause 
 
 class Reporter(Listener):
     def __init__(
-        self, rank: Rank, training: Training, timer: IterationTimer, decisions: Callable[[], dict[str, Any]]
+        self,
+        rank: Rank,
+        training: Training,
+        timer: IterationTimer,
+        tracker: ProgressTracker,
+        decisions: Callable[[], dict[str, Any]],
     ) -> None:
         """`decisions` returns the fields of an Observation that the flags fill in."""
         self._rank = rank
         self._training = training
         self._timer = timer
+        self._tracker = tracker
         self._decisions = decisions
         self._pid: int | None = None
         self._layout: jobfiles.Parallelism | None = None
         self._model: dict[str, Any] = {}
-        self._collectives: int | None = None
+        self._collectives: dict[str, int] = {}
+        self._backward_calls = 0
+        self._position = Position()
+        self._stack: str | None = None
+        self._signs_of_work: object = None
+        self._heartbeat: Heartbeat | None = None
+        self._curve_step = 0
         self._written: object = None
-        self._active_at = time.monotonic()
+        self._active_at = self._worked_at = time.monotonic()
         self._longest_gap_s = 0.0
         self._writing = threading.Lock()
         self._has_failed = False
@@ -62,6 +73,7 @@ class Reporter(Listener):
         self._active_at = now
 
     def before_backward(self, backward: Backward) -> None:
+        self._backward_calls += 1
         self.note_progress()
 
     def end_cycle(self, is_new: bool) -> None:
@@ -70,7 +82,7 @@ class Reporter(Listener):
             self._describe_model()
             self._collectives = internals.count_collectives()
         elif self._layout == "manual":  # Ranks that have joined a group may still train apart.
-            is_quiet = self._collectives is not None and self._collectives == internals.count_collectives()
+            is_quiet = len(self._collectives) == 1 and self._collectives == internals.count_collectives()
             self._model = {**self._model, "layout": "copies" if is_quiet else "manual"}
         if self._has_flags:  # A short job may end without running its exit handlers.
             decisions = self._decisions()
@@ -99,14 +111,28 @@ class Reporter(Listener):
         if os.getpid() == self._pid:  # A forked child inherits this exit handler.
             with suppress(RuntimeError):  # CUDA may be why the script is ending.
                 self._timer.collect()
+                self._tracker.collect()
             self.write(has_ended=True)
+            self._stop_heartbeat()
 
     def _keep_writing(self) -> None:
         while not (self._rank.has_given_up or self._has_failed):
-            time.sleep(min(WRITE_EVERY_S, self._rank.brief["stall_s"] / 2))
+            with suppress(OSError):
+                self._beat()
             self.write()
+            time.sleep(min(WRITE_EVERY_S, self._rank.brief["stall_s"] / 2))
+        self._stop_heartbeat()
         with suppress(OSError):  # Its last figures would pass for a stall.
             os.unlink(self._path())
+
+    def _beat(self) -> None:
+        self._heartbeat = self._heartbeat or Heartbeat(self._rank.brief["folder"], self._rank.number)
+        self._heartbeat.beat()
+
+    def _stop_heartbeat(self) -> None:
+        if self._heartbeat:
+            with suppress(OSError):
+                self._heartbeat.stop()
 
     def _path(self) -> str:
         return os.path.join(self._rank.brief["folder"], jobfiles.observation(self._rank.number))
@@ -118,15 +144,47 @@ class Reporter(Listener):
         try:
             with self._writing, suppress(OSError):
                 jobfiles.write_json(self._path(), asdict(self._observe(has_ended)), durable=False)
+                self._write_curve(has_ended)
         except Exception as error:
             self._has_failed = True
             why = failures.describe(error)
             job.say_once(self._rank.brief, "unobserved", f"The script runs on, not observed, since {why}.")
 
+    def _write_curve(self, has_ended: bool) -> None:
+        progress, is_first = (
+            self._tracker.progress,
+            os.environ.get("LOCAL_RANK", str(self._rank.number)) == "0",
+        )
+        if is_first and progress and (has_ended or progress.step != self._curve_step):
+            self._curve_step = progress.step
+            path = os.path.join(self._rank.brief["folder"], jobfiles.LOSS_CURVE)
+            jobfiles.write_json(path, self._tracker.history.curve, durable=False)
+
+    def _measure_idle_s(self) -> float:
+        """Work between two steps, such as an evaluation, counts as progress where it shows."""
+        is_idle = time.monotonic() - self._active_at >= IDLE_AFTER_S
+        before, self._signs_of_work = self._signs_of_work, waiting.signs_of_work() if is_idle else None
+        if is_idle and before not in (None, self._signs_of_work):
+            self._worked_at = time.monotonic()
+        return time.monotonic() - max(self._active_at, self._worked_at)
+
+    def _locate(self, is_overdue: bool, has_ended: bool) -> None:
+        """A rank that is ending keeps its last stack and counts, which may explain why it had to."""
+        is_idle = time.monotonic() - self._active_at >= IDLE_AFTER_S
+        if not (has_ended and is_idle):
+            self._stack = waiting.main_stack() if is_idle else None
+        self._position = Position(
+            steps_begun=self._training.steps + bool(self._layout),
+            backward_calls=self._backward_calls,
+            collectives=internals.count_collectives() or self._position.collectives,
+            unfinished=internals.find_unfinished_collectives() if is_overdue else {},
+        )
+
     def _observe(self, has_ended: bool) -> Observation:
         patience_s = self._rank.brief["stall_s"] * (1 if self._timer.count else STARTING_PATIENCE)
         patience_s = max(patience_s, GAP_PATIENCE * self._longest_gap_s)
-        idle_s = time.monotonic() - self._active_at
+        idle_s = 0 if has_ended else self._measure_idle_s()
+        self._locate(idle_s >= patience_s, has_ended)
         fields = self._model | self._decisions()
         if usual := self._timer.typical():
             timed = ("backward_s", "waited_s", "passes", "syncs", "merged_steps", "traffic")
@@ -136,12 +194,9 @@ class Reporter(Listener):
             steps=self._timer.count,
             due_unix_s=None if has_ended else time.time() - idle_s + patience_s,
             idle_since_unix_s=time.time() - idle_s,
-            stack=_main_stack() if idle_s >= patience_s and not has_ended else None,
+            is_overdue=idle_s >= patience_s,
+            stack=self._stack,
+            position=self._position,
+            progress=self._tracker.progress,
             **fields,
         )
-
-
-def _main_stack() -> str:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    frames = [each for each in traceback.extract_stack(frame) if not each.filename.startswith(paths.PACKAGE)]
-    return "".join(traceback.format_list(frames[-STACK_FRAMES:]))[-8000:]

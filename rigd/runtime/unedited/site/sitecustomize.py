@@ -7,11 +7,12 @@ find its module half imported, as when that module is what imports torch.
 import sys
 
 if sys.version_info >= (3, 10):  # noqa: UP036 (a job may start any Python)
-    from rigd.runtime.unedited.entry import startup
+    from rigd.runtime.unedited.entry import startup, uncaught, visible
 
+    visible.attach()
+    uncaught.attach()
     entry = "rigd.runtime.unedited.entry"
     startup.after_import("signal", f"{entry}.ctrlc:attach")
-    startup.after_import("torch", f"{entry}.visible:attach")
     startup.run_next(__file__)
     startup.after_import("torch", f"{entry}.attach:on_torch")
     startup.after_import("torch._dynamo", "rigd.runtime.unedited.patching:keep_from_compiler")
