@@ -17,6 +17,7 @@ gpu: $(READY)
 	$(BIN)/pytest -n 4 -m gpu tests/runtime
 	RIGD_TEST_READ_ONLY=1 $(BIN)/pytest -s -m gpu tests/daemon/test_gpu.py # needs the card idle
 	$(BIN)/python benchmarks/codec_cost.py
+	$(BIN)/python benchmarks/observing_cost.py
 	$(BIN)/python benchmarks/on_one_card.py
 	$(BIN)/python benchmarks/sharded_on_one_card.py
 

@@ -237,6 +237,12 @@ def test_a_job_can_open_its_own_cards_and_no_others():
     assert allowed == {f"/dev/nvidia{minors[3]}", f"/dev/nvidia{minors[1]}", "/dev/nvidiactl"}
 
 
+def test_a_job_without_cards_can_open_none():
+    job = submit("cat /dev/nvidia[0-3]", "--gpus none")
+    sh(f"rigctl wait {job}", check=False)
+    assert output(job).count("not permitted") == 4
+
+
 def test_cards_keep_their_numbers_where_systemd_does_not_confine():
     drop_in = Path("/run/systemd/system/rigd-job-.service.d/lxc.conf")
     drop_in.parent.mkdir()
@@ -438,6 +444,18 @@ def test_the_kernel_holds_a_job_to_its_memory_and_a_stop_leaves_time_for_a_check
     sh(f"systemctl stop {show(job)['unit']}")
     eventually(lambda: show(job)["state"] == "held")
     assert output(job) == "up\nsaved\n"
+
+
+def test_a_kill_for_memory_behind_a_launcher_is_read_from_the_cgroup_and_from_the_kernel_log():
+    # The supervisor's own watch over --mem must not come first.
+    fills = "sleep 3; kill -STOP $PPID; (sleep 1; exec tail /dev/zero); kill -CONT $PPID; exit 1"
+    result = sh(f"rigctl wait {submit(fills, '--mem 100M')}", check=False)
+    assert "out of memory at its --mem of 100 MiB, and the kernel killed one of" in result.stdout
+    kills = "from rigd.host.kernellog import *; log = KernelLog('/dev/kmsg', 'boot'); " + (
+        "print([e.entry.oom_kill for _ in range(9) for e in log.read() if e.entry.oom_kill][-1])"
+    )
+    found = re.search(r"used_bytes=(\d+), shortage='limit'", sh(f'/opt/rigd/bin/python -c "{kills}"'))
+    assert 60 * 2**20 < int(found[1]) < 100 * 2**20
 
 
 def test_metrics_reach_a_tcp_address_although_the_service_has_no_network():

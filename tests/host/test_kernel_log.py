@@ -11,6 +11,7 @@ from rigd.host import hostfacts
 from rigd.host.kernellog import KernelLog
 from rigd.host.logparse import LogParser
 from rigd.host.sysfs import Sysfs, parse_acs, parse_bar1_bytes
+from rigd.model.health import OomKill
 from rigd.model.links import SlotMemory
 from rigd.model.readings import Hop, Sensors, Sighting, Slot
 from rigd.policy.health.errors import Tally
@@ -323,3 +324,24 @@ def test_a_link_that_narrows_at_rest_or_is_slow_for_a_moment_is_sound():
     assert [look(1, 1, 4, True), look(2, 4, 4, True), look(3, 1, 1, False)] == [(None, 4), (4, 4), (4, 4)]
     assert [look(now, 1, 1, True) for now in (4, 5, 6)] == [(4, 1), (4, 1), (1, 1)]
     assert not is_loaded(Sensors(utilization_percent=60, pstate=8))
+
+
+SIZES = "total-vm:41000000kB, anon-rss:3000kB, file-rss:4kB, shmem-rss:72kB"
+
+
+@pytest.mark.parametrize(
+    ("line", "shortage"),
+    [
+        (
+            f"3,9,5,-;Out of memory: Killed process 4711 (pt_data_worker) {SIZES}, UID:1000 pgtables:9kB",
+            "host",
+        ),
+        (f"[ 9.5] Memory cgroup out of memory: Killed process 4711 (python) {SIZES}", "limit"),
+        (f"Out of memory (oom_kill_allocating_task): Killed process 4711 (a (b) c) {SIZES}", "host"),
+        (f"Jan  4 03:00:00 rig kernel: [ 9.5] Killed process 4711 (python), UID 0, {SIZES}", "host"),
+        (f'audit: type=1400 name="Out of memory: Killed process 4711 (python) {SIZES}"', None),
+    ],
+)
+def test_a_kill_for_memory_is_read_with_its_pid_and_size(line, shortage):
+    entry = LogParser().parse(line)
+    assert (entry and entry.oom_kill) == (shortage and OomKill(4711, 3072 * 1024, shortage))

@@ -53,7 +53,7 @@ def audit(sent: Sequence[Sent], jobs: Sequence[dict[str, Any]], ledger: str) -> 
         elif starts > 1 or marks[f"{each.name} clash"]:
             faults.append(f"doubled: {each} started {starts} times, or shared a card")
         elif job["state"] == "cancelled":
-            if not each.cancel_answer or job["exit_code"] != 130 or (starts and not job["gpus"]):
+            if not each.cancel_answer or job["exit_code"] != 130 or (starts and not job["started_unix_s"]):
                 faults.append(f"misreported: {each} is cancelled, and started {starts} times")
         else:
             state = "failed" if each.exit_code else "succeeded"
@@ -78,6 +78,8 @@ def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]
         users.retry_chains,
         users.cancel_sweeps,
         users.stop_supervisors,
+        users.start_at_times,
+        users.stall_once,
     )
     try:
         service = users.submit("service", ["sh", "-c", SERVICE], kind="service", preemptible=True)["id"]
@@ -102,6 +104,8 @@ def trial(kills: int, seed: int, folder: Path) -> tuple[Counter[str], list[str]]
                     counts["jobs running at a kill"] += len(job_ids)
                     date_moved_s = pick.choice(WRONG_DATES_S) if pick.random() < 0.05 else 0
                     counts["times: set a wrong date"] += bool(date_moved_s)
+                    users.has_later_date = date_moved_s > 0
+                    counts["daemons with a later date"] += users.has_later_date
                     daemon = forked.Daemon(options, folder, os.environ, folder / "rigd.log", date_moved_s)
                     for each in busy:
                         if each.done():

@@ -1,6 +1,7 @@
 """What users do while the daemon is being killed. Jobs write their starts and ends, and lock their cards."""
 
 import itertools
+import json
 import os
 import random
 import re
@@ -13,7 +14,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ import psutil
 
 from rigd.client import Client
 from rigd.errors import BadInput, HungUp, NoDaemon, RigError
+from rigd.runtime.reports import Observation
 from support.kill_faults import Faults
 
 MOST_OPEN = 24
@@ -49,6 +51,13 @@ JOB = """
 """
 
 
+# It reports as a stalled rank does, again and again, since the folder may be deleted.
+STALLS_ONCE = """
+    echo run >> $1
+    while [ $(wc -l < $1) = 1 ]; do echo "$2" > $RIGD_JOB_FOLDER/observed0.json; sleep 0.5; done
+"""
+
+
 @dataclass
 class Sent:
     name: str
@@ -63,6 +72,7 @@ class Users:
         self.faults: list[str] = []
         self.interrupted: set[str] = set()  # Jobs of these names are cancelled, if they were made at all.
         self.counts: Counter[str] = Counter()
+        self.has_later_date = False  # True while the daemon's date is ahead
         self.stop = threading.Event()
         self.client = Client(str(folder / "sock"))
         self._folder = folder
@@ -111,7 +121,7 @@ class Users:
             elif len(waiting) < MOST_OPEN and time.monotonic() % 20 < 16:  # In the lull, the service returns.
                 name, code = f"{seed}-{(number := number + 1)}", pick.choice((0, 0, pick.randint(1, 120)))
                 command = ["sh", "-c", JOB, "sh", name, f"{pick.expovariate(5):.3f}", str(code)]
-                gpus = pick.choice(("1", "1", "1", "1", "2", "2,", "all"))
+                gpus = pick.choice(("1", "1", "1", "1", "2", "2,", "all", "none"))
                 self.sent.append(Sent(name, code, self.submit(name, command, gpus=gpus)["id"]))
 
     def use_shells(self) -> None:
@@ -199,6 +209,40 @@ class Users:
             self.counts["sweeps cancelled"] += 1
             if len(ids) != SWEPT or states != {"cancelled"} or any(self._folder.glob(f"{name}-*")):
                 self.faults.append(f"misreported: the sweep from job {ids[0]} is {states}")
+
+    def start_at_times(self) -> None:
+        """Submits jobs that are due in two seconds. Only a daemon whose date is ahead may start one early."""
+        for name in self._turns("at", 2):
+            later_dates = self.counts["daemons with a later date"] - self.has_later_date
+            command, at_unix_s = ["sh", "-c", f"date +%s.%N >> {name}"], time.time() + 2
+            job_id = self.submit(name, command, start_at_unix_s=at_unix_s)["id"]
+            while self.call("GET", f"jobs/{job_id}")["state"] == "queued":
+                if self.stop.wait(0.2):  # The last daemon's date may be years behind.
+                    self.call("POST", f"jobs/{job_id}/cancel")
+                    return
+            starts = (self._folder / name).read_text().split() if self.ended(job_id)["exit_code"] == 0 else []
+            is_misled = self.counts["daemons with a later date"] > later_dates
+            self.counts["jobs with --at"] += 1
+            if len(starts) != 1 or (float(starts[0]) < at_unix_s and not is_misled):
+                self.faults.append(f"misreported: job {job_id} was due at {at_unix_s}, and ran at {starts}")
+
+    def stall_once(self) -> None:
+        """Runs jobs that stall in their first attempt, with --on-stall fail and one retry."""
+        overdue = asdict(Observation(1, 1, None, 1, None, time.time(), time.time(), "", is_overdue=True))
+        for name in self._turns("stalls", 4):
+            command = ["sh", "-c", STALLS_ONCE, "sh", name, json.dumps(overdue)]
+            job = self.ended(self.submit(name, command, on_stall="fail", retries=1, gpus="none")["id"])
+            reasons = [each["reason"] for each in job["earlier"]]
+            marks = (self._folder / name).read_text().split()
+            self.counts["stalls ended and retried"] += 1
+            if (job["state"], marks, len(reasons)) != (
+                "succeeded",
+                ["run", "run"],
+                1,
+            ) or "--on-stall" not in reasons[0]:
+                self.faults.append(
+                    f"misreported: job {job['id']} is {job['state']} after {reasons}, with {marks}"
+                )
 
     def stop_supervisors(self) -> None:
         """Runs jobs that stop their own supervisors, and so depend on the daemon for their time limit."""

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from support.dashboard import dashboard, piloted
-from support.harness import BIN, assert_refused, environment, eventually, until
+from support.harness import BIN, SCRIPTS, assert_refused, environment, eventually, until
 from support.terminal import Terminal
 
 CIRCUIT = """
@@ -21,6 +21,17 @@ amps = 10
 
 def cards_in_view(viewer):
     return [int(found[1]) for line in viewer.lines if (found := re.match(r"..\s+(\d+)  0000:", line))]
+
+
+@pytest.mark.preload("torch")
+@pytest.mark.parametrize("size", [(120, 40), (80, 24)])
+@piloted
+async def test_a_jobs_progress_and_loss_curve_are_shown(rig, size):
+    rig.json("run", "-d", SCRIPTS / "losses.py", "--gpus", 2, "--", "divided", 0.7)
+    async with dashboard(rig.client, size) as viewer:
+        await viewer.press("5")
+        await viewer.until(lambda: re.search(r"running .* \d\.\d{3}", viewer.text))
+        await viewer.sees("Loss ─", "step 1", "█", "of 12", "Time left   about")
 
 
 @piloted

@@ -8,9 +8,9 @@ import importlib
 import json
 import operator
 import sys
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 import torch
@@ -201,11 +201,14 @@ def find_unfinished_collectives() -> dict[str, tuple[int, str]]:
 
 def is_in_inner_step() -> bool:
     """Returns True in the step of an optimizer that another one runs within its own step."""
-    calls = [
-        (frame.f_globals.get("__name__"), frame.f_code.co_name)
-        for frame, _ in traceback.walk_stack(sys._getframe())
-    ]
-    return calls.count(("torch.optim.optimizer", "wrapper")) > 1
+    steps = 0
+    frame: FrameType | None = sys._getframe()
+    while frame:  # This runs in each step, and traceback.walk_stack would work out every line number.
+        steps += (
+            frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        )
+        frame = frame.f_back
+    return steps > 1
 
 
 def group_size(group: Any) -> int:

@@ -79,7 +79,7 @@ COLUMNS: tuple[Column[records.Job], ...] = (
         gap=1,
     ),
     Column("NAME", lambda job: ink.span(job["name"]), 12, most=24),
-    Column("USER", lambda job: ink.span(job["user"], "dim"), most=10, drop=2),
+    Column("USER", lambda job: ink.span(job["user"], "dim"), most=10, drop=4),
     Column("STATE", lambda job: cells.state(rows.job_state(job)), 10),
     Column("CARDS", lambda job: ink.span(text.ranges(job["gpu_indices"]) or text.UNKNOWN), most=12, drop=1),
     Column("TIME", lambda job: ink.span(rows.job_time(job)), 11, right=True, key=rows.job_time_s),
@@ -89,19 +89,19 @@ COLUMNS: tuple[Column[records.Job], ...] = (
         most=15,
         right=True,
         key=lambda job: job["progress"]["step"],
-        drop=2,
+        drop=3,
     ),
-    Column("LOSS", _loss, most=9, right=True, key=lambda job: job["progress"]["loss"], drop=1),
+    Column("LOSS", _loss, most=9, right=True, key=lambda job: job["progress"]["loss"], drop=2),
     Column(
         "LEFT",
         lambda job: ink.span(rows.job_time_left(job)),
         most=11,
         right=True,
         key=lambda job: job["progress"]["eta_s"],
-        drop=2,
+        drop=3,
     ),
-    Column("EFF", lambda job: _percent(_efficiency(job)), 4, right=True, key=_efficiency, drop=3),
-    Column("REASON", lambda job: ink.span(rows.job_remark(job), "dim"), 24, fill=1),
+    Column("EFF", lambda job: _percent(_efficiency(job)), 4, right=True, key=_efficiency, drop=5),
+    Column("REASON", lambda job: ink.span(rows.job_remark(job), "dim"), 16, fill=1),
 )
 
 
@@ -221,8 +221,11 @@ class Jobs(Page):
         if not (job := self._table.current):
             return []
         lines = [ink.heading(f"Job {job['id']}: {job['name']}", width, cells.state(rows.job_state(job)))]
-        lines += _draw_curve(job, self.feed.get(_curve_path(job)), width, height)
-        lines += ink.fields(_facts(job, width), width)
+        curve = _draw_curve(job, self.feed.get(_curve_path(job)), width, height)
+        facts = ink.fields(_facts(job, width), width)
+        lines += (
+            [*facts, *curve] if job["reason"] or job["stall"] else [*curve, *facts]
+        )  # Trouble comes first.
         earlier = (f"Attempt {run['attempt']}: {run['reason'] or 'it succeeded'}." for run in job["earlier"])
         for title, notes in (
             ("Warnings", job["warnings"]),

@@ -272,6 +272,8 @@ def _job_line(job: records.Job, width: int) -> Line:
         if job["idle_s"]
         else job["kind"]
     )
+    if job["progress"]["eta_s"] is not None:
+        lasting = f"{rows.job_time_left(job)} left"
     aside = ink.join((cards, ink.span(lasting, "dim")) if state == "running" else [cells.state(state)])
     return ink.spread(
         [*ink.span(f"{job['id']} ", "dim"), *ink.span(job["name"])], [(" ", "plain"), *aside], width

@@ -36,7 +36,7 @@ def fetch(tensor: Tensor) -> Fetched:
 
 def local_part(tensor: Any) -> Tensor | None:
     """Returns this rank's own values as a plain tensor, or None if they cannot be read."""
-    plain = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    plain = tensor.to_local() if type(tensor).__name__ == "DTensor" else tensor
     is_readable = (plain.is_cuda or plain.is_cpu) and plain.is_floating_point() and plain.numel()
     return plain if is_readable and plain.layout is torch.strided else None
 
