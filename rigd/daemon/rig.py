@@ -187,7 +187,7 @@ class Rig:
             return self.health.mismatch.message
         if self.health.reboot_signs:
             return "reboot needed, since NVIDIA's driver has had a fatal error"
-        return self.cuda.why_no_jobs
+        return self.cuda.reason_to_wait
 
     def own_faults(self) -> list[Finding]:
         file, power_file = self.config_file, self._base.power_file

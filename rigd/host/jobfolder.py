@@ -154,11 +154,13 @@ class JobFolder:
         """Returns what the ranks have observed, however many a launcher inside the job has started."""
         numbers = (found[1] for name in self.names() if (found := _OBSERVATION.fullmatch(name)))
         wanted = sorted(map(int, numbers))[:_MOST_RANKS]
-        return {
+        read = {
             number: each
             for number in wanted
             if (each := self.read(jobfiles.observation(number), Observation))
         }
+        # A job may have run an earlier command on more ranks.
+        return {number: each for number, each in read.items() if each.ranks == read[min(read)].ranks}
 
     def stack_dumps(self, ranks: Iterable[int]) -> dict[int, str]:
         """Returns what faulthandler has written for the ranks that are frozen."""

@@ -6,6 +6,12 @@ from typing import NamedTuple
 TRACEBACK = "Traceback (most recent call last):"
 LONGEST_ERROR = 300
 LOST_PEER = re.compile(r"gloo/transport/|Connection closed by peer|DistNetworkError|ncclRemoteError")
+CUDA_START = re.compile(
+    r"CUDA unknown error|CUDA_ERROR_(UNKNOWN|NOT_INITIALIZED|NO_DEVICE|SYSTEM_)|cudaErrorUnknown|cuInit"
+    r"|(CUDA|runtime) error.{0,20}unknown error|cudaGetDeviceCount|CUDA (driver )?initiali[sz]ation"
+    r"|initiali[sz]e CUDA|No CUDA GPUs|no CUDA-capable|no GPUs found|CUDA is (not |un)available",
+    re.IGNORECASE,
+)
 # These say only that another process has failed, or that a launcher has ended this one.
 _SECOND_HAND = re.compile(r"[\w.]*(ChildFailedError|CalledProcessError|SignalException)\b")
 # What a program prints as it ends without a Python exception: C++, NCCL's watchdog, argparse and the shells.

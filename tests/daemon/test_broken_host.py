@@ -81,6 +81,7 @@ def test_a_process_on_another_jobs_card_is_reported_to_both(rig, stranger):
         ("2,", "import torch; os.environ[NAME] = '0'", "2"),
         ("2,3", "os.environ.update({NAME: '1, 0,'})", "3,2"),
         ("1-3", "[os.environ.__setitem__(NAME, each) for each in '01']", "2"),
+        ("1,3", "os.environ[NAME] = '0,1'; os.environ[NAME] = os.environ[NAME][0]", "1"),
         ("2,", "os.environ[NAME] = '-1'", "-1"),
         ("none", "os.environ[NAME] = '0'", ""),
     ],

@@ -59,6 +59,16 @@ def test_a_container_gets_the_jobs_cards(typed, meant):
     assert rewritten(typed) == meant
 
 
+@pytest.mark.parametrize(
+    "option", ["--gpus all", "--device nvidia.com/gpu=all", "-e NVIDIA_VISIBLE_DEVICES=all"]
+)
+def test_a_job_without_cards_gives_its_containers_none(option):
+    setting = {"is_podman": False, "label": "rigd.job=1", "uuids": [], "card_ids": [""]}
+    assert "NVIDIA_VISIBLE_DEVICES=" in engine.rewrite_run(["img"], setting)
+    with pytest.raises(engine.Refusal, match="--gpus none"):
+        engine.rewrite_run([*option.split(), "img"], setting)
+
+
 def test_podman_gets_a_plain_list():
     assert rewritten("--gpus all img", is_podman=True) == "--gpus A,B img"
 

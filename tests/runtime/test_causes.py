@@ -163,6 +163,25 @@ def test_a_stall_names_the_rank_that_the_others_wait_for(start, trouble, place):
     assert rig.job(1)["stall"]["culprits"] == [1] and "troubled.py" in rig.job(1)["stall"]["stacks"]["1"]
 
 
+@preload(None)
+@pytest.mark.parametrize(
+    ("trouble", "summary"),
+    [
+        ("freeze", r"rank 0 waits in all-reduce \d+; rank 1 is in decode_image"),
+        (
+            "uneven-waits",
+            r"rank 0 waits in all-reduce .*; rank 1 waits in new_group.*different numbers of steps",
+        ),
+    ],
+)
+def test_ranks_that_a_script_has_spawned_are_told_apart_in_a_stall(start, trouble, summary):
+    rig = start(config=STALLS_SOON)
+    done = rig.ctl(
+        "run", TROUBLED, "--gpus", 2, "--launcher", "none", "--on-stall", "fail", "--", trouble, "spawn"
+    )
+    assert done.returncode == 125 and re.search(summary, rig.job(1)["reason"]), done.stderr
+
+
 def test_on_stall_fail_lets_a_retry_resume_the_job(start):
     rig = start(config=STALLS_SOON)
     done = rig.ctl("run", TROUBLED, "--gpus", 2, "--on-stall", "fail", "--retries", 1, "--", "freeze")

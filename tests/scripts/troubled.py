@@ -48,8 +48,11 @@ TROUBLES = {
 }
 
 
-def main(*_):
-    dist.init_process_group("gloo", timeout=timedelta(seconds=int(os.environ.get("TIMEOUT_S", "600"))))
+def main(*spawned):
+    place = {"rank": spawned[0], "world_size": 2} if spawned else {}
+    dist.init_process_group(
+        "gloo", timeout=timedelta(seconds=int(os.environ.get("TIMEOUT_S", "600"))), **place
+    )
     rank, model = dist.get_rank(), torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     if trouble == "prepare":
@@ -69,14 +72,9 @@ def main(*_):
         if step == 10 and rank == 0:
             checkpoint.write_text("10")
     if trouble == "uneven-waits":
-        dist.barrier(dist.new_group())
+        dist.new_group()
     print("finished from step", first, flush=True)
 
 
-def spawned(rank):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
-    main()
-
-
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(spawned, nprocs=2) if "spawn" in sys.argv else main()
+    torch.multiprocessing.spawn(main, nprocs=2) if "spawn" in sys.argv else main()

@@ -11,7 +11,7 @@ from rigd.model.cards import Card
 from rigd.model.health import Finding
 from rigd.model.jobs import Job
 from rigd.policy.health import cuda_rules
-from rigd.policy.jobs.causes import CUDA_START
+from rigd.runtime.errortext import CUDA_START
 from rigd.runtime.probes.report import Task
 
 AGAIN_AFTER_S = 10
@@ -33,7 +33,7 @@ class CudaCheck:
         self._task: asyncio.Task[None] | None = None
 
     @property
-    def why_no_jobs(self) -> str | None:
+    def reason_to_wait(self) -> str | None:
         if self._results.record.cuda_broken:
             return "CUDA does not start on this host; `rigctl health` says how to reload nvidia_uvm"
         return "rigd first checks that CUDA still starts" if self._is_asked or self._task else None

@@ -2,7 +2,7 @@
 
 from rigd.model.health import Finding
 from rigd.model.jobs import Job
-from rigd.policy.jobs.causes import CUDA_START
+from rigd.runtime.errortext import CUDA_START
 
 CHECK = "cuda"
 EARLY_S = (

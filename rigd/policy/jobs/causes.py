@@ -31,12 +31,6 @@ _TIMEOUT = re.compile(
     r"collective operation timeout|Timed out waiting \d+ ?ms|monitoredBarrier in \d+"
     r"|Dist(Store|Network|Backend)Error: .*([Tt]imed out|timeout)"
 )
-CUDA_START = re.compile(
-    r"CUDA unknown error|CUDA_ERROR_(UNKNOWN|NOT_INITIALIZED|NO_DEVICE|SYSTEM_)|cudaErrorUnknown|cuInit"
-    r"|(CUDA|runtime) error.{0,20}unknown error|cudaGetDeviceCount|CUDA (driver )?initiali[sz]ation"
-    r"|initiali[sz]e CUDA|No CUDA GPUs|no CUDA-capable|no GPUs found|CUDA is (not |un)available",
-    re.IGNORECASE,
-)
 # The first pattern that the error or the reason matches gives the next step.
 _NEXT_STEPS = (
     (
@@ -72,7 +66,7 @@ _NEXT_STEPS = (
         r"invalid device ordinal|Duplicate GPU detected",
         "Pick each rank's card by LOCAL_RANK, and start as many ranks as the job has cards ({world_size}).",
     ),
-    (CUDA_START.pattern, "`rigctl health` says whether CUDA starts on this host."),
+    (errortext.CUDA_START.pattern, "`rigctl health` says whether CUDA starts on this host."),
     (
         r"EADDRINUSE|[Aa]ddress already in use",
         "Leave the port to rigd, which sets a free one in MASTER_PORT.",

@@ -77,6 +77,8 @@ def _words(options: Sequence[Option]) -> list[str]:
 def _select(card_ids: Sequence[str], setting: Setting) -> list[str]:
     """Returns the UUIDs that a container's list of cards stands for. Numbers count among the job's cards."""
     uuids = setting["uuids"]
+    if card_ids and not uuids:
+        raise Refusal("the container asks for a card, and this job has --gpus none. Give the job a card.")
     if "all" in card_ids or list(card_ids) == setting["card_ids"]:
         return uuids
     known = {str(number): uuid for number, uuid in enumerate(uuids)} | {uuid: uuid for uuid in uuids}

@@ -69,8 +69,8 @@ class Parts:
         self.reporter = Reporter(rank, training, self._timer, self._progress, self._decisions)
         self._framework = FrameworkSetting(rank, training, self._controller, self._announcer)
         self.accelerate = AccelerateLoop(rank, training, self._framework)
-        self.trainer = TrainerAdapter(rank, self._framework, self.accelerate, self._progress)
-        self.lightning = LightningAdapter(rank, self._framework, self.accelerate, self._progress)
+        self.trainer = TrainerAdapter(rank, self._framework, self.accelerate, self._progress.trainers)
+        self.lightning = LightningAdapter(rank, self._framework, self.accelerate, self._progress.trainers)
         self.fsdp = FsdpPatches(is_needed=bool(self._asked))
         self.guard: GradientGuard | None = None
         if brief["accumulate"] or brief["fix_sync"] or brief["fast"]:

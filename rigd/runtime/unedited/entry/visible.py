@@ -17,8 +17,11 @@ def attach() -> None:
     given = os.environ.get(AS_GIVEN, "")
 
     def assign_mapped(variables: "os._Environ[str]", name: str, value: str) -> None:
+        nonlocal given
         if name == VARIABLE and isinstance(value, str) and (mapped := _mapped(value, given)) is not None:
             assign(variables, AS_GIVEN, value := mapped)
+            # A launcher may read several back and deal them out. One that counts up sets one at a time.
+            given = mapped if "," in mapped else given
         assign(variables, name, value)
 
     if (inherited := os.environ.get(VARIABLE, given)) != given:

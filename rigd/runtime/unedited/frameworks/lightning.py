@@ -1,37 +1,36 @@
-"""Sets k in Lightning's Trainer, and reads its progress."""
+"""Sets k in Lightning's Trainer."""
 
-import functools
 import importlib
-import math
 from collections.abc import Callable
 from typing import Any
 
 from rigd.runtime.unedited.frameworks.accelerate import AccelerateLoop
 from rigd.runtime.unedited.frameworks.setting import FrameworkSetting, describe_max_steps
 from rigd.runtime.unedited.patching import patch
-from rigd.runtime.unedited.progress.tracker import Framework, ProgressTracker
+from rigd.runtime.unedited.progress.trainers import Trainers, read_lightning
 from rigd.runtime.unedited.rank import Rank
 
 
 class LightningAdapter:
     def __init__(
-        self, rank: Rank, setting: FrameworkSetting, accelerate: AccelerateLoop, progress: ProgressTracker
+        self, rank: Rank, setting: FrameworkSetting, accelerate: AccelerateLoop, trainers: Trainers
     ) -> None:
         self._rank = rank
         self._setting = setting
         self._accelerate = accelerate
-        self._progress = progress
+        self._trainers = trainers
 
     def attach(self, module: Any) -> None:
         patch(module.Trainer, "__init__", self._new_trainer)
-        patch(module.Trainer, "fit", self._fit)
         if self._rank.brief["accumulate"]:
+            patch(module.Trainer, "fit", self._fit)
             # Its `setup` is called wherever the callback comes from, and before the optimizers are made.
             callbacks = importlib.import_module(module.__name__.replace("trainer.trainer", "callbacks"))
             patch(callbacks.GradientAccumulationScheduler, "setup", self._set_up_scheduler)
 
     def _new_trainer(self, init: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
         init(trainer, *args, **kwargs)
+        self._rank.attempt(self._trainers.add, trainer, read_lightning)
         self._rank.attempt(self._set_accum, trainer)
 
     def _set_accum(self, trainer: Any) -> None:
@@ -45,23 +44,10 @@ class LightningAdapter:
             trainer.accumulate_grad_batches = accum
 
     def _fit(self, fit: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        is_automatic = getattr(args[0] if args else kwargs.get("model"), "automatic_optimization", True)
-        if self._rank.brief["accumulate"] and not is_automatic:
+        if not getattr(args[0] if args else kwargs.get("model"), "automatic_optimization", True):
             why = "Lightning does not accumulate for a module that steps its optimizers itself"
             self._rank.attempt(self._decline, trainer, why, "Accumulate in the module, or use --accum off.")
-
-        @functools.lru_cache(maxsize=1)
-        def total_as_of(_epoch: int) -> int | None:
-            total = trainer.estimated_stepping_batches
-            return int(total) if 0 < total < math.inf else None
-
-        def read_steps() -> tuple[int, int | None]:
-            # A module that steps its optimizers itself has each of them counted in global_step.
-            finished = trainer.global_step if is_automatic else trainer.fit_loop.total_batch_idx
-            return finished, total_as_of(trainer.current_epoch)
-
-        with self._progress.under(Framework("Lightning", read_steps)):
-            return fit(trainer, *args, **kwargs)
+        return fit(trainer, *args, **kwargs)
 
     def _set_up_scheduler(
         self, set_up: Callable[..., None], callback: Any, trainer: Any, *args: Any, **kwargs: Any

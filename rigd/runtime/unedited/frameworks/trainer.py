@@ -1,4 +1,4 @@
-"""Sets k in transformers' Trainer and in the trainers that are built on it, and reads their progress."""
+"""Sets k in the arguments of transformers' Trainer, and of the trainers that are built on it."""
 
 import os
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 from rigd.runtime.unedited.frameworks.accelerate import AccelerateLoop
 from rigd.runtime.unedited.frameworks.setting import FrameworkSetting, describe_max_steps
 from rigd.runtime.unedited.patching import patch
-from rigd.runtime.unedited.progress.tracker import Framework, ProgressTracker
+from rigd.runtime.unedited.progress.trainers import Trainers, read_transformers
 from rigd.runtime.unedited.rank import Rank
 
 # `accelerate launch --config_file` shards a Trainer through these, and its arguments do not show it.
@@ -21,28 +21,22 @@ _DERIVED_ARGUMENTS = ("steps_per_generation", "generation_batch_size")
 
 class TrainerAdapter:
     def __init__(
-        self, rank: Rank, setting: FrameworkSetting, accelerate: AccelerateLoop, progress: ProgressTracker
+        self, rank: Rank, setting: FrameworkSetting, accelerate: AccelerateLoop, trainers: Trainers
     ) -> None:
         self._rank = rank
         self._setting = setting
         self._accelerate = accelerate
-        self._progress = progress
+        self._trainers = trainers
 
     def attach(self, module: Any) -> None:
         patch(module.Trainer, "__init__", self._new_trainer)
-        patch(module.Trainer, "train", self._train)
-
-    def _train(self, train: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        with self._progress.under(
-            Framework("Trainer", lambda: (trainer.state.global_step, trainer.state.max_steps))
-        ):
-            return train(trainer, *args, **kwargs)
 
     def _new_trainer(self, init: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
         self._rank.attempt(self._accelerate.hand_over)
         if arguments := kwargs.get("args") or (args[1] if len(args) > 1 else None):
             self._rank.attempt(self._set_accum, arguments)
         init(trainer, *args, **kwargs)
+        self._rank.attempt(self._trainers.add, trainer, read_transformers)
         if not arguments:
             self._rank.attempt(lambda: self._set_accum(trainer.args))
 

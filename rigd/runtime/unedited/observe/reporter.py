@@ -51,12 +51,13 @@ class Reporter(Listener):
         self._stack: str | None = None
         self._signs_of_work: object = None
         self._heartbeat: Heartbeat | None = None
+        self._beats_as: tuple[int, int, int] | None = None
         self._curve_step = 0
         self._written: object = None
         self._active_at = self._worked_at = time.monotonic()
         self._longest_gap_s = 0.0
         self._writing = threading.Lock()
-        self._has_failed = False
+        self._has_failed = self._has_ended = False
         self._has_flags = bool(rank.brief["filled_accum"] or failures.changing_flags(rank.brief))
 
     def start(self, layout: jobfiles.Parallelism | None = None) -> None:
@@ -116,17 +117,22 @@ class Reporter(Listener):
             self._stop_heartbeat()
 
     def _keep_writing(self) -> None:
-        while not (self._rank.has_given_up or self._has_failed):
+        while not (self._rank.has_given_up or self._has_failed or self._has_ended):
             with suppress(OSError):
                 self._beat()
             self.write()
             time.sleep(min(WRITE_EVERY_S, self._rank.brief["stall_s"] / 2))
         self._stop_heartbeat()
-        with suppress(OSError):  # Its last figures would pass for a stall.
-            os.unlink(self._path())
+        if not self._has_ended:
+            with suppress(OSError):  # Its last figures would pass for a stall.
+                os.unlink(self._path())
 
     def _beat(self) -> None:
-        self._heartbeat = self._heartbeat or Heartbeat(self._rank.brief["folder"], self._rank.number)
+        """Ranks that get their numbers as arguments count as rank 0 until they have joined."""
+        identity = os.getpid(), self._rank.number, self._rank.size
+        if not self._heartbeat or identity != self._beats_as:
+            self._heartbeat = Heartbeat(self._rank.brief["folder"], self._rank.number)
+            self._beats_as = identity
         self._heartbeat.beat()
 
     def _stop_heartbeat(self) -> None:
@@ -143,6 +149,10 @@ class Reporter(Listener):
             return
         try:
             with self._writing, suppress(OSError):
+                # The thread must neither take the last report back, nor call into torch while Python exits.
+                if self._has_ended:
+                    return
+                self._has_ended = has_ended
                 jobfiles.write_json(self._path(), asdict(self._observe(has_ended)), durable=False)
                 self._write_curve(has_ended)
         except Exception as error:
@@ -151,10 +161,8 @@ class Reporter(Listener):
             job.say_once(self._rank.brief, "unobserved", f"The script runs on, not observed, since {why}.")
 
     def _write_curve(self, has_ended: bool) -> None:
-        progress, is_first = (
-            self._tracker.progress,
-            os.environ.get("LOCAL_RANK", str(self._rank.number)) == "0",
-        )
+        is_first = os.environ.get("LOCAL_RANK", str(self._rank.number)) == "0"
+        progress = self._tracker.progress
         if is_first and progress and (has_ended or progress.step != self._curve_step):
             self._curve_step = progress.step
             path = os.path.join(self._rank.brief["folder"], jobfiles.LOSS_CURVE)

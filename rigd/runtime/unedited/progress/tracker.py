@@ -3,18 +3,17 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from rigd.runtime import job
-from rigd.runtime.reports import RankProgress, TotalSource
+from rigd.runtime.reports import RankProgress
 from rigd.runtime.sync import ownership, torchutil
 from rigd.runtime.sync.torchutil import Mark, World
 from rigd.runtime.unedited.events import Backward, Listener
 from rigd.runtime.unedited.progress import bars, loss
 from rigd.runtime.unedited.progress.history import History
 from rigd.runtime.unedited.progress.loss import BackwardLoss, Fetched
+from rigd.runtime.unedited.progress.trainers import Place, Trainers
 from rigd.runtime.unedited.rank import Rank
 from rigd.runtime.unedited.training import Training
 
@@ -22,11 +21,6 @@ MOST_BACKWARD_CALLS = 4096  # in one step, for a script that never steps
 # GradScaler skips a step whose loss has overflowed, so the weights stay finite. A run that has had no finite
 # loss for this many steps is lost all the same.
 MOST_STEPS_WITHOUT_LOSS = 50
-
-
-class Framework(NamedTuple):
-    name: TotalSource
-    read_steps: Callable[[], tuple[int, int | None]]  # returns the finished steps and the total
 
 
 class _Step(NamedTuple):
@@ -41,14 +35,14 @@ class ProgressTracker(Listener):
     """A step is one cycle of the script's optimizers. Its loss is that of the optimizer that steps last."""
 
     def __init__(self, rank: Rank, training: Training) -> None:
+        self.trainers = Trainers()
         self.history = History()
         self._rank = rank
         self._training = training
-        self._framework: Framework | None = None
         self._world: World | None = None
         self._bars = bars.BarWatch()
         self._own_steps = self._earlier_steps = 0
-        self._place: tuple[int, int | None, TotalSource | None] = 0, None, None
+        self._place = Place(0, None, None)
         self._calls: list[BackwardLoss] = []
         self._stepped_calls: list[BackwardLoss] = []
         self._usual_calls = 0
@@ -57,15 +51,6 @@ class ProgressTracker(Listener):
         self._not_finite_since: int | None = None
         self._largest_weight: tuple[Fetched, Mark] | None = None
         self._nan_step: int | None = None
-
-    @contextmanager
-    def under(self, framework: Framework) -> Iterator[None]:
-        """Takes the step and the total from a framework, for as long as that trains."""
-        self._framework = framework
-        try:
-            yield
-        finally:
-            self._framework = None
 
     @property
     def progress(self) -> RankProgress | None:
@@ -105,21 +90,20 @@ class ProgressTracker(Listener):
         mark = self._world.mark() if self._world else None
         # Trainer's models divide each loss by the tokens of the whole step.
         self._pending.append(
-            _Step(self._place[0], time.monotonic(), calls, self._place[2] == "Trainer", mark)
+            _Step(self._place.step, time.monotonic(), calls, self._place.source == "Trainer", mark)
         )
         self.collect()
 
-    def _find_place(self) -> tuple[int, int | None, TotalSource | None]:
-        if self._framework:
-            finished, total = self._framework.read_steps()
-            return finished + 1, total, self._framework.name
+    def _find_place(self) -> Place:
+        if place := self.trainers.find_place():
+            return place
         earlier_steps, total = self._bars.observe(self._own_steps, bars.open_bars())
         if not (of_loop := ownership.latest_step()):
             self._earlier_steps = earlier_steps
-            return earlier_steps + self._own_steps, total, "tqdm"
+            return Place(earlier_steps + self._own_steps, total, "tqdm")
         if total and not of_loop.is_total_given:
-            return of_loop.number, of_loop.number + total - earlier_steps - self._own_steps, "tqdm"
-        return of_loop.number, of_loop.total, "rigd.train" if of_loop.is_total_given else "epoch"
+            return Place(of_loop.number, of_loop.number + total - earlier_steps - self._own_steps, "tqdm")
+        return Place(of_loop.number, of_loop.total, "rigd.train" if of_loop.is_total_given else "epoch")
 
     def collect(self) -> None:
         """Takes in the steps whose losses have arrived from the card."""
