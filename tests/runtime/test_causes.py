@@ -70,11 +70,13 @@ def test_a_rank_that_lightning_has_started_is_named(rig):
     assert rig.ended(job["id"])["reason"] == "rank 1 failed: KeyError: 1"
 
 
-def test_a_spawned_rank_and_a_signal_behind_torchrun_are_told(rig):
+def test_a_spawned_rank_and_a_signal_or_an_exit_behind_torchrun_are_told(rig):
     spawned = failed(rig, "sh", "-c", f"python {TROUBLED} raise spawn")
     assert spawned["reason"].endswith(OUT_OF_MEMORY)
     (rig.folder / "checkpoint").unlink()
     assert failed(rig, *TORCHRUN, TROUBLED, "segfault")["reason"] == "rank 1 was killed by SIGSEGV"
+    (rig.folder / "checkpoint").unlink()
+    assert failed(rig, *TORCHRUN, TROUBLED, "exit")["reason"] == "rank 1 exited with code 3"
 
 
 def test_an_earlier_command_that_was_allowed_to_fail_is_not_blamed(rig):

@@ -43,6 +43,7 @@ TROUBLES = {
     "hang": read_shard,
     "freeze": decode_image,
     "raise": run_out_of_card_memory,
+    "exit": lambda: sys.exit(3),
     "segfault": lambda: os.kill(os.getpid(), signal.SIGSEGV),
     "host-oom": be_killed_for_memory,
 }

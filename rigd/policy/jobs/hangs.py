@@ -108,8 +108,10 @@ def _explain(ranks: Ranks, waits: Mapping[int, str], is_over: bool) -> Hang:
     ]
     by_steps = _by_steps(ranks.answering)
     differ = bool(waits) and len(by_steps) > 1
+    # A host runs ahead of its card, so ranks that wait in the same collective may differ by a step.
+    wait_apart = len(set(waits.values())) > 1
     is_uneven = differ and any(
-        each in waits or _has_left(ranks, each, is_over) for each in by_steps[min(by_steps)]
+        (wait_apart and each in waits) or _has_left(ranks, each, is_over) for each in by_steps[min(by_steps)]
     )
     if is_uneven or (differ and not is_over):
         parts.append(describe_steps(ranks.answering))
@@ -160,14 +162,26 @@ def _find_waits(ranks: Ranks) -> dict[int, str]:
 
 
 def _awaited(rank: Observation, frames: list[_Frame], fewest: Mapping[str, int]) -> str | None:
-    for number, name in rank.position.unfinished.values():
-        words = _COLLECTIVE_WORDS.search(name)
-        return f"{'-'.join(words.groups()).replace('_', '-') if words else name} {number:,}"
-    for group, count in rank.position.collectives.items():
-        if count > fewest[group]:
-            return f"collective {fewest[group] + 1:,}"
+    position = rank.position
+    # The first collective that some rank has not started is the same for all that wait.
+    missing = {
+        group: fewest[group] + 1 for group, count in position.collectives.items() if count > fewest[group]
+    }
+    if position.unfinished:
+        group, (number, name) = min(position.unfinished.items())
+        return f"{_name_collective(name)} {missing.get(group, number):,}"
+    if missing:
+        return f"collective {missing[min(missing)]:,}"
     calls = [frame.function for frame in frames if _COLLECTIVES_FILE.search(frame.file)]
     return calls[0] if calls and calls[0] not in _LEAVES_THE_GROUP else None
+
+
+def _name_collective(recorded: str) -> str:
+    """Turns the flight recorder's names, such as _all_gather_base and all_reduce_barrier, into words."""
+    if "barrier" in recorded:
+        return "barrier"
+    words = _COLLECTIVE_WORDS.search(recorded)
+    return "-".join(words.groups()).replace("_", "-") if words else recorded
 
 
 def _has_left(ranks: Ranks, number: int, is_over: bool) -> bool:

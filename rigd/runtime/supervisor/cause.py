@@ -53,7 +53,9 @@ def of_command(command: RankProcess, now: float, limit_bytes: int | None) -> Cau
     if first_hand or rank is not None:  # Otherwise a CalledProcessError at least names the command.
         raised = first_hand
     own = [each for each in raised if not errortext.LOST_PEER.search(each.error)]
-    if not own and (last_words := _last_words(printed, code)):
+    have_lost_peer = {each.rank for each in raised} | {uncaught and uncaught["rank"]}
+    has_quit = rank is not None and code > 0 and rank not in have_lost_peer  # as by sys.exit(1)
+    if not own and ((last_words := _last_words(printed, code)) or has_quit):
         return Cause(exit_code, reason, last_words, rank)
     if not own and uncaught:
         return Cause(exit_code, f"rank {uncaught['rank']} failed", uncaught["error"], uncaught["rank"])
