@@ -28,12 +28,12 @@ _TORCHRUN_CAUSE = re.compile(r"Root Cause.*?rank *: (\d+).*?exitcode *: (-?\d+)"
 _RANK_PREFIX = re.compile(r"^(?:\[\w+\d\]:)?\[rank\d+\]: ?", re.MULTILINE)
 
 
-class Printed(NamedTuple):
+class Raised(NamedTuple):
     error: str  # the line that names the exception
-    rank: int | None  # from the traceback's prefix, if it has one
+    rank: int | None  # None if it is not known
 
 
-def exceptions(output: str) -> list[Printed]:
+def exceptions(output: str) -> list[Raised]:
     """Finds each traceback's exception. The lines of several ranks may be mixed, each behind a prefix."""
     found = []
     open_prefixes: set[str] = set()
@@ -49,7 +49,7 @@ def exceptions(output: str) -> list[Printed]:
             open_prefixes.remove(prefix)
             following = [each.removeprefix(prefix) for each in lines[place + 1 : place + 6]]
             rank = re.search(r"rank(\d{1,9})", prefix)
-            found.append(Printed(_with_message(named, following), int(rank[1]) if rank else None))
+            found.append(Raised(_with_message(named, following), int(rank[1]) if rank else None))
     return found
 
 

@@ -79,6 +79,11 @@ def test_a_spawned_rank_and_a_signal_or_an_exit_behind_torchrun_are_told(rig):
     assert failed(rig, *TORCHRUN, TROUBLED, "exit")["reason"] == "rank 1 exited with code 3"
 
 
+def test_a_ranks_helper_that_was_allowed_to_fail_is_not_blamed(rig):
+    script = rig.write("train.py", f"import os; os.system('python -c 1/0 2>&-')\n{TROUBLED.read_text()}")
+    assert failed(rig, *TORCHRUN, script, "raise")["reason"] == f"rank 1 failed: {OUT_OF_MEMORY}"
+
+
 def test_an_earlier_command_that_was_allowed_to_fail_is_not_blamed(rig):
     job = failed(rig, "sh", "-c", "RANK=1 python -c 1/0; python -c 'import no_such_package'")
     assert job["reason"].endswith("No module named 'no_such_package'") and "Install" in job["advice"][0]

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from rigd.runtime.unedited.progress import bars, loss
 from rigd.runtime.unedited.progress.history import MOST_POINTS, History
-from support.harness import EXAMPLE, SCRIPTS, eventually, pair_toml
+from support.harness import EXAMPLE, SCRIPTS, eventually, pair_toml, run
 
 preload = pytest.mark.preload
 pytestmark = preload("torch")
@@ -52,6 +52,27 @@ def test_a_weight_that_belongs_to_the_loss_stays_and_reading_runs_no_checkpoint_
     assert loss.of_step([loss.read(start * (start + 1))], 1, False) == 6
     inner = checkpoint(lambda value: runs.append(1) or value * torch.tensor(3.0), start, use_reentrant=False)
     assert (loss.of_step([loss.read(inner)], 1, False), len(runs)) == (6, 1)
+
+
+READS_WITHOUT_WAITING = """
+import math, sys, torch
+from rigd.runtime.unedited.progress import loss
+device = torch.device(sys.argv[1], 0) if sys.argv[1] == "cuda" else torch.device("cpu")
+weights = torch.tensor([2.0, math.nan], device=device, requires_grad=True)
+scaled = weights[0] / 4 * torch.tensor(8.0, device=device)
+if device.type == "cuda":
+    torch.cuda.set_sync_debug_mode("error")
+call, largest = loss.read(scaled), loss.fetch_largest_weight([weights], device)
+if device.type == "cuda":
+    torch.cuda.set_sync_debug_mode("default")
+    torch.cuda.synchronize()
+print(loss.of_step([call] * 4, 4, False), float(largest))
+"""
+
+
+def test_the_loss_and_the_weights_are_read_without_waiting_for_the_card(device):
+    done = run("python", "-c", READS_WITHOUT_WAITING, device)
+    assert done.stdout == "2.0 nan\n", done.stderr
 
 
 def follow(loop):

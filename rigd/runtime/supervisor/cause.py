@@ -37,32 +37,37 @@ def of_rank(first: RankProcess, ranks: Sequence[RankProcess], limit_bytes: int |
 
 
 def of_command(command: RankProcess, now: float, limit_bytes: int | None) -> Cause:
-    """Describes the failure of a command that was started once, and may have started ranks of its own."""
-    code, printed = command.process.returncode, command.output.tail
-    exit_code, reason = _exit_code(code), f"the command {_how_it_ended(code, limit_bytes)}"
-    uncaught = _first_uncaught(now)
-    if uncaught and not errortext.LOST_PEER.search(uncaught["error"]):
-        return Cause(exit_code, f"rank {uncaught['rank']} failed", uncaught["error"], uncaught["rank"])
-    raised, rank = errortext.exceptions(printed) if code > 0 else [], None
+    """Describes the failure of a command that was started once, and may have started ranks of its own.
+
+    It tries the evidence from the best to the worst: a rank's record of its own exception, a fatal signal, a
+    traceback in the output, a last error line, and a rank's complaint that it has lost a peer.
+    """
+    printed, uncaught = command.output.tail, _first_uncaught(now)
+    code, rank = command.process.returncode, None
+    raised = errortext.exceptions(printed) if code > 0 else []
     if raised and errortext.is_second_hand(raised[-1].error) and (seen := errortext.torchrun_cause(printed)):
         rank, code = seen
-        reason = f"rank {rank} {_how_it_ended(code, limit_bytes)}"
+    how = f"{'the command' if rank is None else f'rank {rank}'} {_how_it_ended(code, limit_bytes)}"
+
+    def cause(error: str | None, its_rank: int | None = None) -> Cause:
+        exit_code = _exit_code(command.process.returncode)
+        if its_rank is None:
+            return Cause(exit_code, how, error, rank)
+        return Cause(exit_code, f"rank {its_rank} failed", error, its_rank)
+
+    if uncaught and not errortext.LOST_PEER.search(uncaught.error):
+        return cause(*uncaught)
     if code < 0 and code != -signal.SIGABRT:  # A rank also aborts when its peer has gone.
-        return Cause(exit_code, reason, None, rank)
-    first_hand = [each for each in raised if not errortext.is_second_hand(each.error)]
-    if first_hand or rank is not None:  # Otherwise a CalledProcessError at least names the command.
-        raised = first_hand
-    own = [each for each in raised if not errortext.LOST_PEER.search(each.error)]
-    have_lost_peer = {each.rank for each in raised} | {uncaught and uncaught["rank"]}
-    has_quit = rank is not None and code > 0 and rank not in have_lost_peer  # as by sys.exit(1)
-    if not own and ((last_words := _last_words(printed, code)) or has_quit):
-        return Cause(exit_code, reason, last_words, rank)
-    if not own and uncaught:
-        return Cause(exit_code, f"rank {uncaught['rank']} failed", uncaught["error"], uncaught["rank"])
-    error, its_rank = own[-1] if own else raised[0] if raised else (None, None)
-    if its_rank is None:
-        return Cause(exit_code, reason, error, rank)
-    return Cause(exit_code, f"rank {its_rank} failed", error, its_rank)
+        return cause(None)
+    first_hand = [each for each in (uncaught, *raised) if each and not errortext.is_second_hand(each.error)]
+    if own := [each for each in first_hand if not errortext.LOST_PEER.search(each.error)]:
+        return cause(*own[-1])
+    has_quit = rank is not None and code > 0 and all(each.rank != rank for each in first_hand)  # sys.exit(1)
+    if (last_words := _last_words(printed, code)) or has_quit:
+        return cause(last_words)
+    if first_hand:
+        return cause(*first_hand[0])
+    return cause(raised[-1].error if raised and rank is None else None)  # It at least names what has failed.
 
 
 def _exit_code(return_code: int) -> int:
@@ -74,20 +79,17 @@ def _last_words(printed: str, return_code: int) -> str | None:
     return errortext.last_words(printed) if return_code > 0 or return_code == -signal.SIGABRT else None
 
 
-def _first_uncaught(now: float) -> jobfiles.Uncaught | None:
+def _first_uncaught(now: float) -> errortext.Raised | None:
     """Returns the earliest exception of a rank that ran beside the process that failed last."""
     records = [each for each in _read_uncaught() if now - each["failed_monotonic_s"] < RECENT_S]
-    if not records:
-        return None
-    last = records[-1]
     beside = (
-        each
+        errortext.Raised(each["error"], each["rank"])
         for each in records
         if each["rank"] is not None
-        and each["failed_monotonic_s"] >= last["started_monotonic_s"]
-        and (each is last or each["rank"] != last["rank"])  # A rank's helpers inherit its number.
+        and each["failed_monotonic_s"] >= records[-1]["started_monotonic_s"]
+        and not errortext.is_second_hand(each["error"])
     )
-    return min(beside, key=lambda each: bool(errortext.LOST_PEER.search(each["error"])), default=None)
+    return min(beside, key=lambda each: bool(errortext.LOST_PEER.search(each.error)), default=None)
 
 
 def _read_uncaught() -> list[jobfiles.Uncaught]:

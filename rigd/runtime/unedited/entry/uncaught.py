@@ -26,16 +26,29 @@ def _record(started_at: float) -> None:
             pass
 
 
+def _find_rank() -> int | None:
+    """A helper that a rank has started inherits its number, and may fail without harm."""
+    from rigd.base import procfs
+
+    if not (name := next((each for each in RANK_VARIABLES if os.environ.get(each, "").isdecimal()), None)):
+        return None
+    variable, parent = f"{name}={os.environ[name]}".encode(), procfs.read(os.getppid())
+    while parent and variable in procfs.contents(parent.pid, "environ").split(b"\0"):
+        if os.path.basename(procfs.executable(parent.pid)).startswith("python"):
+            return None
+        parent = procfs.read(parent.parent_pid)
+    return int(os.environ[name])
+
+
 def _append(error: Exception, started_at: float) -> None:
     import json
     import traceback
 
     from rigd.runtime import errortext, jobfiles
 
-    numbers = (os.environ.get(name, "") for name in RANK_VARIABLES)
     printed = "".join(traceback.format_exception(error))
     record = jobfiles.Uncaught(
-        rank=next((int(number) for number in numbers if number.isdecimal()), None),
+        rank=_find_rank(),
         started_monotonic_s=started_at,
         failed_monotonic_s=time.monotonic(),
         error=errortext.exceptions(f"{errortext.TRACEBACK}\n{printed}")[-1].error,
