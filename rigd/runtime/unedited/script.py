@@ -40,6 +40,7 @@ class Script:
 
         hooks.before_join(lambda *_: rank.attempt(self.parts.reporter.start))
         hooks.after_join(lambda: rank.attempt(rank.note_joined))
+        hooks.after_join(lambda: rank.attempt(self.parts.reporter.introduce))
         hooks.after_step(self._on_optimizer)
         patch(DistributedDataParallel, "__init__", self._new_model)
         patch(DistributedDataParallel, internals.PRE_FORWARD, self._pre_forward)

@@ -7,7 +7,7 @@ system call of the main one. faulthandler's timer is not used, as there is only 
 
 import faulthandler
 import os
-import threading
+from contextlib import suppress
 
 from rigd.runtime import jobfiles
 
@@ -15,10 +15,12 @@ from rigd.runtime import jobfiles
 class Heartbeat:
     """The file's first line is the beating thread's id, and its modification time is the latest beat."""
 
-    def __init__(self, folder: str, rank: int) -> None:
-        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-        self._file = os.open(os.path.join(folder, jobfiles.heartbeat(rank)), flags, 0o600)
-        self._header_bytes = os.write(self._file, b"%d\n" % threading.get_native_id())
+    def __init__(self, folder: str, rank: int, thread_id: int) -> None:
+        path = os.path.join(folder, jobfiles.heartbeat(rank))
+        with suppress(FileNotFoundError):
+            os.unlink(path)  # Another process may still be writing to the old file.
+        self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._header_bytes = os.write(self._file, b"%d\n" % thread_id)
         faulthandler.register(jobfiles.STACK_SIGNAL, self._file)
 
     def beat(self) -> None:

@@ -51,7 +51,7 @@ class Reporter(Listener):
         self._stack: str | None = None
         self._signs_of_work: object = None
         self._heartbeat: Heartbeat | None = None
-        self._beats_as: tuple[int, int, int] | None = None
+        self._thread_id: int | None = None
         self._curve_step = 0
         self._written: object = None
         self._active_at = self._worked_at = time.monotonic()
@@ -64,8 +64,21 @@ class Reporter(Listener):
         self._layout = layout or self._layout
         if self._pid != os.getpid() and (self._rank.brief["observe"] or self._has_flags):
             self._pid, self._active_at = os.getpid(), time.monotonic()
-            threading.Thread(target=self._keep_writing, name="rigd", daemon=True).start()
+            thread = threading.Thread(target=self._keep_writing, name="rigd", daemon=True)
+            thread.start()
+            self._thread_id = thread.native_id
             process.at_exit(self._finish)
+            self.introduce()
+
+    def introduce(self) -> None:
+        """Reports at once, since the rank may freeze before its thread has run.
+
+        Call it again once the rank has joined, as one that gets its number as an argument knows it only then.
+        """
+        if self._thread_id:
+            with suppress(OSError):
+                self._heartbeat = Heartbeat(self._rank.brief["folder"], self._rank.number, self._thread_id)
+            self.write()
 
     def note_progress(self) -> None:
         now = time.monotonic()
@@ -118,22 +131,15 @@ class Reporter(Listener):
 
     def _keep_writing(self) -> None:
         while not (self._rank.has_given_up or self._has_failed or self._has_ended):
-            with suppress(OSError):
-                self._beat()
-            self.write()
             time.sleep(min(WRITE_EVERY_S, self._rank.brief["stall_s"] / 2))
+            if self._heartbeat and not self._has_ended:
+                with suppress(OSError):
+                    self._heartbeat.beat()
+            self.write()
         self._stop_heartbeat()
         if not self._has_ended:
             with suppress(OSError):  # Its last figures would pass for a stall.
                 os.unlink(self._path())
-
-    def _beat(self) -> None:
-        """Ranks that get their numbers as arguments count as rank 0 until they have joined."""
-        identity = os.getpid(), self._rank.number, self._rank.size
-        if not self._heartbeat or identity != self._beats_as:
-            self._heartbeat = Heartbeat(self._rank.brief["folder"], self._rank.number)
-            self._beats_as = identity
-        self._heartbeat.beat()
 
     def _stop_heartbeat(self) -> None:
         if self._heartbeat:
