@@ -1,6 +1,7 @@
 """By default rigd breaks no script, whatever it imports and whichever torch it has. Flags refuse instead."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -144,6 +145,7 @@ def test_the_patches_import_no_module_with_a_name_that_users_give_their_files(ri
         rig.ctl("run", "--gpus", 2, "--accum", "auto", "--", *command).stdout.splitlines()[-1].split()
     )
     added = {name for name in patched - alone if not name.startswith(("_", "["))}
+    added -= set(sys.builtin_module_names)  # Python finds these before any file.
     assert "torch" in alone and {"rigd"} <= added <= {"rigd", "sitecustomize", "shlex", "sysconfig"}
 
 
