@@ -149,26 +149,16 @@ def job_progress(job: "records.Job") -> dict[str, str | None]:
     progress, start_unix_s = job["progress"], job["expected_start_unix_s"]
     if progress["step"] is None:
         return {"Starts": f"about {text.moment(start_unix_s)}" if start_unix_s else None}
-    step, source, eta_s = (
-        f"{progress['step']:,} of an unknown total",
-        progress["total_source"],
-        progress["eta_s"],
-    )
+    source, eta_s = progress["total_source"], progress["eta_s"]
+    step = f"{progress['step']:,} of an unknown total"
     if progress["total"] and source:
         step = f"{progress['step']:,} of {progress['total']:,}, going by {_TOTAL_SOURCES.get(source, source)}"
-    loss = job_loss(job)
-    left = (
-        "unknown"
-        if eta_s is None
-        else f"about {job_time_left(job)}, until {text.moment(time.time() + eta_s)}"
-    )
-    return {
-        "Step": step,
-        "Loss": "unknown"
-        if loss == text.UNKNOWN
-        else f"{loss} (what the script calls backward on, without accumulation and loss scaling)",
-        "Time left": left if job["state"] == "running" else None,
-    }
+    loss = left = "unknown"
+    if (figure := job_loss(job)) != text.UNKNOWN:
+        loss = f"{figure} (what the script calls backward on, without accumulation and loss scaling)"
+    if eta_s is not None:
+        left = f"about {job_time_left(job)}, until {text.moment(time.time() + eta_s)}"
+    return {"Step": step, "Loss": loss, "Time left": left if job["state"] == "running" else None}
 
 
 def job_source(job: "records.Job") -> tuple[str | None, str | None]:

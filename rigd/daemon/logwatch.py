@@ -15,6 +15,7 @@ from rigd.policy.health.facts import WHOLE_HOST
 
 START_UP_ERRORS_KEPT = 6
 OOM_KILLS_KEPT = 256
+OOM_KILLS_KEPT_S = 600  # Their pids are used again.
 MOST_PIECES_AT_START = 64
 RECOVERY_S = 2  # The kernel gets this long to bring back a link that it has cut off.
 
@@ -27,7 +28,7 @@ class LogWatch:
             str, tuple[int, str]
         ] = {}  # The number of each card's IOMMU faults, and the first.
         self.mismatch_logged = False
-        self.oom_kills: deque[OomKill] = deque(maxlen=OOM_KILLS_KEPT)
+        self._oom_kills: deque[tuple[float, OomKill]] = deque(maxlen=OOM_KILLS_KEPT)
         self._registry = registry
         self._tallies = tallies
         self._cards: Mapping[str, Sighting] = {}
@@ -44,6 +45,10 @@ class LogWatch:
     @property
     def devices(self) -> list[str]:
         return list(self._below)
+
+    @property
+    def oom_kills(self) -> list[OomKill]:
+        return [kill for read_at, kill in self._oom_kills if time.monotonic() - read_at < OOM_KILLS_KEPT_S]
 
     def read(self) -> None:
         entries, ledger = self.log.read(), self._registry.ledger
@@ -76,7 +81,7 @@ class LogWatch:
     def _take(self, logged: Logged) -> None:
         entry = logged.entry
         if entry.oom_kill:
-            self.oom_kills.append(entry.oom_kill)
+            self._oom_kills.append((time.monotonic(), entry.oom_kill))
         elif entry.kind == "mismatch":
             self.mismatch_logged = True
         elif entry.kind == "reboot" and self._is_news(logged):

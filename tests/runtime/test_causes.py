@@ -198,6 +198,18 @@ def test_on_stall_fail_lets_a_retry_resume_the_job(start):
     assert_refused(rig.ctl("run", TROUBLED, "--on-stall", "fail", "--no-observe"), 2, "--no-observe")
 
 
+def test_on_stall_fail_waits_until_the_disk_can_record_why(start):
+    rig = start(config=STALLS_SOON)
+    rig.json("run", "-d", TROUBLED, "--gpus", 2, "--on-stall", "fail", "--retries", 1, "--", "hang")
+    eventually(lambda: (rig.folder / "checkpoint").exists())
+    with rig.fill_disk():
+        eventually(lambda: (rig.job(1)["stall"] or {}).get("is_total"), 60)
+        rig.await_passes(2)
+        rig.process.kill()
+    rig.process.wait(30)
+    assert (rig.start().ended(1)["state"], rig.job(1)["attempt"]) == ("succeeded", 2)
+
+
 def test_on_stall_fail_spares_a_job_in_which_one_rank_evaluates(start):
     rig = start(config=STALLS_SOON)
     evaluation = (

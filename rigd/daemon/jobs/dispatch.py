@@ -114,7 +114,7 @@ class Dispatcher:
         """
         rig, jobs = self._rig, self._rig.jobs
         if not (jobs.entries("queued") and not jobs.stopping):
-            jobs.starting = self.in_order = []
+            jobs.starting, self.in_order = [], []
             return False
         rig.power.replan()
         self._decide(free := self._free_to_start())

@@ -134,8 +134,10 @@ class Reports:
             self._events.record("stall", message, job.gpus, job.id)
         if job.on_stall == "fail" and stall.is_total and not job.cancelling:
             fault = f"--on-stall is fail and it {stalled}"
-            self._jobs.note(entry, replace(entry.job, fault=fault, stopped_for_stall=True))
-            run.stop()
+            # Without the record, a later daemon would take the job for cancelled, and not retry it.
+            with self._store.attempting(f"why job {job.id} is stopped"):
+                self._jobs.commit(entry, replace(entry.job, fault=fault, stopped_for_stall=True))
+                run.stop()
 
 
 def _accum_to_resume_with(entry: OpenJob) -> int | None:

@@ -38,7 +38,7 @@ _NEXT_STEPS = (
         _MEMORY_ADVICE["host"],
     ),
     (
-        r"[Bb]us error|SIGBUS|shared memory|unable to write to file </torch_",
+        r"[Bb]us error|SIGBUS|shared memory segment|unable to write to file </torch_",
         "/dev/shm may be full. Enlarge it, or use fewer DataLoader workers; `rigctl health` shows its size.",
     ),
     (
@@ -105,7 +105,7 @@ class Evidence:
 
 
 def explain(end: Ending, job: Job, evidence: Evidence) -> tuple[Ending, Job]:
-    """Returns the ending with its cause, and the job with the next step as its last advice."""
+    """Returns the ending with its cause, and the job with the next step as its advice."""
     if end.state != "failed" or job.kind == "shell":
         return end, job
     if job.fault:
