@@ -2,6 +2,8 @@
 
 import argparse
 import asyncio
+import html
+import re
 from pathlib import Path
 
 import resvg_py
@@ -11,11 +13,24 @@ from rigd.client import Client
 from rigd_tui.app import Dashboard
 
 SIZE = 120, 40
+_TEXT = re.compile(r'(<text [^>]*?)x="([\d.]+)"([^>]*?)textLength="([\d.]+)"([^>]*)>([^<]+)</text>')
 
 
 def png(dashboard: Dashboard) -> bytes:
     svg = dashboard.export_screenshot(title="rigctl top").replace("Fira Code", "DejaVu Sans Mono")
-    return bytes(resvg_py.svg_to_bytes(svg_string=svg))
+    return bytes(resvg_py.svg_to_bytes(svg_string=_TEXT.sub(_place_characters, svg)))
+
+
+def _place_characters(found: re.Match[str]) -> str:
+    """Gives each character its own cell, since Braille dots come from a font of another width."""
+    before, left, between, length, after, content = found.groups()
+    characters = html.unescape(content)
+    step = float(length) / len(characters)
+    return "".join(
+        f'{before}x="{float(left) + step * position:.1f}"{between}{after}>{html.escape(character)}</text>'
+        for position, character in enumerate(characters)
+        if character.strip()
+    )
 
 
 async def draw(socket: str, file: Path) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from msgspec import inspect
 
 from rigd.host import nvml_protocol
-from rigd.model import answers, cards, energy, health, jobs, multirig, power, probes
+from rigd.model import answers, cards, energy, health, jobs, multirig, power, probes, report
 from rigd.policy.links import topology
 
 TARGET = Path(__file__).resolve().parents[1] / "rigd/client/records.py"
@@ -39,6 +39,7 @@ LABELLED: list[tuple[str, type, dict[str, Any]]] = [
     ("OfferAnswer", multirig.Offer, {}),
     ("ProbeAnswer", probes.Probe, {}),
     ("Energy", energy.Bill, {}),
+    ("ReportAnswer", report.Report, {}),
     ("NvmlSurvey", nvml_protocol.Survey, {}),
     ("Forecast", jobs.Forecast, {}),
     ("Preview", power.Preview, {}),

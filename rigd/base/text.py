@@ -99,15 +99,39 @@ def moment(unix_s: float) -> str:
     return time.strftime("%a %H:%M" if is_soon else "%F %H:%M", time.localtime(unix_s))
 
 
+def past_moment(unix_s: float, with_day: bool = False) -> str:
+    """Gives the local time: by itself for today, with the weekday for the last six days, or with the date."""
+    then, age_s = time.localtime(unix_s), time.time() - unix_s
+    if then[:3] == time.localtime()[:3] and not with_day:
+        return time.strftime("%H:%M", then)
+    return time.strftime("%a %H:%M" if -60 < age_s < 6 * 86_400 else "%F %H:%M", then)
+
+
+def timestamp(unix_s: float) -> str:
+    return time.strftime("%F %T", time.localtime(unix_s))
+
+
+def period(seconds: float) -> str:
+    """Gives a length of time in whole units, like '12 h' or '1 h 30 min'."""
+    whole_s = round(seconds)
+    return f"{whole_s} s" if whole_s < 60 else duration(whole_s).partition(" 0 ")[0]
+
+
+def spans(numbers: Iterable[int]) -> list[list[int]]:
+    """Returns the first and the last of each run of consecutive numbers."""
+    found: list[list[int]] = []
+    for number in numbers:
+        if found and found[-1][1] == number - 1:
+            found[-1][1] = number
+        else:
+            found.append([number, number])
+    return found
+
+
 def ranges(numbers: Iterable[int]) -> str:
     """Writes 0, 1, 2, 5 as '0-2,5', which --gpus reads back."""
-    spans: list[list[int]] = []
-    for number in sorted(numbers):
-        if spans and spans[-1][1] == number - 1:
-            spans[-1][1] = number
-        else:
-            spans.append([number, number])
-    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
+    runs = spans(sorted(numbers))
+    return ",".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
 
 
 def variables(env: Mapping[str, str]) -> str:

@@ -10,6 +10,8 @@ from rigd.version import VERSION
 VERBS = {
     "status": "one row for each card, then circuits and running jobs",
     "top": "the dashboard",
+    "ps": "every process on the cards",
+    "report": "what happened last night, or in any period",
     "power": "show, set, reset or tune the power caps",
     "energy": "kWh and cost by day, month, user or job",
     "health": "findings, with advice",

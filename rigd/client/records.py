@@ -242,6 +242,7 @@ class Exclusion(TypedDict):
     xid: int | None
     suspect: Literal["bus", "driver", "power"] | None
     repeats: bool
+    readings: list[str]
 
 
 class Cap(TypedDict):
@@ -314,6 +315,7 @@ class Card(TypedDict):
     memory_temperature_c: int | None
     slowdown_reasons: int | None
     fan_percent: int | None
+    fan_curve: list[list[float]] | None
     utilization_percent: int | None
     sm_clock_mhz: int | None
     memory_used_bytes: int | None
@@ -358,24 +360,100 @@ class Deliveries(TypedDict):
     simulated: bool
 
 
-class CardHistory(TypedDict):
-    bus_id: str
+class Readings(TypedDict):
+    fan_percent: list[float | None]
+    faults: list[float | None]
+    job_id: list[int | None]
+    limit_w: list[float | None]
+    link_errors: list[float | None]
+    memory_used_bytes: list[float | None]
     pcie_rx_gb_per_s: list[float | None]
     pcie_tx_gb_per_s: list[float | None]
+    peak_fan_percent: list[float | None]
+    peak_limit_w: list[float | None]
+    peak_memory_used_bytes: list[float | None]
+    peak_pcie_rx_gb_per_s: list[float | None]
+    peak_pcie_tx_gb_per_s: list[float | None]
+    peak_power_w: list[float | None]
+    peak_sm_clock_mhz: list[float | None]
+    peak_temperature_c: list[float | None]
+    peak_utilization_percent: list[float | None]
     power_w: list[float | None]
+    sm_clock_mhz: list[float | None]
     temperature_c: list[float | None]
+    throttled_s: list[float | None]
     utilization_percent: list[float | None]
 
 
-class CircuitHistory(TypedDict):
+class CardHistory(TypedDict):
+    bus_id: str
+    fan_percent: list[float | None]
+    faults: list[float | None]
+    job_id: list[int | None]
+    limit_w: list[float | None]
+    link_errors: list[float | None]
+    memory_used_bytes: list[float | None]
+    pcie_rx_gb_per_s: list[float | None]
+    pcie_tx_gb_per_s: list[float | None]
+    peak_fan_percent: list[float | None]
+    peak_limit_w: list[float | None]
+    peak_memory_used_bytes: list[float | None]
+    peak_pcie_rx_gb_per_s: list[float | None]
+    peak_pcie_tx_gb_per_s: list[float | None]
+    peak_power_w: list[float | None]
+    peak_sm_clock_mhz: list[float | None]
+    peak_temperature_c: list[float | None]
+    peak_utilization_percent: list[float | None]
+    power_w: list[float | None]
+    sm_clock_mhz: list[float | None]
+    temperature_c: list[float | None]
+    throttled_s: list[float | None]
+    utilization_percent: list[float | None]
+
+
+class BudgetHistory(TypedDict):
+    budget_w: list[float | None]
     draw_w: list[float | None]
     name: str
+    peak_draw_w: list[float | None]
+
+
+class Reboot(TypedDict):
+    at_unix_s: float
+    down_s: float | None
+    was_outage: bool
 
 
 class History(TypedDict):
-    circuits: list[CircuitHistory]
+    circuits: list[BudgetHistory]
     gpus: list[CardHistory]
     interval_s: int
+    psus: list[BudgetHistory]
+    reboots: list[Reboot]
+    simulated: bool
+    start_unix_s: float
+    total: Readings
+
+
+class GpuProcess(TypedDict):
+    pid: int
+    user: str | None
+    name: str | None
+    command: str | None
+    gpus: list[str]
+    gpu_indices: list[int]
+    memory_used_bytes: int | None
+    is_graphics: bool
+    job: int | None
+    job_name: str | None
+    container: str | None
+    age_s: float | None
+    start_ticks: int | None
+
+
+class Processes(TypedDict):
+    notes: list[str]
+    processes: list[GpuProcess]
     simulated: bool
 
 
@@ -409,7 +487,9 @@ class Event(TypedDict):
         "nan",
         "outage",
         "probe",
+        "reboot",
         "recovered",
+        "report",
         "resume",
         "schedule",
         "stall",
@@ -423,6 +503,8 @@ class Event(TypedDict):
     finding: Finding | None
     is_failure: bool
     is_ending: bool
+    uuids: list[str]
+    job_ranges: list[list[int]]
 
 
 class Events(TypedDict):
@@ -514,7 +596,7 @@ class Identified(TypedDict):
 
 class LogbookEntry(TypedDict):
     at_unix_s: float
-    kind: Literal["bandwidth", "fault", "link", "move"]
+    kind: Literal["bandwidth", "fault", "link", "move", "repair"]
     text: str
     uuid: str | None
     model: str | None
@@ -524,6 +606,8 @@ class LogbookEntry(TypedDict):
     fault: str | None
     severity: Literal["fail", "info", "warn"] | None
     gb_per_s: float | None
+    rates_gb_per_s: list[float]
+    repairs: str | None
 
 
 class CardPast(TypedDict):
@@ -562,6 +646,7 @@ class Outage(TypedDict):
     noticed_unix_s: float
     job_ids: list[int]
     last_draw: Draw
+    readings: list[str]
 
 
 class HostLoad(TypedDict):
@@ -751,6 +836,48 @@ class Energy(Answer):
     rows: list[BillRow]
     total: BillRow
     notes: list[str]
+
+
+class CardSummary(TypedDict):
+    index: int | None
+    bus_id: str
+    uuid: str | None
+    name: str | None
+    peak_temperature_c: float | None
+    peak_power_w: float | None
+    mean_power_w: float | None
+    mean_utilization_percent: float | None
+    throttled_s: int | None
+    link_errors: int | None
+
+
+class BudgetSummary(TypedDict):
+    name: str
+    budget_w: float
+    peak_draw_w: float | None
+    mean_draw_w: float | None
+
+
+class ReportAnswer(Answer):
+    since_unix_s: float
+    until_unix_s: float
+    recorded_s: int
+    resolution_s: int
+    jobs: list[Job]
+    ended_jobs: dict[str, int]
+    open_jobs: dict[str, int]
+    faults: list[Event]
+    fault_count: int
+    reboots: list[Reboot]
+    findings: list[Finding]
+    gpus: list[CardSummary]
+    circuits: list[BudgetSummary]
+    psus: list[BudgetSummary]
+    energy_j: float | None
+    cost: float | None
+    wall_energy_j: float | None
+    wall_cost: float | None
+    currency: str
 
 
 class EnergyCheck(TypedDict):

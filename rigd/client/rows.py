@@ -10,8 +10,24 @@ if TYPE_CHECKING:
 
 
 CARD_HEADER = ("GPU", "CARD", "MODEL", "STATE", "LOAD", "MEMORY", "TEMP", "POWER", "LINK", "EXPECTED", "JOB")
-JOB_HEADER = ("ID", "NAME", "USER", "STATE", "GPUS", "TIME", "K", "STEP", "LOSS", "LEFT", "REASON")
-_PROGRESS_COLUMNS = slice(JOB_HEADER.index("STEP"), JOB_HEADER.index("REASON"))
+JOB_HEADER = (
+    "ID",
+    "NAME",
+    "USER",
+    "STATE",
+    "GPUS",
+    "STARTED",
+    "ENDED",
+    "TIME",
+    "K",
+    "STEP",
+    "LOSS",
+    "LEFT",
+    "REASON",
+)
+# A table has each of these columns only if some job has a value in the column that it goes with.
+_OPTIONAL_COLUMNS = {"ENDED": "ENDED", "STEP": "STEP", "LOSS": "STEP", "LEFT": "STEP"}
+PROCESS_HEADER = ("PID", "GPUS", "USER", "MEMORY", "JOB OR CONTAINER", "AGE", "COMMAND")
 _TOTAL_SOURCES = {
     "tqdm": "its progress bar",
     "epoch": "its first epoch, since Loop was given neither total_steps nor epochs",
@@ -192,6 +208,10 @@ def job_energy(job: "records.Job") -> str | None:
     )
 
 
+def moment(unix_s: float | None) -> str:
+    return text.UNKNOWN if unix_s is None else text.past_moment(unix_s)
+
+
 def job_row(job: "records.Job") -> tuple[str, ...]:
     accum = job["plan"]["accum"]
     return (
@@ -200,6 +220,8 @@ def job_row(job: "records.Job") -> tuple[str, ...]:
         job["user"],
         job_state(job),
         text.ranges(job["gpu_indices"]) if job["gpu_indices"] else text.UNKNOWN,
+        moment(job["started_unix_s"]),
+        moment(job["ended_unix_s"]),
         job_time(job),
         text.UNKNOWN if accum is None else f"{accum:.4g}",
         job_step(job),
@@ -209,23 +231,46 @@ def job_row(job: "records.Job") -> tuple[str, ...]:
     )
 
 
-def with_known_progress(cells: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    """Returns the header and the rows, without the columns for progress if no job has any."""
-    table, first, end = [JOB_HEADER, *cells], _PROGRESS_COLUMNS.start, _PROGRESS_COLUMNS.stop
-    if any(row[first] != text.UNKNOWN for row in cells):
-        return table
-    return [row[:first] + row[end:] for row in table]
+def without_empty_columns(cells: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """Returns the header and the rows of a table of jobs."""
+    columns = dict(zip(JOB_HEADER, zip(JOB_HEADER, *cells, strict=True), strict=True))
+    empty = [
+        name for name, key in _OPTIONAL_COLUMNS.items() if columns[key].count(text.UNKNOWN) == len(cells)
+    ]
+    return list(zip(*(column for name, column in columns.items() if name not in empty), strict=True))
 
 
 def job_table(cells: list[tuple[str, ...]], priorities: list[int], simulated: bool) -> list[str]:
     if not cells:
         return ["No jobs yet. Start one with `rigctl run train.py --gpus all`."]
-    table = with_known_progress(cells)
+    table = without_empty_columns(cells)
     if any(priorities):
         column = ("PRIORITY", *map(str, priorities))
         table = [(*row[:-1], cell, row[-1]) for row, cell in zip(table, column, strict=True)]
     lines = text.table(table[0], table[1:])
     return ["SIMULATED rig", *lines] if simulated else lines
+
+
+def process_owner(process: "records.GpuProcess") -> str:
+    job = process["job"] and f"job {process['job']} ({process['job_name']})"
+    return job or process["container"] or ("graphics" if process["is_graphics"] else text.UNKNOWN)
+
+
+def process_command(process: "records.GpuProcess") -> str:
+    return process["command"] or f"[{process['name'] or 'not visible to rigd'}]"
+
+
+def process_row(process: "records.GpuProcess") -> tuple[str, ...]:
+    used_bytes, age_s = process["memory_used_bytes"], process["age_s"]
+    return (
+        str(process["pid"]),
+        text.ranges(process["gpu_indices"]) or text.UNKNOWN,
+        process["user"] or text.UNKNOWN,
+        text.UNKNOWN if used_bytes is None else text.gib(used_bytes),
+        process_owner(process),
+        text.UNKNOWN if age_s is None else text.period(age_s),
+        process_command(process),
+    )
 
 
 def host_buffer(run: "records.Allreduce") -> list[str]:

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from rigd.base import text
 from rigd.daemon.broadcast import Broadcast
+from rigd.daemon.store import eventtable
 from rigd.daemon.store.store import Store
-from rigd.model.events import Event, EventKind
+from rigd.model.events import Event, EventFilter, EventKind
 from rigd.model.health import Finding
 
 log = logging.getLogger("rigd")
@@ -19,7 +20,10 @@ MOST_UNSAVED = 1000
 
 
 class Events:
-    def __init__(self, store: Store, on_new: Callable[[Event], None]) -> None:
+    def __init__(
+        self, store: Store, on_new: Callable[[Event], None], uuids_of: Callable[[Sequence[str]], list[str]]
+    ) -> None:
+        self._uuids_of = uuids_of
         self._store = store
         self._on_new = on_new
         self._recent: dict[str, Event] = {}  # by message
@@ -35,6 +39,7 @@ class Events:
         finding: Finding | None = None,
         is_failure: bool = False,
         is_ending: bool = False,
+        job_ids: Sequence[int] = (),
     ) -> None:
         now, message = time.time(), text.printable(message)
         self._recent = {m: e for m, e in self._recent.items() if 0 <= now - e.at_unix_s < REPEAT_WITHIN_S}
@@ -43,6 +48,8 @@ class Events:
             event = replace(earlier, last_unix_s=now, count=earlier.count + 1)
         else:
             event = Event(0, kind, message, tuple(gpus), job_id, now, now, 1, finding, is_failure, is_ending)
+            job_ranges = tuple((first, last) for first, last in text.spans(sorted(job_ids)))
+            event = replace(event, uuids=tuple(self._uuids_of(gpus)), job_ranges=job_ranges)
             log.info("%s", message)
         if kind in ("drift", "cap_failed"):
             self._recent[message] = event
@@ -63,7 +70,7 @@ class Events:
             return None
         with self._store.attempting("events"):
             for key, event in list(self._unsaved.items()):
-                stored = self._store.save_event(event)
+                stored = self._store.run(eventtable.save, event)
                 del self._unsaved[key]
                 if self._recent.get(event.message) is event:
                     self._recent[event.message] = stored
@@ -71,8 +78,10 @@ class Events:
             return stored
         return None
 
-    async def after(self, event_id: int | None, most: int, timeout_s: float) -> list[Event]:
+    async def after(
+        self, event_id: int | None, most: int, timeout_s: float, wanted: EventFilter
+    ) -> list[Event]:
         """Returns the events after an id, or without one the latest. It waits if there are none yet."""
-        if timeout_s and not self._store.events(event_id, 1):
+        if timeout_s and not self._store.run(eventtable.find, event_id, 1, wanted):
             await self._recorded.wait(timeout_s)
-        return self._store.events(event_id, most)
+        return self._store.run(eventtable.find, event_id, most, wanted)

@@ -18,9 +18,9 @@ from rigd.host.kernellog import KernelLog
 from rigd.model.cards import Card
 from rigd.model.health import FanReport, Finding, HostFacts, OomKill
 from rigd.model.readings import Fault, Sighting
-from rigd.policy.health import findings, incidents, recovery, repeats
+from rigd.policy.health import findings, incidents, recovery, repairs, repeats
 from rigd.policy.health.clocks import ClockWatch
-from rigd.policy.health.errors import Source, Tallies, Tally
+from rigd.policy.health.errors import NewErrors, Source, Tallies, Tally
 from rigd.policy.health.facts import Facts
 from rigd.policy.health.slowdown import SlowdownWatch
 
@@ -42,6 +42,7 @@ class Health:
         log: KernelLog,
         read_host: Callable[[], HostFacts],
         fans: Callable[[], Mapping[str, FanReport]],
+        lead_up: Callable[[str], tuple[str, ...]],
     ) -> None:
         self.findings: list[Finding] = []
         self.failing: dict[str, str] = {}  # The standing failure of each card that has one, by address.
@@ -55,6 +56,8 @@ class Health:
         self._events = events
         self._read_host = read_host
         self._fans = fans
+        self._lead_up = lead_up
+        self._new_errors = NewErrors()
         self._seen: dict[str, Sighting] = {}
         self._tallies: Tallies = defaultdict(Tally)
         self._logged = LogWatch(log, registry, self._tallies)
@@ -97,6 +100,14 @@ class Health:
                     )
         self._suspect_driver(now)
 
+    def take_link_errors(self) -> dict[str, int]:
+        """Returns the errors on each card's path since the last call."""
+        return self._new_errors.take(self._tallies, self._links.paths)
+
+    @property
+    def throttled(self) -> list[str]:
+        return [bus_id for bus_id, slowdown in self._slowdowns.active.items() if slowdown.lasted]
+
     def oom_kills(self) -> Sequence[OomKill]:
         self._logged.read()  # The job may have ended since this pass read the log.
         return self._logged.oom_kills
@@ -120,24 +131,51 @@ class Health:
                 self._clocks.observe(card, seen.identity, seen.sensors, seen.asked_at)
         if held := [facts.sightings[card.bus_id] for card in facts.cards if card.hold]:
             for seen in held:
-                self._registry.attach(seen, incidents.evidence(facts, seen.bus_id))
+                self._registry.attach(seen, incidents.evidence(facts, seen.bus_id), self._lead_up)
             facts = self.facts(cards(), drifts, probe_note)
-        self.findings = [
-            self._with_past(facts, each) for each in findings.find(facts, more_findings(facts.cards))
-        ]
+        found = findings.find(facts, more_findings(facts.cards))
+        self._notice_repairs(facts, found)
+        self.findings = [self._with_past(facts, each) for each in found]
         self.failing = findings.standing_failures(self.findings, facts.cards)
         self._announce(facts)
         self._registry.save()
         self._results.save()
         return list(facts.cards)
 
+    def _notice_repairs(self, facts: Facts, found: Sequence[Finding]) -> None:
+        logbook = self._registry.logbook
+        standing = (each for each in found if each.severity != "info" and each.check in repeats.FAULTS)
+        troubled = {bus_id for finding in standing for bus_id in finding.gpus}
+        for bus_id in facts.paths.keys() - troubled:
+            seen = facts.sightings[bus_id]
+            for fault in logbook.unrepaired(seen):
+                if proof := repairs.proof(
+                    fault, facts.paths[bus_id], facts.results.links.get(seen.uuid or "")
+                ):
+                    logbook.add_repair(seen, fault.fault, proof)
+                    self._events.record(
+                        "recovered", f"{facts.named([bus_id])} is repaired: {proof}", [bus_id]
+                    )
+
     def _with_past(self, facts: Facts, finding: Finding) -> Finding:
         """Notes a card's fault in the logbook, and adds what swaps have shown of it."""
+        if finding.check == "drained":
+            repaired = (
+                f"{card.label} is {words}"
+                for card in facts.cards
+                if card.hold and card.bus_id in finding.gpus
+                for words in self._registry.logbook.repairs_since(
+                    facts.sightings[card.bus_id], card.hold.since_unix_s
+                )
+            )
+            return replace(finding, evidence=tuple(repaired))
         if finding.severity == "info" or len(finding.gpus) != 1 or finding.check not in repeats.FAULTS:
             return finding
         (card,) = (card for card in facts.cards if card.bus_id in finding.gpus)
         seen = facts.sightings[card.bus_id]
-        self._registry.take_finding(seen, card, finding, facts.now)
+        result, path = facts.results.links.get(seen.uuid or ""), facts.paths.get(card.bus_id, ())
+        rates_gb_per_s = repairs.rates_gb_per_s(repeats.FAULTS[finding.check], path, result)
+        self._registry.take_finding(seen, card, finding, facts.now, rates_gb_per_s)
         is_fall = card.hold is not None and card.hold.suspect == "bus" and finding.check == "fatal_xid"
         said = self._registry.logbook.conclusions(seen).get(
             "lost" if is_fall else repeats.FAULTS[finding.check]

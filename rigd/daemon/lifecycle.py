@@ -15,13 +15,14 @@ from rigd.daemon.loop import Loop
 from rigd.daemon.machine import Machine
 from rigd.daemon.notify import Notifier
 from rigd.daemon.rig import START_DEADLINE_S, Base, Rig
-from rigd.daemon.store import powerfile, schema
+from rigd.daemon.store import eventtable, powerfile, schema
 from rigd.daemon.store.rowtext import DamagedRecord
-from rigd.daemon.store.store import EVENTS_KEPT, Store
+from rigd.daemon.store.store import Store
 from rigd.errors import BadInput, RigError
 from rigd.host.filewatch import FileWatch
 from rigd.host.inhibitor import SleepInhibitor
 from rigd.host.nvml_client import Nvml
+from rigd.model.events import EventFilter
 from rigd.model.powermemory import PowerMemory
 
 log = logging.getLogger("rigd")
@@ -130,7 +131,7 @@ class Daemon:
                 await old.close()
             self._base.nvml.forget_readings()  # A write of the old one may still be on its way.
             rig.metrics_address = old.metrics_address
-            rig.events.take_over(old.store.events(0, EVENTS_KEPT))
+            rig.events.take_over(old.store.run(eventtable.find, 0, eventtable.EVENTS_KEPT, EventFilter()))
             rig.events.record("recovered", f"rigd can use its state in {self._base.state_dir} again")
             self.rig, self._loop = rig, Loop(rig)
             await self._loop.start()

@@ -8,12 +8,16 @@ from contextlib import contextmanager, suppress
 
 from rigd.base import sdnotify
 from rigd.daemon import status
+from rigd.daemon.report import DailyReport
 from rigd.daemon.rig import START_DEADLINE_S, Rig
 from rigd.errors import RigError
 from rigd.host import hostfacts
 from rigd.model.cards import Card, name_cards
 from rigd.model.energy import Draw
+from rigd.model.history import Frame
+from rigd.model.power import Budget
 from rigd.policy.health import fan_rules
+from rigd.policy.history import sampling
 from rigd.policy.jobs.placement import bus_ids
 
 log = logging.getLogger("rigd")
@@ -30,6 +34,7 @@ class Loop:
         self._rig = rig
         self._logged: set[str] = set()
         self._passed_at = 0.0
+        self._daily_report = DailyReport(rig)
 
     async def start(self) -> None:
         with self._phase(_HOLDING_CAPS):
@@ -60,7 +65,7 @@ class Loop:
             rig.stirred_at = now
             return False
         with self._phase("keeping records"):
-            rig.history.let_stand()
+            rig.recorder.let_stand()
             self._look_after_files()
         rig.is_resting = True
         return True
@@ -104,6 +109,10 @@ class Loop:
                     await self._start_ready_jobs(writes_deadline_s)
             with self._phase("keeping records"):
                 self._keep_records(cards or rig.cards())
+            with self._phase("reading the history"):
+                if rig.trends.advance():
+                    rig.review()
+                self._daily_report.advance()
             rig.is_resting = False
             if any(card.state == "foreign" or card.cap.state in ("pending", "failed") for card in cards):
                 rig.stirred_at = time.monotonic()
@@ -185,7 +194,19 @@ class Loop:
     def _save_vitals(self, cards: list[Card], stopped: bool = False) -> None:
         rig = self._rig
         circuits, psus = rig.power.budget_use(cards)
-        rig.history.record(cards, circuits)
+        rig.recorder.record(lambda: self._sample(cards, circuits, psus), *rig.meter.take_recent())
+        rig.recorder.save(is_last=stopped)
         draws_w = [card.power_w for card in cards if card.power_w is not None]
         draw = Draw(time.time(), sum(draws_w) if draws_w else None, tuple(circuits), tuple(psus))
         rig.meter.save(draw, rig.jobs.open_jobs("running"), rig.outages.least_job_w(), stopped)
+
+    def _sample(self, cards: list[Card], circuits: list[Budget], psus: list[Budget]) -> Frame:
+        rig = self._rig
+        latest = max(rig.jobs.open_jobs("running"), key=lambda job: job.started_unix_s or 0, default=None)
+        seen = sampling.Incidents(
+            rig.health.take_link_errors(),
+            rig.health.throttled,
+            rig.recorder.faults,
+            latest.id if latest else None,
+        )
+        return sampling.sample(cards, circuits, psus, seen)

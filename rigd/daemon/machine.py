@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 
 from rigd.host import hostfacts
 from rigd.host.launchers import Detached, Launcher
-from rigd.model.config import Circuit
+from rigd.model.cards import Card
+from rigd.model.config import Circuit, Config
 from rigd.model.health import HostFacts
+from rigd.model.history import Past
 
 
 @dataclass(frozen=True)
@@ -26,3 +28,5 @@ class Machine:
     probe_env: dict[str, str] = field(default_factory=dict)
     # Takes the words of `rigctl sim` and the cards that they name, and returns what it did.
     inject: Callable[[str, Sequence[str], str | None], list[str]] | None = None
+    # Takes the cards, the configuration, the first free job id, and the end and the length of the past.
+    invent_past: Callable[[Sequence[Card], Config, int, float, int], Past] | None = None

@@ -25,7 +25,8 @@ from rigd.host import inhibitor, launchers, sockets
 from rigd.host.nvml_client import WORKER_MODULE, Nvml
 from rigd.model.config import Config
 from rigd.policy.health import fan_rules
-from rigd.sim import build, faults, rigfile
+from rigd.sim import build, faults, past, rigfile
+from rigd.sim.hardware import Hardware
 from rigd.version import VERSION
 
 log = logging.getLogger("rigd")
@@ -153,6 +154,7 @@ def _simulated(rig: rigfile.Rig, folder: Path, boot_id: str, stack: ExitStack) -
         job_env=simulation.job_env,
         probe_env=simulation.probe_env,
         inject=injector.inject,
+        invent_past=lambda *given: past.Story(Hardware(folder), *given).tell(),
     )
 
 

@@ -12,12 +12,14 @@ from msgspec.structs import replace
 from rigd.base import text
 from rigd.daemon.cards.cabling import Cabling
 from rigd.daemon.cards.fans import Fans
-from rigd.daemon.cards.history import History
 from rigd.daemon.cards.inventory import Inventory
 from rigd.daemon.cards.registry import Registry
 from rigd.daemon.configfile import ConfigFile
 from rigd.daemon.events import Events
 from rigd.daemon.health import Health
+from rigd.daemon.history.reader import History
+from rigd.daemon.history.recorder import Recorder
+from rigd.daemon.history.trends import Trends
 from rigd.daemon.jobs.book import Jobs
 from rigd.daemon.jobs.dispatch import Dispatcher
 from rigd.daemon.jobs.intruders import Intruders
@@ -44,6 +46,7 @@ from rigd.host.inhibitor import SleepInhibitor
 from rigd.host.kernellog import KernelLog
 from rigd.host.nvml_client import Nvml
 from rigd.host.probe import Runner
+from rigd.host.processes import CommandReader
 from rigd.host.sysfs import Sysfs
 from rigd.model.cards import Card, HostLoad, name_cards
 from rigd.model.config import Config
@@ -95,7 +98,11 @@ class Rig:
         self.inhibitor = base.inhibitor
         self.notifier = base.notifier
         self.notifier.configure(self.config.notify, store.record(Outbox))
-        self.events = events = Events(store, self._notify)
+        self.recorder = Recorder(store, machine.boot_id)
+        self.history = History(store, self.recorder)
+        self.trends = Trends(self.history)
+        self.command_reader = CommandReader()
+        self.events = events = Events(store, self._spread, self._uuids_of)
         self.scheduled = Scheduled(events)
         self.host_load: HostLoad | None = None
         self.inventory = Inventory(base.nvml, Sysfs(machine.sysfs_root), self._resumed)
@@ -135,14 +142,19 @@ class Rig:
             self._log,
             machine.read_host,
             self.fans.reports,
+            self.history.lead_up,
         )
-        self.history = History()
         self.prober: Prober = Prober(self, runner, self.config.probes_unasked)
         self.outages = Outages(store, events, self.jobs, self.power)
-        self.outages.notice(self.meter.before_boot, self.monitor)
+        if shutdown := self.outages.notice(self.meter.before_boot, self.monitor, self.history):
+            self.recorder.boot.after = shutdown
         self.monitor.adopt()
 
-    def _notify(self, event: Event) -> None:
+    def _uuids_of(self, bus_ids: Sequence[str]) -> list[str]:
+        return [seen.uuid for seen in self.inventory.sightings if seen.uuid and seen.bus_id in bus_ids]
+
+    def _spread(self, event: Event) -> None:
+        self.recorder.note(event)
         self.notifier.offer(event)
         self.notifier.save(self.store)
 
@@ -263,6 +275,10 @@ class Rig:
                 *self.own_faults(),
                 *self.cuda.findings(),
                 *cabling_findings.find(self.cabling.resolved, cards),
+                *filter(None, [self.outages.finding]),
+                *self.trends.findings(
+                    cards, self.inventory.sightings, self.config.energy, self.registry.logbook.moved_unix_s
+                ),
             ]
 
         return self.health.review(
@@ -292,6 +308,7 @@ class Rig:
             self.prober.claims.get(seen.bus_id),
             self.health.failing.get(seen.bus_id),
             self.registry.is_dismissed(seen) or (self.health.host.is_container and not known),
+            self.fans.curve_in_force(seen),
         )
 
     async def change_limit(

@@ -62,5 +62,5 @@ def _other_warnings(rig: Rig, cards: Sequence[Card]) -> Iterator[str]:
     if (listen.address if listen else None) != rig.metrics_address:
         how = "run `sudo rigctl install`" if rig.machine.launcher.name == "systemd" else "restart rigd"
         yield f"[metrics] listen is not in force. See that its port is free, and {how}."
-    if outage := rig.outages.warning:
-        yield outage
+    if outage := rig.outages.finding:
+        yield outage.message

@@ -6,11 +6,13 @@ from typing import TypedDict
 from rigd.model.cards import Card
 from rigd.model.events import Event
 from rigd.model.health import Finding, Verdict
+from rigd.model.history import Reboot
 from rigd.model.jobs import Job
 from rigd.model.links import Allreduce, LinkResult, Sharing
 from rigd.model.logbook import CardPast
 from rigd.model.power import Budget, InForce
 from rigd.model.probes import Probe
+from rigd.model.processes import GpuProcess
 
 
 class Answer(TypedDict):
@@ -59,24 +61,60 @@ class Deliveries(Answer):
     deliveries: Sequence[Delivery]
 
 
-class CardHistory(TypedDict):
+Series = Sequence[float | None]  # A value for each interval, the oldest first. None is a gap.
+
+
+class Readings(TypedDict):
+    """The mean of each reading in each interval, its peak, and what was counted."""
+
+    power_w: Series
+    limit_w: Series
+    temperature_c: Series
+    fan_percent: Series
+    sm_clock_mhz: Series
+    utilization_percent: Series
+    memory_used_bytes: Series
+    pcie_rx_gb_per_s: Series
+    pcie_tx_gb_per_s: Series
+    peak_power_w: Series
+    peak_limit_w: Series
+    peak_temperature_c: Series
+    peak_fan_percent: Series
+    peak_sm_clock_mhz: Series
+    peak_utilization_percent: Series
+    peak_memory_used_bytes: Series
+    peak_pcie_rx_gb_per_s: Series
+    peak_pcie_tx_gb_per_s: Series
+    link_errors: Series
+    throttled_s: Series
+    faults: Series
+    job_id: Sequence[int | None]
+
+
+class CardHistory(Readings):
     bus_id: str
-    power_w: Sequence[float | None]
-    temperature_c: Sequence[float | None]
-    utilization_percent: Sequence[float | None]
-    pcie_rx_gb_per_s: Sequence[float | None]
-    pcie_tx_gb_per_s: Sequence[float | None]
 
 
-class CircuitHistory(TypedDict):
+class BudgetHistory(TypedDict):
     name: str
-    draw_w: Sequence[float | None]
+    draw_w: Series
+    peak_draw_w: Series
+    budget_w: Series
 
 
 class History(Answer):
+    start_unix_s: float
     interval_s: int
     gpus: Sequence[CardHistory]
-    circuits: Sequence[CircuitHistory]
+    total: Readings
+    circuits: Sequence[BudgetHistory]
+    psus: Sequence[BudgetHistory]
+    reboots: Sequence[Reboot]
+
+
+class Processes(Answer):
+    processes: Sequence[GpuProcess]
+    notes: Sequence[str]  # What the list cannot show.
 
 
 class LossCurve(Answer):

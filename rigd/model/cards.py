@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from rigd.base import text
 from rigd.costmodel.steptime import Wire
+from rigd.model.config import Curve
 from rigd.model.energy import Outage
 from rigd.model.health import Exclusion, Verdict
 from rigd.model.jobs import Job
@@ -56,6 +57,7 @@ class Card(Struct, frozen=True):
     memory_temperature_c: int | None
     slowdown_reasons: int | None
     fan_percent: int | None
+    fan_curve: Curve | None  # The curve in force, or None if the card controls its fans itself.
     utilization_percent: int | None
     sm_clock_mhz: int | None
     memory_used_bytes: int | None

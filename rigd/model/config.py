@@ -213,6 +213,10 @@ class AccessSettings(Table, frozen=True):
     max_monthly_kwh: Annotated[float, Meta(gt=0, le=1e9)] | None = None
 
 
+class ReportSettings(Table, frozen=True):
+    at: TimeOfDay = TimeOfDay("08:00")  # When the [[notify]] commands that ask for the report get it.
+
+
 class MetricsSettings(Table, frozen=True):
     listen: Endpoint | None = None
 
@@ -230,6 +234,7 @@ class Config(Table, frozen=True):
     notify: tuple[Notify, ...] = ()
     schedules: tuple[Schedule, ...] = field(default=(), name="schedule")
     fans: FanSettings = FanSettings()
+    report: ReportSettings = ReportSettings()
 
     @property
     def probes_unasked(self) -> bool:

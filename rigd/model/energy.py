@@ -105,3 +105,4 @@ class Outage(Struct, frozen=True):
     noticed_unix_s: float
     job_ids: tuple[int, ...]  # The jobs that were running.
     last_draw: Draw
+    readings: tuple[str, ...] = ()  # The readings that led up to it, in words.

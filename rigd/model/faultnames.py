@@ -38,6 +38,8 @@ OF_CARDS: dict[str, tuple[str, str | None]] = {
     "desktop": ("an idle desktop holds these MiB", "2560"),
     "thermal": ("thermal slowdown while its core is cool", None),
     "hot": ("its core is hotter by these degrees, and slows under load", "20"),
+    "dust": ("it runs hotter by these degrees, which in a made-up history it did not a month ago", "10"),
+    "restless": ("it stays in P0 at these watts while nothing runs on it", "112"),
     "fan": ("its second fan stands still below this percent, by default always", "101"),
     "brake": ("the power brake", None),
     "drift": ("another tool sets this limit", "300"),
@@ -66,10 +68,19 @@ MOVES: dict[str, tuple[str, int]] = {
     "renumber": ("every bus number rises by one, as with a new NVMe drive, at the next start", 0),
     "add": ("a card is plugged in now, of the given model or else like the first", 0),
 }
+HISTORY = "history"  # In place of a fault, this makes up the rig's past.
+USUAL_DAYS, MOST_DAYS = 31, 400
 
 
 def takes_cards(name: str) -> bool:
-    return MOVES[name][1] > 0 if name in MOVES else name not in OF_HOST
+    return MOVES[name][1] > 0 if name in MOVES else name not in (*OF_HOST, HISTORY)
+
+
+def parse_days(value: str | None) -> int:
+    digits = (value or str(USUAL_DAYS)).lower().removesuffix("days").removesuffix("d").strip()
+    if not (digits.isdecimal() and len(digits) < 9 and 1 <= int(digits) <= MOST_DAYS):
+        raise BadInput(f"history takes 1 to {MOST_DAYS} days, not {value!r}.", "See `rigctl sim --help`.")
+    return int(digits)
 
 
 def check(name: str, has_cards: bool, value: str | None) -> str:

@@ -47,6 +47,7 @@ class Exclusion(Struct, frozen=True):
     xid: int | None = None  # The code of the Xid that caused a quarantine.
     suspect: Suspect | None = None
     repeats: bool = False  # The fault has repeated so often that no clean check lifts the quarantine.
+    readings: tuple[str, ...] = ()  # The readings that led up to a quarantine, in words.
 
     @property
     def awaits_check(self) -> bool:

@@ -10,7 +10,7 @@ from rigd.model.health import Severity
 
 class LogbookEntry(Struct, frozen=True):
     at_unix_s: float
-    kind: Literal["fault", "link", "bandwidth", "move"]
+    kind: Literal["fault", "link", "bandwidth", "move", "repair"]
     text: str
     uuid: str | None  # It is None for a card that has failed before it told its UUID.
     model: str | None
@@ -20,6 +20,8 @@ class LogbookEntry(Struct, frozen=True):
     fault: str | None = None  # Faults with the same word here count as repeats of each other.
     severity: Severity | None = None
     gb_per_s: float | None = None
+    rates_gb_per_s: tuple[float, ...] = ()  # For a fault of a link, the rates that a repair has to beat.
+    repairs: str | None = None  # For a repair, the `fault` that it has ended.
 
 
 class Logbook(Struct):

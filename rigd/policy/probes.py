@@ -32,7 +32,11 @@ def unfit(card: Card) -> str | None:
 
 
 def choose(
-    cards: Sequence[Card], chosen: Sequence[Card] | None, idle_only: bool, results: Results
+    cards: Sequence[Card],
+    chosen: Sequence[Card] | None,
+    idle_only: bool,
+    with_drained: bool,
+    results: Results,
 ) -> tuple[list[Card], list[str]]:
     """Returns the cards for a probe that a user asked for, and notes on those left out.
 
@@ -45,8 +49,11 @@ def choose(
     taken, notes = [], []
     for card in cards:
         why = unfit(card)
-        if card.state == "foreign" or (card.hold and not card.hold.awaits_check):
+        is_let_in = card.hold and (card.hold.awaits_check or (with_drained and card.hold.kind == "drained"))
+        if card.state == "foreign" or (card.hold and not is_let_in):
             why = why or f"{card.label} is {card.hold.kind if card.hold else card.state}"
+            if idle_only and card.state == "drained":
+                why += ", and only root and admins may probe it"
         elif card.uuid in results.barred:
             why = why or f"{card.label} failed under an earlier probe; name it with --gpus to try again"
         elif idle_only and (users := in_the_way(area([card], cards))):

@@ -163,6 +163,10 @@ class Injector:
                 change(board, slowdown_reasons=0x48 if name == "thermal" else 0x88)
             case "hot":
                 change(board, extra_heat_c=round(_number(name, value)), slowdown_reasons=0x20)
+            case "dust":
+                change(board, dust_c=round(_number(name, value)))
+            case "restless":
+                change(board, restless_w=_number(name, value))
             case "fan":
                 change(board, fan_stalls_below_percent=_number(name, value))
             case "drift":

@@ -85,7 +85,7 @@ class Board:
 
     def draw_w(self, state: "CardState", busy: bool) -> float:
         if not busy:
-            return self.idle_w * (2 if state.clock_mhz else 1)
+            return state.restless_w or self.idle_w * (2 if state.clock_mhz else 1)
         draw_w = self.idle_w * 2 if state.is_stuck else state.limit_w * 0.985
         if state.clock_mhz:  # This shape is plausible, and was not measured.
             draw_w = min(draw_w, self.default_w * (0.2 + 0.8 * (state.clock_mhz / BUSY_CLOCK_MHZ) ** 3))
@@ -100,6 +100,8 @@ class CardState:
     fan_percent: int | None = None  # The fans' speed, if it was set by hand.
     # The rest are faults, which rigd/model/faultnames.py describes.
     extra_heat_c: int = 0
+    dust_c: int = 0
+    restless_w: float | None = None
     fan_stalls_below_percent: float = 0
     # lost, unknown (every call gives error 999), hung, denied (writes need root) or deaf (writes do nothing)
     fault: str | None = None

@@ -72,7 +72,7 @@ class Card:
         # The card's own control cools as a fan at 70% does. This shape is plausible, and was not measured.
         cooling = (50 + (self.state.fan_percent or 70)) / 120
         by_draw_c = round(26 + self.power_w * 45 / self.board.default_w / cooling)
-        return by_draw_c + self.board.index % 4 + self.state.extra_heat_c
+        return by_draw_c + self.board.index % 4 + self.state.extra_heat_c + self.state.dust_c
 
     @property
     def fan_percent(self) -> int:
@@ -111,7 +111,7 @@ _NUMBERS: dict[str, tuple[str, Callable[[Card], float | tuple[float, ...]]]] = {
     ),
     "GetTemperature": ("temperature", lambda card: card.temperature_c),
     "GetFanSpeed": ("fan", lambda card: card.fan_percent),
-    "GetPerformanceState": ("", lambda card: 2 if card.is_awake else 8),
+    "GetPerformanceState": ("", lambda card: 2 if card.is_awake else 0 if card.state.restless_w else 8),
     "GetClockInfo": (
         "",
         lambda card: BUSY_CLOCK_MHZ * card.board.speed(card.state) if card.clients else RESTING_CLOCK_MHZ,

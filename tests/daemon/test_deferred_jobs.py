@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from rigd.cli.jobs import starttime
+from rigd.cli import moments
 from support.harness import assert_refused, eventually
 
 pytestmark = pytest.mark.virtual
@@ -120,7 +120,7 @@ def test_a_time_is_the_next_one_on_the_local_clock(monkeypatch, request, now, ty
     request.addfinalizer(lambda: (monkeypatch.undo(), time.tzset()))
     now_unix_s = datetime.fromisoformat(now).timestamp()
     if moment:
-        assert starttime.parse(typed, now_unix_s) == datetime.fromisoformat(moment).timestamp()
+        assert moments.start_unix_s(typed, now_unix_s) == datetime.fromisoformat(moment).timestamp()
     else:
         with pytest.raises(argparse.ArgumentTypeError):
-            starttime.parse(typed, now_unix_s)
+            moments.start_unix_s(typed, now_unix_s)

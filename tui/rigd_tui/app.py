@@ -25,13 +25,14 @@ from rigd_tui.pages.jobs import Jobs
 from rigd_tui.pages.overview import Overview
 from rigd_tui.pages.page import Page, Shared
 from rigd_tui.pages.power import Power
+from rigd_tui.pages.processes import Processes
 from rigd_tui.pages.topology import Topology
 from rigd_tui.rig import RigView
 from rigd_tui.widgets.bars import Bar, Ends, Item
 from rigd_tui.widgets.canvas import Canvas, Sheet
 from rigd_tui.widgets.table import Table
 
-PAGES: tuple[type[Page], ...] = (Overview, Card, Topology, Power, Jobs, Health)
+PAGES: tuple[type[Page], ...] = (Overview, Card, Topology, Power, Jobs, Health, Processes)
 TABS = tuple(
     Key(str(n), f"open('{page.TITLE}')", "", f"Go to {page.TITLE}") for n, page in enumerate(PAGES, 1)
 )
@@ -43,7 +44,7 @@ TABLE_KEYS = (
 LAST_KEYS = (Key("question_mark", "help", "Help", "Help"), Key("q", "quit", "Quit", "Quit"))
 OTHER_KEYS = (
     Key("tab", "focus_next", "", "Move to the page's next part, where the arrows scroll"),
-    Key("escape", "back", "", "Clear the filter, or go back"),
+    Key("escape", "back", "", "Clear the filter, return the graphs to the present, or go back"),
     Key("t", "theme", "Theme", "Switch between the dark and the light theme"),
     Key("ctrl+p", "palette", "Commands", "Search commands and cards"),
 )
@@ -119,7 +120,10 @@ class Dashboard(App[None]):
             for severity, words in verdict or [("ok", "healthy")]:
                 symbol, tone = cells.MARKS[severity]
                 right.append(
-                    (ink.span(f" {symbol} {words} ", "alarm" if severity == "fail" else tone), TABS[-1].key)
+                    (
+                        ink.span(f" {symbol} {words} ", "alarm" if severity == "fail" else tone),
+                        TABS[PAGES.index(Health)].key,
+                    )
                 )
             if rig.status["simulated"]:
                 right.append((ink.span(" SIMULATED ", "badge"), None))
@@ -141,6 +145,9 @@ class Dashboard(App[None]):
             left.insert(
                 0, (ink.span(f" filter: {table.needle[:20]} ({len(table.rows):,}) ", "badge"), "slash")
             )
+        if self._shared and (until_unix_s := self._shared.period.until_unix_s):
+            words = f" graphs end {text.past_moment(until_unix_s)}, esc: now "
+            left.insert(0, (ink.span(words, "badge"), "escape"))
         return left, [key.item for key in LAST_KEYS]
 
     @property
@@ -200,7 +207,11 @@ class Dashboard(App[None]):
         if self._filter.display:
             self._close_filter()
         elif not (self._table and self._table.needle):
-            if self.page and not self.page.back():
+            if self._shared and self._shared.period.until_unix_s and self.page:
+                self._shared.period.until_unix_s = None
+                self.page.update()
+                self._update_bars()
+            elif self.page and not self.page.back():
                 await self.action_open(Overview.TITLE)
             return
         if self._table:

@@ -11,7 +11,7 @@ from textual.screen import ModalScreen
 from textual.widgets import Button, Input, Static
 
 from rigd.base import text
-from rigd_tui import cells, ink
+from rigd_tui import cells, ink, timeaxis
 from rigd_tui.ink import Line
 from rigd_tui.keys import Key
 from rigd_tui.widgets.canvas import Sheet
@@ -92,6 +92,9 @@ class Help(Dialog[None]):
             ("G4x4/G4x4", "PCIe generation x lanes, now and as expected. An idle link rests at generation 1"),
             ("G4x1<G4x4", "a link below what is expected"),
             ("━━┄┄──", "a budget: the draw, what the limits allow, and the rest"),
+            ("⠁⠁⠁", "in a graph, the limit or budget at that time. A faint line is the peak, above the mean"),
+            (f"{timeaxis.JOB_START}12{timeaxis.JOB * 2}", "on a time axis, job 12 from its start"),
+            (f"{cells.MARKS['fail'][0]} {timeaxis.REBOOT}", "on a time axis, a fault and a reboot"),
         )
         return [
             *lines,

@@ -1,5 +1,6 @@
 """Lines of plain text with tones. All that the dashboard shows is made of these, and so is never markup."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
@@ -24,6 +25,12 @@ _WORDS = re.compile(r"\S+\s*|\s+")
 
 def span(words: str, tone: Tone = "plain") -> Line:
     return [(text.printable(words), tone)]
+
+
+def from_cells(cells: Sequence[str], tones: Sequence[Tone]) -> Line:
+    """Joins characters of the dashboard's own, each with its tone, into as few spans as it can."""
+    runs = itertools.groupby(zip(cells, tones, strict=True), lambda both: both[1])
+    return [("".join([cell for cell, _ in run]), tone) for tone, run in runs]
 
 
 def plain(line: Line) -> str:

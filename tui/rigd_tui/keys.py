@@ -7,7 +7,16 @@ from textual.binding import Binding, BindingType
 from rigd_tui import ink
 from rigd_tui.widgets.bars import Item
 
-_SHOWN = {"slash": "/", "question_mark": "?", "escape": "esc", "left": "←", "right": "→", "ctrl+p": "^p"}
+_SHOWN = {
+    "slash": "/",
+    "question_mark": "?",
+    "escape": "esc",
+    "left": "←",
+    "right": "→",
+    "ctrl+p": "^p",
+    "left_square_bracket": "[",
+    "right_square_bracket": "]",
+}
 
 
 class Key(NamedTuple):

@@ -58,6 +58,11 @@ class RigView:
         return next((card for card in self.cards if card["bus_id"] == bus_id), None)
 
     @property
+    def draw_w(self) -> float | None:
+        draws_w = [card["power_w"] for card in self.cards if card["power_w"] is not None]
+        return sum(draws_w) if draws_w else None
+
+    @property
     def troubles(self) -> list[records.Finding]:
         return [found for found in self.health["findings"] if found["severity"] != "info"]
 

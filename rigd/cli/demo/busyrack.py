@@ -1,4 +1,4 @@
-"""The rig of `rigctl demo --top`: rack26 with measured links, a queue, and one bad riser."""
+"""The rig of `rigctl demo --top`: rack26 with a month of history, a queue, a bad riser and a dusty card."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from rigd.cli.probing import follow_probe
 from rigd.client import Client
 
 BUSES = [f"{slot + n:02x}" for slot in (0x00, 0x20, 0x40, 0x60, 0x80, 0xA0, 0xC0) for n in (1, 2, 3, 4)][:26]
-BAD_CARD = "13"
+BAD_CARD, DUSTY_CARD = "13", "5"
 # Each has a name, cards and GiB on each card. Twenty ranks of real training would swamp a laptop.
 FAKE_JOBS = (
     ("llama-8b-sft", "0-7", 21),
@@ -35,6 +35,8 @@ def running() -> Iterator[str]:
         client = Client(socket)
         note("building a SIMULATED rack of 26 cards, and measuring its links.")
         client.call("POST", "sim", {"fault": "link", "gpus": BAD_CARD, "value": "gen4 x1"})
+        client.call("POST", "sim", {"fault": "dust", "gpus": DUSTY_CARD})
+        client.call("POST", "sim", {"fault": "history"})
         follow_probe(client, client.call("POST", "probes", {"kind": "links"}))
         job = {"cwd": os.getcwd(), "env": dict(os.environ)}
         training = [sys.executable, "train.py", "--steps", "1000000", "--log-every", "5"]

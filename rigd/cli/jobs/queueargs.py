@@ -90,9 +90,9 @@ def _name(value: str) -> str:
 
 
 def _start_time(value: str) -> float:
-    from rigd.cli.jobs import starttime  # Other jobs start sooner without datetime.
+    from rigd.cli import moments  # Other jobs start sooner without datetime.
 
-    return starttime.parse(value)
+    return moments.start_unix_s(value)
 
 
 def _retries(value: str) -> int:

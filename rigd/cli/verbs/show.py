@@ -1,5 +1,4 @@
 import shlex
-import time
 from typing import TYPE_CHECKING
 
 from rigd.base import text
@@ -59,7 +58,9 @@ def main(arguments: list[str]) -> int:
         "Attempt": job["attempt"] if job["attempt"] > 1 else None,
         "Retries": f"{job['retries_left']} left" if job["retries_left"] else None,
         "Unit": job["unit"] if job["state"] == "running" else None,
-        "Submitted": time.strftime("%F %T", time.localtime(job["submitted_unix_s"])),
+        "Submitted": text.timestamp(job["submitted_unix_s"]),
+        "Started": job["started_unix_s"] and text.timestamp(job["started_unix_s"]),
+        "Ended": job["ended_unix_s"] and text.timestamp(job["ended_unix_s"]),
         "Run time": rows.job_time(job) if job["started_unix_s"] else None,
         "Energy": rows.job_energy(job),
     }
@@ -81,7 +82,7 @@ def main(arguments: list[str]) -> int:
 
 
 def _print_stall(stall: "records.Stall") -> None:
-    say("", f"It has made no step since {time.strftime('%F %T', time.localtime(stall['since_unix_s']))}.")
+    say("", f"It has made no step since {text.timestamp(stall['since_unix_s'])}.")
     alike: dict[str, list[int]] = {}
     for rank, stack in stall["stacks"].items():
         alike.setdefault(stack or "  no stack yet: it is working, or cannot run Python at all", []).append(

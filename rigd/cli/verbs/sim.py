@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from rigd.client import records
 
 USAGE = """rigctl sim FAULT [CARDS] [VALUE]
-       rigctl sim clear [CARDS]"""
+       rigctl sim clear [CARDS]
+       rigctl sim history [DAYS]"""
 
 
 def _listing() -> str:
@@ -21,12 +22,12 @@ def _listing() -> str:
             for name, (what, value) in faults.items()
         )
     lines += ["moves:", *(f"  {name:13}{what}" for name, (what, _) in faultnames.MOVES.items())]
-    examples = ("link 2 gen3 x1", "xid 1 79", "swap 0,3", "add RTX 4090", "clear")
+    examples = ("link 2 gen3 x1", "xid 1 79", "swap 0,3", "add RTX 4090", "history 31", "clear")
     return "\n".join([*lines, "examples:", *(f"  rigctl sim {example}" for example in examples)])
 
 
 def build_parser() -> Parser:
-    description = "Injects or clears faults on a simulated rig, or moves its cards."
+    description = "Injects or clears faults on a simulated rig, moves its cards, or makes up its past."
     parser = verb_parser("sim", description, _listing(), USAGE)
     parser.add_argument("fault", metavar="FAULT")
     parser.add_argument("words", metavar="CARDS VALUE", nargs="*")

@@ -29,7 +29,7 @@ def main(arguments: list[str]) -> int:
     print_budgets(status)
     if status["running_jobs"]:
         print()
-        header, *cells = rows.with_known_progress(list(map(rows.job_row, status["running_jobs"])))
+        header, *cells = rows.without_empty_columns(list(map(rows.job_row, status["running_jobs"])))
         end = None if any(row[-1] for row in cells) else -1
         print_table(header[:end], (row[:end] for row in cells))
     if status["queued_jobs"]:

@@ -124,7 +124,8 @@ def probe(rig: Rig, caller: Caller, admin: bool, kind: Literal["bench", "links"]
     if rig.health.reboot_signs:
         raise RigError("no probe can run, since NVIDIA's driver has had a fatal error.", "Reboot the host.")
     named = None if cardlist.is_all(gpus) else cardlist.select(gpus, cards)
-    chosen, notes = probes.choose(cards, named, kind == "links", results)
+    is_check = kind == "links"  # That is how the owner tries a drained card after a repair.
+    chosen, notes = probes.choose(cards, named, is_check, is_check and admin, results)
     if not admin and (
         risky := [
             card for card in named or () if card.hold or card.uuid in results.barred or not card.schedulable

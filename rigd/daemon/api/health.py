@@ -4,13 +4,16 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
+from rigd.base import text
 from rigd.daemon.api import accepting, cardactions
 from rigd.daemon.api.call import Call, Fields, Seconds
+from rigd.daemon.history import backfill
 from rigd.errors import BadInput, Forbidden, RigError
-from rigd.model import answers
+from rigd.model import answers, faultnames
 from rigd.model.health import verdict
 from rigd.policy.cards import cardlist
 from rigd.policy.health.capture import capture as write_capture
+from rigd.policy.history.tiers import DAY_S
 from rigd.policy.links.topology import topology
 
 SURVEY_DEADLINE_S = 25
@@ -150,9 +153,21 @@ async def survey_nvml(call: Call) -> object:
 
 async def inject(call: Call) -> answers.Messages:
     asked, rig = await call.body(_Fault), call.rig
-    if rig.machine.inject is None:
+    if rig.machine.inject is None or rig.machine.invent_past is None:
         raise BadInput(
             "this rig is real, and takes no simulated faults.", "Start one with `rigd --sim demo`."
+        )
+    if asked.fault == faultnames.HISTORY:
+        days, end_unix_s = faultnames.parse_days(asked.value), rig.history.first_unix_s
+        past = rig.machine.invent_past(
+            rig.cards(), rig.config, rig.store.last_job_id + 1, end_unix_s, days * DAY_S
+        )
+        backfill.store_past(rig.store, rig.recorder, past)
+        rig.trends.due_at = 0
+        await rig.next_pass()
+        return _said(
+            call,
+            [f"made up {text.counted(days, 'day')} of history, with {text.counted(len(past.jobs), 'job')}"],
         )
     bus_ids = [] if asked.gpus is None else [card.bus_id for card in cardlist.select(asked.gpus, rig.cards())]
     lines = rig.machine.inject(asked.fault, bus_ids, asked.value)

@@ -1,4 +1,4 @@
-"""The API's handlers for caps, energy and the history of readings."""
+"""The API's handlers for caps and energy."""
 
 from typing import Annotated
 
@@ -7,7 +7,6 @@ from msgspec import Meta
 from rigd.base import text
 from rigd.daemon import status
 from rigd.daemon.api.call import Call, Fields
-from rigd.daemon.cards.history import CARD_SERIES, KEPT_S, STEP_S
 from rigd.daemon.rig import Rig
 from rigd.errors import BadInput
 from rigd.model import answers
@@ -37,10 +36,6 @@ class _Limit(_Cards, kw_only=True):
 class _Lasting(_Cards, kw_only=True):
     limit: str | float | None = None
     clock_mhz: ClockMhz | None = None
-
-
-class _Span(_Cards):
-    seconds: Annotated[int, Meta(ge=1, le=KEPT_S)] = 120
 
 
 class _Period(Fields):
@@ -109,19 +104,3 @@ async def reprice(call: Call) -> object:
     price = text.money(asked.price_per_kwh, currency)
     rig.events.record("config", f"{call.caller.name} repriced {first_day} to {last_day} at {price} a kWh")
     return call.labelled(rig.meter.bill(asked.by, asked.days, asked.month))
-
-
-async def history(call: Call) -> object:
-    asked, cards, series = call.query(_Span), call.rig.cards(), call.rig.history.series
-    return {
-        "simulated": call.rig.simulated,
-        "interval_s": STEP_S,
-        "gpus": [
-            {"bus_id": card.bus_id, **{key: series(card.bus_id, key, asked.seconds) for key in CARD_SERIES}}
-            for card in cardlist.select(asked.gpus, cards)
-        ],
-        "circuits": [
-            {"name": circuit.name, "draw_w": series(circuit.name, "draw_w", asked.seconds)}
-            for circuit in call.rig.power.budget_use(cards)[0]
-        ],
-    }

@@ -13,8 +13,8 @@ import msgspec
 from aiohttp import web
 
 from rigd.base import text
-from rigd.daemon.api import health, jobs, power
-from rigd.daemon.api.call import Call, Count, Fields, Seconds, status_of
+from rigd.daemon.api import health, history, jobs, power, processes
+from rigd.daemon.api.call import Call, status_of
 from rigd.daemon.api.requestlimits import RequestLimits
 from rigd.daemon.lifecycle import Daemon
 from rigd.daemon.rig import Rig
@@ -28,13 +28,7 @@ log = logging.getLogger("rigd")
 
 BODY_LIMIT_BYTES = 16 * 2**20  # several times what the kernel allows for arguments and environment
 LOCK_WAIT_S = 5
-_NEED_THE_DATABASE = ("/v1/jobs", "/v1/gpus", "/v1/probes", "/v1/plan", "/v1/energy")
-
-
-class _Events(Fields):
-    after: Count | None = None
-    most: Count = 50
-    timeout_s: Seconds = 0
+_NEED_THE_DATABASE = ("/v1/jobs", "/v1/gpus", "/v1/probes", "/v1/plan", "/v1/energy", "/v1/report")
 
 
 async def status(call: Call) -> object:
@@ -62,12 +56,6 @@ async def test_notifications(call: Call) -> answers.Deliveries:
     results = await call.rig.notifier.test(Event(0, "config", message, (), None, time.time(), time.time()))
     deliveries = [answers.Delivery(program=program, trouble=trouble) for program, trouble in results]
     return {"simulated": call.rig.simulated, "deliveries": deliveries}
-
-
-async def events(call: Call) -> answers.Events:
-    asked = call.query(_Events)
-    found = await call.rig.events.after(asked.after, asked.most, asked.timeout_s)
-    return {"simulated": call.rig.simulated, "events": found}
 
 
 async def metrics(call: Call) -> object:
@@ -99,10 +87,12 @@ ROUTES: tuple[tuple[str, str, Access, Handler], ...] = (
     ("PUT", "/v1/power", "admin", power.set_power),
     ("DELETE", "/v1/power", "admin", power.reset_power),
     ("POST", "/v1/power/preview", "user", power.preview_power),
-    ("GET", "/v1/history", "user", power.history),
+    ("GET", "/v1/history", "user", history.history),
+    ("GET", "/v1/report", "user", history.report),
+    ("GET", "/v1/ps", "user", processes.ps),
     ("GET", "/v1/energy", "user", power.energy),
     ("POST", "/v1/energy/reprice", "admin", power.reprice),
-    ("GET", "/v1/events", "user", events),
+    ("GET", "/v1/events", "user", history.events),
     ("GET", "/v1/health", "user", health.health),
     ("GET", "/v1/topo", "user", health.topo),
     ("GET", "/v1/bench", "user", health.results),

@@ -18,7 +18,7 @@ from rigd.daemon.store.powerfile import PowerFile
 from rigd.daemon.store.store import Store
 from rigd.host.nvml_protocol import FAN_LEASE_S
 from rigd.model.cards import Card, name_cards
-from rigd.model.config import Config
+from rigd.model.config import Config, Curve
 from rigd.model.health import FanReport
 from rigd.model.readings import Fault, SetFans, Sighting
 from rigd.policy.cards import fans
@@ -34,6 +34,7 @@ SPIN_DOWN_S = 15  # For this long after a release, the fans' speed is not yet th
 class _CardFans:
     steering: fans.Steering | None = None
     setting: str | None = None  # The owner's setting that `steering` follows.
+    curve: Curve | None = None
     identified_until: float = 0
     written_percent: int | None = None
     written_at: float = -math.inf
@@ -110,6 +111,10 @@ class Fans:
                 alike.setdefault(own.failure.message, []).append(card)
         return [f"The fans of {name_cards(group)} cannot be set: {why}." for why, group in alike.items()]
 
+    def curve_in_force(self, seen: Sighting) -> Curve | None:
+        own = self._cards.get(seen.uuid or "")
+        return own.curve if own and not own.failure else None
+
     def reports(self) -> dict[str, FanReport]:
         """Returns what the health rules need to know, by bus address."""
         now, found = time.monotonic(), {}
@@ -130,7 +135,7 @@ class Fans:
         self, own: _CardFans, seen: Sighting, card: Card, ceiling_percent: int | None, now: float
     ) -> None:
         config, sensors = self._config(), seen.sensors
-        curve = config.settings_for(seen.bus_id, seen.uuid).curve or config.fans.curve
+        own.curve = curve = config.settings_for(seen.bus_id, seen.uuid).curve or config.fans.curve
         hot_c = config.power.max_temperature_c
         wishes = fans.Wishes(curve, config.fans.hysteresis_c, ceiling_percent, hot_c or fans.HOT_C)
         if not own.steering and (seen.uuid in self._taken or now - own.released_at < SPIN_DOWN_S):

@@ -15,11 +15,12 @@ from rigd.model.links import LinkResult, Segment
 from rigd.model.logbook import CardPast, Logbook, LogbookEntry
 from rigd.model.readings import Sighting
 from rigd.policy.cabling.moves import has_moved
-from rigd.policy.health import repeats
+from rigd.policy.health import repairs, repeats
 from rigd.policy.links.pcie import place_of
 
 KEPT_OF_A_KIND = 40  # So many are kept for each card and each kind of entry or of fault.
 SAME_FAULT_WITHIN_S = 3600  # A finding that returns sooner is still the same fault.
+_FIRST_SEEN = "first seen"
 
 
 def _slot_words(seen: Sighting) -> str:
@@ -34,7 +35,7 @@ class LogbookKeeper:
         self._store = store
         self._boot_id = boot_id
         self._is_saved = True
-        self._latest = {(each.uuid, each.kind): each for each in self._book.entries}
+        self._index()
         self._found_at: dict[tuple[str, str], float] = {}  # When each card last had each fault's finding.
         self._conclusions: dict[tuple[str | None, str | None], dict[str, str | None]] = {}
 
@@ -58,7 +59,7 @@ class LogbookKeeper:
         for seen in moved:
             earlier = self._latest.get((seen.uuid, "move"))
             self._add(
-                self._entry(seen, "move", f"moved here from {earlier.slot}" if earlier else "first seen")
+                self._entry(seen, "move", f"moved here from {earlier.slot}" if earlier else _FIRST_SEEN)
             )
         return moved
 
@@ -74,26 +75,51 @@ class LogbookKeeper:
             entry = self._entry(seen, "bandwidth", words, gb_per_s=result.gb_per_s)
             self._add(replace(entry, at_unix_s=result.measured_unix_s))
 
-    def add_fault(self, seen: Sighting, fault: str, words: str, severity: str = "fail") -> str:
+    def add_fault(self, seen: Sighting, fault: str, words: str, severity: str = "fail", **more: Any) -> str:
         """Returns the words, with how often this has happened if it is not the first time."""
-        entry = self._entry(seen, "fault", words, fault=fault, severity=severity)
+        entry = self._entry(seen, "fault", words, fault=fault, severity=severity, **more)
         if again := repeats.recurrence(self._book.entries, entry):
             entry = replace(entry, text=f"{words}; {again}")
         self._add(entry)
         return entry.text
 
-    def take_finding(self, seen: Sighting, card: Card, finding: Finding, now: float) -> str | None:
+    def take_finding(
+        self, seen: Sighting, card: Card, finding: Finding, now: float, rates_gb_per_s: tuple[float, ...]
+    ) -> str | None:
         """Notes a finding once in each boot, and again after a pause. Returns the words of a new failure."""
         fault = repeats.FAULTS[finding.check]
         found_at, self._found_at[seen.bus_id, fault] = self._found_at.get((seen.bus_id, fault), now), now
         key = seen.uuid, self._place(seen), fault, self._boot_id
         entries = reversed(self._book.entries if now - found_at < SAME_FAULT_WITHIN_S else [])
-        same = next((e for e in entries if (e.uuid, e.place, e.fault, e.boot_id) == key), None)
+        same = next((e for e in entries if (e.uuid, e.place, e.fault or e.repairs, e.boot_id) == key), None)
+        same = None if same and same.repairs else same  # After a repair, the fault is a new one.
         if same and GRAVITY[same.severity or "info"] >= GRAVITY[finding.severity]:
             return None
         self._set([each for each in self._book.entries if each is not same])
-        words = self.add_fault(seen, fault, finding.said_of(card.where), finding.severity)
+        words = self.add_fault(
+            seen, fault, finding.said_of(card.where), finding.severity, rates_gb_per_s=rates_gb_per_s
+        )
         return words if finding.severity == "fail" else None
+
+    def unrepaired(self, seen: Sighting) -> list[LogbookEntry]:
+        """Returns the latest entry of each fault that this card's link has had in this slot."""
+        latest = self._link_faults.get(seen.uuid)
+        return (
+            [each for each in latest.values() if each.fault and each.place == self._place(seen)]
+            if latest
+            else []
+        )
+
+    def add_repair(self, seen: Sighting, fault: str | None, proof: str) -> None:
+        self._add(self._entry(seen, "repair", proof, repairs=fault))
+
+    def repairs_since(self, seen: Sighting, since_unix_s: float) -> list[str]:
+        latest = self._link_faults.get(seen.uuid, {}).values()
+        return [f"repaired: {each.text}" for each in latest if each.repairs and each.at_unix_s > since_unix_s]
+
+    def moved_unix_s(self, uuid: str | None) -> float | None:
+        latest = self._latest.get((uuid, "move"))
+        return latest.at_unix_s if latest and latest.text != _FIRST_SEEN else None
 
     def stays_out(self, seen: Sighting, fault: str | None = None) -> bool:
         """Returns True if this fault, or else the card's latest, has repeated too often."""
@@ -142,4 +168,12 @@ class LogbookKeeper:
 
     def _set(self, entries: list[LogbookEntry]) -> None:
         self._book.entries, self._is_saved, self._conclusions = entries, False, {}
-        self._latest = {(each.uuid, each.kind): each for each in entries}
+        self._index()
+
+    def _index(self) -> None:
+        self._latest = {(each.uuid, each.kind): each for each in self._book.entries}
+        # For each card, the latest entry on each kind of fault that can be repaired: the fault or its repair.
+        self._link_faults: dict[str | None, dict[str, LogbookEntry]] = {}
+        for each in self._book.entries:
+            if (fault := each.fault or each.repairs) in repairs.REPAIRABLE:
+                self._link_faults.setdefault(each.uuid, {})[fault] = each

@@ -1,7 +1,7 @@
 """The cards that this rig has had, and which of them are kept from jobs."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from msgspec.structs import replace
 
@@ -112,12 +112,14 @@ class Registry:
         if stops_job:
             self.failures.setdefault(card.identity.uuid, reason)
 
-    def take_finding(self, seen: Sighting, card: Card, finding: Finding, now: float) -> None:
+    def take_finding(
+        self, seen: Sighting, card: Card, finding: Finding, now: float, rates_gb_per_s: tuple[float, ...]
+    ) -> None:
         """Notes a fault in the logbook. Since errors stop with the load, repeated ones quarantine."""
         known = self.of(seen)
         if known and known.quarantine:
             return
-        counted = self.logbook.take_finding(seen, card, finding, now)
+        counted = self.logbook.take_finding(seen, card, finding, now, rates_gb_per_s)
         is_errors = repeats.FAULTS[finding.check] == "errors"
         if known and counted and is_errors and self.logbook.stays_out(seen, "errors"):
             known.quarantine = Exclusion(
@@ -133,7 +135,9 @@ class Registry:
     def undo_dismissal(self, seen: Sighting) -> None:
         self.ledger.dismissed.discard(_dismissal(seen))
 
-    def attach(self, seen: Sighting, evidence: Sequence[str]) -> None:
+    def attach(
+        self, seen: Sighting, evidence: Sequence[str], lead_up: Callable[[str], tuple[str, ...]]
+    ) -> None:
         card = self.of(seen)
         if (
             card
@@ -141,7 +145,8 @@ class Registry:
             and not hold.rebooted
             and time.time() - hold.since_unix_s < EVIDENCE_S
         ):
-            card.quarantine = replace(hold, evidence=tuple(evidence) or hold.evidence)
+            readings = hold.readings or lead_up(card.identity.uuid)
+            card.quarantine = replace(hold, evidence=tuple(evidence) or hold.evidence, readings=readings)
 
     def release(self, uuid: str) -> None:
         card = self.ledger.cards[uuid]

@@ -110,6 +110,12 @@ class Jobs:
                 found.setdefault(bus_id, {})[job.id] = job.share_bytes
         return dict(found)
 
+    def by_supervisor(self) -> dict[tuple[str, int] | None, OpenJob]:
+        """Returns the running jobs by what `launchers.supervisor_of` gives for their processes."""
+        return {
+            (str(each.run.folder.path), each.job.uid): each for each in self.entries("running") if each.run
+        }
+
     def uses(self) -> dict[str, JobUse]:
         """Returns what jobs want of each card.
 
@@ -231,7 +237,8 @@ class Jobs:
         else:
             jobs = text.numbered("job", (each.id for each, _ in news))[:MOST_CHARACTERS]
             message = f"{jobs}: {words if all(words == other for _, other in news) else job.state}"
-        self._events.record("job", message, gpus, job.id, is_failure=is_failure, is_ending=job.ended)
+        job_ids = [each.id for each, _ in news] if len(news) > 1 else []
+        self._events.record("job", message, gpus, job.id, None, is_failure, job.ended, job_ids)
 
 
 def _describe_run(job: Job) -> str:

@@ -21,16 +21,15 @@ class Intruders:
         self._supervisors: dict[int, tuple[str, int] | None] = {}  # for each pid on a card
 
     def look(self, cards: Sequence[Card]) -> None:
-        if not (running := self._jobs.entries("running")):
+        if not (by_supervisor := self._jobs.by_supervisor()):
             return
         on_cards = [(card, each.pid) for card in cards for each in card.processes or () if each.computes]
         known = self._supervisors
         self._supervisors = {
             pid: known[pid] if pid in known else launchers.supervisor_of(pid) for _, pid in on_cards
         }
-        by_supervisor = {(str(entry.run.folder.path), entry.job.uid): entry for entry in running if entry.run}
         for card, pid in on_cards:
-            entry = by_supervisor.get(self._supervisors[pid] or ("", 0))
+            entry = by_supervisor.get(self._supervisors[pid])
             if entry and card.bus_id not in entry.job.gpus:
                 self._report(entry, card)
 

@@ -19,7 +19,7 @@ from rigd.policy.cards.foreign import foreign_use
 from rigd.policy.power import budgets, clocks, outage, report
 from rigd.policy.power.admission import Watts
 from rigd.policy.power.asks import JobUse
-from rigd.policy.power.governor import CardInput, Drift, Governor, Write
+from rigd.policy.power.governor import CardInput, Drift, Governor, Write, matches
 from rigd.policy.power.preview import preview
 
 WRITE_DEADLINE_S = 5  # the first write also turns persistence on, which takes a while
@@ -320,6 +320,10 @@ class Power:
         """Records like drifts as one event, since a driver reload changes every card at once."""
         alike: dict[str, list[Sighting]] = {}
         for drift in drifts:
+            identity = self._seen[drift.bus_id].identity
+            is_at_default = identity is not None and matches(identity.default_limit_w, drift.to_w)
+            if self._limits.has_rebooted and drift.from_w is None and is_at_default:
+                continue  # Every boot resets the limits.
             self._drifted_at.setdefault(drift.bus_id, deque(maxlen=16)).append(time.monotonic())
             what = f"was found at {drift.to_w:g} W"
             if drift.from_w is not None:

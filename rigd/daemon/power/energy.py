@@ -8,6 +8,7 @@ from rigd.daemon.store.store import Store
 from rigd.errors import BadInput
 from rigd.model.config import DEFAULT_EFFICIENCY, J_PER_KWH, Config
 from rigd.model.energy import Bill, Draw, Grouping, Mark, Used, Vitals
+from rigd.model.history import Repricings
 from rigd.model.jobs import Job
 from rigd.model.readings import Sighting
 from rigd.policy.power import bill, energy
@@ -30,6 +31,7 @@ class Meter:
         self._marks = dict(saved.marks) if saved and not self.before_boot else {}
         self._wall_at = max((mark.at for mark in self._marks.values()), default=None)
         self._unsaved = energytables.Unsaved()
+        self._recent = [Used(), Used()]  # At the cards and at the wall, since the history last took it.
         self._month: tuple[str, dict[int, float]] | None = None  # Each user's stored joules in a month.
         self._saved: tuple[float, Draw, object] | None = None
 
@@ -59,6 +61,10 @@ class Meter:
         self._wall_at = now
         return spans
 
+    def take_recent(self) -> list[Used]:
+        recent, self._recent = self._recent, [Used(), Used()]
+        return recent
+
     def save(self, draw: Draw, running: Sequence[Job], least_job_w: dict[str, float], stopped: bool) -> None:
         """Stores the energy and the draw when something has changed, and otherwise only now and then."""
         now, jobs = time.monotonic(), ([job.id for job in running], least_job_w)
@@ -86,7 +92,7 @@ class Meter:
     def kwh_this_month(self, uid: int) -> float:
         month = time.strftime("%Y-%m")
         if not (self._month and self._month[0] == month):
-            users = self._store.on_energy(energytables.by_user, f"{month}-01", f"{month}-31")
+            users = self._store.run(energytables.by_user, f"{month}-01", f"{month}-31")
             self._month = month, {user_uid: used.energy_j for user_uid, (_, used) in users.items()}
         unsaved = (used for key, used in self._unsaved.jobs.items() if key.uid == uid and month in key.day)
         return (self._month[1].get(uid, 0) + sum(unsaved, Used()).energy_j) / J_PER_KWH
@@ -98,7 +104,7 @@ class Meter:
         unsaved = [(key, used) for key, used in self._unsaved.jobs.items() if key.day in days]
         parts: list[bill.Part] = []
         if by == "user":
-            users = self._store.on_energy(energytables.by_user, first_day, last_day)
+            users = self._store.run(energytables.by_user, first_day, last_day)
             for key, used in unsaved:
                 users[key.uid] = key.user, used + users.get(key.uid, ("", Used()))[1]
             parts = [
@@ -106,7 +112,7 @@ class Meter:
                 for user, used in sorted(users.values(), key=lambda each: -each[1].energy_j)
             ]
         elif by == "job":
-            jobs = self._store.on_energy(energytables.by_job, first_day, last_day, MOST_JOBS_LISTED)
+            jobs = self._store.run(energytables.by_job, first_day, last_day, MOST_JOBS_LISTED)
             for key, used in unsaved:
                 jobs[key.job_id] = key.user, key.name, used + jobs.get(key.job_id, ("", "", Used()))[2]
             parts = [(name, job_id, user, used) for job_id, (user, name, used) in sorted(jobs.items())]
@@ -123,13 +129,15 @@ class Meter:
                 "no energy was measured in that period.", "`rigctl energy --by month` lists the months."
             )
         period = min(days), max(days)
-        self._store.on_energy(energytables.reprice, *period, price_per_kwh)
-        jobs = self._store.on_energy(energytables.of_jobs_within, *period)
+        self._store.run(energytables.reprice, *period, price_per_kwh)
+        earlier = self._store.record(Repricings) or Repricings()
+        self._store.save_record(bill.with_repricing(earlier, *period, price_per_kwh, time.time()))
+        jobs = self._store.run(energytables.of_jobs_within, *period)
         usual_price = self._config().energy.price_per_kwh
         return *period, {job_id: used.priced_at(usual_price).known_cost for job_id, used in jobs.items()}
 
     def _days(self, most_days: int | None, month: str | None) -> Days:
-        days, unsaved = self._store.on_energy(energytables.days), self._unsaved
+        days, unsaved = self._store.run(energytables.days), self._unsaved
         for day in unsaved.cards.keys() | unsaved.wall.keys():
             cards, wall = days.get(day, (Used(), Used()))
             days[day] = cards + unsaved.cards.get(day, Used()), wall + unsaved.wall.get(day, Used())
@@ -143,6 +151,10 @@ class Meter:
         return energy.priced(self._config(), start + to_unix_s, end + to_unix_s, mean_w)
 
     def _add(self, start: float, end: float, cards_w: float, wall_w: float) -> None:
-        for totals, mean_w in ((self._unsaved.cards, cards_w), (self._unsaved.wall, wall_w)):
+        for place, (totals, mean_w) in enumerate(
+            ((self._unsaved.cards, cards_w), (self._unsaved.wall, wall_w))
+        ):
             for day, used in self._priced(start, end, mean_w):
                 totals[day] += used
+                if end - start <= energy.LONGEST_GAP_S:  # In the history, a longer gap has no energy.
+                    self._recent[place] += used

@@ -31,6 +31,7 @@ class Limits:
         self._store = store
         self._events = events
         saved = file.memory.loans
+        self.has_rebooted = saved is not None and saved.boot_id != boot_id
         saved = saved if saved and saved.boot_id == boot_id else Loans(boot_id)
         self.found_locked = saved.locked
         self._boot_id = boot_id

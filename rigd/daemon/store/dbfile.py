@@ -30,9 +30,7 @@ def _look(path: Path, mode: str) -> int | None:
     """Returns the count of checkpoints, or None if the database is damaged when it is opened so."""
     try:
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?{mode}", uri=True, timeout=0)) as database:
-            return (
-                _count(database) if database.execute("PRAGMA quick_check(1)").fetchone()[0] == "ok" else None
-            )
+            return None if schema.find_damage(database) else _count(database)
     except sqlite3.OperationalError:  # This is the disk's fault, and not the file's.
         raise
     except sqlite3.DatabaseError:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from rigd.base import text
 from rigd.errors import BadInput
 from rigd.model.jobs import Job, Order
 from rigd.model.tomlfile import parse_value
@@ -68,12 +69,4 @@ def _without_spans(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if name != _SPANS}
 
 
-@functools.lru_cache(maxsize=1)  # The jobs of a sweep follow the same ones.
-def _spans(job_ids: tuple[int, ...]) -> list[list[int]]:
-    spans: list[list[int]] = []
-    for job_id in job_ids:
-        if spans and job_id == spans[-1][1] + 1:
-            spans[-1][1] = job_id
-        else:
-            spans.append([job_id, job_id])
-    return spans
+_spans = functools.lru_cache(maxsize=1)(text.spans)  # The jobs of a sweep follow the same ones.

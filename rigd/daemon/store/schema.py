@@ -94,6 +94,25 @@ MIGRATIONS: tuple[str | Callable[[sqlite3.Connection, Path], None], ...] = (
         FROM jobs WHERE json_valid(job) AND json_extract(job, '$.energy_j') > 0;
     """,
     from_0_1_0.convert,
+    """
+    ALTER TABLE events RENAME COLUMN of_waiting_job TO retention_group;  -- by eventtable.py
+    ALTER TABLE events ADD COLUMN kind TEXT;
+    ALTER TABLE events ADD COLUMN last_unix_s REAL;
+    ALTER TABLE events ADD COLUMN is_fault INTEGER;
+    UPDATE events SET kind = json_extract(event, '$.kind'),
+        last_unix_s = json_extract(event, '$.last_unix_s'),
+        is_fault = json_extract(event, '$.kind')
+            IN ('health', 'outage', 'cap_failed', 'heat', 'stall', 'nan', 'intruder')
+        WHERE json_valid(event);
+    UPDATE events SET retention_group = 2 WHERE kind = 'job' AND NOT retention_group;
+    CREATE TABLE history_boots (number INTEGER PRIMARY KEY, boot BLOB NOT NULL);  -- model.history.Boot
+    CREATE TABLE history_1 (id INTEGER PRIMARY KEY, frame BLOB NOT NULL);         -- by historytables.py
+    CREATE TABLE history_10 (id INTEGER PRIMARY KEY, frame BLOB NOT NULL);
+    CREATE TABLE history_60 (id INTEGER PRIMARY KEY, frame BLOB NOT NULL);
+    CREATE TABLE history_600 (id INTEGER PRIMARY KEY, frame BLOB NOT NULL);
+    CREATE TABLE history_3600 (id INTEGER PRIMARY KEY, frame BLOB NOT NULL);
+    CREATE TABLE history_86400 (id INTEGER PRIMARY KEY, frame BLOB NOT NULL);
+    """,
 )
 
 
@@ -108,19 +127,29 @@ def damaged(path: Path, how: object) -> Refused:
     )
 
 
-@functools.lru_cache(maxsize=1)  # It reads the whole file, and a full disk is tried again each second.
+def find_damage(database: sqlite3.Connection) -> str | None:
+    """Checks all but the history, whose reading from a cold disk would delay the caps after a boot."""
+    query = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'history_[0-9]*'"
+    for (table,) in [("sqlite_master",), *database.execute(query).fetchall()]:
+        verdict: str = database.execute("SELECT * FROM pragma_quick_check(?)", (table,)).fetchone()[0]
+        if verdict != "ok":
+            return verdict.splitlines()[-1]
+    return None
+
+
+@functools.lru_cache(maxsize=1)  # It reads much of the file, and a full disk is tried again each second.
 def _check(path: Path, _changed_ns: int) -> int:
     """Returns its version. It is read-only, since closing a writer would merge the journal into it."""
     try:
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True, timeout=0)) as database:
-            verdict = database.execute("PRAGMA quick_check(1)").fetchone()[0]
+            damage = find_damage(database)
             version: int = database.execute("PRAGMA user_version").fetchone()[0]
     except sqlite3.OperationalError:  # the disk's fault, not the file's
         raise
     except sqlite3.DatabaseError as error:
         raise damaged(path, error) from None
-    if verdict != "ok":
-        raise damaged(path, verdict.splitlines()[-1])
+    if damage:
+        raise damaged(path, damage)
     return version
 
 

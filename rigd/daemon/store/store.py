@@ -3,9 +3,12 @@
 import itertools
 import logging
 import os
+import shutil
 import sqlite3
+import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -18,12 +21,14 @@ from rigd.daemon.store.rowtext import DamagedRecord, dump, dump_job, dump_order,
 from rigd.daemon.store.steadyclock import ClockMark, SteadyClock
 from rigd.errors import EXIT_NOT_RUN
 from rigd.model.energy import Caution, Outage, Vitals
-from rigd.model.events import Event, Outbox
+from rigd.model.events import Outbox
 from rigd.model.health import Ledger
+from rigd.model.history import Repricings
 from rigd.model.jobs import Job, Order, Profile
 from rigd.model.logbook import Logbook
 from rigd.model.powermemory import PowerMemory
 from rigd.model.probes import Results
+from rigd.model.report import ReportSent
 from rigd.model.tuning import Setpoint
 
 P = ParamSpec("P")
@@ -31,8 +36,7 @@ T = TypeVar("T")
 log = logging.getLogger("rigd")
 
 PROFILES_PER_USER = 200
-EVENTS_KEPT = 10_000  # So many are kept of waiting jobs, and as many of all else.
-EVENTS_PRUNED_EVERY = 64
+SPARE_BYTES = 2**28  # With less free space than this, the history leaves the rest to the jobs.
 _RECORD_NAMES: dict[type, str] = {
     Caution: "caution",
     ClockMark: "clock",
@@ -41,6 +45,8 @@ _RECORD_NAMES: dict[type, str] = {
     Outage: "outage",
     Outbox: "outbox",
     PowerMemory: "power",
+    ReportSent: "report",
+    Repricings: "repricings",
     Results: "results",
     Vitals: "vitals",
 }
@@ -139,6 +145,12 @@ class Store:
         self._db.rollback()
         return False
 
+    @property
+    def is_short_of_space(self) -> bool:
+        with suppress(OSError):
+            return not self._file or shutil.disk_usage(self._last_id_file.parent).free < SPARE_BYTES
+        return True
+
     def add_jobs(self, jobs: Sequence[tuple[Job, Order]]) -> None:
         """Stores all of these jobs or none. Their ids have to follow `last_job_id`."""
         with self._db:
@@ -232,6 +244,20 @@ class Store:
         rows = self._db.execute(query, (-1 if most is None else most,)).fetchall()
         return itertools.chain(self._lost.values() if most != 0 else (), itertools.starmap(_load_job, rows))
 
+    def jobs_ended_within(self, seconds: float, most: int) -> tuple[list[Job], dict[str, int]]:
+        """Returns the latest of these jobs, with failures before the others, and the count of each state."""
+        # The steady clock leaves out part of any downtime, so the index finds a few jobs too many.
+        query = (
+            "SELECT id, json_extract(job, '$.state'), json_extract(job, '$.ended_unix_s') FROM jobs"
+            " WHERE ended AND ended_steady_s >= ? AND json_valid(job)"
+        )
+        rows = self._db.execute(query, (self.clock.now_s() - seconds,)).fetchall()
+        since_unix_s = time.time() - seconds
+        found = sorted((at, job_id, state) for job_id, state, at in rows if (at or 0) >= since_unix_s)
+        chosen = sorted(found, key=lambda each: each[2] not in ("succeeded", "cancelled"))[-most:]
+        jobs = (self.job(job_id) for _, job_id, _ in sorted(chosen))
+        return list(filter(None, jobs)), dict(Counter(state for _, _, state in found))
+
     def save_profile(self, uid: int, profile: Profile) -> None:
         with self._db:
             self._db.execute("REPLACE INTO profiles VALUES (?, ?, ?)", (profile.job_id, uid, dump(profile)))
@@ -257,10 +283,8 @@ class Store:
                 self.unreadable.append(label)
             return None
 
-    def save_record(
-        self, record: Caution | ClockMark | Ledger | Logbook | Outage | Outbox | PowerMemory | Results
-    ) -> None:
-        """Stores a record if it has changed."""
+    def save_record(self, record: msgspec.Struct) -> None:
+        """Stores one of the records in _RECORD_NAMES if it has changed."""
         if (content := msgspec.msgpack.encode(record, enc_hook=str)) != self._saved.get(type(record)):
             with self._db:
                 self._replace_record(record)
@@ -277,10 +301,10 @@ class Store:
             for job in running:
                 self._update_job(job)
 
-    def on_energy(
+    def run(
         self, function: Callable[Concatenate[sqlite3.Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Calls a function of energytables.py."""
+        """Calls a function of energytables.py, eventtable.py or historytables.py in one transaction."""
         with self._db:
             return function(self._db, *args, **kwargs)
 
@@ -291,29 +315,3 @@ class Store:
     def save_setpoint(self, uid: int, subject: Sequence[str], setpoint: Setpoint) -> None:
         with self._db:
             self._db.execute("REPLACE INTO setpoints VALUES (?, ?, ?)", (uid, dump(subject), dump(setpoint)))
-
-    def save_event(self, event: Event) -> Event:
-        """Stores an event and returns it with its id. One with the id 0 is new."""
-        of_waiting_job = event.kind == "job" and not event.gpus
-        with self._db:
-            row = self._db.execute(
-                "REPLACE INTO events VALUES (?, ?, ?)", (event.id or None, dump(event), of_waiting_job)
-            )
-            event = msgspec.structs.replace(event, id=row.lastrowid)
-            for kind in (False, True) if event.id % EVENTS_PRUNED_EVERY == 0 else ():
-                self._db.execute(
-                    "DELETE FROM events WHERE of_waiting_job = ?1 AND id <="
-                    " (SELECT id FROM events WHERE of_waiting_job = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)",
-                    (kind, EVENTS_KEPT),
-                )
-        return event
-
-    def events(self, after_id: int | None, most: int) -> list[Event]:
-        """Returns the first events after an id, or without one the latest, oldest first."""
-        if after_id is None:
-            rows = self._db.execute("SELECT id, event FROM events ORDER BY id DESC")
-        else:
-            rows = self._db.execute("SELECT id, event FROM events WHERE id > ? ORDER BY id", (after_id,))
-        with closing(rows):
-            found = sorted(itertools.islice(_readable(rows, Event), most), key=lambda each: each[0])
-        return [msgspec.structs.replace(event, id=event_id) for event_id, event in found]

@@ -1,9 +1,9 @@
 """How fast a card's fans should turn. Safety comes before quiet."""
 
-import itertools
 import math
 from dataclasses import dataclass, replace
 
+from rigd.base.interpolation import interpolate
 from rigd.model.config import Curve
 from rigd.model.readings import Sensors
 from rigd.policy.health import slowdown
@@ -44,14 +44,6 @@ class Steering:
     full_speed_until: float = -math.inf
 
 
-def on_curve(curve: Curve, temperature_c: float) -> float:
-    points = sorted(curve)
-    for (low_c, low), (high_c, high) in itertools.pairwise(points):
-        if low_c <= temperature_c < high_c:
-            return low + (high - low) * (temperature_c - low_c) / (high_c - low_c)
-    return points[0 if temperature_c < points[0][0] else -1][1]
-
-
 def step(
     before: Steering | None, sensors: Sensors, wishes: Wishes, can_lower_cap: bool, now: float
 ) -> Steering | None:
@@ -64,10 +56,10 @@ def step(
     wanted: float = 100
     if wishes.curve:
         falling = max(
-            on_curve(wishes.curve, temperature_c + wishes.hysteresis_c),
+            interpolate(wishes.curve, temperature_c + wishes.hysteresis_c),
             before.percent - FALL_PERCENT_PER_S * passed_s,
         )
-        wanted = max(on_curve(wishes.curve, temperature_c), min(before.percent, falling))
+        wanted = max(interpolate(wishes.curve, temperature_c), min(before.percent, falling))
     after = _follow_heat(_follow_slowdown(before, sensors, now), sensors, wishes, can_lower_cap, now)
     percent = max(min(wanted, ceiling), after.heat_percent)
     if percent < 1:  # Only the card itself can stop its fans.

@@ -1,9 +1,11 @@
 """Tells a card that another program uses from one that only has a desktop on it."""
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from rigd.base import text
-from rigd.model.readings import LARGE_BYTES, Sensors
+from rigd.model.readings import LARGE_BYTES, CardProcess, Sensors
 from rigd.policy.links.linkwatch import is_loaded
 
 DESKTOP_SHARE = 1 / 3  # An idle desktop may hold this much of a card's memory.
@@ -18,7 +20,7 @@ def foreign_use(sensors: Sensors, above_gib: float | None = None) -> str | None:
     users = [process for process in processes if process.computes]
     if not users and not (holds_too_much or is_game):
         return None
-    if not users and not (processes and _is_accounted_for(sensors)):
+    if not users and not (processes and is_accounted_for(processes, used_bytes)):
         return f"a program that rigd cannot see holds {text.size(used_bytes)}"
     largest = max(users or processes, key=lambda process: process.memory_bytes or 0)
     owner = f", user {largest.user}" if largest.user else ""
@@ -26,16 +28,15 @@ def foreign_use(sensors: Sensors, above_gib: float | None = None) -> str | None:
 
 
 def _exceeds_a_desktop(sensors: Sensors) -> bool:
-    used_bytes = sensors.memory_used_bytes or 0
-    has_desktop = any(process.graphics for process in sensors.processes or ()) and _is_accounted_for(sensors)
+    processes, used_bytes = sensors.processes or (), sensors.memory_used_bytes or 0
+    has_desktop = any(process.graphics for process in processes) and is_accounted_for(processes, used_bytes)
     desktop_bytes = DESKTOP_SHARE * (sensors.memory_total_bytes or 0) if has_desktop else 0
     return used_bytes >= max(LARGE_BYTES, desktop_bytes)
 
 
-def _is_accounted_for(sensors: Sensors) -> bool:
+def is_accounted_for(processes: Sequence[CardProcess], used_bytes: int) -> bool:
     """Returns True if the listed processes may hold most of the memory that is in use."""
-    sizes_bytes = [process.memory_bytes for process in sensors.processes or ()]
-    used_bytes = sensors.memory_used_bytes or 0
+    sizes_bytes = [process.memory_bytes for process in processes]
     unlisted_bytes = used_bytes - sum(filter(None, sizes_bytes))
     return None in sizes_bytes or unlisted_bytes < max(LARGE_BYTES, used_bytes / 2)
 

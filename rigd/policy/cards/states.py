@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from rigd.costmodel.steptime import Wire
 from rigd.model.cards import Card, CardState, ProbeUse
-from rigd.model.config import GpuSettings
+from rigd.model.config import Curve, GpuSettings
 from rigd.model.health import Exclusion
 from rigd.model.links import Segment
 from rigd.model.power import Cap
@@ -25,6 +25,7 @@ class Standing:
     probe: ProbeUse | None = None
     failure: str | None = None
     is_elsewhere: bool = False  # True if NVML is not expected to list it, as in a container without it.
+    fan_curve: Curve | None = None
 
 
 # The ids of the jobs on a card, each with its --share in bytes, if it has one.
@@ -67,6 +68,7 @@ def describe(seen: Sighting, settings: GpuSettings, cap: Cap, tenants: Tenants, 
         memory_temperature_c=sensors.memory_temperature_c,
         slowdown_reasons=sensors.slowdown_reasons,
         fan_percent=sensors.fan_percent,
+        fan_curve=standing.fan_curve,
         utilization_percent=sensors.utilization_percent,
         sm_clock_mhz=sensors.sm_clock_mhz,
         memory_used_bytes=sensors.memory_used_bytes,

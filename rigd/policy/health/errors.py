@@ -1,9 +1,11 @@
 """Counts a link's errors over time, in bounded memory."""
 
 from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from rigd.model.health import Severity
+from rigd.model.links import Segment
 
 # A sound rig may have a dozen in half an hour. The kernel logs 24 a minute of those that firmware reports.
 WARN_PER_MINUTE = 20
@@ -19,6 +21,7 @@ class Tally:
     def __init__(self) -> None:
         self.found = 0
         self.new = 0
+        self.ever = 0  # As `new`, but forgiving does not reset it.
         self.peak_per_minute = 0
         self._counter: int | None = None
         self._seconds: deque[list[int]] = deque()  # Each entry is a second and the errors in it.
@@ -37,6 +40,7 @@ class Tally:
 
     def add(self, count: int, now: float) -> None:
         self.new += count
+        self.ever += count
         if self._seconds and self._seconds[-1][0] == int(now):
             self._seconds[-1][1] += count
         else:
@@ -70,3 +74,25 @@ class Tally:
 
 # The key is a device, a kind of error, and whether the count is from the kernel log.
 Tallies = dict[tuple[str, Source, bool], Tally]
+
+
+class NewErrors:
+    """Counts the errors on each card's path from one call to the next."""
+
+    def __init__(self) -> None:
+        self._before: dict[str, int] = {}
+
+    def take(self, tallies: Tallies, paths: Mapping[str, Sequence[Segment]]) -> dict[str, int]:
+        """Leaves out the cards whose path has no counter."""
+        totals = dict.fromkeys([device for device, _, _ in tallies], 0)
+        for device, source in {key[:2] for key, tally in tallies.items() if tally.ever}:
+            # The kernel log repeats what the counters say.
+            both = (tallies.get((device, source, is_logged)) for is_logged in (False, True))
+            totals[device] += max(tally.ever for tally in both if tally)
+        new = {device: total - self._before.get(device, 0) for device, total in totals.items()}
+        self._before = totals
+        counts = {
+            bus_id: [new[end] for segment in path for end in segment.ends if end in new]
+            for bus_id, path in paths.items()
+        }
+        return {bus_id: sum(own) for bus_id, own in counts.items() if own}

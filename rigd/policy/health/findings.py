@@ -57,7 +57,8 @@ class Announcer:
 
     def news(self, findings: Sequence[Finding], now: float) -> Iterator[Finding]:
         """Yields the findings that are new or have got worse."""
-        standing = [finding for finding in findings if finding.severity != "info"]
+        # An outage has an event of its own kind.
+        standing = [each for each in findings if each.severity != "info" and each.check != "outage"]
         self._first_seen = {key: self._first_seen.get(key, now) for f in standing for key in _keys(f)}
         for finding in standing:
             fresh = [

@@ -1,7 +1,5 @@
 """The finding that has put a card out of use, with advice that goes no further than its evidence."""
 
-import time
-
 from rigd.base import text
 from rigd.model.cards import Card
 from rigd.model.health import Exclusion, Finding, LogEntry, Severity, StartFailure
@@ -66,7 +64,9 @@ def incident(facts: Facts, card: Card) -> Finding | None:
             f"{xids.POWER_AND_RISER} If you took it out, run `sudo rigctl gpu accept {card.uuid} --removed`."
         )
         message = f"{card.where} is missing: this {text.model(card.model)} is no longer on the PCI bus."
-        return Finding("missing", "fail", gpus, message, advice, _OUT, hold.evidence if hold else ())
+        return Finding(
+            "missing", "fail", gpus, message, advice, _OUT, (*hold.evidence, *hold.readings) if hold else ()
+        )
     is_unstarted = card.state in ("lost", "unmanaged") and not facts.driver_fault
     if is_unstarted and seen.slot and (failed := _not_started(facts, card, seen.slot)):
         is_unwanted = failed.check == "driver" and (card.bus_id in facts.dismissed or not card.schedulable)
@@ -98,9 +98,17 @@ def _quarantined(facts: Facts, card: Card, hold: Exclusion) -> Finding:
         back = f"Since this repeats, it stays out until {undrain}; see `rigctl gpu history {card.bus_id}`."
     else:
         back = f"It returns after a reboot and a clean check, or with {undrain}."
-    when = time.strftime("%F %T", time.localtime(hold.since_unix_s))
+    when = text.timestamp(hold.since_unix_s)
     message = f"{card.where} is quarantined since {when}: {hold.reason}."
-    return Finding(hold.check, "fail", (card.bus_id,), message, f"{advice} {back}", cost, hold.evidence)
+    return Finding(
+        hold.check,
+        "fail",
+        (card.bus_id,),
+        message,
+        f"{advice} {back}",
+        cost,
+        (*hold.evidence, *hold.readings),
+    )
 
 
 def _not_started(facts: Facts, card: Card, slot: Slot) -> Finding | None:

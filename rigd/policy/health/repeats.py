@@ -77,6 +77,11 @@ def conclusions(
         fault: _conclude([each for each in faults if each.fault == fault], uuid, place)
         for fault in dict.fromkeys(own)
     }
+    for fault in found:
+        here = [each for each in entries if fault in (each.fault, each.repairs) and each.place == place]
+        if here and here[-1].repairs and here[-1].uuid == uuid:
+            day = time.strftime("%F", time.localtime(here[-1].at_unix_s))
+            found[fault] = f"repaired. On {day}, {here[-1].text}."
     return {fault: words and f"{_WORDS[fault].capitalize()}: {words}" for fault, words in found.items()}
 
 

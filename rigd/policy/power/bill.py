@@ -1,11 +1,13 @@
 """The energy of a period, as the rows of a bill."""
 
+import datetime
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from rigd.model.config import DEFAULT_EFFICIENCY, J_PER_KWH, Config
 from rigd.model.energy import Bill, BillRow, Day, Grouping, Used
+from rigd.model.history import Frame, Repricing, Repricings
 
 Days = Mapping[str, tuple[Used, Used]]  # Each has the energy at the cards and at the wall.
 Part = tuple[str, int | None, str, Used]  # It has a label, a job's id, a user and the energy.
@@ -30,6 +32,26 @@ def _row(label: str, days: Iterable[tuple[Used, Used]]) -> BillRow:
 def within(days: Days, most: int | None, month: str | None) -> Days:
     chosen = sorted(day for day in days if day.startswith(month or ""))
     return {day: days[day] for day in chosen[-most if most else 0 :]}
+
+
+def with_repricing(
+    earlier: Repricings, first_day: str, last_day: str, price_per_kwh: float, now_unix_s: float
+) -> Repricings:
+    first, last = (datetime.datetime.fromisoformat(day) for day in (first_day, last_day))
+    until_unix_s = min(now_unix_s, (last + datetime.timedelta(days=1)).timestamp())
+    return Repricings((*earlier.periods, Repricing(first.timestamp(), until_unix_s, price_per_kwh)))
+
+
+def repriced(frame: Frame, start_unix_s: float, corrections: Repricings) -> Frame:
+    """Returns the frame at the latest price that was set for its start."""
+    for period in reversed(corrections.periods):
+        if period.since_unix_s <= start_unix_s < period.until_unix_s:
+            cards, wall = (
+                Used(used.energy_j, used.energy_j / J_PER_KWH * period.price_per_kwh)
+                for used in (frame.cards_used, frame.wall_used)
+            )
+            return replace(frame, cards_used=cards, wall_used=wall)
+    return frame
 
 
 def bill(

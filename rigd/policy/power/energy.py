@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from rigd.base import text
 from rigd.model.config import J_PER_KWH, Config
 from rigd.model.energy import Draw, Mark, Outage, Used
+from rigd.model.health import Finding
 from rigd.policy import schedule
 
 LONGEST_GAP_S = 60  # Across a gap up to this long, the draw at both ends stands for the time between.
@@ -98,6 +99,21 @@ def has_moved(saved: Draw, now: Draw) -> bool:
     return any(abs((a or 0) - (b or 0)) > max(25, 0.05 * (a or 0)) for a, b in pairs)
 
 
+def outage_finding(outage: Outage, has_held_jobs: bool) -> Finding:
+    return Finding(
+        "outage",
+        "warn" if has_held_jobs else "info",
+        (),
+        describe_outage(outage),
+        "If a circuit or supply was near its budget or the load had just risen, lower the caps or lock the "
+        "clocks. Otherwise read the end of the last boot's log with `journalctl -b -1`.",
+        "The jobs that were running are held until `rigctl retry` or `rigctl cancel`."
+        if has_held_jobs
+        else None,
+        outage.readings,
+    )
+
+
 def describe_outage(outage: Outage) -> str:
     draw = outage.last_draw
     groups = (
@@ -106,7 +122,7 @@ def describe_outage(outage: Outage) -> str:
         for group in budgets
     )
     draws = ", ".join((*groups, f"all cards {text.figure(draw.cards_w, ' W')}"))
-    when = time.strftime("%F %T", time.localtime(draw.at_unix_s))
+    when = text.timestamp(draw.at_unix_s)
     ids = text.ranges(outage.job_ids)
     jobs = f"job {ids} was" if len(outage.job_ids) == 1 else f"jobs {ids} were" if ids else "no job was"
     return f"The machine went down without warning while {jobs} running. Last known draw, at {when}: {draws}."

@@ -10,11 +10,11 @@ from textual.binding import BindingType
 
 from rigd.base import text
 from rigd.client import rows
-from rigd_tui import cells, ink, plots
+from rigd_tui import cells, graphs, ink, plots
 from rigd_tui.feed import Query
 from rigd_tui.ink import Line, Tone
 from rigd_tui.keys import Key, bindings
-from rigd_tui.pages.page import ZOOM, CardsPage
+from rigd_tui.pages.page import GRAPH_KEYS, CardsPage
 from rigd_tui.widgets.canvas import Canvas, Sheet
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 LATEST_EVENTS = 6
 LATEST_OF_HISTORY = 12
 HISTORY_EVERY_S = 3
+CURVE_HEIGHT = 8
 _REASONS: tuple[tuple[int, str, Tone], ...] = (  # The numbers are NVML's bits.
     (0x80, "power brake", "fail"),
     (0x40, "hardware thermal slowdown", "fail"),
@@ -43,8 +44,8 @@ _STEPS = (
 
 class Card(CardsPage):
     TITLE = "Card"
-    KEYS = (*_STEPS, ZOOM, *CardsPage.KEYS)
-    BINDINGS: ClassVar[list[BindingType]] = bindings((*_STEPS, ZOOM))
+    KEYS = (*_STEPS, *GRAPH_KEYS, *CardsPage.KEYS)
+    BINDINGS: ClassVar[list[BindingType]] = bindings((*_STEPS, *GRAPH_KEYS))
 
     def compose(self) -> ComposeResult:
         yield Canvas(self._draw_title, "title")
@@ -63,7 +64,7 @@ class Card(CardsPage):
         if not (card := self._card):
             return []
         return [
-            self.history(card["bus_id"]),
+            self.shared.period.query(card["bus_id"]),
             Query("gpus/history", HISTORY_EVERY_S, {"gpus": card["uuid"] or card["bus_id"]}),
         ]
 
@@ -84,49 +85,26 @@ class Card(CardsPage):
         ]
 
     def _draw_graphs(self, width: int, height: int) -> list[Line]:
-        if not (card := self._card):
+        if not ((card := self._card) and (history := self.feed.get("history"))):
             return []
-        history, blank = self.feed.get("history"), [None] * self.shared.span_s
-        series = history["gpus"][0] if history else None
-        traffic = plots.total([series["pcie_rx_gb_per_s"], series["pcie_tx_gb_per_s"]]) if series else blank
-        ways = (
-            [*ink.span(f"{word} ", "dim"), *cells.rate(gb_per_s)]
-            for word, gb_per_s in (("in", card["pcie_rx_gb_per_s"]), ("out", card["pcie_tx_gb_per_s"]))
+        every = graphs.of_card(card, history, history["gpus"][0])
+        tries = (
+            plots.grid(every[:n], width, height, least_rows=rows)
+            for n, rows in ((8, 5), (6, 2), (4, 2), (2, 2))
         )
-        four = (
-            plots.Plot(
-                "Power, W",
-                series["power_w"] if series else blank,
-                "accent",
-                cells.draw(card),
-                limit=card["limit_w"],
-            ),
-            plots.Plot(
-                "Temperature, °C",
-                series["temperature_c"] if series else blank,
-                "warn",
-                cells.temperature(card),
-                90,
-                20,
-            ),
-            plots.Plot(
-                "Load, %",
-                series["utilization_percent"] if series else blank,
-                "ok",
-                cells.figure(card["utilization_percent"], "%"),
-                100,
-            ),
-            plots.Plot("PCIe, GB/s", traffic, "cool", ink.join(ways)),
-        )
-        return plots.grid(four, width, height)
+        return next(filter(None, tries), [])
 
     def _draw_facts(self, width: int, _height: int) -> list[Line]:
         if not (card := self._card):
             return []
         events = [event for event in self.feed.events if card["bus_id"] in event["gpus"]][-LATEST_EVENTS:]
+        schedule, curve = self.rig.status["schedule"], []
+        fan_max_percent = schedule["fan_max_percent"] if schedule else None
+        if points := card["fan_curve"]:
+            curve = [[], *plots.draw(graphs.fan_curve(card, points, fan_max_percent), width, CURVE_HEIGHT)]
         sections = (
             ("Findings", [line for found in card["findings"] for line in cells.finding(found, width)]),
-            ("Readings", _readings(card, self.rig.budgets, width)),
+            ("Readings", [*_readings(card, self.rig.budgets, fan_max_percent, width), *curve]),
             ("Processes", _processes(card["processes"], width)),
             ("Path", _path(card, width)),
             ("Card and slot so far", _past(self.feed.get("gpus/history"), width)),
@@ -137,7 +115,9 @@ class Card(CardsPage):
         ]
 
 
-def _readings(card: CardView, budgets: Sequence[BudgetView], width: int) -> list[Line]:
+def _readings(
+    card: CardView, budgets: Sequence[BudgetView], fan_max_percent: int | None, width: int
+) -> list[Line]:
     bits, result = card["slowdown_reasons"], card["measured"]
     reasons = ink.join((ink.span(name, tone) for bit, name, tone in _REASONS if (bits or 0) & bit), ", ")
     errors = [ink.span(f"{text.figure(card['replays'])} PCIe replays")]
@@ -153,7 +133,13 @@ def _readings(card: CardView, budgets: Sequence[BudgetView], width: int) -> list
         ("Memory", [*cells.memory(card), (" GiB", "dim")]),
         ("Mem heat", cells.figure(memory_c, "°") if memory_c else None),
         ("Clock", cells.figure(card["sm_clock_mhz"], " MHz")),
-        ("Fan", cells.figure(card["fan_percent"], "%")),
+        (
+            "Fan",
+            [
+                *cells.figure(card["fan_percent"], "%"),
+                *ink.span(_describe_fans(card, fan_max_percent), "dim"),
+            ],
+        ),
         (
             "Limit",
             [
@@ -169,6 +155,12 @@ def _readings(card: CardView, budgets: Sequence[BudgetView], width: int) -> list
         ("UUID", ink.span(card["uuid"] or text.UNKNOWN, "dim")),
     )
     return ink.fields(pairs, width)
+
+
+def _describe_fans(card: CardView, fan_max_percent: int | None) -> str:
+    points = ", ".join(f"{percent:g}% at {each_c:g}°" for each_c, percent in sorted(card["fan_curve"] or ()))
+    ceiling = f"; for now at most {fan_max_percent}%" if fan_max_percent else ""
+    return f", on the curve {points}{ceiling}" if points else f", not on a curve of rigd's{ceiling}"
 
 
 def _processes(processes: list[records.CardProcess] | None, width: int) -> list[Line]:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 LATEST_ENDED = 1000
 LOG_EVERY_S = 0.4
-CURVE_HEIGHTS = 5, 10  # the least and the most
+CURVE_HEIGHTS = 6, 11  # the least and the most
 _OPEN = ("running", "queued", "held")
 
 
@@ -63,8 +63,8 @@ def _draw_curve(job: records.Job, curve: records.LossCurve | None, width: int, h
     losses = [loss for _, loss in points]
     if len(known := [loss for loss in losses if loss is not None]) < 2:
         return []
-    ends = f"step {points[0][0]:,}", f"{points[-1][0]:,}"
-    plot = plots.Plot("Loss", losses, "accent", _loss(job), top=max(known), bottom=min(known), ends=ends)
+    ends = plots.Ends(f"step {points[0][0]:,}", f"{points[-1][0]:,}")
+    plot = plots.Plot("Loss", [plots.Trace(losses, "accent")], ends, _loss(job), reach=known[:1])
     return plots.draw(plot, width, min(max(CURVE_HEIGHTS[0], height - 5), CURVE_HEIGHTS[1]))
 
 
@@ -271,6 +271,8 @@ def _facts(job: records.Job, width: int) -> list[tuple[str, Line | None]]:
         ("Energy", ink.span(rows.job_energy(job) or text.UNKNOWN) if job["started_unix_s"] else None),
         ("Cards", ink.span(text.ranges(job["gpu_indices"])) if job["gpus"] else None),
         ("Submitted", [*cells.clock(job["submitted_unix_s"]), *ink.span(f" by {job['user']}", "dim")]),
+        ("Started", cells.clock(job["started_unix_s"]) if job["started_unix_s"] else None),
+        ("Ended", cells.clock(job["ended_unix_s"]) if job["ended_unix_s"] else None),
         ("Command", ink.span(shlex.join(job["command"]), "dim") if job["command"] else None),
         ("Code", ink.span(change or code or "", "warn" if change else "dim") if code else None),
     ]

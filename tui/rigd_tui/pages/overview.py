@@ -13,11 +13,11 @@ from textual.containers import Horizontal
 
 from rigd.base import text
 from rigd.client import rows
-from rigd_tui import cells, ink, plots
+from rigd_tui import cells, graphs, ink, plots
 from rigd_tui.feed import Query
 from rigd_tui.ink import Line, Tone
 from rigd_tui.keys import bindings
-from rigd_tui.pages.page import OPEN_CARD, ZOOM, CardsPage
+from rigd_tui.pages.page import GRAPH_KEYS, OPEN_CARD, CardsPage
 from rigd_tui.widgets.canvas import Canvas
 from rigd_tui.widgets.table import Column, Table
 
@@ -96,8 +96,8 @@ COLUMNS: tuple[Column[CardView], ...] = (
 
 class Overview(CardsPage):
     TITLE = "Overview"
-    KEYS = (OPEN_CARD, *CardsPage.KEYS, ZOOM)
-    BINDINGS: ClassVar[list[BindingType]] = bindings((ZOOM,))
+    KEYS = (OPEN_CARD, *CardsPage.KEYS, *GRAPH_KEYS)
+    BINDINGS: ClassVar[list[BindingType]] = bindings(GRAPH_KEYS)
 
     def compose(self) -> ComposeResult:
         self._table = card_table(COLUMNS, "No cards. The Health page says why.", "cards")
@@ -127,7 +127,8 @@ class Overview(CardsPage):
         self._panels.styles.height = panel_rows if self._graphs.display else max(panel_rows, spare - 1)
 
     def queries(self) -> Sequence[Query]:
-        return [self.history("all")] if self._graphs.display and self.rig.cards else []
+        gpus = "all" if len(self.rig.cards) <= MOST_CARD_GRAPHS else "none"
+        return [self.shared.period.query(gpus)] if self._graphs.display and self.rig.cards else []
 
     def on_table_moved(self) -> None:
         if card := self._table.current:
@@ -149,11 +150,10 @@ class Overview(CardsPage):
             if sick := [c["index"] for c in cards if c["trouble"] == severity and c["index"] is not None]:
                 symbol, tone = cells.MARKS[severity]
                 counts.append(ink.span(f"{symbol} {text.numbered('card', sick)}", tone))
-        draws_w = [card["power_w"] for card in cards if card["power_w"] is not None]
         hottest = max(cards, key=lambda card: card["temperature_c"] or 0, default=None)
         figures = (
             *(_host(status["host"]) if status["host"] and width >= HOST_FROM_WIDTH else ()),
-            cells.figure(sum(draws_w) if draws_w else None, " W", "bold"),
+            cells.figure(self.rig.draw_w, " W", "bold"),
             [*ink.span("hottest ", "dim"), *cells.temperature(hottest)] if hottest and width >= 100 else [],
             ink.span(f"driver {status['driver_version'] or text.UNKNOWN}", "dim") if width >= 100 else [],
         )
@@ -165,25 +165,17 @@ class Overview(CardsPage):
         )
 
     def _draw_graphs(self, width: int, height: int) -> list[Line]:
-        history = self.feed.get("history")
-        series = {each["bus_id"]: each for each in history["gpus"]} if history else {}
-        if not (
-            cards := [(card, series[card["bus_id"]]) for card in self.rig.cards if card["bus_id"] in series]
-        ):
+        if not (history := self.feed.get("history")):
             return []
-        if len(cards) <= MOST_CARD_GRAPHS and (
-            lines := plots.grid([_of_card(*c) for c in cards], width, height)
-        ):
-            return lines
-        draw_w = plots.total([each["power_w"] for _, each in cards])
-        loads = plots.total([each["utilization_percent"] for _, each in cards])
-        load = [each and each / len(cards) for each in loads]
-        limits_w = sum(card["limit_w"] or 0 for card, _ in cards)
+        found = ((self.rig.card(each["bus_id"]), each) for each in history["gpus"])
+        cards = [_of_card(card, history, readings) for card, readings in found if card]
+        loads = [each for card in self.rig.cards if (each := card["utilization_percent"]) is not None]
+        whole, mean_load = history["total"], sum(loads) / len(loads) if loads else None
         both = (
-            plots.Plot("Draw of all cards", draw_w, "accent", cells.figure(draw_w[-1], " W"), limit=limits_w),
-            plots.Plot("Mean load", load, "ok", cells.figure(load[-1], "%"), top=100),
+            graphs.power("Draw of all cards, W", history, whole, cells.figure(self.rig.draw_w, " W")),
+            graphs.load("Mean load, %", history, whole, cells.figure(mean_load, "%")),
         )
-        return plots.grid(both, width, height)
+        return plots.grid(cards, width, height, one_scale=True) or plots.grid(both, width, height)
 
     def _draw_budgets(self, width: int, height: int) -> list[Line]:
         budgets = self.rig.budgets
@@ -256,10 +248,10 @@ def _host(load: records.HostLoad) -> list[Line]:
     ]
 
 
-def _of_card(card: CardView, series: records.CardHistory) -> plots.Plot:
+def _of_card(card: CardView, history: records.History, series: records.CardHistory) -> plots.Plot:
     now = ink.join(([*cells.draw(card), (" W", "dim")], cells.temperature(card)))
     title = " ".join(rows.card_name(card))
-    return plots.Plot(title, series["power_w"], card["trouble"] or "accent", now, limit=card["limit_w"])
+    return graphs.power(title, history, series, now, card["trouble"] or "accent")
 
 
 def _job_line(job: records.Job, width: int) -> Line:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar, TypeVar
 
@@ -18,6 +18,7 @@ from rigd.errors import RigError
 from rigd_tui import cells
 from rigd_tui.dialogs import Confirm
 from rigd_tui.feed import Feed, Query, in_thread
+from rigd_tui.graphs import Period
 from rigd_tui.keys import Key, bindings
 from rigd_tui.rig import RigView
 from rigd_tui.widgets.canvas import Canvas
@@ -27,8 +28,6 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-SPANS_S = (120, 600, 1800)
-
 
 @dataclass
 class Shared:
@@ -37,7 +36,7 @@ class Shared:
     feed: Feed
     rig: RigView
     bus_id: str | None = None  # This is the chosen card.
-    span_s: int = SPANS_S[0]  # The graphs reach this far back.
+    period: Period = field(default_factory=Period)  # All graphs show the same one.
 
 
 class Page(Container):
@@ -96,14 +95,13 @@ class Page(Container):
             self.fill()
             self.feed.want(*self.queries())
 
-    def action_zoom(self) -> None:
-        self.shared.span_s = SPANS_S[(SPANS_S.index(self.shared.span_s) + 1) % len(SPANS_S)]
+    def action_zoom(self, by: int) -> None:
+        self.shared.period.zoom(by)
         self.update()
 
-    def history(self, gpus: str) -> Query:
-        return Query(
-            "history", self.shared.span_s // SPANS_S[0], {"gpus": gpus, "seconds": self.shared.span_s}
-        )
+    def action_shift(self, direction: int) -> None:
+        self.shared.period.shift(direction)
+        self.update()
 
     def say(self, words: str, refused: bool = False) -> None:
         self.notify(
@@ -193,5 +191,10 @@ def _messages(answer: records.Messages) -> str:
     return " ".join(answer["messages"])
 
 
-ZOOM = Key("z", "zoom", "Zoom", "Zoom the graphs: 2, 10 or 30 minutes")
+GRAPH_KEYS = (
+    Key("z", "zoom(1)", "Zoom", "Zoom the graphs out, in steps from 2 minutes to 30 days"),
+    Key("Z", "zoom(-1)", "", "Zoom the graphs in"),
+    Key("left_square_bracket", "shift(-1)", "Earlier", "Move the graphs back in time"),
+    Key("right_square_bracket", "shift(1)", "", "Move the graphs forward, as far as the present"),
+)
 OPEN_CARD = Key("enter", "open", "Card", "Open the card")

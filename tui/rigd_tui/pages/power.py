@@ -11,14 +11,14 @@ from textual.containers import Horizontal, Vertical
 
 from rigd.base import text
 from rigd.client import rows
-from rigd_tui import cells, ink, plots
+from rigd_tui import cells, graphs, ink, plots
 from rigd_tui.capdialog import CapDialog
 from rigd_tui.dialogs import Confirm
 from rigd_tui.feed import Query
 from rigd_tui.ink import Line
 from rigd_tui.keys import Key, bindings
 from rigd_tui.pages.overview import CARD_COLUMNS, card_table
-from rigd_tui.pages.page import ZOOM, Page
+from rigd_tui.pages.page import GRAPH_KEYS, Page
 from rigd_tui.widgets.canvas import Canvas, Sheet
 from rigd_tui.widgets.table import Column
 
@@ -54,7 +54,7 @@ class Power(Page):
         Key("c", "cap", "Cap all", "Cap all cards, after a look at the effect on the budgets"),
         Key("enter", "cap_chosen", "Cap this", "Cap the card at the cursor"),
         Key("r", "reset", "Reset", "Reset all caps to the configuration"),
-        ZOOM,
+        *GRAPH_KEYS,
     )
     BINDINGS: ClassVar[list[BindingType]] = bindings(KEYS)
 
@@ -69,10 +69,7 @@ class Power(Page):
                 yield Sheet(self._draw_energy, "energy")
 
     def queries(self) -> Sequence[Query]:
-        cards = self.rig.cards
-        # Any one card brings the circuits' draw with it.
-        gpus = cards[0]["bus_id"] if cards and self.rig.status["circuits"] else "all"
-        return [Query("energy", 10, {"days": DAYS}), self.history(gpus)]
+        return [Query("energy", 10, {"days": DAYS}), self.shared.period.query("none")]
 
     def fill(self) -> None:
         self._table.show(self.rig.cards)
@@ -126,20 +123,21 @@ class Power(Page):
     def _draw_graphs(self, width: int, height: int) -> list[Line]:
         if not (history := self.feed.get("history")):
             return []
-        budgets_w = {each["name"]: each["budget_w"] for each in self.rig.status["circuits"]}
-        series = [(c["name"], c["draw_w"], budgets_w.get(c["name"])) for c in history["circuits"]]
-        whole = plots.total(
-            [draw_w for _, draw_w, _ in series] or [card["power_w"] for card in history["gpus"]]
-        )
-        for shown in (series, [("All circuits" if series else "All cards", whole, sum(budgets_w.values()))]):
-            graphs = [
-                plots.Plot(name, draw_w, "accent", cells.figure(draw_w[-1], " W"), limit=budget_w)
-                for name, draw_w, budget_w in shown
-                if draw_w
+        draws_w: dict[tuple[str, str], float | None] = {
+            (each["kind"], each["name"]): each["draw_w"] for each in self.rig.budgets
+        }
+        circuits, psus = (
+            [
+                graphs.budget(history, each, cells.figure(draws_w.get((kind, each["name"])), " W"))
+                for each in own
             ]
-            if lines := plots.grid(graphs, width, height):
-                return lines
-        return []
+            for kind, own in (("circuit", history["circuits"]), ("supply", history["psus"]))
+        )
+        whole = [graphs.power("All cards, W", history, history["total"], cells.figure(self.rig.draw_w, " W"))]
+        tries = (
+            plots.grid(each, width, height, one_scale=True) for each in (circuits + psus, circuits, whole)
+        )
+        return next(filter(None, tries), [])
 
     def _draw_energy(self, width: int, _height: int) -> list[Line]:
         lines = [ink.heading("Energy", width, ink.span("at the wall, estimated", "dim"))]

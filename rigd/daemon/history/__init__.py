@@ -1,0 +1,1 @@
+"""The stored history of the readings."""

@@ -1,0 +1,93 @@
+"""Makes a frame of one second from the rig as it stands."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from rigd.model.cards import Card
+from rigd.model.history import ALL_CARDS, BudgetRecord, CardRecord, Frame, Gauges, Number
+from rigd.model.power import Budget
+from rigd.model.readings import LARGE_BYTES
+from rigd.policy.history.merging import peak_of, sum_of
+
+_SILENT = ("unresponsive", "lost", "missing", "unmanaged")  # An unresponsive card shows its last readings.
+
+
+@dataclass(frozen=True)
+class Incidents:
+    """What has happened to the cards since the sample before. Cards go by bus address."""
+
+    link_errors: Mapping[str, int]  # A card whose link has no counters is left out.
+    throttled: Collection[str]
+    faults: Sequence[Collection[str]]  # The cards of each fault.
+    latest_job_id: int | None  # Of the running jobs, the one that started last.
+
+
+def sample(
+    cards: Iterable[Card], circuits: Sequence[Budget], psus: Sequence[Budget], seen: Incidents
+) -> Frame:
+    records = {card.uuid: _record_card(card, seen) for card in cards if card.uuid}
+    records[ALL_CARDS] = total(records.values(), len(seen.faults), seen.latest_job_id)
+    return Frame(1, records, _record_budgets(circuits), _record_budgets(psus))
+
+
+def total(records: Collection[CardRecord], faults: int, job_id: int | None) -> CardRecord:
+    """Returns one sample for all cards: their sums, their mean load, and the highest heat, fan and clock."""
+    means = [record.mean for record in records]
+    loads = [each.utilization_percent for each in means if each.utilization_percent is not None]
+    gauges = Gauges(
+        _rounded(sum_of([each.power_w for each in means]), 1),
+        _rounded(sum_of([each.limit_w for each in means]), 1),
+        peak_of([each.temperature_c for each in means]),
+        peak_of([each.fan_percent for each in means]),
+        peak_of([each.sm_clock_mhz for each in means]),
+        round(sum(loads) / len(loads)) if loads else None,
+        sum_of([each.memory_used_bytes for each in means]),
+        _rounded(sum_of([each.pcie_rx_gb_per_s for each in means]), 2),
+        _rounded(sum_of([each.pcie_tx_gb_per_s for each in means]), 2),
+    )
+    errors = [record.link_errors for record in records if record.link_errors is not None]
+    seconds = max([record.seconds for record in records], default=0)
+    throttled_s = max([record.throttled_s for record in records], default=0)
+    return CardRecord(seconds, gauges, None, sum(errors) if errors else None, throttled_s, faults, job_id)
+
+
+def is_eventful(frame: Frame) -> bool:
+    """Returns True if a sample shows load or trouble, and so should reach the disk soon."""
+    whole = frame.cards[ALL_CARDS]
+    is_working = any(_is_working(card.mean) for card in frame.cards.values())
+    return bool(is_working or whole.job_id or whole.faults or whole.link_errors)
+
+
+def _is_working(gauges: Gauges) -> bool:
+    if gauges.utilization_percent is None:
+        return (gauges.memory_used_bytes or 0) >= LARGE_BYTES
+    return gauges.utilization_percent > 0
+
+
+def _rounded(value: Number | None, places: int) -> Number | None:
+    """Returns a whole number as an int, which takes less space."""
+    if value is None:
+        return None
+    return whole if (whole := int(value)) == value else round(value, places)
+
+
+def _record_card(card: Card, seen: Incidents) -> CardRecord:
+    errors, faults = seen.link_errors.get(card.bus_id), sum([card.bus_id in each for each in seen.faults])
+    if card.state in _SILENT:
+        return CardRecord(link_errors=errors or None, faults=faults, job_id=card.job_id)
+    gauges = Gauges(
+        _rounded(card.power_w, 1),
+        _rounded(card.limit_w, 1),
+        card.temperature_c,
+        card.fan_percent,
+        card.sm_clock_mhz,
+        card.utilization_percent,
+        card.memory_used_bytes,
+        _rounded(card.pcie_rx_gb_per_s, 2),
+        _rounded(card.pcie_tx_gb_per_s, 2),
+    )
+    return CardRecord(1, gauges, None, errors, int(card.bus_id in seen.throttled), faults, card.job_id)
+
+
+def _record_budgets(budgets: Sequence[Budget]) -> dict[str, BudgetRecord]:
+    return {each.name: BudgetRecord(each.draw_w, each.draw_w, each.budget_w) for each in budgets}
