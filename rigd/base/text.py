@@ -102,7 +102,7 @@ def moment(unix_s: float) -> str:
 def past_moment(unix_s: float, with_day: bool = False) -> str:
     """Gives the local time: by itself for today, with the weekday for the last six days, or with the date."""
     then, age_s = time.localtime(unix_s), time.time() - unix_s
-    if then[:3] == time.localtime()[:3] and not with_day:
+    if then[:3] == time.localtime(unix_s + age_s)[:3] and not with_day:
         return time.strftime("%H:%M", then)
     return time.strftime("%a %H:%M" if -60 < age_s < 6 * 86_400 else "%F %H:%M", then)
 

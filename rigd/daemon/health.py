@@ -154,7 +154,9 @@ class Health:
                 ):
                     logbook.add_repair(seen, fault.fault, proof)
                     self._events.record(
-                        "recovered", f"{facts.named([bus_id])} is repaired: {proof}", [bus_id]
+                        "recovered",
+                        f"{facts.named([bus_id])} is {repairs.verdict(fault.fault)}: {proof}",
+                        [bus_id],
                     )
 
     def _with_past(self, facts: Facts, finding: Finding) -> Finding:

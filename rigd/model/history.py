@@ -3,7 +3,7 @@
 The records that are `array_like` are stored by position, so a new field has to come last, with a default.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -103,7 +103,7 @@ class PastBoot(Struct, frozen=True):
     start_unix_s: float
     length_s: int
     after: Shutdown | None
-    frames: Sequence[tuple[int, int, Frame]]  # Each has its tier's step, and its start in the boot.
+    frames: Iterable[tuple[int, int, Frame]]  # Each has its tier's step, and its start in the boot.
 
 
 class Past(Struct, frozen=True):

@@ -8,12 +8,14 @@ import math
 import os
 import pwd
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from rigd.base import text
+from rigd.errors import EXIT_NOT_RUN
 from rigd.model.cards import Card
 from rigd.model.config import DEFAULT_EFFICIENCY, J_PER_KWH, Config, Group
 from rigd.model.energy import Used
@@ -21,6 +23,7 @@ from rigd.model.events import Event, EventKind
 from rigd.model.history import ALL_CARDS, BudgetRecord, CardRecord, Frame, Gauges, Past, PastBoot, Shutdown
 from rigd.model.jobs import Caller, Job, Order, Request, Want
 from rigd.policy.history import sampling
+from rigd.policy.history.merging import RATE_STEP, WATT_STEP, rounded
 from rigd.policy.history.tiers import DAY_S, HOUR_S
 from rigd.policy.jobs import records
 from rigd.policy.jobs.ending import Ending
@@ -63,10 +66,17 @@ class Story:
         self._random = random.Random(0)
         self._jobs: list[tuple[Job, Order]] = []
         self._events: list[Event] = []
-        self._runs: list[list[_Run]] = []  # For each card.
-        for first in range(0, len(self._cards), CARDS_PER_JOB):
+        self._limits_w = [self._limit_under_load_w(card, board.default_w) for card, board in self._cards]
+        self._runs: dict[int, list[_Run]] = defaultdict(list)  # By the first position of each group of cards.
+        groups = range(0, len(self._cards), CARDS_PER_JOB)
+        planned = sorted(((*ages_s, first) for first in groups for ages_s in self._plan_runs()), reverse=True)
+        for job_id, (from_age_s, to_age_s, first) in enumerate(planned, first_job_id):
+            run = _Run(
+                end_unix_s - from_age_s, end_unix_s - to_age_s, job_id, self._random.uniform(0.5, 0.95)
+            )
+            self._runs[first].append(run)
             group = [card for card, _ in self._cards[first : first + CARDS_PER_JOB]]
-            self._runs += [list(self._plan_runs(group, first_job_id))] * len(group)
+            self._add_job(run, group, is_cut_short=to_age_s == POWER_CUT_S[0])
         self._hot, self._noisy = len(self._cards) // 3, len(self._cards) // 2  # The cards that have faults.
         self._add_fault(THROTTLING_S[0], "health", self._hot, " is slowed by heat, at 88 C.")
         self._add_fault(
@@ -79,7 +89,7 @@ class Story:
         if self._seconds > POWER_CUT_S[0]:
             stretches = [(self._seconds, POWER_CUT_S[0], None), (POWER_CUT_S[1], 0, "outage")]
         boots = [
-            PastBoot(self._end_unix_s - from_s, from_s - to_s, after, list(self._frames(from_s, to_s)))
+            PastBoot(self._end_unix_s - from_s, from_s - to_s, after, self._frames(from_s, to_s))
             for from_s, to_s, after in stretches
         ]
         return Past(boots, self._jobs, sorted(self._events, key=lambda event: event.at_unix_s))
@@ -91,24 +101,30 @@ class Story:
             yield step_s, from_age_s - age_s, self.frame(self._end_unix_s - age_s, step_s)
             age_s -= step_s
 
-    def _plan_runs(self, group: Sequence[Card], first_job_id: int) -> Iterator[_Run]:
-        age_s, pick = self._seconds - self._random.uniform(0, HOUR_S), self._random
-        while (end_age_s := age_s - pick.uniform(5, 19) * HOUR_S) > -12 * HOUR_S and age_s > HOUR_S:
-            is_cut_short = age_s > POWER_CUT_S[0] > end_age_s
-            end_age_s = POWER_CUT_S[0] if is_cut_short else max(end_age_s, pick.uniform(20, 80))
-            times = self._end_unix_s - age_s, self._end_unix_s - end_age_s
-            run = _Run(*times, first_job_id + len(self._jobs), pick.uniform(0.5, 0.95))
-            ending = Ending("succeeded", 0, None)
-            if is_cut_short:
-                ending = Ending("lost", 125, "the machine went down")
-            elif run.job_id % 7 == 0:
-                ending = Ending("failed", 1, "rank 0 exited with code 1")
-            self._add_job(run, group, ending)
-            yield run
-            age_s = (POWER_CUT_S[1] if is_cut_short else end_age_s) - pick.uniform(0.1, 3) * HOUR_S
-            age_s = min(age_s, POWER_CUT_S[1]) if age_s < POWER_CUT_S[0] else age_s
+    def _limit_under_load_w(self, card: Card, default_w: float) -> float:
+        if not card.cap.ceiling_w:
+            return card.limit_w or default_w
+        groups = (group for group in self._config.groups if card.uuid in group.gpus)
+        return min([card.cap.ceiling_w, *(group.room_w // len(group.gpus) for group in groups)])
 
-    def _add_job(self, run: _Run, group: Sequence[Card], ending: Ending) -> None:
+    def _plan_runs(self) -> Iterator[tuple[float, float]]:
+        """Yields the ages at which each job of one group of cards starts and ends."""
+        age_s, pick = self._seconds - self._random.uniform(0, HOUR_S), self._random.uniform
+        while age_s > HOUR_S:
+            end_age_s = max(age_s - pick(5, 19) * HOUR_S, pick(20, 80))
+            if age_s > POWER_CUT_S[0] > end_age_s:
+                end_age_s = POWER_CUT_S[0]
+            yield age_s, end_age_s
+            age_s = end_age_s - pick(0.1, 3) * HOUR_S
+            if POWER_CUT_S[0] >= age_s > POWER_CUT_S[1]:
+                age_s = POWER_CUT_S[1] - pick(0.1, 3) * HOUR_S
+
+    def _add_job(self, run: _Run, group: Sequence[Card], is_cut_short: bool) -> None:
+        ending = Ending("succeeded", 0, None)
+        if is_cut_short:
+            ending = Ending("lost", EXIT_NOT_RUN, "the machine went down")
+        elif run.job_id % 7 == 0:
+            ending = Ending("failed", 1, "rank 0 exited with code 1")
         owner = Caller(os.geteuid(), os.getegid(), pwd.getpwuid(os.geteuid()).pw_name)
         request = Request(launcher="none", command=("true",), name=self._random.choice(NAMES))
         order = Order(owner, request, Want(count=len(group)), notes=("The simulator has made this job up.",))
@@ -169,7 +185,8 @@ class Story:
         return Used(energy_j, 0, energy_j) if price is None else Used(energy_j, energy_j / J_PER_KWH * price)
 
     def _record(self, position: int, start_unix_s: float, seconds: int) -> CardRecord:
-        (card, board), runs, noise = self._cards[position], self._runs[position], self._random.random
+        board, noise = self._cards[position][1], self._random.random
+        runs = self._runs[position - position % CARDS_PER_JOB]
         at_unix_s = start_unix_s + seconds / 2
         age_s = self._end_unix_s - at_unix_s
         latest = bisect.bisect(runs, (at_unix_s,)) - 1
@@ -181,7 +198,7 @@ class Story:
         def begins(ages_s: tuple[int, int]) -> bool:
             return age_s - seconds / 2 < ages_s[0] <= age_s + seconds / 2
 
-        limit_w = card.cap.ceiling_w or card.limit_w or board.default_w
+        limit_w = max(board.min_w, self._limits_w[position])
         limit_w = max(board.min_w, round(limit_w * 0.8)) if overlap_s(LOWER_CAP_S) else limit_w
         throttled_s = overlap_s(THROTTLING_S) if position == self._hot else 0
         errors = 2 * overlap_s(LINK_ERRORS_S) if position == self._noisy else 0
@@ -195,25 +212,25 @@ class Story:
         heat_c += (88 - heat_c) * throttled_s / seconds
         traffic_gb_per_s = board.wires[-1].gb_per_s * load / 300
         mean = Gauges(
-            round(power_w, 1),
+            rounded(power_w, WATT_STEP),
             limit_w,
-            round(heat_c, 1) if seconds > 1 else round(heat_c),
+            rounded(heat_c, 1 / 4 if seconds > 1 else 1),
             round(30 + limit_w * 45 / board.default_w + 2 * noise()) if run else 0,
             round(BUSY_CLOCK_MHZ * (0.8 + 0.03 * noise())) if run else RESTING_CLOCK_MHZ,
             load,
             round(board.memory_mib * run.memory_share if run else 2) * 2**20,
-            round(traffic_gb_per_s * (0.8 + 0.4 * noise()), 2),
-            round(traffic_gb_per_s * (0.8 + 0.4 * noise()), 2),
+            rounded(traffic_gb_per_s * (0.8 + 0.4 * noise()), RATE_STEP),
+            rounded(traffic_gb_per_s * (0.8 + 0.4 * noise()), RATE_STEP),
         )
         peak = replace(
             mean,
-            power_w=round(min(limit_w, power_w * (1.03 + 0.02 * noise())), 1),
+            power_w=rounded(min(limit_w, power_w * (1.03 + 0.02 * noise())), WATT_STEP),
             temperature_c=88 if throttled_s else math.ceil(heat_c + noise()),
             fan_percent=(mean.fan_percent or 0) + round(2 * noise() * bool(run)),
             sm_clock_mhz=(mean.sm_clock_mhz or 0) + 15 * round(4 * noise() * bool(run)),
             utilization_percent=100 if load > 90 else load,
-            pcie_rx_gb_per_s=round(traffic_gb_per_s * (1.2 + noise()), 2),
-            pcie_tx_gb_per_s=round(traffic_gb_per_s * (1.2 + noise()), 2),
+            pcie_rx_gb_per_s=rounded(traffic_gb_per_s * (1.2 + noise()), RATE_STEP),
+            pcie_tx_gb_per_s=rounded(traffic_gb_per_s * (1.2 + noise()), RATE_STEP),
         )
         faults = (position == self._hot and begins(THROTTLING_S)) + (
             position == self._noisy and begins(LINK_ERRORS_S)

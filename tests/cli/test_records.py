@@ -47,6 +47,8 @@ def answers(rig):
     yield records.History, call("GET", "history")
     eventually(lambda: call("GET", "energy")["days"])
     yield records.Energy, call("GET", "energy")
+    yield records.ReportAnswer, call("GET", "report")
+    yield records.Processes, call("GET", "ps")
     yield records.Events, call("GET", "events")
     yield records.Health, call("GET", "health")
     yield records.Topology, call("GET", "topo")

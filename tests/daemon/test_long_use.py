@@ -12,9 +12,9 @@ from contextlib import ExitStack, closing
 import psutil
 import pytest
 
-from rigd.daemon.store import steadyclock, store
+from rigd.daemon.store import eventtable, steadyclock, store
 from rigd.errors import BadInput
-from rigd.model.events import Event
+from rigd.model.events import Event, EventFilter
 from support.dates import DatedRig
 from support.harness import BIN, alive, assert_refused, cards_toml, eventually, until
 
@@ -44,13 +44,14 @@ def test_jobs_that_never_ran_push_out_none_that_did(start):
     assert [event["message"] for event in rig.events("job")][-1].startswith("jobs 2-41: cancelled")
 
 
-def test_events_of_waiting_jobs_push_out_no_others(monkeypatch):
-    monkeypatch.setattr(store, "EVENTS_KEPT", 10)
+@pytest.mark.parametrize("gpus", [(), ("0000:01:00.0",)], ids=["waiting", "started"])
+def test_events_of_jobs_push_out_no_others(monkeypatch, gpus):
+    monkeypatch.setattr(eventtable, "EVENTS_KEPT", 10)
     with closing(store.Store(None)) as kept:
-        kept.save_event(Event(0, "health", "precious", (), None, 0, 0))
+        kept.run(eventtable.save, Event(0, "health", "precious", (), None, 0, 0))
         for job_id in range(300):
-            kept.save_event(Event(0, "job", "cancelled", (), job_id, 0, 0))
-        events = kept.events(0, 1000)
+            kept.run(eventtable.save, Event(0, "job", "cancelled", gpus, job_id, 0, 0))
+        events = kept.run(eventtable.find, 0, 1000, EventFilter())
     assert (events[0].message, len(events) < 100) == ("precious", True)
 
 

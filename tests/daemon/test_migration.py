@@ -11,11 +11,12 @@ from contextlib import closing
 
 import pytest
 
-from rigd.daemon.store import schema
+from rigd.daemon.store import eventtable, schema
 from rigd.daemon.store.powerfile import PowerFile
 from rigd.daemon.store.rowtext import DamagedRecord
 from rigd.daemon.store.store import Store
 from rigd.model.cabling import Spot
+from rigd.model.events import EventFilter
 from rigd.model.health import Ledger
 from rigd.model.powermemory import PowerMemory
 from rigd.policy.cabling.moves import has_moved
@@ -79,10 +80,32 @@ def limits(memory):
 
 def test_a_database_of_9e34468_keeps_every_row(folder):
     state = State(folder, "9e34468")
-    before = set(state.dump())
+    before, events = set(state.dump()), state.execute("SELECT id, event FROM events")
     with state.open():
         pass
-    assert [line for line in before ^ set(state.dump()) if "INSERT" in line] == []
+    changed = [line for line in before ^ set(state.dump()) if "INSERT" in line]
+    assert [line for line in changed if 'INTO "events"' not in line] == []  # Events have gained columns.
+    assert state.execute("SELECT id, event FROM events") == events
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "9e34468"])
+def test_released_events_can_be_filtered_and_a_damaged_one_stops_no_upgrade(folder, release):
+    state = State(folder, release)
+    stored = [json.loads(text) for (text,) in state.execute("SELECT event FROM events ORDER BY id")]
+    fault = {**stored[-1], "kind": "health", "message": "a fault", "job_id": None, "gpus": ["0000:09:00.0"]}
+    state.execute("INSERT INTO events (event) VALUES (?), ('{')", json.dumps(fault))
+    since_unix_s = stored[len(stored) // 2]["last_unix_s"]
+    cases = {
+        EventFilter(since_unix_s, kinds=("job",)): [
+            each for each in stored if each["kind"] == "job" and each["last_unix_s"] >= since_unix_s
+        ],
+        EventFilter(job_id=2): [each for each in stored if each["job_id"] == 2],
+        EventFilter(uuids=(FIRST,), bus_ids=("0000:09:00.0",), only_faults=True): [fault],
+    }
+    with state.open() as store:
+        for wanted, expected in cases.items():
+            found = store.run(eventtable.find, None, 1000, wanted)
+            assert [event.message for event in found] == [each["message"] for each in expected] != []
 
 
 def test_an_ended_job_gets_its_run_time_and_keeps_all_else(old):

@@ -73,7 +73,7 @@ def test_a_job_runs_as_its_user_and_is_theirs_alone(shared_rig):
     assert "KeyError: hush" in as_user(rig, ALICE, "wait", 1).stdout
     views = [
         as_user(rig, BOB, *words, "--json").stdout
-        for words in (["show", 1], ["wait", 1], ["jobs"], ["events"])
+        for words in (["show", 1], ["wait", 1], ["jobs"], ["events"], ["report"])
     ]
     assert [
         view for view in (*views, while_running, rig.log) if "hush" in view or str(ALICE) not in view
@@ -82,6 +82,32 @@ def test_a_job_runs_as_its_user_and_is_theirs_alone(shared_rig):
     for secret in ("rigd.db", "rigd.db-wal", "jobs/1/launch.json", "jobs/1/job.log"):
         assert "denied" in run("cat", rig.state / secret, user=BOB, group=BOB, extra_groups=[]).stderr
     assert rig.true_limits_w() == [350] * 4
+
+
+def test_a_command_line_is_shown_only_to_its_user_and_to_root(shared_rig):
+    rig = shared_rig
+    with subprocess.Popen(["sleep", "170.4242"], user=ALICE, group=ALICE) as process:
+        try:
+            rig.occupy(0, process.pid)
+            eventually(lambda: "sleep 170.4242" in rig.ctl("ps").stdout)
+            assert "sleep 170.4242" in as_user(rig, ALICE, "ps").stdout
+            for groups in ([], [ADMINS.gr_gid]):
+                shown, record = (
+                    as_user(rig, BOB, "ps", *more, groups=groups).stdout for more in ([], ["--json"])
+                )
+                assert ("[sleep]" in shown, str(ALICE) in shown, "170.4242" in shown + record) == (
+                    True,
+                    True,
+                    False,
+                )
+        finally:
+            process.kill()
+
+
+def test_a_members_check_leaves_a_drained_card_alone(shared_rig):
+    shared_rig.json("gpu", "drain", "all")
+    assert "only root and admins may probe it" in as_user(shared_rig, ALICE, "health", "--load").stderr
+    assert shared_rig.client.call("GET", "bench")["links"] == []
 
 
 def test_an_admin_tends_the_rig_and_others_jobs_but_reads_no_log(shared_rig):

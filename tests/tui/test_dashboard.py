@@ -7,10 +7,12 @@ import subprocess
 
 import pytest
 
+from rigd.client import Client
 from support.dashboard import dashboard, piloted
 from support.harness import BIN, SCRIPTS, assert_refused, environment, eventually, until
 from support.terminal import Terminal
 
+DOTS = "[\u2801-\u28ff]"
 CIRCUIT = """
 [[circuit]]
 name = "garage"
@@ -31,7 +33,8 @@ async def test_a_jobs_progress_and_loss_curve_are_shown(rig, size):
     async with dashboard(rig.client, size) as viewer:
         await viewer.press("5")
         await viewer.until(lambda: re.search(r"running .* \d\.\d{3}", viewer.text))
-        await viewer.sees("Loss ─", "step 1", "█", "of 12", "Time left   about")
+        await viewer.sees("Loss ─", "step 1", "of 12", "Time left   about")
+        await viewer.until(lambda: re.search(DOTS, viewer.text))
 
 
 @piloted
@@ -84,13 +87,67 @@ async def test_graphs_open_with_the_daemons_history(rig, stranger):
     eventually(lambda: history()["power_w"][-1] == 25)
     assert history()["power_w"][0] is None  # That second was before the daemon started.
     async with dashboard(rig.client) as viewer:
-        await viewer.until(lambda: viewer.text.count("2 min ago") == 4)
+        await viewer.until(lambda: viewer.text.count("400┤") == 4)
         await viewer.press("down", "enter")
         await viewer.sees("Card 1", "PCIe, GB/s")
         top_of_load = viewer.lines.index(viewer.row("Load, %")) + 1
-        await viewer.until(lambda: re.search("[▆▇█]", viewer.lines[top_of_load]))
+        await viewer.until(lambda: re.search(f"100┤ +{DOTS}", viewer.lines[top_of_load]))
         await viewer.press("z", "right")
-        await viewer.sees("Card 2", "10 min ago")
+        await viewer.sees("Card 2", "10min")
+
+
+@piloted
+async def test_graphs_zoom_to_a_month_move_back_and_share_one_scale(start):
+    card = '[[card]]\nbus_id = "0{}:00.0"\nmodel = "{}"\nlink = "gen4 x4"\n'
+    rig = start(
+        card.format(1, "RTX 4090") + card.format(2, "RTX 3060"), "[fans]\ncurve = [[50, 30], [80, 100]]"
+    )
+    rig.sim("history")
+    async with dashboard(rig.client) as viewer:
+        await viewer.press("Z")
+        await viewer.sees("30d", "↻", "✖", "━")
+        assert viewer.text.count("500┤") == 2  # The card of 170 W has the scale of the one of 450 W.
+        await viewer.press("Z", "Z", "[", "2")
+        await viewer.sees(
+            "graphs end", "1d", "Memory, GiB", "Fan, %", "Fan curve", "30% at 50°, 100% at 80°", "●"
+        )
+        await viewer.press("escape")
+        await viewer.until(lambda: "graphs end" not in viewer.text and "Fan curve" in viewer.text)
+
+
+@piloted
+async def test_a_key_signals_a_process_only_after_a_question(rig):
+    with subprocess.Popen(["sleep", "170"]) as process:
+        rig.occupy(2, process.pid)
+        async with dashboard(rig.client, (80, 24)) as viewer:
+            await viewer.press("7")
+            await viewer.sees("sleep 170", "7.8 GiB")
+            await viewer.press("X")
+            await viewer.sees(f"Send SIGKILL to process {process.pid}, sleep")
+            await viewer.press("escape", "x")
+            await viewer.sees("Send SIGTERM")
+            assert process.poll() is None
+            await viewer.press("y")
+            await viewer.sees("No process is using a card")
+    assert process.returncode == -signal.SIGTERM
+
+
+@piloted
+async def test_no_signal_goes_to_a_later_process_with_the_same_pid(rig, stranger):
+    class ListsAnEarlierProcess(Client):
+        def call(self, method, path, body=None, **query):
+            answer = super().call(method, path, body, **query)
+            for process in answer["processes"] if path == "ps" else ():
+                process["start_ticks"] -= 1
+            return answer
+
+    rig.occupy(0, stranger.pid)
+    async with dashboard(ListsAnEarlierProcess(str(rig.socket))) as viewer:
+        await viewer.press("7")
+        await viewer.sees("sleep 170")
+        await viewer.press("X", "y")
+        await viewer.told("nothing was sent")
+    assert stranger.poll() is None
 
 
 @piloted

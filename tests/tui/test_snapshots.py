@@ -19,6 +19,9 @@ FOLDER = Path(__file__).parent / "snapshots"
 CONFIG = """
 [power]
 limit = 240
+[[gpu]]
+id = "01:00.0"
+curve = [[50, 70], [80, 70], [90, 100]]
 [energy]
 price_per_kwh = 0.3
 currency = "EUR"
@@ -35,25 +38,35 @@ gpus = ["01:00.0", "03:00.0"]
 DAY = {"energy_kwh": 9.0, "wall_kwh": 10.0, "cost": 2.7, "wall_cost": 3.0}
 PINS = {
     "pid": 4242,
+    "age_s": 0.1,
     "energy_j": 5.4e6,
     "cost": 0.45,
     "pcie_rx_gb_per_s": 1.5,
     "pcie_tx_gb_per_s": 0.5,
     "days": [{"day": "2026-01-01", **DAY}, {"day": "2026-01-02", **DAY, "wall_kwh": 4.0, "wall_cost": 1.2}],
-    "total": {"wall_kwh": 14.0, "wall_cost": 4.2},
 }
 
 
 def pinned(value, key=""):
     if key.endswith("unix_s") and value:
         return 1e9
-    if (key in PINS and isinstance(value, int | float)) or key in ("days", "total"):
+    if (key in PINS and isinstance(value, int | float)) or key == "days":
         return PINS[key]
+    if key == "total" and isinstance(value, dict) and "wall_kwh" in value:
+        return {"wall_kwh": 14.0, "wall_cost": 4.2}
+    if key in ("job_id", "faults", "link_errors") and isinstance(value, list):
+        top = {"job_id": value[-1], "faults": 0, "link_errors": 0}[key]
+        return [None] * 20 + [top] * 50 + [1 if key == "faults" else top] + [top] * (len(value) - 71)
     if isinstance(value, dict):
         return {name: pinned(each, name) for name, each in value.items()}
-    if isinstance(value, list) and value and key.endswith(("_w", "_c", "_percent", "_per_s")):
+    if (
+        isinstance(value, list)
+        and value
+        and key.endswith(("_w", "_c", "_percent", "_per_s", "_mhz", "_bytes"))
+    ):
         top = 2 if "pcie" in key else value[-1]
-        return [None] * 20 + [top * (0.5 if second % 40 < 8 else 1) for second in range(len(value) - 20)]
+        dip = 1 if "limit" in key or "budget" in key else 0.5
+        return [None] * 20 + [top * (dip if second % 40 < 8 else 1) for second in range(len(value) - 20)]
     return [pinned(each) for each in value] if isinstance(value, list) else value
 
 
@@ -94,6 +107,7 @@ async def test_each_page_looks_as_it_did(start, stranger, monkeypatch, request):
         "power": "4",
         "jobs": "5",
         "health": "6",
+        "processes": "7",
         "cap": "4c300",
     }
     for size in ((120, 40), (80, 24)):

@@ -36,12 +36,15 @@ class TimeAxis:
     def rule(self, width: int) -> Line:
         job_ids, marks = self.readings["job_id"], ["─"] * width
         tones: list[Tone] = ["faint"] * width
-        shown = [job_ids[((column + 1) * len(job_ids) - 1) // width] for column in range(width)]
+        edges = [column * len(job_ids) // width for column in range(width + 1)]
+        parts = (job_ids[first : max(end, first + 1)] for first, end in itertools.pairwise(edges))
+        shown = [next(filter(None, reversed(part)), None) for part in parts]
         column = 0
         for job_id, run in itertools.groupby(shown):
             length = len(list(run))
             if job_id:
-                start = JOB_START if column else JOB
+                is_crowded = length < 3 and shown[column - 1]
+                start = JOB if is_crowded or not column else JOB_START
                 label = f"{start}{job_id}" if length > len(f"{start}{job_id}") else start
                 marks[column : column + length] = label.ljust(length, JOB)
                 tones[column : column + length] = ["dim"] * length

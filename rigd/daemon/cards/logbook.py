@@ -115,7 +115,11 @@ class LogbookKeeper:
 
     def repairs_since(self, seen: Sighting, since_unix_s: float) -> list[str]:
         latest = self._link_faults.get(seen.uuid, {}).values()
-        return [f"repaired: {each.text}" for each in latest if each.repairs and each.at_unix_s > since_unix_s]
+        return [
+            f"{repairs.verdict(each.repairs)}: {each.text}"
+            for each in latest
+            if each.repairs and each.at_unix_s > since_unix_s
+        ]
 
     def moved_unix_s(self, uuid: str | None) -> float | None:
         latest = self._latest.get((uuid, "move"))

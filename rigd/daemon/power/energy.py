@@ -1,6 +1,7 @@
 """Meters the cards, and keeps the rig's last known draw on disk."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from rigd.daemon.store import energytables
@@ -14,7 +15,7 @@ from rigd.model.readings import Sighting
 from rigd.policy.power import bill, energy
 from rigd.policy.power.bill import Days
 
-SAVE_EVERY_S = 30
+SAVE_EVERY_S, SAVE_IDLE_S = 30, 120
 _STORED_AS = "the energy used"
 MOST_JOBS_LISTED = 20_000
 
@@ -32,6 +33,7 @@ class Meter:
         self._wall_at = max((mark.at for mark in self._marks.values()), default=None)
         self._unsaved = energytables.Unsaved()
         self._recent = [Used(), Used()]  # At the cards and at the wall, since the history last took it.
+        self._is_loaded = False
         self._month: tuple[str, dict[int, float]] | None = None  # Each user's stored joules in a month.
         self._saved: tuple[float, Draw, object] | None = None
 
@@ -39,6 +41,8 @@ class Meter:
         """Meters the cards, and returns what each has used since its last reading, by bus address."""
         spans, circuits = {}, self._config().circuits
         efficiencies: dict[str, float] = {card: each.efficiency for each in circuits for card in each.gpus}
+        # Pricing is slow, so cards that were read in the same seconds are priced together.
+        together: dict[tuple[int, int], list[tuple[energy.Span, float]]] = defaultdict(list)
         for seen in sightings:
             if seen.fault or seen.uuid is None or seen.asked_at is None:
                 continue
@@ -53,12 +57,17 @@ class Meter:
             if before and mark.at > before.at:
                 spans[seen.bus_id] = span = energy.span(before, mark)
                 efficiency = efficiencies.get(seen.uuid, DEFAULT_EFFICIENCY)
-                cards_w = (span.energy_j or 0) / (span.end - span.start)
-                self._add(span.start, span.end, cards_w, cards_w / efficiency)
+                together[round(span.start), round(span.end)].append((span, efficiency))
+        for alike in together.values():
+            start, end = alike[0][0].start, alike[0][0].end
+            cards_j = sum(span.energy_j or 0 for span, _ in alike)
+            wall_j = sum((span.energy_j or 0) / efficiency for span, efficiency in alike)
+            self._add(start, end, cards_j / (end - start), wall_j / (end - start))
         now = time.monotonic()
         other_w = sum(circuit.other_watts for circuit in circuits)
         self._add(self._wall_at or now, now, 0, other_w)  # over the same time as the cards
         self._wall_at = now
+        self._is_loaded = any(seen.sensors.utilization_percent != 0 for seen in sightings if seen.answers)
         return spans
 
     def take_recent(self) -> list[Used]:
@@ -71,7 +80,7 @@ class Meter:
         if self._saved and not stopped:
             saved_at, saved_draw, saved_jobs = self._saved
             if (
-                now - saved_at < SAVE_EVERY_S
+                now - saved_at < (SAVE_EVERY_S if running or self._is_loaded else SAVE_IDLE_S)
                 and jobs == saved_jobs
                 and not energy.has_moved(saved_draw, draw)
             ):

@@ -49,7 +49,7 @@ def encode(frame: Frame, boot: Boot) -> bytes:
         astuple(frame.cards_used),
         astuple(frame.wall_used),
     )
-    return zlib.compress(msgspec.msgpack.encode(fields), 1)
+    return zlib.compress(msgspec.msgpack.encode(fields))
 
 
 def decode(content: bytes, boot: Boot, wanted: Collection[str] | None = None) -> Frame:
@@ -131,7 +131,13 @@ def _by_step(finer: Sequence[Row], step_s: int) -> Iterable[tuple[int, Iterable[
 def delete_oldest(database: sqlite3.Connection, step_s: int, before: tuple[int, int], most: int) -> None:
     """Deletes rows that have ended before this second of the boot with this number."""
     table, (number, second) = f"history_{step_s}", before
-    database.execute(
-        f"DELETE FROM {table} WHERE id IN (SELECT id FROM {table} WHERE id < ? ORDER BY id LIMIT ?)",
-        (number * END_S + second // step_s * step_s, most),
-    )
+    # Readings are no secret, and overwriting the freed pages would write as much again.
+    (was_secure,) = database.execute("PRAGMA secure_delete").fetchone()
+    database.execute("PRAGMA secure_delete = FAST")
+    try:
+        database.execute(
+            f"DELETE FROM {table} WHERE id IN (SELECT id FROM {table} WHERE id < ? ORDER BY id LIMIT ?)",
+            (number * END_S + second // step_s * step_s, most),
+        )
+    finally:
+        database.execute(f"PRAGMA secure_delete = {('OFF', 'ON', 'FAST')[was_secure]}")

@@ -101,7 +101,7 @@ def _rises_of_others_c(uuid: str, hour: Mapping[str, Hour], earlier: Mapping[str
 
 
 def finding(card: Card, rise: Rise) -> Finding:
-    now = rise.now
+    now, then_c = rise.now, round(rise.now.temperature_c) - round(rise.own_c)
     return Finding(
         "dust",
         "info",
@@ -111,7 +111,7 @@ def finding(card: Card, rise: Rise) -> Finding:
         "It is louder, and reaches its temperature limit sooner.",
         (
             f"{now.temperature_c:.0f} C at {now.power_w:.0f} W with its fan at {now.fan_percent:.0f}%",
-            f"a month ago {round(now.temperature_c) - round(rise.own_c)} C, at the same watts and without a faster fan",
+            f"a month ago {then_c} C, at the same watts and without a faster fan",
             f"the other cards have changed by {round(rise.others_c):+d} C",
         ),
     )

@@ -10,6 +10,11 @@ REPAIRABLE = ("link", "bandwidth", "errors")
 FASTER = 1.2  # A link has to beat its rate at the time of the fault by this factor.
 
 
+def verdict(fault: str | None) -> str:
+    """Errors come and go, so one clean test proves less than a link that has its speed back."""
+    return "probably repaired" if fault == "errors" else "repaired"
+
+
 def rates_gb_per_s(fault: str, path: Sequence[Segment], result: LinkResult | None) -> tuple[float, ...]:
     """Returns the rates that a repair of this fault has to improve on."""
     if fault == "bandwidth":
@@ -28,14 +33,16 @@ def proof(fault: LogbookEntry, path: Sequence[Segment], result: LinkResult | Non
         has_improved = any(
             now >= FASTER * then for now, then in zip(rates, fault.rates_gb_per_s, strict=False)
         )
+    is_measured = result is not None and result.measured_unix_s > fault.at_unix_s
     if fault.fault == "link":
-        is_proven = has_improved and all(segment.loaded_gen for segment in path)
+        is_loaded = is_measured or own.gen == own.loaded_gen
+        is_proven = has_improved and is_loaded and all(segment.loaded_gen for segment in path)
         return (
             f"the link ran at {text.link(own.loaded_gen, own.working_width)} under load"
             if is_proven
             else None
         )
-    if result is None or result.measured_unix_s <= fault.at_unix_s:
+    if result is None or not is_measured:
         return None
     if fault.fault == "bandwidth":
         return f"the link moved {result.gb_per_s:.1f} GB/s" if has_improved else None

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from rigd.base import text
 from rigd.model.logbook import LogbookEntry
+from rigd.policy.health import repairs
 
 STAYS_OUT_AT = 3
 COUNTED_FOR_S = 90 * 86_400
@@ -77,11 +78,13 @@ def conclusions(
         fault: _conclude([each for each in faults if each.fault == fault], uuid, place)
         for fault in dict.fromkeys(own)
     }
-    for fault in found:
+    for fault, from_swaps in found.items():
         here = [each for each in entries if fault in (each.fault, each.repairs) and each.place == place]
         if here and here[-1].repairs and here[-1].uuid == uuid:
             day = time.strftime("%F", time.localtime(here[-1].at_unix_s))
-            found[fault] = f"repaired. On {day}, {here[-1].text}."
+            found[fault] = f"{repairs.verdict(fault)}. On {day}, {here[-1].text}."
+            if fault == "errors" and from_swaps:
+                found[fault] = f"{found[fault]} Before that, {from_swaps}"
     return {fault: words and f"{_WORDS[fault].capitalize()}: {words}" for fault, words in found.items()}
 
 

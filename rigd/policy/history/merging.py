@@ -11,8 +11,9 @@ from rigd.model.history import BudgetRecord, CardRecord, Frame, Gauges, Number
 
 Column = Sequence[Number | None]
 
-# The decimal places of each mean. More would only take space.
-_PLACES = astuple(Gauges(1, 1, 1, 0, 0, 0, -6, 2, 2))
+# Values are rounded to these. Powers of two keep a float's last bytes zero, and those compress away.
+WATT_STEP, RATE_STEP = 1 / 4, 1 / 64
+_STEPS = astuple(Gauges(WATT_STEP, WATT_STEP, 1 / 4, 1, 1, 1, 2**20, RATE_STEP, RATE_STEP))
 
 
 def merge(frames: Sequence[Frame]) -> Frame:
@@ -52,6 +53,14 @@ def without_counts(sample: Frame) -> Frame:
     return Frame(sample.seconds, cards, sample.circuits, sample.psus)
 
 
+def rounded(value: Number | None, step: float) -> Number | None:
+    """Returns a whole number as an int, which takes less space."""
+    if value is None:
+        return None
+    nearest = round(value / step) * step
+    return nearest if nearest % 1 else int(nearest)
+
+
 def peak_of(values: Column) -> Number | None:
     return max([value for value in values if value is not None], default=None)
 
@@ -61,14 +70,13 @@ def sum_of(values: Iterable[Number | None]) -> Number | None:
     return sum(known) if known else None
 
 
-def _mean_of(values: Column, weights: Sequence[int], places: int) -> Number | None:
+def _mean_of(values: Column, weights: Sequence[int], step: float) -> Number | None:
     if values.count(values[0]) == len(values):
         return values[0]
     if None in values:
         weights = [weight for value, weight in zip(values, weights, strict=True) if value is not None]
         values = [value for value in values if value is not None]
-    mean: float = round(sum(map(operator.mul, values, weights)) / sum(weights), places)
-    return mean if places > 0 else int(mean)
+    return rounded(sum(map(operator.mul, values, weights)) / sum(weights), step)
 
 
 def _merge_card(records: Sequence[CardRecord]) -> CardRecord:
@@ -77,7 +85,7 @@ def _merge_card(records: Sequence[CardRecord]) -> CardRecord:
     if any(record.mean != mean or record.own_peak != own_peak for record in records):
         means = zip(*[astuple(record.mean) for record in records], strict=True)
         peaks = zip(*[astuple(record.peak) for record in records], strict=True)
-        mean = Gauges(*[_mean_of(each, weights, places) for each, places in zip(means, _PLACES, strict=True)])
+        mean = Gauges(*[_mean_of(each, weights, step) for each, step in zip(means, _STEPS, strict=True)])
         own_peak = Gauges(*map(peak_of, peaks))
     errors = [record.link_errors for record in records if record.link_errors is not None]
     return CardRecord(
@@ -98,7 +106,7 @@ def _merge_budgets(frames: Iterable[tuple[int, Mapping[str, BudgetRecord]]]) -> 
             by_name[name].append((seconds, record))
     return {
         name: BudgetRecord(
-            _mean_of([record.draw_w for _, record in found], [seconds for seconds, _ in found], 1),
+            _mean_of([record.draw_w for _, record in found], [seconds for seconds, _ in found], WATT_STEP),
             peak_of([record.peak_draw_w for _, record in found]),
             max(record.budget_w for _, record in found),
         )

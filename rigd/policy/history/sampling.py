@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from rigd.model.cards import Card
-from rigd.model.history import ALL_CARDS, BudgetRecord, CardRecord, Frame, Gauges, Number
+from rigd.model.history import ALL_CARDS, BudgetRecord, CardRecord, Frame, Gauges
 from rigd.model.power import Budget
 from rigd.model.readings import LARGE_BYTES
-from rigd.policy.history.merging import peak_of, sum_of
+from rigd.policy.history.merging import RATE_STEP, WATT_STEP, peak_of, rounded, sum_of
 
 _SILENT = ("unresponsive", "lost", "missing", "unmanaged")  # An unresponsive card shows its last readings.
 
@@ -35,15 +35,15 @@ def total(records: Collection[CardRecord], faults: int, job_id: int | None) -> C
     means = [record.mean for record in records]
     loads = [each.utilization_percent for each in means if each.utilization_percent is not None]
     gauges = Gauges(
-        _rounded(sum_of([each.power_w for each in means]), 1),
-        _rounded(sum_of([each.limit_w for each in means]), 1),
+        sum_of([each.power_w for each in means]),
+        sum_of([each.limit_w for each in means]),
         peak_of([each.temperature_c for each in means]),
         peak_of([each.fan_percent for each in means]),
         peak_of([each.sm_clock_mhz for each in means]),
         round(sum(loads) / len(loads)) if loads else None,
         sum_of([each.memory_used_bytes for each in means]),
-        _rounded(sum_of([each.pcie_rx_gb_per_s for each in means]), 2),
-        _rounded(sum_of([each.pcie_tx_gb_per_s for each in means]), 2),
+        sum_of([each.pcie_rx_gb_per_s for each in means]),
+        sum_of([each.pcie_tx_gb_per_s for each in means]),
     )
     errors = [record.link_errors for record in records if record.link_errors is not None]
     seconds = max([record.seconds for record in records], default=0)
@@ -64,27 +64,20 @@ def _is_working(gauges: Gauges) -> bool:
     return gauges.utilization_percent > 0
 
 
-def _rounded(value: Number | None, places: int) -> Number | None:
-    """Returns a whole number as an int, which takes less space."""
-    if value is None:
-        return None
-    return whole if (whole := int(value)) == value else round(value, places)
-
-
 def _record_card(card: Card, seen: Incidents) -> CardRecord:
     errors, faults = seen.link_errors.get(card.bus_id), sum([card.bus_id in each for each in seen.faults])
     if card.state in _SILENT:
         return CardRecord(link_errors=errors or None, faults=faults, job_id=card.job_id)
     gauges = Gauges(
-        _rounded(card.power_w, 1),
-        _rounded(card.limit_w, 1),
+        rounded(card.power_w, WATT_STEP),
+        rounded(card.limit_w, WATT_STEP),
         card.temperature_c,
         card.fan_percent,
         card.sm_clock_mhz,
         card.utilization_percent,
         card.memory_used_bytes,
-        _rounded(card.pcie_rx_gb_per_s, 2),
-        _rounded(card.pcie_tx_gb_per_s, 2),
+        rounded(card.pcie_rx_gb_per_s, RATE_STEP),
+        rounded(card.pcie_tx_gb_per_s, RATE_STEP),
     )
     return CardRecord(1, gauges, None, errors, int(card.bus_id in seen.throttled), faults, card.job_id)
 
