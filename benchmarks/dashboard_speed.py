@@ -26,6 +26,7 @@ PAGES = {
     "Power": ("4", "Budgets"),
     "Jobs": ("5", "REASON"),
     "Health": ("6", "Events"),
+    "Procs": ("7", "COMMAND"),
     "Overview": ("1", "Circuits"),
 }
 ON_JOBS = ((END, "Job 1000:"), (UP, "Job 999:"), (HOME, "Job 1:"), (DOWN, "Job 2:"), ("s", "▲"), ("S", "▼"))

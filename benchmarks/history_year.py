@@ -96,7 +96,7 @@ def time_views(rig: Rack) -> None:
             f"{name:34}", *(median_ms(partial(view, seconds=each)) for each in SPANS_S.values()), flush=True
         )
     for words in (
-        ["events", "--gpus", "3", "--kind", "health"],
+        ["events", "--gpus", "9", "--kind", "health"],
         ["events", "--since", "12h"],
         ["ps"],
         ["status"],

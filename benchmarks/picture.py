@@ -12,7 +12,7 @@ from rigd.cli.demo import busyrack
 from rigd.client import Client
 from rigd_tui.app import Dashboard
 
-SIZE = 120, 40
+SIZE = 140, 48
 _TEXT = re.compile(r'(<text [^>]*?)x="([\d.]+)"([^>]*?)textLength="([\d.]+)"([^>]*)>([^<]+)</text>')
 
 
@@ -37,6 +37,8 @@ async def draw(socket: str, file: Path) -> None:
     dashboard = Dashboard(Client(socket))
     async with dashboard.run_test(size=SIZE) as pilot:
         await pilot.pause(20)  # The jobs are under way by then.
+        await pilot.press(*"zzzz")  # The graphs show a day.
+        await pilot.pause(2)
         file.write_bytes(png(dashboard))
 
 

@@ -24,7 +24,7 @@ def lines(report: "records.ReportAnswer") -> list[str]:
     found = [f"{'SIMULATED rig' if report['simulated'] else 'Rig'}, {ends} ({text.period(span_s)})"]
     if (missing_s := span_s - report["recorded_s"]) > report["resolution_s"] + LEAST_GAP_S:
         found.append(
-            f"rigd has no readings for {text.period(missing_s)} of that, which the figures leave out."
+            f"No readings for {text.period(missing_s)} of it, when rigd or the machine was off or asleep."
         )
     parts = _jobs(report), _troubles(report), _cards(report["gpus"]), _budgets(report), _energy(report)
     return [text.printable(line) for part in (found, *parts) for line in part]

@@ -16,7 +16,7 @@ from rigd.model.health import Finding
 log = logging.getLogger("rigd")
 
 REPEAT_WITHIN_S = 60
-MOST_UNSAVED = 1000
+MOST_UNSAVED = MOST_RANGES = 1000
 
 
 class Events:
@@ -48,7 +48,7 @@ class Events:
             event = replace(earlier, last_unix_s=now, count=earlier.count + 1)
         else:
             event = Event(0, kind, message, tuple(gpus), job_id, now, now, 1, finding, is_failure, is_ending)
-            job_ranges = tuple((first, last) for first, last in text.spans(sorted(job_ids)))
+            job_ranges = tuple((first, last) for first, last in text.spans(sorted(job_ids))[:MOST_RANGES])
             event = replace(event, uuids=tuple(self._uuids_of(gpus)), job_ranges=job_ranges)
             log.info("%s", message)
         if kind in ("drift", "cap_failed"):

@@ -164,6 +164,29 @@ def test_old_detail_is_pruned_and_a_coarser_tier_answers_for_that_time(rig, stra
     assert answer["start_unix_s"] == pytest.approx(began_unix_s + 80, abs=10)
 
 
+def test_the_last_minutes_have_every_second_after_hours_without_a_daemon(rig):
+    time.sleep(100)
+    rig.stop()
+    time.sleep(3 * 3600)
+    rig.start()
+    time.sleep(70)
+    assert history(rig, 1800)["interval_s"] == 1
+
+
+def test_damage_inside_the_history_is_reported_and_stops_no_job(rig):
+    time.sleep(100)
+    rig.stop()
+    with closing(sqlite3.connect(rig.state / "rigd.db")) as database:
+        (page,) = database.execute("SELECT rootpage FROM sqlite_master WHERE name = 'history_10'").fetchone()
+    with open(rig.state / "rigd.db", "r+b") as file:
+        file.seek((page - 1) * 4096)
+        file.write(b"\xff" * 4096)
+    assert rig.start().ended(rig.submit("true"))["state"] == "succeeded"
+    time.sleep(200)
+    (event,) = rig.events("health")
+    assert "history of the readings" in event["message"] and "damaged" in rig.blamed("state")["advice"]
+
+
 def test_the_history_stops_growing_on_a_disk_that_is_nearly_full(rig, stranger, monkeypatch):
     monkeypatch.setattr(recorder, "LEAST_ROWS", 10)
     rig.occupy(0, stranger.pid)

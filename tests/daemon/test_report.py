@@ -44,7 +44,7 @@ def test_a_quiet_night_takes_a_few_lines(rig):
     assert re.fullmatch(
         r"Energy: 0.00(49|50) kWh at the cards; about 0.005\d kWh at the wall, .* EUR.", lines[-1]
     )
-    assert "no readings for 23 h 53 min" in rig.ctl("report").stdout
+    assert "No readings for 23 h 53 min" in rig.ctl("report").stdout
 
 
 def test_a_bad_night_has_its_jobs_faults_reboot_peaks_and_energy(rig, stranger):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from rigd.base import text
 from rigd_tui import cells, ink, plots
-from rigd_tui.ink import Line, Tone
+from rigd_tui.ink import Line, Span, Tone
 
 if TYPE_CHECKING:
     from rigd.client import records
@@ -39,23 +39,34 @@ class TimeAxis:
         edges = [column * len(job_ids) // width for column in range(width + 1)]
         parts = (job_ids[first : max(end, first + 1)] for first, end in itertools.pairwise(edges))
         shown = [next(filter(None, reversed(part)), None) for part in parts]
+        incidents = self._find_incidents(width)
         column = 0
         for job_id, run in itertools.groupby(shown):
             length = len(list(run))
             if job_id:
                 is_crowded = length < 3 and shown[column - 1]
                 start = JOB if is_crowded or not column else JOB_START
-                label = f"{start}{job_id}" if length > len(f"{start}{job_id}") else start
-                marks[column : column + length] = label.ljust(length, JOB)
+                label = f"{start}{job_id}"
+                has_room = length > len(label) and incidents.keys().isdisjoint(
+                    range(column + 1, column + len(label))
+                )
+                marks[column : column + length] = (label if has_room else start).ljust(length, JOB)
                 tones[column : column + length] = ["dim"] * length
             column += length
-        for reboot in self.history["reboots"]:
-            column = self._column(reboot["at_unix_s"], width)
-            marks[column], tones[column] = REBOOT, "fail" if reboot["was_outage"] else "warn"
-        for position, count in enumerate(self.readings["faults"]):
-            if count and marks[column := position * width // len(job_ids)] != REBOOT:
-                marks[column], tones[column] = cells.MARKS["fail"]
+        for column, mark in incidents.items():
+            marks[column], tones[column] = mark
         return ink.from_cells(marks, tones)
+
+    def _find_incidents(self, width: int) -> dict[int, Span]:
+        """Returns the mark of each column that has a fault or a reboot."""
+        faults = self.readings["faults"]
+        found = {at * width // len(faults): cells.MARKS["fail"] for at, count in enumerate(faults) if count}
+        for reboot in self.history["reboots"]:
+            found[self._column(reboot["at_unix_s"], width)] = (
+                REBOOT,
+                "fail" if reboot["was_outage"] else "warn",
+            )
+        return found
 
     def labels(self, width: int) -> Line:
         """The row starts with the length of the whole axis."""

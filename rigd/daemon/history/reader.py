@@ -66,20 +66,29 @@ class History:
         if until_unix_s is not None:
             end_s = min(end_s, round(until_unix_s - self.unix_s(0)))
         fitting = [step_s for step_s in STEPS_S if seconds <= most_steps * step_s] or [STEPS_S[-1]]
-        step_s = next((each for each in fitting[:-1] if self._reaches(each, end_s - seconds)), fitting[-1])
+        step_s = next(
+            (each for each in fitting[:-1] if self._reaches(each, end_s - seconds, end_s)), fitting[-1]
+        )
         steps = math.ceil(seconds / step_s)
         return Window((math.ceil(end_s / step_s) - steps) * step_s, step_s, steps)
 
-    def _reaches(self, step_s: int, start_s: int) -> bool:
-        """Returns False if a coarser tier has readings from the start of the period that this one lacks."""
-        placed = {each.boot.number: each.start_s for each in timeline.place(self._recorder.boots)}
-
-        def oldest_s(of_step_s: int) -> float:
-            found = self._store.run(historytables.oldest, of_step_s)
-            return placed.get(found[0], -math.inf) + found[1] if found else math.inf
-
-        own_s, coarser = oldest_s(step_s), STEPS_S[STEPS_S.index(step_s) + 1 :]
-        return own_s <= start_s or not any(oldest_s(each) + each <= own_s for each in coarser)
+    def _reaches(self, step_s: int, start_s: int, end_s: int) -> bool:
+        """Returns False if a coarser tier has readings of the period that this one has pruned."""
+        boots, own_s = self._recorder.boots, end_s
+        if oldest := self._store.run(historytables.oldest, step_s):
+            placed = next((each for each in timeline.place(boots) if each.boot.number == oldest[0]), None)
+            own_s = placed.start_s + oldest[1] if placed else start_s
+        return own_s <= start_s or not any(
+            self._store.run(
+                historytables.has_rows,
+                each_s,
+                boot,
+                start_s - offset_s - each_s + 1,
+                min(end_s, own_s - each_s + 1) - offset_s,
+            )
+            for each_s in STEPS_S[STEPS_S.index(step_s) + 1 :]
+            for boot, offset_s in timeline.overlapping(boots, start_s, min(end_s, own_s))
+        )
 
     async def frames(self, window: Window, uuids: Collection[str]) -> list[Frame]:
         """Returns a frame for each step, which is empty where there are no readings."""

@@ -90,6 +90,11 @@ def rows(database: sqlite3.Connection, step_s: int, boot: Boot, start_s: int, en
     ).fetchall()
 
 
+def has_rows(database: sqlite3.Connection, step_s: int, boot: Boot, start_s: int, end_s: int) -> bool:
+    query = f"SELECT 1 FROM history_{step_s} WHERE id >= ?1 + ?2 AND id < ?1 + ?3"
+    return bool(database.execute(query, (boot.number * END_S, max(0, start_s), end_s)).fetchone())
+
+
 def oldest(database: sqlite3.Connection, step_s: int) -> tuple[int, int] | None:
     """Returns the boot's number and the start of a tier's oldest row."""
     (row_id,) = database.execute(f"SELECT min(id) FROM history_{step_s}").fetchone()

@@ -83,6 +83,7 @@ class Store:
     def __init__(self, path: Path | None, boot_id: str = "") -> None:
         """Opens the database, or without a path makes an empty one in memory."""
         self.troubles: dict[str, str] = {}  # what could not be stored when last tried, and why
+        self._is_damaged = False  # True once a write has met damage, which other writes may miss.
         self.unreadable: list[str] = []  # These rows were found damaged at the start.
         # Beside the database, so that ids are not reused even after that was lost or restored.
         self._last_id_file = path.with_name("last-job-id") if path else Path(os.devnull)
@@ -125,12 +126,13 @@ class Store:
             if what not in self.troubles:
                 log.warning("cannot store %s: %s", what, error)
             self.troubles[what] = str(error)
+            self._is_damaged |= type(error) is sqlite3.DatabaseError
         else:
             self.troubles.pop(what, None)
 
     def forget_troubles_if_writable(self) -> None:
         """Clears the troubles once a write works, since some of the failed ones are never tried again."""
-        if self.troubles:
+        if self.troubles and not self._is_damaged:
             with suppress(sqlite3.Error):
                 self._db.execute(f"PRAGMA user_version = {len(schema.MIGRATIONS)}")
                 self.troubles = {}

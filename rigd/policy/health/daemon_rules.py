@@ -31,13 +31,18 @@ def unusable_state(error: RigError, caps_known: bool) -> Finding:
 def failed_writes(troubles: Mapping[str, str]) -> Finding:
     """Returns the finding for state that could not be stored. `troubles` maps each item to the cause."""
     why = next(iter(troubles.values()))
+    advice = (
+        "Free space in its state folder, or end the program that has its database locked. If it is neither, "
+        "restart rigd."
+    )
+    if "malformed" in why:
+        advice = "Its database is damaged. Stop rigd, and copy a backup over rigd.db or move rigd.db* aside."
     return Finding(
         "state",
         "fail",
         (),
         f"rigd cannot store {', '.join(troubles)}: {why}.",
-        "Free space in its state folder, or end the program that has its database locked. If it is neither, "
-        "restart rigd.",
+        advice,
         "The caps hold and running jobs go on. A job starts only if its start can be stored.",
     )
 

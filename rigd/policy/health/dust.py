@@ -17,7 +17,8 @@ RECENT_S = 7 * DAY_S
 EARLIER_AGES_S = 35 * DAY_S, 21 * DAY_S  # "A month ago" is the time between these ages.
 LATEST_HOURS, LEAST_HOURS = 5, 3
 MOST_MATCHES = 12
-CLEAR_RISE_C = 6
+CLEAR_RISE_C = 6  # Beyond the rise of the other cards.
+LEAST_OWN_RISE_C = 4  # It is less, since a cooler room hides part of a rise.
 LOADED_PERCENT = 50
 SAME_WATTS_SHARE, SAME_WATTS_W = 0.03, 5  # Whichever is larger applies.
 SAME_FAN_PERCENT = 3
@@ -56,7 +57,7 @@ def find_rise(uuid: str, recent: Hours, earlier: Hours) -> Rise | None:
     if len(rises) < LEAST_HOURS:
         return None
     usual = sorted(rises, key=lambda rise: rise.own_c - rise.others_c)[(len(rises) - 1) // 2]
-    return usual if usual.own_c - max(0, usual.others_c) >= CLEAR_RISE_C else None
+    return usual if usual.own_c - usual.others_c >= CLEAR_RISE_C else None
 
 
 def _has_same_watts(now: Hour, then: Hour) -> bool:
@@ -75,17 +76,17 @@ def _compare(uuid: str, hour: Mapping[str, Hour], earlier: Hours) -> Rise | None
     ]
     if len(matches) < LEAST_HOURS:
         return None
-    if now.temperature_c - statistics.median(each[uuid].temperature_c for each in matches) < CLEAR_RISE_C:
-        return Rise(now, 0, 0)
-    pairs = [
-        (now.temperature_c - each[uuid].temperature_c, statistics.median(others_c))
+    own_c = now.temperature_c - statistics.median(each[uuid].temperature_c for each in matches)
+    if own_c < LEAST_OWN_RISE_C:
+        return Rise(now, own_c, own_c)
+    beyond_others_c = [
+        now.temperature_c - each[uuid].temperature_c - statistics.median(others_c)
         for each in matches[:: max(1, len(matches) // MOST_MATCHES)]
         if (others_c := _rises_of_others_c(uuid, hour, each))
     ]
-    if len(pairs) < LEAST_HOURS:
+    if len(beyond_others_c) < LEAST_HOURS:
         return None
-    own_c, room_c = sorted(pairs, key=lambda pair: pair[0] - pair[1])[(len(pairs) - 1) // 2]
-    return Rise(now, own_c, room_c)
+    return Rise(now, own_c, own_c - statistics.median(beyond_others_c))
 
 
 def _rises_of_others_c(uuid: str, hour: Mapping[str, Hour], earlier: Mapping[str, Hour]) -> list[float]:

@@ -10,8 +10,9 @@ from rigd.model.health import Finding
 from rigd.model.readings import LARGE_BYTES, Sensors
 from rigd.policy.health.clocks import RESTING_PSTATE
 
-SETTLES_WITHIN_S = 60  # A healthy card takes up to about 45 s to reach its resting state.
+SETTLES_WITHIN_S = 60  # A healthy card stays in a working state for a while after its last load.
 LEAST_WASTE_W = 20
+SMALLEST_CONTEXT_BYTES = 2**26  # Any program that uses CUDA holds more.
 MONTH_S = 730 * 3600
 # Without another card or a past to compare with, these shares of the default limit are the draw that is too
 # high for any resting card, and the usual resting draw of a GeForce card.
@@ -23,9 +24,12 @@ ADVICE = (
 
 
 def _is_unused(card: Card, sensors: Sensors) -> bool:
-    is_empty = not sensors.processes and (sensors.memory_used_bytes or 0) < LARGE_BYTES
-    is_free = card.state in ("idle", "drained", "quarantined") and not card.probe
-    return is_free and is_empty and (sensors.processes is not None or not sensors.utilization_percent)
+    """A program in another container is not listed, and shows only by its memory and its load."""
+    is_free = card.state in ("idle", "drained", "quarantined") and not card.probe and not sensors.processes
+    used_bytes = sensors.memory_used_bytes
+    if sensors.utilization_percent:
+        return is_free and used_bytes is not None and used_bytes < SMALLEST_CONTEXT_BYTES
+    return is_free and (used_bytes or 0) < LARGE_BYTES
 
 
 class RestWatch:

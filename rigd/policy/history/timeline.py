@@ -30,6 +30,8 @@ def place(boots: Sequence[Boot]) -> Iterator[Placed]:
         earlier = boots[max(0, position - WITNESSES) : position]
         ends_s = (round(each.start_unix_s - zero_unix_s) + each.length_s for each in earlier)
         by_date_s = round(boot.start_unix_s - zero_unix_s)
+        if by_date_s > latest_s:  # The present date may be too early, and then the downtime is still right.
+            by_date_s = next_start_s - round(boots[position + 1].start_unix_s - boot.start_unix_s)
         next_start_s = min(latest_s, max([by_date_s, *(end_s for end_s in ends_s if end_s <= latest_s)]))
         yield Placed(boot, next_start_s)
 

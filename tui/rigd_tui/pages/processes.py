@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, ClassVar
 from textual.app import ComposeResult
 from textual.binding import BindingType
 
-from rigd.base import procfs
+from rigd.base import procfs, text
 from rigd.client import rows
 from rigd_tui import ink
 from rigd_tui.dialogs import Confirm
@@ -48,7 +48,7 @@ COLUMNS: tuple[Column[records.GpuProcess], ...] = (
     Column("USER", _cell("USER"), most=10),
     Column("MEMORY", _cell("MEMORY"), 9, right=True, key=lambda process: process["memory_used_bytes"]),
     Column("JOB OR CONTAINER", _cell("JOB OR CONTAINER", "cool"), most=24, drop=1),
-    Column("AGE", _cell("AGE", "dim"), 11, right=True, key=lambda process: process["age_s"], drop=2),
+    Column("AGE", _cell("AGE", "dim"), most=11, right=True, key=lambda process: process["age_s"], drop=2),
     Column("COMMAND", _cell("COMMAND"), 7, fill=1),
 )
 
@@ -118,7 +118,8 @@ class Processes(Page):
         for note in answer["notes"] if answer else ():
             lines += ink.wrap(ink.span(note, "warn"), width)
         if process := self._table.current:
-            aside = ink.span(process["container"] or rows.process_owner(process), "cool")
+            owner = rows.process_owner(process)
+            aside = None if owner == text.UNKNOWN else ink.span(owner, "cool")
             lines.append(ink.heading(f"Process {process['pid']}", width, aside))
             lines += ink.wrap(ink.span(rows.process_command(process)), width)
         return lines
