@@ -10,11 +10,13 @@ import asyncio
 import math
 import random
 import shutil
+import sqlite3
 import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -43,7 +45,7 @@ YEAR_S = 366 * DAY_S
 EVERY_TIER_FULL = ((HOUR_S, math.inf), (60, 32 * DAY_S), (10, 25 * HOUR_S), (1, HOUR_S))
 SPANS_S = {"2 min": 120, "10 min": 600, "1 h": HOUR_S, "6 h": 6 * HOUR_S, "1 d": DAY_S, "7 d": 7 * DAY_S}
 SPANS_S |= {"30 d": 30 * DAY_S, "1 y": 365 * DAY_S}
-VIRTUAL_HOURS = 3
+VIRTUAL_HOURS = 2
 
 
 def configuration(uuids: list[str]) -> Config:
@@ -109,7 +111,12 @@ class NoisyCard(virtual_rig.Card):
 
     def read(self, index: int = 0) -> Reading:
         reading, pick = super().read(index), random.randint
-        sensors = replace(reading.sensors, power_w=self.idle_w + random.random(), temperature_c=pick(30, 31))
+        sensors = replace(
+            reading.sensors,
+            power_w=self.idle_w + random.random(),
+            temperature_c=pick(30, 31),
+            utilization_percent=0,
+        )
         if self.busy:
             sensors = replace(
                 sensors,
@@ -133,7 +140,7 @@ async def measure_costs(folder: Path) -> None:
             await submission.submit(
                 world.rig, virtual_rig.OWNER, Request(str(CARDS // jobs), "none", ("job",))
             )
-        await asyncio.sleep(60)
+        await asyncio.sleep(HOUR_S + 600)  # By then the seconds that are pruned are of this kind too.
         written_bytes, cpu_s = psutil.Process().io_counters().write_chars, time.process_time()
         await asyncio.sleep(VIRTUAL_HOURS * HOUR_S)
         daily_mb = (psutil.Process().io_counters().write_chars - written_bytes) * 24 / VIRTUAL_HOURS / 1e6
@@ -144,9 +151,11 @@ async def measure_costs(folder: Path) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory(prefix="rigd-year-") as name:
         state_dir, copy = Path(name, "state"), Path(name, "copy")
-        fill(state_dir)
+        with ProcessPoolExecutor(1) as other:  # Its garbage would slow the measurements.
+            other.submit(fill, state_dir).result()
         copy.mkdir()
-        shutil.copy(state_dir / "rigd.db", copy)
+        with closing(sqlite3.connect(shutil.copy(state_dir / "rigd.db", copy))) as database, database:
+            database.execute("DELETE FROM records")  # The virtual rig has other cards.
         began = time.perf_counter()
         with rack(state_dir=state_dir) as rig:
             print(f"Start-up: {time.perf_counter() - began:.2f} s")

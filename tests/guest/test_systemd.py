@@ -17,6 +17,7 @@ from pathlib import Path
 
 VENV = Path("/home/alice/venv")
 NVIDIA_MAJOR = 195
+SIM = "/var/lib/rigd/sim"
 FANS = "[fans]\ncurve = [[0, 40]]\n"
 
 
@@ -306,7 +307,13 @@ def test_docker_gets_the_jobs_cards_and_install_spares_its_containers():
     assert (
         eventually(lambda: sh("cat /tmp/hooked || true")) == f"NVIDIA_VISIBLE_DEVICES={uuids[3]},{uuids[1]}"
     )
-    eventually(lambda: sh("docker ps --quiet"))
+    container = eventually(lambda: sh("docker ps --quiet"))
+    pid = int(sh("docker inspect --format '{{.State.Pid}}' kept"))
+    attach = f"h = Hardware('{SIM}'); h.attach(h.boards[3], {pid}, 2000)"
+    sh(f'/opt/rigd/bin/python -c "from rigd.sim.hardware import Hardware; {attach}"')
+    eventually(lambda: re.search(f"docker {container} .* sleep 999", sh("rigctl ps")))
+    assert re.search(rf"docker {container} .* \[busybox\]", sh("rigctl ps", "bob"))
+    assert json.loads(sh("rigctl report --json", "bob"))["recorded_s"] > 60
     reloads = journal().count("Reloading.")
     assert (install().returncode, journal().count("Reloading.")) == (0, reloads)
     Path("/etc/systemd/system/rigd.socket").write_text("# an earlier version\n")
