@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 WIDTH = 80
 LISTED = 8  # The most jobs, faults or reboots that get a line each.
 LEAST_GAP_S = 60
+MOST_CHARACTERS = 160  # Of one job's outcome or one fault.
 _OUTCOMES = ("succeeded", "failed", "timed_out", "lost", "cancelled")
 
 
@@ -28,6 +29,10 @@ def lines(report: "records.ReportAnswer") -> list[str]:
         )
     parts = _jobs(report), _troubles(report), _cards(report["gpus"]), _budgets(report), _energy(report)
     return [text.printable(line) for part in (found, *parts) for line in part]
+
+
+def _shorten(words: str) -> str:
+    return words if len(words) <= MOST_CHARACTERS else f"{words[: MOST_CHARACTERS - 3]}..."
 
 
 def _count(counts: dict[str, int], order: Sequence[str]) -> str:
@@ -48,7 +53,7 @@ def _jobs(report: "records.ReportAnswer") -> Iterator[str]:
             f"job {job['id']}",
             job["name"],
             job["user"],
-            _outcome(job),
+            _shorten(_outcome(job)),
         )
         for job in sorted(failures_last[-LISTED:], key=lambda job: job["ended_unix_s"] or 0)
     ]
@@ -72,12 +77,14 @@ def _troubles(report: "records.ReportAnswer") -> Iterator[str]:
     timed += [(event["at_unix_s"], event["message"]) for event in gravest_last[-LISTED:]]
     whens = [text.past_moment(at_unix_s) for at_unix_s, _ in sorted(timed)]
     for when, (_, words) in zip(whens, sorted(timed), strict=True):
-        yield f"  {when:{max(map(len, whens))}}  {words}"
+        yield f"  {when:{max(map(len, whens))}}  {_shorten(words)}"
     since = time.strftime("%FT%H:%M", time.localtime(report["since_unix_s"]))
     yield from _more(report["fault_count"] + len(reboots) - len(timed), f"events --since {since}")
     if findings := report["findings"]:
         yield "Standing now, with advice in `rigctl health`:"
-        yield from (f"  {each['severity'].upper():4}  {each['message']}" for each in findings[:LISTED])
+        yield from (
+            f"  {each['severity'].upper():4}  {_shorten(each['message'])}" for each in findings[:LISTED]
+        )
         yield from _more(len(findings) - LISTED, "health")
 
 

@@ -15,7 +15,6 @@ from rigd.host import hostfacts
 from rigd.model.cards import Card, name_cards
 from rigd.model.energy import Draw
 from rigd.model.history import Frame
-from rigd.model.power import Budget
 from rigd.policy.health import fan_rules
 from rigd.policy.history import sampling
 from rigd.policy.jobs.placement import bus_ids
@@ -86,6 +85,7 @@ class Loop:
                 failure = fan_rules.stuck_at_fixed_speed(tuple(bus_ids(stuck)), name_cards(stuck))
                 rig.events.record("health", failure.message, failure.gpus, finding=failure)
             self._save_vitals(cards, stopped=True)
+            self._record_history(cards, is_last=True)
             self._look_after_files()
         if failure:
             raise RigError(failure.message, failure.advice)
@@ -109,7 +109,8 @@ class Loop:
                     await self._start_ready_jobs(writes_deadline_s)
             with self._phase("keeping records"):
                 self._keep_records(cards or rig.cards())
-            with self._phase("reading the history"):
+            with self._phase("keeping the history"):
+                self._record_history(cards or rig.cards())
                 if rig.trends.advance():
                     rig.review()
                 self._daily_report.advance()
@@ -194,13 +195,15 @@ class Loop:
     def _save_vitals(self, cards: list[Card], stopped: bool = False) -> None:
         rig = self._rig
         circuits, psus = rig.power.budget_use(cards)
-        rig.recorder.record(lambda: self._sample(cards, circuits, psus), *rig.meter.take_recent())
-        rig.recorder.save(is_last=stopped)
         draws_w = [card.power_w for card in cards if card.power_w is not None]
         draw = Draw(time.time(), sum(draws_w) if draws_w else None, tuple(circuits), tuple(psus))
         rig.meter.save(draw, rig.jobs.open_jobs("running"), rig.outages.least_job_w(), stopped)
 
-    def _sample(self, cards: list[Card], circuits: list[Budget], psus: list[Budget]) -> Frame:
+    def _record_history(self, cards: list[Card], is_last: bool = False) -> None:
+        self._rig.recorder.record(lambda: self._sample(cards), *self._rig.meter.take_recent())
+        self._rig.recorder.save(is_last)
+
+    def _sample(self, cards: list[Card]) -> Frame:
         rig = self._rig
         latest = max(rig.jobs.open_jobs("running"), key=lambda job: job.started_unix_s or 0, default=None)
         seen = sampling.Incidents(
@@ -209,4 +212,4 @@ class Loop:
             rig.recorder.faults,
             latest.id if latest else None,
         )
-        return sampling.sample(cards, circuits, psus, seen)
+        return sampling.sample(cards, *rig.power.budget_use(cards), seen)

@@ -20,6 +20,7 @@ from rigd.policy.history.tiers import DAY_S
 from rigd.policy.power import bill
 
 MOST_JOBS = MOST_FAULTS = 100
+MOST_BYTES_SENT = 4000  # Push services such as ntfy refuse a longer message.
 _OPEN_STATES: tuple[JobState, ...] = ("running", "queued", "held")
 _NOTES = ("dust",)  # These findings are shown although they are no warnings.
 
@@ -102,6 +103,7 @@ class DailyReport:
         if today != self._sent.day and clock >= rig.config.report.at:
             report: Any = msgspec.to_builtins(make(rig, DAY_S, Job.for_others))
             message = "\n".join(reporttext.lines(report | {"simulated": rig.simulated}))
+            message = message.encode()[:MOST_BYTES_SENT].decode(errors="ignore")
             rig.notifier.offer(Event(0, "report", message, (), None, now_unix_s, now_unix_s))
             rig.notifier.save(rig.store)
             self._sent = ReportSent(today)

@@ -1,5 +1,6 @@
 """The stored readings, through the daemon."""
 
+import re
 import sqlite3
 import time
 from contextlib import closing
@@ -228,7 +229,7 @@ def test_a_power_cut_is_a_finding_with_the_readings_before_it(rig, stranger):
     time.sleep(7200)
     evidence = rig.start().blamed("outage")["evidence"]
     assert "earlier: circuit garage 56 of 2,944 W, all cards 50 of" in evidence[0]
-    assert evidence[2].startswith("last reading: circuit garage 357 of 2,944 W, all cards 321 of 600 W")
+    assert re.match("last reading, at .*: circuit garage 357 of 2,944 W, all cards 321 of 600 W", evidence[2])
     assert rig.events("outage")[0]["finding"]["evidence"] == evidence
     time.sleep(5)
     assert (rig.events("health"), len(rig.events("reboot"))) == ([], 1)
@@ -246,7 +247,7 @@ def test_a_lost_card_keeps_the_readings_before_it_across_a_reboot(rig, stranger)
     time.sleep(70)
     *_, minute, _, last, peaks = rig.reboot().findings("fail")[0]["evidence"]
     assert minute.startswith("1 min earlier: 296 of 300 W, 65 C, fan 65%, load 97%")
-    assert last.startswith("last reading: 296 of 300 W, 85 C")
+    assert re.match("last reading, at .*: 296 of 300 W, 85 C", last)
     assert "85 C" in peaks and "link errors" in peaks and "throttled for" in peaks
 
 

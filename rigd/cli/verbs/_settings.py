@@ -76,6 +76,8 @@ def describe(config: Config) -> Iterator[str]:
     yield from (_budget(group, len(kind) == 1) for kind in (config.circuits, config.psus) for group in kind)
     yield from (_schedule(each, energy.currency) for each in config.schedules)
     yield from (f"notify through {each.command[0]} on: {', '.join(each.on)}" for each in config.notify)
+    if any("report" in each.on for each in config.notify):
+        yield f"the daily report is sent at {config.report.at}"
 
 
 def warnings(config: Config, rig: CardIds) -> Iterator[str]:

@@ -134,13 +134,16 @@ class History:
         return found
 
     def lead_up(self, uuid: str, before_this_boot: bool = False) -> tuple[str, ...]:
-        """Describes the last readings of a card or of the rig. A database that fails gives none."""
+        """Describes the last readings of a card or of the rig. A failing database counts as having none."""
         for boot in self._recorder.boots[-2:-1] if before_this_boot else [self._recorder.boot]:
             with suppress(sqlite3.Error):
                 rows = self._rows(1, boot, boot.length_s - leadup.SPAN_S, END_S)
-                samples = [(second, historytables.decode(content, boot, [uuid])) for second, content in rows]
+                samples = [
+                    (boot.start_unix_s + second, historytables.decode(content, boot, [uuid]))
+                    for second, content in rows
+                ]
                 return leadup.describe(samples, uuid)
-        return ()
+        return leadup.describe([], uuid)
 
     def _rows(self, step_s: int, boot: Boot, start_s: int, end_s: int) -> list[Row]:
         rows = self._store.run(historytables.rows, step_s, boot, start_s, end_s)

@@ -111,9 +111,7 @@ class Recorder:
         until_s = self._unsaved[len(batch)][0] if len(self._unsaved) > len(batch) else self.boot.length_s
         added = {1: len(batch), **historytables.roll_up(database, self.boot, until_s)}
         historytables.save_boot(database, self.boot)
-        if (
-            self._store.is_short_of_space
-        ):  # New rows take the place of the oldest, and the file stops growing.
+        if self._store.is_short_of_space:  # New rows replace the oldest, so the file stops growing.
             for step_s in STEPS_S:
                 before = timeline.cutoff(self.boots, LEAST_ROWS * step_s)
                 historytables.delete_oldest(database, step_s, before, added[step_s])

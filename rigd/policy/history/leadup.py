@@ -10,17 +10,18 @@ SPAN_S = 300
 MOMENTS_S = (60, 10, 0)  # The readings are shown for this long before the last one.
 
 
-def describe(samples: Sequence[tuple[int, Frame]], uuid: str) -> tuple[str, ...]:
-    """Takes the latest samples with their seconds. ALL_CARDS stands for the rig, and adds its budgets."""
+def describe(samples: Sequence[tuple[float, Frame]], uuid: str) -> tuple[str, ...]:
+    """Takes the latest samples with their Unix times. ALL_CARDS stands for the rig, and adds its budgets."""
     answered = [(second, frame) for second, frame in samples if frame.cards.get(uuid, CardRecord()).seconds]
     if not answered:
-        return ()
-    last_s, shown = answered[-1][0], dict[int, Frame]()
+        return ("no readings are stored from just before it",)
+    last_s, shown = answered[-1][0], dict[float, Frame]()
     for before_s in MOMENTS_S:
-        shown.update([each for each in answered if each[0] <= last_s - before_s][-1:])
+        shown.update([each for each in answered if round(last_s - each[0]) >= before_s][-1:])
+    last = f"last reading, at {text.timestamp(last_s)}"
     lines = [
-        f"{f'{text.period(last_s - second)} earlier' if second < last_s else 'last reading'}: "
-        + _describe_frame(frame, frame.cards[uuid].mean, uuid)
+        (f"{text.period(last_s - second)} earlier" if second < last_s else last)
+        + f": {_describe_frame(frame, frame.cards[uuid].mean, uuid)}"
         for second, frame in shown.items()
     ]
     whole = merge([frame for _, frame in samples])
