@@ -1,7 +1,8 @@
 """A report as lines of text, for `rigctl report` and for the daily notification."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from rigd.base import text
@@ -14,6 +15,7 @@ WIDTH = 80
 LISTED = 8  # The most jobs, faults or reboots that get a line each.
 LEAST_GAP_S = 60
 MOST_CHARACTERS = 160  # Of one job's outcome or one fault.
+_SEVERITIES = (("fail", "failure"), ("warn", "warning"), ("info", "note"))
 _OUTCOMES = ("succeeded", "failed", "timed_out", "lost", "cancelled")
 
 
@@ -80,12 +82,17 @@ def _troubles(report: "records.ReportAnswer") -> Iterator[str]:
         yield f"  {when:{max(map(len, whens))}}  {_shorten(words)}"
     since = time.strftime("%FT%H:%M", time.localtime(report["since_unix_s"]))
     yield from _more(report["fault_count"] + len(reboots) - len(timed), f"events --since {since}")
-    if findings := report["findings"]:
-        yield "Standing now, with advice in `rigctl health`:"
-        yield from (
-            f"  {each['severity'].upper():4}  {_shorten(each['message'])}" for each in findings[:LISTED]
-        )
-        yield from _more(len(findings) - LISTED, "health")
+    yield from _findings(report["findings"], {words for _, words in timed})
+
+
+def _findings(findings: Sequence["records.Finding"], said: Collection[str]) -> Iterator[str]:
+    """Counts the findings that still stand, and lists those that the report has not had as faults."""
+    if findings:
+        severities = Counter[str](each["severity"] for each in findings)
+        counts = (text.counted(severities[key], noun) for key, noun in _SEVERITIES if severities[key])
+        yield f"Health now: {', '.join(counts)}. `rigctl health` has the advice."
+        others = [each["message"] for each in findings if each["message"] not in said]
+        yield from (f"  {_shorten(message)}" for message in others[:LISTED])
 
 
 def _gravity(event: "records.Event") -> bool:

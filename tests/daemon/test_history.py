@@ -237,6 +237,18 @@ def test_a_power_cut_is_a_finding_with_the_readings_before_it(rig, stranger):
     eventually(lambda: not rig.findings())
 
 
+@pytest.mark.parametrize("idle_s", [70, 74, 78])
+def test_the_surge_that_trips_a_breaker_is_on_disk_at_once(rig, stranger, idle_s):
+    rig.hold("end", 2)
+    time.sleep(idle_s)
+    rig.occupy(0, stranger.pid)
+    time.sleep(1.2)
+    rig.stop(kill=True)
+    stranger.kill()
+    rig.hardware.power_cycle()
+    assert rig.start().json("report")["gpus"][0]["peak_power_w"] == BUSY_W
+
+
 def test_a_lost_card_keeps_the_readings_before_it_across_a_reboot(rig, stranger):
     rig.occupy(1, stranger.pid)
     time.sleep(70)

@@ -1,4 +1,3 @@
-import math
 from typing import TYPE_CHECKING
 
 from rigd.base.options import Parser
@@ -32,7 +31,7 @@ def build_parser() -> Parser:
 def main(arguments: list[str]) -> int:
     options = build_parser().parse_args(arguments)
     report: records.ReportAnswer = Client(options.socket).call(
-        "GET", "report", seconds=math.ceil(options.since)
+        "GET", "report", seconds=max(1, int(options.since))
     )
     if options.json:
         print_json(report)

@@ -43,6 +43,8 @@ class Recorder:
         self._latest: tuple[int, Frame] | None = None  # The sample whose length is not known yet.
         self._stands_until_s = 0
         self._is_urgent = False  # True if an unsaved sample has load or a fault.
+        self._surges = sampling.SurgeWatch()
+        self._is_alarming = False  # True if the latest sample may be the last before a power cut.
         self._saved_s = self._pruned_s = -math.inf
 
     def now_s(self) -> int:
@@ -53,7 +55,7 @@ class Recorder:
 
     def sampled_until_s(self) -> int:
         """Returns the end of the latest sample, or nearly the present if sampling has stopped."""
-        return max(self._latest[0] + 1 if self._latest else 0, self.now_s() - LATE_PASS_S)
+        return max(self._latest[0] + 1 if self._latest else self.boot.length_s, self.now_s() - LATE_PASS_S)
 
     def note(self, event: Event) -> None:
         if (event.is_fault or event.is_failure) and event.kind != "outage":  # That is marked as a reboot.
@@ -72,6 +74,7 @@ class Recorder:
         else:
             self._finish_sample(now_s)
             sample, self.faults, self._stands_until_s = take_sample(), [], now_s
+            self._is_alarming = self._surges.is_alarming(sample)
         cards_used, wall_used = sample.cards_used + cards_used, sample.wall_used + wall_used
         self._latest = now_s, replace(sample, cards_used=cards_used, wall_used=wall_used)
 
@@ -91,7 +94,8 @@ class Recorder:
     def save(self, is_last: bool = False) -> None:
         """Stores the samples if that is due. Call it in each pass, and with `is_last` as the daemon stops."""
         now_s = self.now_s()
-        if is_last and self._latest:
+        if (is_last or self._is_alarming) and self._latest:
+            self._is_alarming = False
             self._finish_sample(self._latest[0] + 1)
         elif now_s - self._saved_s < (SAVE_BUSY_S if self._is_urgent else SAVE_IDLE_S):
             return

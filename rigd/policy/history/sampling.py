@@ -1,5 +1,6 @@
 """Makes a frame of one second from the rig as it stands."""
 
+from collections import deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from rigd.model.power import Budget
 from rigd.model.readings import LARGE_BYTES
 from rigd.policy.history.merging import RATE_STEP, WATT_STEP, peak_of, rounded, sum_of
 
+SURGE_SAMPLES, SURGE_FACTOR, SURGE_W = 60, 1.1, 50
 _SILENT = ("unresponsive", "lost", "missing", "unmanaged")  # An unresponsive card shows its last readings.
 
 
@@ -56,6 +58,21 @@ def is_eventful(frame: Frame) -> bool:
     whole = frame.cards[ALL_CARDS]
     is_working = any(_is_working(card.mean) for card in frame.cards.values())
     return bool(is_working or whole.job_id or whole.faults or whole.link_errors)
+
+
+class SurgeWatch:
+    """Picks out the samples that a power cut or a crash is most likely to follow."""
+
+    def __init__(self) -> None:
+        self._recent_w: deque[float] = deque(maxlen=SURGE_SAMPLES)
+
+    def is_alarming(self, frame: Frame) -> bool:
+        """Returns True for a fault, and for a draw well above that of all recent samples."""
+        whole = frame.cards[ALL_CARDS]
+        draw_w = whole.mean.power_w or 0
+        is_surge = draw_w > SURGE_FACTOR * max(self._recent_w, default=draw_w) + SURGE_W
+        self._recent_w.append(draw_w)
+        return is_surge or bool(whole.faults)
 
 
 def _is_working(gauges: Gauges) -> bool:
