@@ -109,6 +109,8 @@ def time_views(rig: Rack) -> None:
 class NoisyCard(virtual_rig.Card):
     """A card whose readings vary, and so do not compress better than real ones."""
 
+    swing_w = 0
+
     def read(self, index: int = 0) -> Reading:
         reading, pick = super().read(index), random.randint
         sensors = replace(
@@ -120,7 +122,7 @@ class NoisyCard(virtual_rig.Card):
         if self.busy:
             sensors = replace(
                 sensors,
-                power_w=self.limit_w - 20 * random.random(),
+                power_w=self.limit_w - self.swing_w * random.random(),
                 temperature_c=pick(65, 70),
                 fan_percent=pick(60, 65),
                 sm_clock_mhz=15 * pick(110, 120),
@@ -135,10 +137,11 @@ async def measure_costs(folder: Path) -> None:
     cards: list[virtual_rig.Card] = [NoisyCard(index, 150, 450, 450, 20, 450) for index in range(CARDS)]
     world = virtual_rig.World(cards, configuration([c.uuid for c in cards]), folder, random.Random(0))
     await world.start_daemon()
-    for state, jobs in (("Idle", 0), ("Busy with four jobs", 4)):
-        for _ in range(jobs):
+    for state, new_jobs, swing_w in (("Idle", 0, 0), ("Four jobs", 4, 20), ("With a swinging draw", 0, 150)):
+        NoisyCard.swing_w = swing_w
+        for _ in range(new_jobs):
             await submission.submit(
-                world.rig, virtual_rig.OWNER, Request(str(CARDS // jobs), "none", ("job",))
+                world.rig, virtual_rig.OWNER, Request(str(CARDS // new_jobs), "none", ("job",))
             )
         await asyncio.sleep(HOUR_S + 600)  # By then the seconds that are pruned are of this kind too.
         written_bytes, cpu_s = psutil.Process().io_counters().write_chars, time.process_time()
@@ -155,7 +158,8 @@ def main() -> None:
             other.submit(fill, state_dir).result()
         copy.mkdir()
         with closing(sqlite3.connect(shutil.copy(state_dir / "rigd.db", copy))) as database, database:
-            database.execute("DELETE FROM records")  # The virtual rig has other cards.
+            # The virtual rig has other cards.
+            database.execute("DELETE FROM records WHERE name IN ('ledger', 'logbook', 'vitals')")
         began = time.perf_counter()
         with rack(state_dir=state_dir) as rig:
             print(f"Start-up: {time.perf_counter() - began:.2f} s")

@@ -249,6 +249,17 @@ def test_the_surge_that_trips_a_breaker_is_on_disk_at_once(rig, stranger, idle_s
     assert rig.start().json("report")["gpus"][0]["peak_power_w"] == BUSY_W
 
 
+def test_a_swinging_draw_is_not_written_every_second(rig, stranger, monkeypatch):
+    rig.hold("end", 2)
+    saved_at, save = [], store.Store.save_vitals
+    monkeypatch.setattr(store.Store, "save_vitals", lambda *all: (saved_at.append(time.time()), save(*all)))
+    for second in range(200):
+        rig.hardware.attach(rig.hardware.boards[0], stranger.pid, 8000, 97 if second % 2 else 10)
+        time.sleep(1)
+    assert saved_at[10] - saved_at[0] < 12  # The first changes are stored at once.
+    assert 9 <= sum(at > time.time() - 100 for at in saved_at) <= 14
+
+
 def test_a_lost_card_keeps_the_readings_before_it_across_a_reboot(rig, stranger):
     rig.occupy(1, stranger.pid)
     time.sleep(70)

@@ -1,5 +1,6 @@
 """Meters the cards, and keeps the rig's last known draw on disk."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,8 @@ from rigd.policy.power import bill, energy
 from rigd.policy.power.bill import Days
 
 SAVE_EVERY_S, SAVE_IDLE_S = 30, 120
+# A draw that keeps swinging would wear the disk, so after a burst of changes it is stored less often.
+MOVES_AT_ONCE, MOVE_EVERY_S = 20, 10
 _STORED_AS = "the energy used"
 MOST_JOBS_LISTED = 20_000
 
@@ -34,6 +37,7 @@ class Meter:
         self._unsaved = energytables.Unsaved()
         self._recent = [Used(), Used()]  # At the cards and at the wall, since the history last took it.
         self._is_loaded = False
+        self._next_move_at = -math.inf
         self._month: tuple[str, dict[int, float]] | None = None  # Each user's stored joules in a month.
         self._saved: tuple[float, Draw, object] | None = None
 
@@ -79,12 +83,13 @@ class Meter:
         now, jobs = time.monotonic(), ([job.id for job in running], least_job_w)
         if self._saved and not stopped:
             saved_at, saved_draw, saved_jobs = self._saved
-            if (
-                now - saved_at < (SAVE_EVERY_S if running or self._is_loaded else SAVE_IDLE_S)
-                and jobs == saved_jobs
-                and not energy.has_moved(saved_draw, draw)
-            ):
-                return
+            every_s = SAVE_EVERY_S if running or self._is_loaded else SAVE_IDLE_S
+            if now - saved_at < every_s and jobs == saved_jobs:
+                if not energy.has_moved(saved_draw, draw) or self._next_move_at > now:
+                    return
+                self._next_move_at = (
+                    max(self._next_move_at, now - MOVES_AT_ONCE * MOVE_EVERY_S) + MOVE_EVERY_S
+                )
         with self._store.attempting(_STORED_AS):
             vitals = Vitals(self._boot_id, stopped, draw, self._marks, least_job_w)
             self._store.save_vitals(vitals, self._unsaved, running)

@@ -1,6 +1,6 @@
 """Makes a frame of one second from the rig as it stands."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -64,14 +64,19 @@ class SurgeWatch:
     """Picks out the samples that a power cut or a crash is most likely to follow."""
 
     def __init__(self) -> None:
-        self._recent_w: deque[float] = deque(maxlen=SURGE_SAMPLES)
+        self._recent_w: dict[tuple[str, str], deque[float]] = defaultdict(lambda: deque(maxlen=SURGE_SAMPLES))
 
     def is_alarming(self, frame: Frame) -> bool:
-        """Returns True for a fault, and for a draw well above that of all recent samples."""
+        """Returns True for a fault, and if the rig or a budget draws well above all its recent samples."""
         whole = frame.cards[ALL_CARDS]
-        draw_w = whole.mean.power_w or 0
-        is_surge = draw_w > SURGE_FACTOR * max(self._recent_w, default=draw_w) + SURGE_W
-        self._recent_w.append(draw_w)
+        draws_w = {("rig", ""): whole.mean.power_w}
+        for kind, budgets in (("circuit", frame.circuits), ("supply", frame.psus)):
+            draws_w |= {(kind, name): budget.draw_w for name, budget in budgets.items()}
+        is_surge = False
+        for key, draw_w in draws_w.items():
+            if draw_w is not None:
+                is_surge |= draw_w > SURGE_FACTOR * max(self._recent_w[key], default=draw_w) + SURGE_W
+                self._recent_w[key].append(draw_w)
         return is_surge or bool(whole.faults)
 
 
