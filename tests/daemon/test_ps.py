@@ -30,7 +30,7 @@ def test_ps_lists_jobs_strangers_and_desktops_once_each(start):
     assert 0 <= other["age_s"] < 60 and other["user"] == own["user"]
     assert (desktop["is_graphics"], desktop["command"], desktop["age_s"]) == (True, None, None)
     assert "job 1 (train)" in shown and "'a b\\x1b[2J'" in shown
-    assert stranger.pid not in [each["pid"] for each in rig.json("ps")["processes"]]
+    eventually(lambda: stranger.pid not in [each["pid"] for each in rig.json("ps")["processes"]], 5)
     assert_refused(rig.ctl("ps", "--gpus", 9), 2, "no card 9")
 
 

@@ -10,6 +10,7 @@ import sysconfig
 import pytest
 
 from support.harness import ROOT, assert_refused, eventually, run, until
+from support.terminal import Terminal
 
 ALICE, BOB = 61001, 61002
 ADMINS = grp.getgrall()[-1]  # any group will do, and a test should not create one
@@ -100,6 +101,24 @@ def test_a_command_line_is_shown_only_to_its_user_and_to_root(shared_rig):
                     True,
                     False,
                 )
+        finally:
+            process.kill()
+
+
+def test_the_dashboard_signals_only_what_its_user_could_kill(shared_rig):
+    rig = shared_rig
+    env = rig.env(PYTHONPATH=f"{ROOT}:{ROOT / 'tui'}:{sysconfig.get_path('purelib')}")
+    with subprocess.Popen(["sleep", "170"], user=ALICE, group=ALICE) as process:
+        try:
+            rig.occupy(0, process.pid)
+            for uid, row, outcome in ((BOB, "[sleep]", "Ask them"), (ALICE, "sleep 170", "Sent SIGKILL")):
+                assert process.poll() is None
+                become = ["setpriv", "--reuid", uid, "--regid", uid, "--clear-groups"]
+                with Terminal([*become, *RIGCTL, "top"], env) as terminal:
+                    for keys, words in (("", "STATE"), ("7", row), ("X", "Send SIGKILL"), ("y", outcome)):
+                        terminal.type(keys)
+                        terminal.wait_for(words)
+            assert process.wait(5) == -9
         finally:
             process.kill()
 

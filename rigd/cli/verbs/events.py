@@ -37,9 +37,8 @@ def build_parser() -> Parser:
         help=f"the latest N (default: {USUAL_LINES}, or all with --since)",
     )
     parser.add_argument("--since", metavar="WHEN", type=moments.age_s, help=moments.SINCE_HELP)
-    parser.add_argument(
-        "--gpus", "--gpu", "--card", metavar="CARDS", action="append", help="only the events of these cards"
-    )
+    parser.add_argument("--gpus", metavar="CARDS", action="append", help="only the events of these cards")
+    parser.add_argument("--card", metavar="CARDS", dest="gpus", action="append", help="the same")
     parser.add_argument("--job", metavar="ID", type=whole_number, help="only the events of this job")
     parser.add_argument("--kind", metavar="KINDS", action="append", help="only these kinds, like health,job")
     return parser

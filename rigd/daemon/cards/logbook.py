@@ -103,12 +103,8 @@ class LogbookKeeper:
 
     def unrepaired(self, seen: Sighting) -> list[LogbookEntry]:
         """Returns the latest entry of each fault that this card's link has had in this slot."""
-        latest = self._link_faults.get(seen.uuid)
-        return (
-            [each for each in latest.values() if each.fault and each.place == self._place(seen)]
-            if latest
-            else []
-        )
+        latest = self._link_faults.get(seen.uuid, {}).values()
+        return [each for each in latest if each.fault and each.place == self._place(seen)]
 
     def add_repair(self, seen: Sighting, fault: str | None, proof: str) -> None:
         self._add(self._entry(seen, "repair", proof, repairs=fault))

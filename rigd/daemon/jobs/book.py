@@ -238,7 +238,9 @@ class Jobs:
             jobs = text.numbered("job", (each.id for each, _ in news))[:MOST_CHARACTERS]
             message = f"{jobs}: {words if all(words == other for _, other in news) else job.state}"
         job_ids = [each.id for each, _ in news] if len(news) > 1 else []
-        self._events.record("job", message, gpus, job.id, None, is_failure, job.ended, job_ids)
+        self._events.record(
+            "job", message, gpus, job.id, is_failure=is_failure, is_ending=job.ended, job_ids=job_ids
+        )
 
 
 def _describe_run(job: Job) -> str:

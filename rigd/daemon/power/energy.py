@@ -165,9 +165,8 @@ class Meter:
         return energy.priced(self._config(), start + to_unix_s, end + to_unix_s, mean_w)
 
     def _add(self, start: float, end: float, cards_w: float, wall_w: float) -> None:
-        for place, (totals, mean_w) in enumerate(
-            ((self._unsaved.cards, cards_w), (self._unsaved.wall, wall_w))
-        ):
+        places = (self._unsaved.cards, cards_w), (self._unsaved.wall, wall_w)
+        for place, (totals, mean_w) in enumerate(places):
             for day, used in self._priced(start, end, mean_w):
                 totals[day] += used
                 if end - start <= energy.LONGEST_GAP_S:  # In the history, a longer gap has no energy.
