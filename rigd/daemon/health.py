@@ -18,7 +18,7 @@ from rigd.host.kernellog import KernelLog
 from rigd.model.cards import Card
 from rigd.model.health import FanReport, Finding, HostFacts, OomKill
 from rigd.model.readings import Fault, Sighting
-from rigd.policy.health import findings, incidents, recovery, repairs, repeats
+from rigd.policy.health import findings, incidents, recovery, repairs, repeats, resting
 from rigd.policy.health.clocks import ClockWatch
 from rigd.policy.health.errors import NewErrors, Source, Tallies, Tally
 from rigd.policy.health.facts import Facts
@@ -187,7 +187,8 @@ class Health:
     def _announce(self, facts: Facts) -> None:
         for finding in self._announcer.news(self.findings, facts.now):
             self._events.record("health", finding.message, finding.gpus, finding=finding)
-        for check, bus_ids in self._announcer.cleared(facts.now).items():
+        awake = [bus_id for bus_id, seen in facts.sightings.items() if resting.is_awake(seen.sensors)]
+        for check, bus_ids in self._announcer.cleared(facts.now, awake).items():
             what = (
                 "the incident is over" if check == findings.INCIDENT else f"the check `{check}` passes again"
             )

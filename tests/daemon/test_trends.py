@@ -81,6 +81,20 @@ def test_a_card_that_does_not_rest_is_found_with_its_cost(start, stranger):
     assert rig.findings() == []
 
 
+def test_a_card_that_does_not_rest_is_announced_once_however_many_jobs_it_runs(start, stranger):
+    rig = start(cards_toml(2))
+    rig.sim("restless", 1)
+    time.sleep(70)
+    rig.occupy(1, stranger.pid)
+    time.sleep(70)
+    stranger.kill()
+    rig.stop(), rig.start()
+    time.sleep(70)
+    assert (len(rig.findings()), len(rig.events("health")), rig.events("recovered")) == (1, 1, [])
+    rig.sim("clear")
+    assert "idle_power" in eventually(lambda: rig.events("recovered"))[0]["message"]
+
+
 @pytest.mark.parametrize(
     ("days", "draw_w", "source"), [(31, 60, "rested before at 25"), (0, 112, "usually rests"), (0, 60, None)]
 )

@@ -1,6 +1,6 @@
 """All the rules together, and which of their findings are news."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from rigd.model.cards import Card
 from rigd.model.health import GRAVITY, Finding, Severity
@@ -70,8 +70,11 @@ class Announcer:
                 self._announced.update(dict.fromkeys(fresh, finding.severity))
                 yield finding
 
-    def cleared(self, now: float) -> dict[str, list[str]]:
-        """Returns the checks that have passed again, each with its cards. Call it after `news`."""
+    def cleared(self, now: float, awake: Collection[str]) -> dict[str, list[str]]:
+        """Returns the checks that have passed again, each with its cards. Call it after `news`.
+
+        `awake` has the cards that are in a working power state.
+        """
         gone = self._announced.keys() - self._first_seen.keys()
         self._gone_since = {key: self._gone_since.get(key, now) for key in gone}
         found: dict[str, list[str]] = {}
@@ -79,6 +82,8 @@ class Announcer:
             topic, _, bus_id = key.partition(" ")
             if "driver" in self._first_seen or f"unresponsive {bus_id}" in self._first_seen:
                 continue  # A card that cannot be seen has not recovered.
+            if topic == "idle_power" and bus_id in awake:
+                continue  # A job only hides that the card does not rest, and its end is no news.
             del self._announced[key]
             # Otherwise it has become part of that incident.
             if f"{INCIDENT} {bus_id}" not in self._first_seen:

@@ -23,6 +23,10 @@ ADVICE = (
 )
 
 
+def is_awake(sensors: Sensors) -> bool:
+    return sensors.pstate is not None and sensors.pstate < RESTING_PSTATE
+
+
 def _is_unused(card: Card, sensors: Sensors) -> bool:
     """A program in another container is not listed, and shows only by its memory and its load."""
     is_free = card.state in ("idle", "drained", "quarantined") and not card.probe and not sensors.processes
@@ -45,7 +49,7 @@ class RestWatch:
     ) -> Iterator[Finding]:
         """Call it in each pass. `rested_w` has the lowest draw in the history of each card, by UUID."""
         unused = [(card, sensors) for card, sensors in cards if sensors.power_w and _is_unused(card, sensors)]
-        awake = [(c, s) for c, s in unused if s.pstate is not None and s.pstate < RESTING_PSTATE]
+        awake = [(card, sensors) for card, sensors in unused if is_awake(sensors)]
         self._awake_since = {card.bus_id: self._awake_since.get(card.bus_id, now) for card, _ in awake}
         for card, sensors in awake:
             if now - self._awake_since[card.bus_id] < SETTLES_WITHIN_S:
