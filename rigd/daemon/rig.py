@@ -102,7 +102,7 @@ class Rig:
         self.history = History(store, self.recorder)
         self.trends = Trends(self.history)
         self.command_reader = CommandReader()
-        self.events = events = Events(store, self._spread, self._uuids_of)
+        self.events = events = Events(store, self._on_new_event, self._uuids_of)
         self.scheduled = Scheduled(events)
         self.host_load: HostLoad | None = None
         self.inventory = Inventory(base.nvml, Sysfs(machine.sysfs_root), self._resumed)
@@ -153,7 +153,7 @@ class Rig:
     def _uuids_of(self, bus_ids: Sequence[str]) -> list[str]:
         return [seen.uuid for seen in self.inventory.sightings if seen.uuid and seen.bus_id in bus_ids]
 
-    def _spread(self, event: Event) -> None:
+    def _on_new_event(self, event: Event) -> None:
         self.recorder.note(event)
         self.notifier.offer(event)
         self.notifier.save(self.store)

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from rigd.daemon.store import historytables
 from rigd.daemon.store.historytables import Row
+from rigd.daemon.store.steadyclock import since_boot_s
 from rigd.daemon.store.store import Store
 from rigd.model.energy import Used
 from rigd.model.events import Event
@@ -25,14 +26,10 @@ LEAST_ROWS = 360  # Each tier may grow to this many rows even on a disk that is 
 _STORED_AS = "the history of the readings"
 
 
-def _since_boot_s() -> float:
-    return time.clock_gettime(time.CLOCK_BOOTTIME)
-
-
 class Recorder:
     def __init__(self, store: Store, boot_id: str) -> None:
         self.boots = store.run(historytables.boots)  # The present one comes last.
-        last, origin_s = self.boots[-1] if self.boots else None, int(_since_boot_s())
+        last, origin_s = self.boots[-1] if self.boots else None, int(since_boot_s())
         if not (last and last.boot_id == boot_id and origin_s >= last.origin_s + last.length_s - 1):
             self.boots.append(Boot(store.run(historytables.next_boot_number), boot_id, origin_s, time.time()))
         self.boot = self.boots[-1]
@@ -49,7 +46,7 @@ class Recorder:
 
     def now_s(self) -> int:
         """Returns the present second of this boot, and dates the boot by the clock as it is now."""
-        elapsed_s = _since_boot_s() - self.boot.origin_s
+        elapsed_s = since_boot_s() - self.boot.origin_s
         self.boot.start_unix_s = time.time() - elapsed_s
         return int(elapsed_s)
 

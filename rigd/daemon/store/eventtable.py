@@ -2,12 +2,11 @@
 
 import itertools
 import sqlite3
-from collections.abc import Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 
 from msgspec.structs import replace
 
-from rigd.daemon.store.rowtext import DamagedRecord, dump, load
+from rigd.daemon.store.rowtext import dump, readable
 from rigd.model.events import Event, EventFilter
 
 # This many are kept of each group, so that no flood of jobs pushes the faults out.
@@ -24,11 +23,11 @@ def save(database: sqlite3.Connection, event: Event) -> Event:
         (event.id or None, dump(event), group, event.kind, event.last_unix_s, event.is_fault),
     )
     event = replace(event, id=row.lastrowid)
-    for group in _GROUPS if event.id % PRUNED_EVERY == 0 else ():
-        database.execute(
+    if event.id % PRUNED_EVERY == 0:
+        database.executemany(
             "DELETE FROM events WHERE retention_group = ?1 AND id <="
             " (SELECT id FROM events WHERE retention_group = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?2)",
-            (group, EVENTS_KEPT),
+            ((each, EVENTS_KEPT) for each in _GROUPS),
         )
     return event
 
@@ -39,20 +38,15 @@ def find(database: sqlite3.Connection, after_id: int | None, most: int, wanted: 
     order = "DESC" if after_id is None else "ASC"
     query = f"SELECT id, event FROM events WHERE id > ? AND {where} ORDER BY id {order}"
     with closing(database.execute(query, (after_id or 0, *values))) as rows:
+        events = (replace(event, id=event_id) for event_id, event in readable(rows, Event))
         return sorted(
-            itertools.islice(filter(wanted.matches_subject, _readable(rows)), most), key=lambda each: each.id
+            itertools.islice(filter(wanted.matches_subject, events), most), key=lambda each: each.id
         )
 
 
 def count_faults(database: sqlite3.Connection, since_unix_s: float) -> int:
     query = "SELECT count(*) FROM events WHERE is_fault AND last_unix_s >= ?"
     return int(database.execute(query, (since_unix_s,)).fetchone()[0])
-
-
-def _readable(rows: Iterable[tuple[int, str]]) -> Iterator[Event]:
-    for event_id, stored in rows:
-        with suppress(DamagedRecord):
-            yield replace(load(stored, Event), id=event_id)
 
 
 def _narrow(wanted: EventFilter) -> tuple[str, list[object]]:

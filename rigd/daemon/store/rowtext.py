@@ -7,6 +7,8 @@ product of their sizes.
 import functools
 import json
 import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import msgspec
@@ -53,6 +55,13 @@ def load(stored: str, record: type[T]) -> T:
         return msgspec.convert(fields, record, dec_hook=parse_value)
     except (ValueError, TypeError, KeyError, RecursionError, msgspec.ValidationError) as error:
         raise DamagedRecord(f"a stored {record.__name__} cannot be read ({error})") from None
+
+
+def readable(rows: Iterable[tuple[int, str]], record: type[T]) -> Iterator[tuple[int, T]]:
+    """Yields each row's key with its record, and skips the damaged rows."""
+    for key, stored in rows:
+        with suppress(DamagedRecord):
+            yield key, load(stored, record)
 
 
 def _fold(fields: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ class ClockMark(Struct, frozen=True):
     steady_s: float
 
 
-def _since_boot_s() -> float:
+def since_boot_s() -> float:
     return time.clock_gettime(time.CLOCK_BOOTTIME)
 
 
@@ -24,14 +24,14 @@ class SteadyClock:
         if last is None:
             now_s = time.time()
         elif last.boot_id == boot_id:
-            now_s = last.steady_s + _since_boot_s() - last.since_boot_s
+            now_s = last.steady_s + since_boot_s() - last.since_boot_s
         else:
             now_s = last.steady_s + min(max(0, time.time() - last.unix_s), LONGEST_DOWNTIME_S)
         self._boot_id = boot_id
-        self._offset_s = max(now_s, not_before_s) - _since_boot_s()
+        self._offset_s = max(now_s, not_before_s) - since_boot_s()
 
     def now_s(self) -> float:
-        return self._offset_s + _since_boot_s()
+        return self._offset_s + since_boot_s()
 
     def mark(self) -> ClockMark:
-        return ClockMark(self._boot_id, _since_boot_s(), time.time(), self.now_s())
+        return ClockMark(self._boot_id, since_boot_s(), time.time(), self.now_s())

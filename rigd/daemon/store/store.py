@@ -17,7 +17,7 @@ import msgspec
 from rigd.base import text
 from rigd.daemon.store import energytables, schema
 from rigd.daemon.store.dbfile import DatabaseFile
-from rigd.daemon.store.rowtext import DamagedRecord, dump, dump_job, dump_order, load
+from rigd.daemon.store.rowtext import DamagedRecord, dump, dump_job, dump_order, load, readable
 from rigd.daemon.store.steadyclock import ClockMark, SteadyClock
 from rigd.errors import EXIT_NOT_RUN
 from rigd.model.energy import Caution, Outage, Vitals
@@ -67,12 +67,6 @@ def _as_lost(job: Job, error: Exception) -> Job:
     return msgspec.structs.replace(
         job, state="lost", exit_code=EXIT_NOT_RUN, reason=text.printable(str(error))
     )
-
-
-def _readable(rows: Iterable[tuple[int, str]], record: type[T]) -> Iterator[tuple[int, T]]:
-    for key, stored in rows:
-        with suppress(DamagedRecord):
-            yield key, load(stored, record)
 
 
 def _token(uid: int, token: str | None) -> str | None:
@@ -274,7 +268,7 @@ class Store:
         rows = self._db.execute(
             "SELECT job_id, profile FROM profiles WHERE uid = ? ORDER BY job_id DESC", (uid,)
         )
-        return [profile for _, profile in _readable(rows, Profile)]
+        return [profile for _, profile in readable(rows, Profile)]
 
     def record(self, kind: type[T]) -> T | None:
         row = self._db.execute("SELECT record FROM records WHERE name = ?", (_RECORD_NAMES[kind],)).fetchone()
@@ -312,7 +306,7 @@ class Store:
 
     def setpoint(self, uid: int, subject: Sequence[str]) -> Setpoint | None:
         query = "SELECT uid, setpoint FROM setpoints WHERE uid = ? AND subject = ?"
-        return dict(_readable(self._db.execute(query, (uid, dump(subject))), Setpoint)).get(uid)
+        return dict(readable(self._db.execute(query, (uid, dump(subject))), Setpoint)).get(uid)
 
     def save_setpoint(self, uid: int, subject: Sequence[str], setpoint: Setpoint) -> None:
         with self._db:

@@ -90,7 +90,7 @@ def _compare(uuid: str, hour: Mapping[str, Hour], earlier: Hours) -> Rise | None
 
 
 def _rises_of_others_c(uuid: str, hour: Mapping[str, Hour], earlier: Mapping[str, Hour]) -> list[float]:
-    """Returns nothing if most other cards work harder now, since their exhaust then explains a rise."""
+    """Returns nothing if the other cards draw much more now, since their exhaust then explains a rise."""
     both = [(now, then) for other, now in hour.items() if other != uuid and (then := earlier.get(other))]
     if sum(now.power_w - then.power_w for now, then in both) > STEADY_SHARE * sum(t.power_w for _, t in both):
         return []

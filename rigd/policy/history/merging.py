@@ -3,12 +3,14 @@
 import operator
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal, TypeVar
 
 from msgspec.structs import astuple, replace
 
 from rigd.model.energy import Used
 from rigd.model.history import BudgetRecord, CardRecord, Frame, Gauges, Number
 
+N = TypeVar("N", bound=Number)
 Column = Sequence[Number | None]
 
 # Values are rounded to these. Powers of two keep a float's last bytes zero, and those compress away.
@@ -65,7 +67,7 @@ def peak_of(values: Column) -> Number | None:
     return max([value for value in values if value is not None], default=None)
 
 
-def sum_of(values: Iterable[Number | None]) -> Number | None:
+def sum_of(values: Iterable[N | None]) -> N | Literal[0] | None:
     known = [value for value in values if value is not None]
     return sum(known) if known else None
 
@@ -87,12 +89,11 @@ def _merge_card(records: Sequence[CardRecord]) -> CardRecord:
         peaks = zip(*[astuple(record.peak) for record in records], strict=True)
         mean = Gauges(*[_mean_of(each, weights, step) for each, step in zip(means, _STEPS, strict=True)])
         own_peak = Gauges(*map(peak_of, peaks))
-    errors = [record.link_errors for record in records if record.link_errors is not None]
     return CardRecord(
         sum(weights),
         mean,
         own_peak,
-        sum(errors) if errors else None,
+        sum_of([record.link_errors for record in records]),
         sum([record.throttled_s for record in records]),
         sum([record.faults for record in records]),
         next((record.job_id for record in reversed(records) if record.job_id), None),

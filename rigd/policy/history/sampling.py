@@ -47,10 +47,10 @@ def total(records: Collection[CardRecord], faults: int, job_id: int | None) -> C
         sum_of([each.pcie_rx_gb_per_s for each in means]),
         sum_of([each.pcie_tx_gb_per_s for each in means]),
     )
-    errors = [record.link_errors for record in records if record.link_errors is not None]
+    errors = sum_of([record.link_errors for record in records])
     seconds = max([record.seconds for record in records], default=0)
     throttled_s = max([record.throttled_s for record in records], default=0)
-    return CardRecord(seconds, gauges, None, sum(errors) if errors else None, throttled_s, faults, job_id)
+    return CardRecord(seconds, gauges, None, errors, throttled_s, faults, job_id)
 
 
 def is_eventful(frame: Frame) -> bool:

@@ -48,10 +48,10 @@ def overlapping(boots: Sequence[Boot], start_s: int, end_s: int) -> list[Placed]
 
 
 def reboots(boots: Sequence[Boot], start_s: int, end_s: int) -> list[Reboot]:
-    found, later_boots = [], place(boots)
-    placed: Placed | None = next(later_boots)
+    found, latest_first = [], place(boots)
+    placed: Placed | None = next(latest_first)
     while placed and placed.start_s >= start_s:
-        before = next(later_boots, None)
+        before = next(latest_first, None)
         if placed.boot.after and placed.start_s <= end_s:
             down_s = placed.start_s - before.end_s if before else None
             at_unix_s = boots[-1].start_unix_s + placed.start_s

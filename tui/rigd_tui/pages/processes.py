@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from textual.app import ComposeResult
@@ -22,8 +22,6 @@ from rigd_tui.widgets.canvas import Sheet
 from rigd_tui.widgets.table import Column, Table
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from rigd.client import records
 
 _EFFECTS = {
